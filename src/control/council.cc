@@ -82,7 +82,7 @@ void Council::Conclude(const std::string& outcome) {
 }
 
 void Council::StartTicking() {
-  last_tick_ = EventLoop::Clock::now();
+  last_tick_ = std::chrono::steady_clock::now();
   if (!std::exchange(ticking_, true)) loop_.After(kPulsePeriod, IfAlive(this, &Council::Tick));
 }
 
@@ -96,7 +96,7 @@ void Council::Adjourn() {
 }
 
 void Council::Tick() {
-  const auto now = EventLoop::Clock::now();
+  const auto now = std::chrono::steady_clock::now();
   just_woken_ = !just_woken_ && now - last_tick_ > kLongestPause;
   last_tick_ = now;
   ++ticks_;
@@ -249,7 +249,7 @@ bool Council::CallUnheard() {
 
 void Council::Decide() {
   if (!in_chair_ || outcome_ || just_woken_ ||
-      EventLoop::Clock::now() - last_tick_ > kLongestPause) {
+      std::chrono::steady_clock::now() - last_tick_ > kLongestPause) {
     return;
   }
   if (const auto outcome = agenda_.decide(question_, roll_, ticks_ * kPulsePeriod)) {

@@ -101,7 +101,7 @@ class Council : public std::enable_shared_from_this<Council> {
   bool heard_news_ = false;
   bool will_decide_ = false;
   bool just_woken_ = false;
-  EventLoop::Clock::time_point last_tick_;
+  std::chrono::steady_clock::time_point last_tick_;  // On a clock that shows stops.
 };
 
 }  // namespace hccl

@@ -33,6 +33,11 @@ struct EventLoop::Core {
     std::exception_ptr failure;
   };
 
+  struct Timer {
+    std::weak_ptr<void> owner;
+    Task task;
+  };
+
   Fd epoll;
   Fd bell;
   std::mutex mutex;
@@ -41,7 +46,8 @@ struct EventLoop::Core {
   std::atomic<bool> stopping{false};
   uint64_t last_id = 0;  // Events carry ids, which unlike descriptors are never used again.
   std::map<uint64_t, Task> watchers;
-  std::multimap<Clock::time_point, Task> timers;
+  std::multimap<Clock::time_point, Timer> timers;
+  size_t timers_after_sweep = 0;
 
   std::vector<std::pair<std::weak_ptr<void>, Task>> rescuers;
   bool out_of_memory = false;
@@ -78,9 +84,16 @@ struct EventLoop::Core {
   int MillisecondsToNextTimer() const {
     if (out_of_memory) return kRescuePeriodMs;
     if (timers.empty()) return -1;
-    const auto left =
-        std::chrono::ceil<std::chrono::milliseconds>(timers.begin()->first - Clock::now());
-    return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 60'000));
+    const Clock::duration sleep = Clock::SleepFor(timers.begin()->first);
+    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(sleep).count());
+  }
+
+  // A cancelled timer holds its owner's memory. Sweeping whenever the number of timers has doubled
+  // bounds that memory at a constant cost for each timer.
+  void SweepTimers() {
+    if (timers.size() <= 2 * timers_after_sweep) return;
+    std::erase_if(timers, [](const auto& each) { return each.second.owner.expired(); });
+    timers_after_sweep = timers.size();
   }
 
   void Turn() {
@@ -102,7 +115,7 @@ struct EventLoop::Core {
     for (Task& task : tasks) Try(std::exchange(task, nullptr));
     while (errand != nullptr) RunErrand(*std::exchange(errand, errand->next));
     for (const auto now = Clock::now(); !timers.empty() && timers.begin()->first <= now;) {
-      Try(timers.extract(timers.begin()).mapped());
+      Try(timers.extract(timers.begin()).mapped().task);
     }
     if (out_of_memory) Rescue();
   }
@@ -184,9 +197,10 @@ void EventLoop::WhenOutOfMemory(std::weak_ptr<void> owner, Task task) {
   core_->rescuers.emplace_back(std::move(owner), std::move(task));
 }
 
-void EventLoop::After(Clock::duration delay, Task task) {
+void EventLoop::AddTimer(Clock::duration delay, std::weak_ptr<void> owner, Task task) {
   CheckOnLoop();
-  core_->timers.emplace(Clock::now() + delay, std::move(task));
+  core_->SweepTimers();
+  core_->timers.emplace(Clock::now() + delay, Core::Timer{std::move(owner), std::move(task)});
 }
 
 StatusOr<std::shared_ptr<EventLoop::Watch>> EventLoop::WatchEdges(int fd, Task ready) {

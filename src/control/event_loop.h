@@ -9,14 +9,34 @@
 #include <thread>
 
 #include "absl/functional/function_ref.h"
+#include "base/running_clock.h"
 #include "base/status.h"
 
 namespace hccl {
 
+// A callback that calls `method` on `object` if that still exists.
+template <typename T, typename Method>
+struct WeakCallback {
+  std::weak_ptr<T> object;
+  Method method;
+
+  template <typename... Arguments>
+  void operator()(Arguments&&... arguments) const {
+    if (const auto alive = object.lock()) {
+      std::invoke(method, *alive, std::forward<Arguments>(arguments)...);
+    }
+  }
+};
+
+template <typename T, typename Method>
+WeakCallback<T, Method> IfAlive(T* object, Method method) {
+  return {object->weak_from_this(), std::move(method)};
+}
+
 class EventLoop {
  public:
   using Task = std::function<void()>;
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
   // Stops the calls when it is destroyed. That must be on the loop, before the descriptor closes.
   class Watch;
@@ -30,8 +50,11 @@ class EventLoop {
   // From any other thread. It returns once the task has run, and throws what that throws.
   void Run(absl::FunctionRef<void()> task);
 
-  // On the loop.
-  void After(Clock::duration delay, Task task);
+  // On the loop. The timer is cancelled when the object of `task` is destroyed.
+  template <typename T, typename Method>
+  void After(Clock::duration delay, const WeakCallback<T, Method>& task) {
+    AddTimer(delay, task.object, task);
+  }
   // Runs `task`, while `owner` lives, after any task has been cut short for lack of memory.
   void WhenOutOfMemory(std::weak_ptr<void> owner, Task task);
   // Calls `ready` whenever the descriptor becomes readable or writable, or ends. It is not called
@@ -41,20 +64,11 @@ class EventLoop {
  private:
   struct Core;
 
+  void AddTimer(Clock::duration delay, std::weak_ptr<void> owner, Task task);
   void CheckOnLoop() const { HCCL_CHECK(std::this_thread::get_id() == thread_.get_id()); }
 
   std::shared_ptr<Core> core_;
   std::thread thread_;
 };
-
-// A callback that calls `method` on `object` if that still exists.
-template <typename T, typename Method>
-auto IfAlive(T* object, Method method) {
-  return [weak = object->weak_from_this(), method](auto&&... arguments) {
-    if (const auto alive = weak.lock()) {
-      std::invoke(method, *alive, std::forward<decltype(arguments)>(arguments)...);
-    }
-  };
-}
 
 }  // namespace hccl
