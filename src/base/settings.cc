@@ -3,10 +3,17 @@
 #include <sys/socket.h>
 
 #include <cstdlib>
+#include <mutex>
+#include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/inherited_settings.h"
 #include "base/parse.h"
+#include "base/printable.h"
+#include "base/process.h"
 
 namespace hccl {
 namespace {
@@ -96,7 +103,7 @@ Status GidIndex(absl::string_view text, Settings& into) {
 }
 
 Status Debug(absl::string_view text, Settings& into) {
-  // The last three are NCCL's, so that NCCL_DEBUG can stay as it is.
+  // The last three are NCCL's, whose values people copy.
   static constexpr std::array kNames = {"none",    "warn",  "info", "trace",
                                         "version", "abort", "error"};
   HCCL_ASSIGN_OR_RETURN(const size_t level, ParseChoice(text, kNames));
@@ -136,12 +143,12 @@ constexpr Setting kTable[] = {
     {"HCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "",
      "Network interfaces to listen on: prefixes such as `eth,ib`, with `=` in front for exact "
      "names and `^` to exclude. TCP links stripe over all that it names.",
-     Text<&Settings::socket_ifname>},
+     Text<&Settings::socket_ifname>, TranslateInterfaces},
     {"HCCL_SOCKET_FAMILY", "NCCL_SOCKET_FAMILY", "",
-     "`AF_INET` or `AF_INET6`, to use only that one.", Family},
+     "`AF_INET` or `AF_INET6`, to use only that one.", Family, TranslateFamily},
     {"HCCL_SOCKET_STREAMS", "NCCL_NSOCKS_PERTHREAD", "1",
      "TCP connections to a peer over each interface, 1 to 16.",
-     Integer<&Settings::socket_streams, 1, 16>},
+     Integer<&Settings::socket_streams, 1, 16>, TranslateCount<16>},
     {"HCCL_PORT_RANGE", nullptr, "",
      "TCP ports to listen on, such as `40000-40999`, for a firewall.", PortRange},
     {"HCCL_LINK_TIMEOUT", nullptr, "30s", "How long a peer may have no working network path.",
@@ -155,24 +162,25 @@ constexpr Setting kTable[] = {
      "stripes over the nearest.",
      Text<&Settings::ib_hca>},
     {"HCCL_IB_GID_INDEX", "NCCL_IB_GID_INDEX", "-1",
-     "The GID to use on RoCE. With -1, the port's best RoCE v2 entry.", GidIndex},
+     "The GID to use on RoCE. With -1, the port's best RoCE v2 entry.", GidIndex, TranslateNumber},
     {"HCCL_IB_QPS_PER_CONNECTION", "NCCL_IB_QPS_PER_CONNECTION", "1",
      "Queue pairs to a peer on each rail, 1 to 16. Several let ECMP spread the traffic.",
-     Integer<&Settings::ib_queue_pairs, 1, 16>},
+     Integer<&Settings::ib_queue_pairs, 1, 16>, TranslateCount<16>},
     {"HCCL_IB_TC", "NCCL_IB_TC", "0",
      "RoCE's traffic class, 0 to 255: four times the DSCP, plus ECN.",
-     Integer<&Settings::ib_traffic_class, 0, 255>},
+     Integer<&Settings::ib_traffic_class, 0, 255>, TranslateNumber},
     {"HCCL_IB_SL", "NCCL_IB_SL", "0", "The service level, 0 to 15.",
-     Integer<&Settings::ib_service_level, 0, 15>},
+     Integer<&Settings::ib_service_level, 0, 15>, TranslateNumber},
     {"HCCL_IB_TIMEOUT", "NCCL_IB_TIMEOUT", "18",
      "A NIC sends again after 4.096 µs times 2 to this power, 0 to 31. With 0 it never does.",
-     Integer<&Settings::ib_timeout, 0, 31>},
+     Integer<&Settings::ib_timeout, 0, 31>, TranslateNumber},
     {"HCCL_IB_RETRY_CNT", "NCCL_IB_RETRY_CNT", "6",
      "How often it sends again before the path counts as failed, 0 to 7. Some drivers take 7 to "
      "mean for ever, so it counts as 6.",
-     Integer<&Settings::ib_retries, 0, 7>},
+     Integer<&Settings::ib_retries, 0, 7>, TranslateCount<7>},
     {"HCCL_IB_PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", "1",
-     "With 1, memory is registered for relaxed ordering where the device can.", RelaxedOrdering},
+     "With 1, memory is registered for relaxed ordering where the device can.", RelaxedOrdering,
+     TranslateRelaxedOrdering},
     {"HCCL_CUDA_PATH", nullptr, "auto",
      "How collectives move device memory after `hcclCommConnectGpus`: through the `host`, from "
      "`peer` to peer wherever that can be done, or by `auto`, whichever was timed as faster.",
@@ -194,7 +202,7 @@ constexpr Setting kTable[] = {
      Text<&Settings::comm_id>},
     {"HCCL_TOKEN", nullptr, "",
      "A secret that ranks must share to meet in `hcclCommInitFromEnv`. `hccl run` makes one.",
-     Text<&Settings::token>, /*secret=*/true},
+     Text<&Settings::token>, nullptr, /*secret=*/true},
     {"HCCL_SPARES", nullptr, "0",
      "The job's last so many processes wait in `hcclCommInitFromEnv`, to replace lost ranks.",
      Integer<&Settings::spares, 0, 65536>},
@@ -203,10 +211,66 @@ constexpr Setting kTable[] = {
      Text<&Settings::recorder>},
     {"HCCL_TRACE", nullptr, "", "A folder for timelines, which `hccl trace` merges.",
      Text<&Settings::trace>},
-    {"HCCL_DEBUG", "NCCL_DEBUG", "warn", "Log level: `none`, `warn`, `info` or `trace`.", Debug},
+    {"HCCL_DEBUG", "NCCL_DEBUG", "warn", "Log level: `none`, `warn`, `info` or `trace`.", Debug,
+     TranslateLogLevel},
 };
 
+// Huawei's library has a variable of the same name, with values such as "level0:NA;level1:ring".
+bool IsHuaweisAlgorithm(const Setting& setting, const std::string& text) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  return absl::string_view(setting.name) == "HCCL_ALGO" && absl::StrContains(lower, "level") &&
+         absl::StrContains(lower, ":");
+}
+
+SettingValue ValueOf(const Setting& setting, const NcclVariables& nccl) {
+  const auto warning = [](const std::string& variable, const std::string& text,
+                          const std::string& what) {
+    return what.empty() ? "" : Printable(absl::StrCat(variable, "=", text, " ", what));
+  };
+  if (const std::optional<std::string> own = EnvironmentValue(setting.name)) {
+    if (!IsHuaweisAlgorithm(setting, *own)) return {*own, setting.name};
+    return {setting.default_text, "",
+            warning(setting.name, *own, "is ignored, because it is meant for Huawei's HCCL")};
+  }
+  const auto given = setting.fallback != nullptr ? nccl.Find(setting.fallback) : std::nullopt;
+  if (!given) return {setting.default_text};
+  Translation ours =
+      setting.translate != nullptr ? setting.translate(given->text) : Translation{given->text};
+  Settings trial;
+  if (const Status bad = ours.text.empty() ? OkStatus() : setting.parse(ours.text, trial);
+      !bad.ok()) {
+    ours = {"", absl::StrCat("is ignored, because ", bad.message())};
+  }
+  const std::string why = warning(given->source, given->text, ours.warning);
+  if (ours.text.empty()) return {setting.default_text, "", why};
+  return {ours.text, given->source, why};
+}
+
+void WarnOnce(const std::string& warning) {
+  struct Given {
+    std::mutex mutex;
+    std::set<std::string> warnings;
+  };
+  Given& given = PerProcess<Given>();
+  const std::lock_guard lock(given.mutex);
+  if (given.warnings.insert(warning).second) WriteLog(LogLevel::kWarn, warning);
+}
+
 }  // namespace
+
+uint8_t Settings::AllowedTransports() const {
+  if (transports != 0) return transports;
+  uint8_t allowed = 0;
+  for (size_t kind = 0; kind < forbidden_by.size(); ++kind) {
+    if (forbidden_by[kind].empty()) allowed |= Bit(static_cast<TransportKind>(kind));
+  }
+  return allowed;
+}
+
+std::string Settings::VariableOf(const std::string& name) const {
+  const auto found = inherited_from.find(name);
+  return found != inherited_from.end() ? found->second : name;
+}
 
 std::span<const Setting> SettingsTable() { return kTable; }
 
@@ -217,22 +281,23 @@ std::optional<std::string> EnvironmentValue(const char* name) {
   return std::string(text);
 }
 
-SettingValue ValueOf(const Setting& setting) {
-  for (const char* variable : {setting.name, setting.fallback}) {
-    if (variable == nullptr) continue;
-    if (auto text = EnvironmentValue(variable)) return {*std::move(text), variable};
-  }
-  return {setting.default_text, nullptr};
-}
+SettingValue ValueOf(const Setting& setting) { return ValueOf(setting, NcclVariables()); }
 
 Status ReadSettingsInto(Settings& settings) {
   settings = DefaultSettings();
+  const NcclVariables nccl;
   Status first_error;
+  std::vector<std::string> warnings;
   for (const Setting& setting : kTable) {
-    const SettingValue value = ValueOf(setting);
-    if (value.variable == nullptr) continue;
+    const SettingValue value = ValueOf(setting, nccl);
+    if (!value.warning.empty()) warnings.push_back(value.warning);
+    if (value.variable.empty()) continue;
+    if (value.variable != setting.name) settings.inherited_from[setting.name] = value.variable;
     first_error.Update(WithContext(setting.parse(value.text, settings), value.variable));
   }
+  ApplyProhibitions(nccl, settings);
+  if (settings.log_level < LogLevel::kWarn) return first_error;
+  for (const std::string& warning : warnings) WarnOnce(warning);
   return first_error;
 }
 

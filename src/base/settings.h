@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -60,6 +61,21 @@ struct Settings {
   std::string recorder;  // Folders.
   std::string trace;
   LogLevel log_level = LogLevel::kWarn;
+  // For each transport, the inherited variable that forbids it, such as "NCCL_IB_DISABLE=1".
+  std::array<std::string, kTransportNames.size()> forbidden_by;
+  std::map<std::string, std::string> inherited_from;  // By the name of hccl's own setting.
+
+  // The bits of the transports that HCCL_TRANSPORT and the inherited variables leave.
+  uint8_t AllowedTransports() const;
+  bool Allows(TransportKind kind) const { return (AllowedTransports() & Bit(kind)) != 0; }
+  // For messages: the variable through which the user gave the setting `name`.
+  std::string VariableOf(const std::string& name) const;
+};
+
+// Another library's value in hccl's syntax. An empty text leaves the default.
+struct Translation {
+  std::string text;
+  std::string warning;  // It follows "NAME=value".
 };
 
 struct Setting {
@@ -68,19 +84,22 @@ struct Setting {
   const char* default_text;  // Parsed like a user's value, unless it is empty.
   const char* help;
   Status (*parse)(absl::string_view text, Settings& into);
-  bool secret = false;  // Never shown.
+  Translation (*translate)(absl::string_view text) = nullptr;  // For the fallback's value.
+  bool secret = false;                                         // Never shown.
 };
 
 std::span<const Setting> SettingsTable();
 
-// The text in force for a setting, and the variable that it came from (null for the default).
+// The text in force for a setting. Only a value of hccl's own variable can fail to parse.
 struct SettingValue {
   std::string text;
-  const char* variable = nullptr;
+  std::string variable;  // Where it came from, or empty for the default.
+  std::string warning;   // Why another library's value was not followed as it is.
 };
 SettingValue ValueOf(const Setting& setting);
 
-// Reads the environment. An error names the variable and what it accepts.
+// Reads the environment. An error names the variable and what it accepts. A process logs each
+// warning once.
 StatusOr<Settings> ReadSettings();
 // The same, but it goes on after a bad value, and gives the first error.
 Status ReadSettingsInto(Settings& settings);

@@ -1,41 +1,27 @@
 #include "cli/binding.h"
 
-#include <hwloc.h>
 #include <sched.h>
 
 #include <algorithm>
 
-#include "absl/cleanup/cleanup.h"
+#include "topology/machine.h"
 
 namespace hccl {
 namespace {
 
-// For each core that has any, its CPUs in this process's mask. Neighbours share caches.
-StatusOr<std::vector<Cpus>> AllowedCores() {
-  hwloc_topology_t topology = nullptr;
-  if (hwloc_topology_init(&topology) != 0) return SystemError("starting hwloc");
-  hwloc_bitmap_t allowed = hwloc_bitmap_alloc();
-  const absl::Cleanup release = [&] {
-    hwloc_bitmap_free(allowed);
-    hwloc_topology_destroy(topology);
-  };
-  if (allowed == nullptr || hwloc_topology_load(topology) != 0 ||
-      hwloc_get_cpubind(topology, allowed, HWLOC_CPUBIND_PROCESS) != 0) {
+// The kernel is asked, because hwloc reports all CPUs once it has read a topology from a file.
+StatusOr<Cpus> AllowedCpus() {
+  constexpr int kMostCpus = 1 << 16;
+  std::vector<cpu_set_t> mask(kMostCpus / CPU_SETSIZE);
+  const size_t bytes = mask.size() * sizeof(cpu_set_t);
+  if (sched_getaffinity(0, bytes, mask.data()) != 0) {
     return SystemError("finding this host's cores (--bind none does without)");
   }
-
-  std::vector<Cpus> cores;
-  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
-  for (hwloc_obj_t core = hwloc_get_obj_by_depth(topology, depth, 0); core != nullptr;
-       core = core->next_cousin) {
-    Cpus cpus;
-    for (int cpu = hwloc_bitmap_first(core->cpuset); cpu >= 0;
-         cpu = hwloc_bitmap_next(core->cpuset, cpu)) {
-      if (hwloc_bitmap_isset(allowed, cpu) != 0) cpus.push_back(cpu);
-    }
-    if (!cpus.empty()) cores.push_back(std::move(cpus));
+  Cpus cpus;
+  for (int cpu = 0; cpu < kMostCpus; ++cpu) {
+    if (CPU_ISSET_S(cpu, bytes, mask.data())) cpus.push_back(cpu);
   }
-  return cores;
+  return cpus;
 }
 
 }  // namespace
@@ -43,8 +29,9 @@ StatusOr<std::vector<Cpus>> AllowedCores() {
 StatusOr<std::vector<Cpus>> AssignCpus(Binding binding, int ranks) {
   std::vector<Cpus> assigned(ranks);
   if (binding == Binding::kNone) return assigned;
-  HCCL_ASSIGN_OR_RETURN(const std::vector<Cpus> cores, AllowedCores());
-  if (cores.empty()) return Error(hcclSystemError, "hwloc finds no usable core; try --bind none");
+  HCCL_ASSIGN_OR_RETURN(const Cpus allowed, AllowedCpus());
+  HCCL_RETURN_IF_ERROR(Machine::Local().status());
+  const std::vector<Cpus> cores = Machine::Local()->CoresOf(allowed);
 
   const size_t share = binding == Binding::kAuto ? cores.size() / ranks : 1;
   for (size_t i = 0; i < share * ranks; ++i) {

@@ -27,10 +27,10 @@ void PrintSettingsReference() {
   }
 }
 
-// Unlike ReadSettings, it goes on after a bad value. Returns the first error.
+// It goes on after a bad value, and returns the first error.
 Status PrintSettings(Settings& settings) {
   absl::PrintF("\nSettings\n");
-  Status first_error;
+  Status first_error = ReadSettingsInto(settings);
   for (const Setting& setting : SettingsTable()) {
     const SettingValue value = ValueOf(setting);
     if (value.text.empty()) {
@@ -38,13 +38,11 @@ Status PrintSettings(Settings& settings) {
       continue;
     }
     PrintRow(setting.name,
-             absl::StrFormat(
-                 "%-16s (%s)", setting.secret ? "<hidden>" : Printable(value.text),
-                 value.variable == nullptr ? "default" : "from " + std::string(value.variable)));
-    const Status parsed = setting.parse(value.text, settings);
-    if (parsed.ok()) continue;
-    PrintRow("", absl::StrFormat("bad value: %s", Printable(parsed.message())));
-    first_error.Update(WithContext(parsed, value.variable));
+             absl::StrFormat("%-16s (%s)", setting.secret ? "<hidden>" : Printable(value.text),
+                             value.variable.empty() ? "default" : "from " + value.variable));
+    Settings trial;
+    const Status parsed = setting.parse(value.text, trial);
+    if (!parsed.ok()) PrintRow("", absl::StrFormat("bad value: %s", Printable(parsed.message())));
   }
   // Algorithms are known only to the compiler.
   first_error.Update(ForcedAlgorithm(settings).status());
@@ -54,10 +52,11 @@ Status PrintSettings(Settings& settings) {
 
 void PrintTransports(const Settings& settings) {
   const auto print = [&](TransportKind kind, const Status& status) {
-    const bool allowed = settings.transports == 0 || (settings.transports & Bit(kind)) != 0;
-    PrintRow(Name(kind), !status.ok() ? absl::StrFormat("unusable: %s", status.message())
-                         : allowed    ? "usable"
-                                      : "usable, but HCCL_TRANSPORT leaves it out");
+    const std::string& forbidder = settings.forbidden_by[static_cast<size_t>(kind)];
+    PrintRow(Name(kind), !forbidder.empty()      ? "forbidden by " + Printable(forbidder)
+                         : !status.ok()          ? absl::StrFormat("unusable: %s", status.message())
+                         : settings.Allows(kind) ? "usable"
+                                                 : "usable, but HCCL_TRANSPORT leaves it out");
   };
   absl::PrintF("\nTransports\n");
   print(TransportKind::kShm, MakeShmTransport({}).status());
@@ -97,7 +96,7 @@ StatusOr<int> InfoCommand(const InfoOptions& options) {
     return 0;
   }
   absl::PrintF("%s\n\nCPU kernels\n  %s\n", Version(), KernelInstructionSet());
-  Settings settings = DefaultSettings();
+  Settings settings;
   const Status settings_status = PrintSettings(settings);
   PrintTransports(settings);
   PrintAlgorithms();

@@ -22,14 +22,6 @@
 namespace hccl {
 namespace {
 
-// A link-local IPv6 address means something else on another host.
-bool IsUsable(const ifaddrs& interface) {
-  if (interface.ifa_addr == nullptr || (interface.ifa_flags & IFF_UP) == 0) return false;
-  const auto* ipv6 = reinterpret_cast<const sockaddr_in6*>(interface.ifa_addr);
-  return interface.ifa_addr->sa_family == AF_INET ||
-         (ipv6->sin6_family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr));
-}
-
 LocalInterface InterfaceOf(const ifaddrs& entry) {
   const socklen_t length =
       entry.ifa_addr->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
@@ -107,7 +99,9 @@ std::string Attachment::Subnet() const {
   return absl::StrFormat("%s/%d", text.data(), prefix_length);
 }
 
-StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filter, int family) {
+StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const Settings& settings) {
+  const std::string& filter = settings.socket_ifname;
+  const int family = settings.socket_family;
   ifaddrs* all = nullptr;
   if (getifaddrs(&all) != 0) return SystemError("cannot list the network interfaces");
   const absl::Cleanup free_all = [&] { freeifaddrs(all); };
@@ -116,7 +110,7 @@ StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filte
   std::multimap<int, LocalInterface> ranked;
   std::set<std::string> names;
   for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
-    if (!IsUsable(*each) || (family != AF_UNSPEC && family != each->ifa_addr->sa_family)) continue;
+    if (!HasUsableAddress(*each, family)) continue;
     names.insert(each->ifa_name);
     if (!FilterAdmits(filter, each->ifa_name)) continue;
     const LocalInterface interface = InterfaceOf(*each);
@@ -125,15 +119,20 @@ StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filte
         interface);
   }
   if (ranked.empty()) {
+    const std::string variable = settings.VariableOf("HCCL_SOCKET_IFNAME");
     return Error(hcclInvalidArgument,
-                 "no interface that is up matches \"%s\"%s; HCCL_SOCKET_IFNAME can name any of: %s",
-                 filter, family != AF_UNSPEC ? " and HCCL_SOCKET_FAMILY" : "",
-                 absl::StrJoin(names, ", "));
+                 "no interface that is up matches \"%s\"%s; %s can name any of: %s", filter,
+                 family != AF_UNSPEC ? " and " + settings.VariableOf("HCCL_SOCKET_FAMILY") : "",
+                 variable, absl::StrJoin(names, ", "));
   }
   std::vector<LocalInterface> interfaces;
   interfaces.reserve(ranked.size());
   for (const auto& [preference, interface] : ranked) interfaces.push_back(interface);
   return interfaces;
+}
+
+StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filter, int family) {
+  return AllowedInterfaces({.socket_ifname = filter, .socket_family = family});
 }
 
 bool IsOwnAddress(const Address& address) {

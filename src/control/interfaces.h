@@ -25,6 +25,7 @@ struct LocalInterface : Attachment {
 };
 
 // Those that are up and pass the filter, the best first. There is at least one.
+StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const Settings& settings);
 StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filter, int family);
 
 bool IsOwnAddress(const Address& address);

@@ -44,14 +44,15 @@ StatusOr<Address> ChooseListeningAddress(const Address& rendezvous, const Settin
   if (!named && rendezvous.family() != AF_UNIX) return RouteTo(rendezvous);
   HCCL_ASSIGN_OR_RETURN(
       const std::vector<LocalInterface> allowed,
-      AllowedInterfaces(named ? settings.socket_ifname : "=lo", settings.socket_family));
+      named ? AllowedInterfaces(settings) : AllowedInterfaces("=lo", settings.socket_family));
   if (rendezvous.family() == AF_UNIX) return allowed[0].address;
   if (const LocalInterface* leading = LeadingTo(allowed, {rendezvous})) return leading->address;
   if (allowed[0].address.IsLoopback() && !IsOwnAddress(rendezvous)) {
     return Error(hcclInvalidArgument,
-                 "HCCL_SOCKET_IFNAME=%s leaves only loopback, but the rendezvous at %s is on "
+                 "%s=%s leaves only loopback, but the rendezvous at %s is on "
                  "another host",
-                 settings.socket_ifname, rendezvous.ToString());
+                 settings.VariableOf("HCCL_SOCKET_IFNAME"), settings.socket_ifname,
+                 rendezvous.ToString());
   }
   return allowed[0].address;
 }
@@ -59,8 +60,7 @@ StatusOr<Address> ChooseListeningAddress(const Address& rendezvous, const Settin
 }  // namespace
 
 StatusOr<Address> InterfaceAddress(const Settings& settings) {
-  HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> allowed,
-                        AllowedInterfaces(settings.socket_ifname, settings.socket_family));
+  HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> allowed, AllowedInterfaces(settings));
   // With only one choice, no names need be looked up.
   const auto outward =
       std::count_if(allowed.begin(), allowed.end(),

@@ -96,8 +96,7 @@ struct Host {
 };
 
 StatusOr<std::string> WriteNotice(const Settings& settings, bool first) {
-  HCCL_ASSIGN_OR_RETURN(std::vector<LocalInterface> interfaces,
-                        AllowedInterfaces(settings.socket_ifname, settings.socket_family));
+  HCCL_ASSIGN_OR_RETURN(std::vector<LocalInterface> interfaces, AllowedInterfaces(settings));
   interfaces.resize(std::min(interfaces.size(), kMostAddresses));
   Notice notice = {.host = HostKey({}), .addresses = static_cast<uint32_t>(interfaces.size())};
   if (first) {

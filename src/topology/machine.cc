@@ -2,12 +2,17 @@
 
 #include <hwloc.h>
 #include <sched.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <fstream>
+#include <set>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/log.h"
 #include "base/parse.h"
+#include "base/printable.h"
 
 namespace hccl {
 namespace {
@@ -135,14 +140,30 @@ StatusOr<Machine> Machine::Load(const char* synthetic, bool devices) {
   return machine;
 }
 
+StatusOr<Machine> Machine::LoadThisHost(bool devices) {
+  StatusOr<Machine> machine = Load(nullptr, devices);
+  if (machine.ok()) return machine;
+  std::string variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (std::string_view(*entry).starts_with("HWLOC_")) absl::StrAppend(&variables, " ", *entry);
+  }
+  static std::atomic<bool> warned{false};
+  if (!warned.exchange(true)) {
+    Log(LogLevel::kWarn, "hwloc cannot read the machine's topology%s%s, so placement ignores it",
+        variables.empty() ? "" : " with", Printable(variables));
+  }
+  // A description that the program gives takes precedence over hwloc's variables.
+  return Load("pu:1");
+}
+
 const StatusOr<Machine>& Machine::Local() {
-  static const auto* const local = new StatusOr<Machine>(Load(nullptr));
+  static const auto* const local = new StatusOr<Machine>(LoadThisHost(/*devices=*/false));
   return *local;
 }
 
 StatusOr<Machine> Machine::Synthetic(const char* description) { return Load(description); }
 
-StatusOr<Machine> Machine::WithDevices() { return Load(nullptr, /*devices=*/true); }
+StatusOr<Machine> Machine::WithDevices() { return LoadThisHost(/*devices=*/true); }
 
 const StatusOr<Machine>& Machine::LocalWithDevices() {
   static const auto* const local = new StatusOr<Machine>(WithDevices());
@@ -181,6 +202,22 @@ Seat Machine::SeatOf(const CpuSet& cpus) const {
     }
   }
   return {cpus};
+}
+
+std::vector<std::vector<int>> Machine::CoresOf(const std::vector<int>& cpus) const {
+  std::set<int> left(cpus.begin(), cpus.end());
+  std::vector<std::vector<int>> cores;
+  for (hwloc_obj_t core = hwloc_get_obj_by_type(topology_.get(), HWLOC_OBJ_CORE, 0);
+       core != nullptr; core = core->next_cousin) {
+    std::vector<int> share;
+    for (int cpu = hwloc_bitmap_first(core->cpuset); cpu >= 0;
+         cpu = hwloc_bitmap_next(core->cpuset, cpu)) {
+      if (left.erase(cpu) > 0) share.push_back(cpu);
+    }
+    if (!share.empty()) cores.push_back(std::move(share));
+  }
+  for (const int cpu : left) cores.push_back({cpu});
+  return cores;
 }
 
 uint64_t Machine::LastCacheBytes() const {

@@ -30,7 +30,8 @@ struct Seat {
 
 class Machine {
  public:
-  // Loaded once.
+  // Loaded once. If hwloc fails, as on an HWLOC_XMLFILE that it cannot read, the machine has no
+  // known structure, and a warning says so.
   static const StatusOr<Machine>& Local();
   // From one of hwloc's synthetic descriptions, such as "package:2 core:4 pu:2".
   static StatusOr<Machine> Synthetic(const char* description);
@@ -48,6 +49,9 @@ class Machine {
   // their package, and 2 beyond. It is -1 for one that hwloc cannot place.
   int DistanceTo(const std::string& nic, const CpuSet& cpus) const;
 
+  // `cpus` by core, in hwloc's order. One that hwloc does not know counts as a core of its own.
+  std::vector<std::vector<int>> CoresOf(const std::vector<int>& cpus) const;
+
   // The size of one of the outermost caches, or 0 if none is known.
   uint64_t LastCacheBytes() const;
 
@@ -58,6 +62,7 @@ class Machine {
 
  private:
   static StatusOr<Machine> Load(const char* synthetic, bool devices = false);
+  static StatusOr<Machine> LoadThisHost(bool devices);
 
   std::shared_ptr<hwloc_topology> topology_;
 };

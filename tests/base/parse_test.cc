@@ -4,11 +4,14 @@
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
+#include <fstream>
+
 #include "absl/strings/match.h"
 #include "base/name_filter.h"
 #include "base/printable.h"
 #include "base/settings.h"
 #include "support/ranks.h"
+#include "support/scratch_folder.h"
 
 namespace hccl {
 namespace {
@@ -82,6 +85,10 @@ TEST(NameFilter, TakesPrefixesExactNamesExclusionsAndPorts) {
   EXPECT_TRUE(FilterAdmits("=mlx5_0:2", "mlx5_0", 2));
   EXPECT_FALSE(FilterAdmits("=mlx5_0:2", "mlx5_0", 1));
   EXPECT_TRUE(FilterAdmits("mlx5", "mlx5_0", 1));
+  EXPECT_TRUE(FilterAdmits("=mlx5_0:1:0:0", "mlx5_0", 1));
+  EXPECT_FALSE(FilterAdmits("=mlx5_0:1:2:2", "mlx5_0", 2));
+  EXPECT_TRUE(FilterAdmits("=mlx5_1:1,mlx5_0::0:0", "mlx5_0", 2));
+  EXPECT_FALSE(FilterAdmits("^mlx5_0:1:0", "mlx5_0", 1));
 }
 
 // Reads the settings with only these variables set.
@@ -136,6 +143,92 @@ TEST(Settings, FallBackOnNcclsVariables) {
   EXPECT_TRUE(ReadWith({{"NCCL_DEBUG", "VERSION"}}).ok());
 }
 
+// The settings, and the lines that reading them twice logs.
+std::pair<Settings, std::string> ReadAndListen(const test::Variables& variables) {
+  testing::internal::CaptureStderr();
+  ReadWith(variables).IgnoreError();
+  const StatusOr<Settings> settings = ReadWith(variables);
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_TRUE(settings.ok()) << settings.status();
+  return {settings.value_or(Settings()), log};
+}
+
+TEST(Settings, ReadNcclsNumbersAsNcclDoesWithAtMostOneWarning) {
+  for (const auto& [name, text, field, expected, warnings] :
+       {std::tuple{"NCCL_IB_RETRY_CNT", "13", &Settings::ib_retries, 7, 1},
+        {"NCCL_IB_TIMEOUT", "50", &Settings::ib_timeout, 18, 1},
+        {"NCCL_IB_TIMEOUT", "024 # slow", &Settings::ib_timeout, 20, 0},
+        {"NCCL_IB_TIMEOUT", "long", &Settings::ib_timeout, 18, 1},
+        {"NCCL_IB_TC", "-1", &Settings::ib_traffic_class, 0, 0},
+        {"NCCL_IB_TC", "0x60", &Settings::ib_traffic_class, 96, 0},
+        {"NCCL_IB_SL", "-1", &Settings::ib_service_level, 0, 0},
+        {"NCCL_IB_QPS_PER_CONNECTION", "32", &Settings::ib_queue_pairs, 16, 1},
+        {"NCCL_NSOCKS_PERTHREAD", "-2", &Settings::socket_streams, 1, 0},
+        {"NCCL_SOCKET_FAMILY", "AF_UNSPEC", &Settings::socket_family, AF_UNSPEC, 1}}) {
+    const auto [settings, log] = ReadAndListen({{name, text}});
+    EXPECT_EQ(settings.*field, expected) << name << "=" << text;
+    EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), warnings) << log;
+    EXPECT_EQ(absl::StrContains(log, std::string(name) + "=" + text), warnings > 0) << log;
+  }
+}
+
+TEST(Settings, TakeAnyWordForNcclsLogLevel) {
+  for (const auto& [text, level] : {std::pair{"debug", LogLevel::kWarn},
+                                    {"WARNING", LogLevel::kWarn},
+                                    {"OFF", LogLevel::kNone},
+                                    {"Trace", LogLevel::kTrace}}) {
+    const auto [settings, log] = ReadAndListen({{"NCCL_DEBUG", text}});
+    EXPECT_EQ(settings.log_level, level) << text;
+    EXPECT_EQ(log, "");
+  }
+}
+
+TEST(Settings, IgnoreWhatWasMeantForAnotherHostOrLibrary) {
+  const auto [settings, log] = ReadAndListen(
+      {{"NCCL_SOCKET_IFNAME", "no-such-nic"}, {"HCCL_ALGO", "level0:NA;level1:ring"}});
+  EXPECT_EQ(settings.socket_ifname, "");
+  EXPECT_EQ(settings.algorithm, "");
+  EXPECT_TRUE(absl::StrContains(log, "NCCL_SOCKET_IFNAME=no-such-nic is ignored")) << log;
+  EXPECT_TRUE(absl::StrContains(log, "Huawei")) << log;
+  EXPECT_EQ(ReadWith({{"HCCL_SOCKET_IFNAME", "no-such-nic"}})->socket_ifname, "no-such-nic");
+}
+
+TEST(Settings, ObeyNcclsProhibitionsUnlessTheirOwnVariableSaysOtherwise) {
+  const auto allowed = [](const test::Variables& variables) {
+    const Settings settings = ReadWith(variables).value();
+    std::string names;
+    for (size_t kind = 0; kind < kTransportNames.size(); ++kind) {
+      if (settings.Allows(static_cast<TransportKind>(kind))) names += kTransportNames[kind][0];
+    }
+    return names;
+  };
+  EXPECT_EQ(allowed({{"NCCL_IB_DISABLE", "0"}, {"NCCL_NET", "AWS Libfabric"}}), "svot");
+  EXPECT_EQ(allowed({{"NCCL_IB_DISABLE", "1"}}), "sot");
+  EXPECT_EQ(allowed({{"NCCL_NET", "socket"}}), "st");
+  EXPECT_EQ(allowed({{"NCCL_NET", "IB"}}), "svt");
+  EXPECT_EQ(allowed({{"NCCL_NET_PLUGIN", "none"}, {"NCCL_SHM_DISABLE", "True"}}), "vt");
+  EXPECT_EQ(allowed({{"NCCL_IB_DISABLE", "1"}, {"HCCL_TRANSPORT", "verbs"}}), "v");
+  EXPECT_EQ(ReadWith({{"NCCL_P2P_DISABLE", "1"}})->cuda_path, CudaPath::kHost);
+  EXPECT_EQ(ReadWith({{"NCCL_P2P_LEVEL", "LOC"}})->cuda_path, CudaPath::kHost);
+  EXPECT_EQ(ReadWith({{"NCCL_P2P_LEVEL", "NVL"}})->cuda_path, CudaPath::kAuto);
+  EXPECT_EQ(ReadWith({{"NCCL_P2P_DISABLE", "1"}, {"HCCL_CUDA_PATH", "peer"}})->cuda_path,
+            CudaPath::kPeer);
+}
+
+TEST(Settings, FollowNcclsConfigurationFileAfterTheEnvironment) {
+  const test::ScratchFolder folder;
+  const std::string path = folder.path() + "/nccl.conf";
+  std::ofstream(path) << "#NCCL_IB_SL=3\nNCCL_IB_DISABLE=1\nNCCL_IB_HCA=mlx5\r\nNCCL_IB_TC=8\n";
+  const Settings settings = ReadWith({{"NCCL_CONF_FILE", path}, {"NCCL_IB_TC", "4"}}).value();
+  EXPECT_FALSE(settings.Allows(TransportKind::kVerbs));
+  EXPECT_EQ(settings.ib_hca, "mlx5");
+  EXPECT_EQ(settings.ib_service_level, 0);
+  EXPECT_EQ(settings.ib_traffic_class, 4);
+  EXPECT_EQ(settings.VariableOf("HCCL_IB_HCA"), path + "'s NCCL_IB_HCA");
+  EXPECT_EQ(settings.VariableOf("HCCL_IB_TC"), "NCCL_IB_TC");
+  EXPECT_EQ(settings.VariableOf("HCCL_IB_SL"), "HCCL_IB_SL");
+}
+
 TEST(Settings, ABadValueNamesItsVariableAndWhatIsAccepted) {
   for (const auto& [name, value, accepted] :
        {std::tuple{"HCCL_TRANSPORT", "shm,udp", "shm, verbs, ofi, tcp"},
@@ -144,7 +237,9 @@ TEST(Settings, ABadValueNamesItsVariableAndWhatIsAccepted) {
         {"HCCL_ENGINES", "0", "1 to 64"},
         {"HCCL_PLAN_CACHE", "0", "1 to"},
         {"HCCL_TIMEOUT", "never", "30s"},
-        {"NCCL_IB_GID_INDEX", "256", "255"}}) {
+        {"HCCL_IB_RETRY_CNT", "13", "0 to 7"},
+        {"HCCL_DEBUG", "debug", "none, warn"},
+        {"HCCL_IB_GID_INDEX", "256", "255"}}) {
     const StatusOr<Settings> settings = ReadWith({{name, value}});
     EXPECT_TRUE(Refused(settings, std::string(name) + ": "));
     EXPECT_TRUE(Refused(settings, accepted));

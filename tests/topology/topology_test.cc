@@ -26,6 +26,23 @@ TEST(Machine, ReadsItsLastCacheOrRefusesNonsense) {
   EXPECT_FALSE(Machine::Synthetic("teapot:3").ok());
 }
 
+TEST(Machine, GroupsOnlyTheGivenCpusWhetherItKnowsThemOrNot) {
+  EXPECT_EQ(TwoPackages().CoresOf({1, 2, 6, 9}), (std::vector<std::vector<int>>{{2, 6}, {1}, {9}}));
+}
+
+TEST(Machine, DoesWithoutAFileThatHwlocCannotRead) {
+  const test::ScratchFile file(R"(<?xml version="1.0" encoding="UTF-8"?>
+<topology version="99.0"><object type="Machine"/></topology>)");
+  setenv("HWLOC_XMLFILE", file.path().c_str(), 1);
+  testing::internal::CaptureStderr();
+  const StatusOr<Machine> machine = Machine::WithDevices();
+  const std::string log = testing::internal::GetCapturedStderr();
+  unsetenv("HWLOC_XMLFILE");
+  ASSERT_TRUE(machine.ok()) << machine.status();
+  EXPECT_NE(log.find("HWLOC_XMLFILE=" + file.path()), std::string::npos) << log;
+  EXPECT_EQ(machine->EngineCpus(Cpus({1, 3}), true, 0, 1), Cpus({1, 3}));
+}
+
 TEST(Machine, MeasuresHowFarANicIs) {
   const auto sets = [](int cpus, int nodes) {
     return absl::StrFormat(

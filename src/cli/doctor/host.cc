@@ -56,7 +56,7 @@ bool MayLockAnyAmount() {
          FirstLineOf("/proc/self/uid_map").ends_with(std::to_string(UINT32_MAX));
 }
 
-void ReadVariables(Facts& facts, Settings& settings, std::vector<std::string>& unusable) {
+void ReadVariables(Facts& facts, const Settings& settings, std::vector<std::string>& unusable) {
   const auto refuse = [&](const char* name, const Status& why) {
     if (why.ok()) return;
     facts.bad_settings.emplace_back(why.message());
@@ -68,13 +68,13 @@ void ReadVariables(Facts& facts, Settings& settings, std::vector<std::string>& u
     const SettingValue value = ValueOf(setting);
     if (setting.secret) continue;
     facts.settings[setting.name] = value.text;
-    if (value.variable == nullptr) continue;
-    refuse(setting.name, WithContext(setting.parse(value.text, settings), value.variable));
+    if (value.variable.empty()) continue;
+    Settings trial;
+    refuse(setting.name, WithContext(setting.parse(value.text, trial), value.variable));
   }
   refuse("HCCL_ALGO", ForcedAlgorithm(settings).status());
   refuse("HCCL_TOPOLOGY", ReadSurvey(settings).status());
-  refuse("HCCL_SOCKET_IFNAME",
-         AllowedInterfaces(settings.socket_ifname, settings.socket_family).status());
+  refuse("HCCL_SOCKET_IFNAME", AllowedInterfaces(settings).status());
   // The trial would not show it, as it leaves no records.
   for (const char* name : {"HCCL_TRACE", "HCCL_RECORDER"}) {
     const std::string& folder = facts.settings[name];
@@ -118,15 +118,15 @@ Rail RdmaRail(const RdmaPort& port) {
 
 void ReadRails(Facts& facts, const Settings& settings) {
   const bool named = (settings.transports & Bit(TransportKind::kVerbs)) != 0;
-  if (named || settings.transports == 0) {
+  if (settings.Allows(TransportKind::kVerbs)) {
     facts.wants_rdma = named || !settings.ib_hca.empty();
     const StatusOr<std::vector<RdmaPort>> ports = ListRdmaPorts(settings);
     for (const RdmaPort& port : ports.value_or(std::vector<RdmaPort>())) {
       facts.rails.push_back(RdmaRail(port));
     }
     if (facts.rails.empty()) {
-      facts.no_rdma =
-          ports.ok() ? "HCCL_IB_HCA allows none" : std::string(ports.status().message());
+      facts.no_rdma = ports.ok() ? settings.VariableOf("HCCL_IB_HCA") + " allows none"
+                                 : std::string(ports.status().message());
     }
   }
   // A list of what to leave out names no rail.
@@ -174,11 +174,12 @@ Facts ExamineHost(std::vector<std::string>& unusable) {
   facts.versions = {
       {"hccl", absl::StrFormat("%d.%d.%d", version / 10000, version / 100 % 100, version % 100)},
       {"Linux", system.release}};
-  Settings settings = DefaultSettings();
+  Settings settings;
+  ReadSettingsInto(settings).IgnoreError();  // ReadVariables reports each bad value.
   ReadVariables(facts, settings, unusable);
   facts.socket_streams = settings.socket_streams;
   ReadRails(facts, settings);
-  if ((settings.transports & Bit(TransportKind::kOfi)) != 0 || settings.transports == 0) {
+  if (settings.Allows(TransportKind::kOfi)) {
     const StatusOr<std::string> provider = DescribeOfiProvider(settings);
     if (provider.ok()) facts.ofi_provider = *provider;
   }

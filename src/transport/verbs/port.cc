@@ -39,16 +39,17 @@ int Reach(const ibv_gid& gid) {
 }
 
 StatusOr<ibv_gid_entry> ChooseGid(const Library& library, const Port& port,
-                                  std::optional<int> wanted) {
+                                  const Settings& settings) {
   // As in NCCL, the setting is for RoCE alone. Job scripts carry it to InfiniBand, which has one
   // GID.
   if (!port.roce()) {
     if (const auto entry = ReadGid(library, port, 0)) return *entry;
     return Error(hcclSystemError, "has no GID");
   }
-  if (wanted) {
+  if (const std::optional<int> wanted = settings.ib_gid_index) {
     if (const auto entry = ReadGid(library, port, *wanted)) return *entry;
-    return Error(hcclSystemError, "has no GID at index %d (see HCCL_IB_GID_INDEX)", *wanted);
+    return Error(hcclSystemError, "has no GID at index %d (see %s)", *wanted,
+                 settings.VariableOf("HCCL_IB_GID_INDEX"));
   }
   std::optional<ibv_gid_entry> best;
   for (int index = 0; index < port.attributes.gid_tbl_len; ++index) {
@@ -65,7 +66,7 @@ Status Examine(const Library& library, const Settings& settings, Port& port) {
   if (const int error = library.query_port(port.context.get(), port.number, &port.attributes)) {
     return SystemError("cannot be queried", error);
   }
-  const StatusOr<ibv_gid_entry> gid = ChooseGid(library, port, settings.ib_gid_index);
+  const StatusOr<ibv_gid_entry> gid = ChooseGid(library, port, settings);
   if (gid.ok()) port.gid = *gid;
   if (port.attributes.state != IBV_PORT_ACTIVE) return Error(hcclSystemError, "is not active");
   return gid.status();
@@ -93,6 +94,8 @@ struct Finding {
 
 // One for each port, or for a device that is of no use at all.
 StatusOr<std::vector<Finding>> ExamineAll(const Library& library, const Settings& settings) {
+  const std::string& forbidder = settings.forbidden_by[static_cast<size_t>(TransportKind::kVerbs)];
+  if (!forbidder.empty()) return Error(hcclSystemError, "%s forbids it", forbidder);
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(
       library.get_device_list(&count), library.free_device_list);
@@ -111,7 +114,8 @@ StatusOr<std::vector<Finding>> ExamineAll(const Library& library, const Settings
       port.name = absl::StrFormat("%s:%d", port.device, number);
       port.number = number;
       fault = allowed ? Examine(library, settings, port)
-                      : Error(hcclSystemError, "is left out by HCCL_IB_HCA=%s", settings.ib_hca);
+                      : Error(hcclSystemError, "is left out by %s=%s",
+                              settings.VariableOf("HCCL_IB_HCA"), settings.ib_hca);
     }
   }
   return findings;

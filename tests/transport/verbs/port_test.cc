@@ -64,6 +64,17 @@ TEST(Ports, TheFilterChoosesDevicesAndPorts) {
               HasSubstr("mlx5_10:1 is left out by HCCL_IB_HCA=rxe"));
 }
 
+TEST(Ports, FollowNcclsVariablesAndNameThem) {
+  const std::vector devices{InfinibandDevice("mlx5_0", 3)};
+  Settings settings = {.ib_hca = "=mlx5_0:1:0:0",
+                       .inherited_from = {{"HCCL_IB_HCA", "NCCL_IB_HCA"}}};
+  EXPECT_THAT(Found(devices, settings), HasSubstr("mlx5_0:1 InfiniBand"));
+  settings.ib_hca = "rxe";
+  EXPECT_THAT(Found(devices, settings), HasSubstr("left out by NCCL_IB_HCA=rxe"));
+  settings.forbidden_by[static_cast<size_t>(TransportKind::kVerbs)] = "NCCL_IB_DISABLE=1";
+  EXPECT_EQ(Found(devices, settings), "NCCL_IB_DISABLE=1 forbids it");
+}
+
 TEST(Ports, UnusableOnesArePassedOverAndExplained) {
   EXPECT_EQ(Found({}), "found no RDMA device");
   std::vector devices{RoceDevice("down", 1), RoceDevice("iwarp", 2), RoceDevice("plain", 3)};
