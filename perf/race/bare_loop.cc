@@ -1,5 +1,9 @@
 // Loops that do only what two ranks with private float32 buffers must. They check nothing, cannot
 // fail or sleep, and are built for this very CPU. So they show about what the machine allows.
+
+// Nothing is dispatched at run time. Unless told so, Highway 1.0.3 refuses to compile for a CPU
+// that is newer than the targets which it would dispatch to.
+#define HWY_COMPILE_ONLY_STATIC
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 #include <unistd.h>
