@@ -49,7 +49,7 @@ Benchmark::Benchmark(Options options, MpiContender* mpi)
 
 bool Benchmark::Run() {
   for (const std::string& path : {options_.json, options_.csv, options_.plot}) {
-    if (job_.is_first() && !path.empty()) RequireWritable(path);
+    if (job_.is_first() && !path.empty()) RequireWritable(path, options_.force);
   }
   const std::vector<Round> rounds = PlanRounds();
   size_t bytes = 0;
@@ -220,11 +220,11 @@ void Benchmark::Report() const {
     std::fprintf(stderr, "hccl-perf: %s was not written, as the run failed\n", path.c_str());
     return false;
   };
-  if (is_due(options_.json)) WriteOutput(options_.json, ToJson(options_, results_));
-  if (is_due(options_.csv)) WriteOutput(options_.csv, ToCsv(options_, results_));
+  if (is_due(options_.json)) WriteOutput(options_.json, ToJson(options_, results_), options_.force);
+  if (is_due(options_.csv)) WriteOutput(options_.csv, ToCsv(options_, results_), options_.force);
   if (is_due(options_.plot)) {
     const Record record = ParseRecord(ToJson(options_, results_));
-    WriteOutput(options_.plot, Plot(options_.plot, {&record, 1}));
+    WriteOutput(options_.plot, Plot(options_.plot, {&record, 1}), options_.force);
   }
   if (std::ferror(stdout)) throw std::runtime_error("cannot write standard output");
 }

@@ -18,12 +18,14 @@ std::optional<FileOptions> ParseCompare(int argc, char** argv) {
       "Exit status: 0, 1 if a case is slower or wrong, 2 if the files cannot be compared.");
   line.TakeWords("files", options.files, "The old result file, and the new one");
   const Flag plot(line, "-o,--plot", "FILE", "", kPlotHelp);
+  const Flag force(line, "--force", "Replace that file if it exists");
   const Flag tolerance(line, "--tolerance", "PERCENT", "10%", "How much slower a case may be");
   const Flag noise(line, "--noise", "TIME", "0", "A difference that never counts, such as 2us");
   const Flag metric(line, "--metric", "WHAT", "time",
                     "time, or for runs with --latency: median or p99");
   if (!line.Parse(argc, argv)) return std::nullopt;
 
+  options.force = force.given();
   if (plot.given()) options.plot = plot.Take(ParsePlotName(plot.text()));
   RefuseIf(options.files.size() != 2,
            "name two result files, as in: hccl-perf compare old.json new.json");
@@ -44,8 +46,10 @@ std::optional<FileOptions> ParsePlot(int argc, char** argv) {
   CommandLine line("hccl-perf plot", "Draws result files in one picture.", "");
   line.TakeWords("files", options.files, "Result files, from --json");
   const Flag plot(line, "-o,--plot", "FILE", "", kPlotHelp);
+  const Flag force(line, "--force", "Replace that file if it exists");
   if (!line.Parse(argc, argv)) return std::nullopt;
 
+  options.force = force.given();
   RefuseIf(options.files.empty() || !plot.given(),
            "name result files and a picture, as in: hccl-perf plot a.json b.json -o both.svg");
   options.plot = plot.Take(ParsePlotName(plot.text()));

@@ -15,6 +15,7 @@ struct FileOptions {
   bool compare = false;
   std::vector<std::string> files;
   std::string plot;
+  bool force = false;  // The plot may replace a file.
   Metric metric = Metric::kTime;
   // A time has changed if it differs by more than both of these.
   double tolerance_percent = 0;

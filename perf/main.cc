@@ -23,9 +23,9 @@ int RunOnFiles(const FileOptions& options) try {
   std::vector<Record> records;
   records.reserve(options.files.size());
   for (const std::string& path : options.files) records.push_back(ReadRecord(path));
-  if (!options.plot.empty()) RequireWritable(options.plot);
+  if (!options.plot.empty()) RequireWritable(options.plot, options.force);
   const bool passed = !options.compare || PrintComparison(records[0], records[1], options);
-  if (!options.plot.empty()) WriteOutput(options.plot, Plot(options.plot, records));
+  if (!options.plot.empty()) WriteOutput(options.plot, Plot(options.plot, records), options.force);
   return passed ? 0 : kFailed;
 } catch (const std::exception& error) {
   throw std::invalid_argument(Printable(error.what()));

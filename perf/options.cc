@@ -301,6 +301,7 @@ struct ReportFlags {
             "JSON, to a file or in place of the table"};
   Flag csv{line, "--csv", "[FILE]", "", "CSV, to a file or in place of the table"};
   Flag plot{line, "--plot", "FILE", "", kPlotHelp};
+  Flag force{line, "--force", "Replace those files if they exist"};
   Flag least{line, "--min-busbw", "RATE", "",
              "Fail below this average bus bandwidth, such as 40GB/s"};
   Flag cpu_time{line, "-C,--report_cputime", "0|1", "0",
@@ -313,6 +314,7 @@ struct ReportFlags {
     options.json = ChooseOutput(json, collectives);
     options.csv = ChooseOutput(csv, collectives);
     if (plot.given()) options.plot = plot.Take(ParsePlotName(plot.text()));
+    options.force = force.given();
     options.min_busbw_gbps = ChooseLeastBandwidth(least);
     options.reports_cpu_time = cpu_time.Bool();
     options.timestamps = timestamps.Bool();

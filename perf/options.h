@@ -59,7 +59,8 @@ struct Options {
   // Each is a file, kStandardOutput, or empty if not wanted.
   std::string json;
   std::string csv;
-  std::string plot;  // A file, or empty.
+  std::string plot;    // A file, or empty.
+  bool force = false;  // Files that exist are replaced.
   // As a shell would need it.
   std::string command;
 };

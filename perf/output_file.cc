@@ -1,85 +1,32 @@
 #include "output_file.h"
 
-#include <unistd.h>
-
-#include <cerrno>
 #include <cstdio>
-#include <filesystem>
-#include <system_error>
+#include <stdexcept>
 
+#include "base/new_file.h"
 #include "options.h"
 
 namespace hccl::perf {
 namespace {
 
-namespace fs = std::filesystem;
-
-[[noreturn]] void Refuse(const std::string& path, int error = errno) {
-  const std::string name = path == kStandardOutput ? "standard output" : path;
-  throw std::system_error(error, std::generic_category(), "cannot write " + name);
-}
-
 bool IsStandardOutput(const std::string& path) {
   return path == kStandardOutput || path == "/dev/stdout";
 }
 
-bool IsDeviceOrPipe(const std::string& path) {
-  std::error_code unknown;
-  return fs::is_other(path, unknown);
-}
-
-// Links are followed, so that they stay links.
-fs::path Resolve(const std::string& path) {
-  std::error_code error;
-  fs::path target = fs::weakly_canonical(path, error);
-  if (error) Refuse(path, error.value());
-  return target;
-}
-
-fs::path DraftFor(const fs::path& target) {
-  return target.parent_path() / (".hccl-perf-" + std::to_string(getpid()));
-}
-
-bool Put(std::FILE* file, const std::string& text) {
-  return std::fputs(text.c_str(), file) >= 0 && std::fflush(file) == 0;
-}
-
-bool PutAndClose(std::FILE* file, const std::string& text) {
-  if (!file) return false;
-  const bool written = Put(file, text);
-  return std::fclose(file) == 0 && written;
+void ThrowUnlessOk(const Status& status) {
+  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
 }
 
 }  // namespace
 
-void RequireWritable(const std::string& path) {
-  if (IsStandardOutput(path)) return;
-  std::error_code unknown;
-  if (fs::is_directory(path, unknown) || path.ends_with('/')) Refuse(path, EISDIR);
-  if (access(path.c_str(), W_OK) != 0 && errno != ENOENT) Refuse(path);
-  if (IsDeviceOrPipe(path)) return;
-  const fs::path draft = DraftFor(Resolve(path));
-  if (!PutAndClose(std::fopen(draft.c_str(), "wxe"), "")) Refuse(path);
-  fs::remove(draft);
+void RequireWritable(const std::string& path, bool replace) {
+  if (!IsStandardOutput(path)) ThrowUnlessOk(CheckNewFile(path, replace));
 }
 
-void WriteOutput(const std::string& path, const std::string& text) {
-  if (IsStandardOutput(path)) {
-    if (!Put(stdout, text)) Refuse(path);
-    return;
-  }
-  if (IsDeviceOrPipe(path)) {
-    if (!PutAndClose(std::fopen(path.c_str(), "we"), text)) Refuse(path);
-    return;
-  }
-  const fs::path target = Resolve(path);
-  const fs::path draft = DraftFor(target);
-  const bool written = PutAndClose(std::fopen(draft.c_str(), "wxe"), text);
-  if (written && fs::exists(target)) fs::permissions(draft, fs::status(target).permissions());
-  if (!written || std::rename(draft.c_str(), target.c_str()) != 0) {
-    const int error = errno;
-    std::remove(draft.c_str());
-    Refuse(path, error);
+void WriteOutput(const std::string& path, const std::string& text, bool replace) {
+  if (!IsStandardOutput(path)) return ThrowUnlessOk(WriteNewFile(path, text, replace));
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    ThrowUnlessOk(SystemError("cannot write standard output"));
   }
 }
 

@@ -1,4 +1,4 @@
-// Where results are written. A file changes all at once or not at all.
+// Where results are written: to standard output, or to a new file. These throw on failure.
 #pragma once
 
 #include <string>
@@ -6,8 +6,7 @@
 namespace hccl::perf {
 
 // Throws now, before a long run, if WriteOutput would be refused. It leaves nothing behind.
-void RequireWritable(const std::string& path);
-// `path` may be kStandardOutput, a device or a pipe.
-void WriteOutput(const std::string& path, const std::string& text);
+void RequireWritable(const std::string& path, bool replace);
+void WriteOutput(const std::string& path, const std::string& text, bool replace = false);
 
 }  // namespace hccl::perf

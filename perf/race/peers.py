@@ -139,7 +139,7 @@ def run_perf(
     }
     program = folder / "stalls" / peer.stall / "bin/hccl-perf"
     command = [*peer.launchers[way], str(program), *arguments]
-    command += ["--compare", "mpi", "--json", str(file)]
+    command += ["--compare", "mpi", "--json", str(file), "--force"]
     with file.with_suffix(".txt").open("w") as log:
         subprocess.run(
             command,

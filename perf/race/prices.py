@@ -38,7 +38,8 @@ def _time(folder: Path, variant: Variant, size: int) -> float:
     file = folder / "results/price.json"
     calls = min(max((64 << 20) // (size * variant.ranks), 3), 4000)
     command = [programs / "hccl", "run", "-n", variant.ranks, programs / "hccl-perf", "allreduce"]
-    command += ["-b", size, "-e", size, "-n", calls, "-d", variant.datatype, "--json", file]
+    command += ["-b", size, "-e", size, "-n", calls, "-d", variant.datatype]
+    command += ["--json", file, "--force"]
     subprocess.run(
         [str(word) for word in command],
         env={**os.environ, "HCCL_SOCKET_IFNAME": "lo", **variant.environment},

@@ -156,7 +156,7 @@ TEST_F(PerfTest, StepsThroughSizes) {
 
 TEST_F(PerfTest, WritesFilesBesideTheTable) {
   EXPECT_EQ(Sizes("echo old >real; ln -s real link; " + Ranks(2) +
-                  R"(allreduce -b 8 -e 16 -f 2 --json 'a "b".json' --csv link)")
+                  R"(allreduce -b 8 -e 16 -f 2 --json 'a "b".json' --csv link --force)")
                 .size(),
             2);
   const json report = json::parse(Read("a \"b\".json"));
@@ -178,14 +178,30 @@ TEST_F(PerfTest, CsvReplacesTheTable) {
 TEST_F(PerfTest, RefusesAnUnwritableFileBeforeRunning) {
   EXPECT_EQ(Fail(1, Ranks(2) + "allreduce --json no/such.json", "cannot write no/such.json").out,
             "");
-  EXPECT_EQ(Fail(1, Ranks(1) + "allreduce --csv .", "Is a directory").out, "");
+  EXPECT_EQ(Fail(1, Ranks(1) + "allreduce --csv .", "not the name of a regular file").out, "");
   Fail(1, std::string(kAlone) + "barrier --json >/dev/full", "cannot write standard output");
 }
 
+TEST_F(PerfTest, ReplacesAFileOnlyWhenForced) {
+  Succeed(std::string(kAlone) + "barrier -n 1 --json r.json --csv /dev/null");
+  for (const char* command : {"barrier -n 1 --json", "barrier -n 1 --csv", "barrier -n 1 --plot",
+                              "plot r.json -o", "compare r.json r.json -o"}) {
+    const std::string write = std::string(kAlone) + command + " a.svg";
+    const Outcome refused = Shell("echo mine >a.svg; " + write);
+    EXPECT_NE(refused.status, 0) << command;
+    EXPECT_THAT(refused.err, HasSubstr("a.svg exists; --force replaces it"));
+    EXPECT_EQ(refused.out, "");
+    EXPECT_EQ(Read("a.svg"), "mine\n");
+    Succeed(write + " --force");
+    EXPECT_THAT(Read("a.svg"), HasSubstr("barrier"));
+  }
+}
+
 TEST_F(PerfTest, OneWrongBitFailsTheRunAndKeepsTheOldFile) {
-  const Outcome outcome = Fail(
-      1, R"(echo old >r.json; "$HCCL" run -n 2 )" + WithFault("bit") + "allreduce -e 64K -J r.json",
-      "2 elements were wrong");
+  const Outcome outcome = Fail(1,
+                               R"(echo old >r.json; "$HCCL" run -n 2 )" + WithFault("bit") +
+                                   "allreduce -e 64K -J r.json --force",
+                               "2 elements were wrong");
   EXPECT_THAT(outcome.out, HasSubstr("# Out of bounds values : 2 FAILED"));
   EXPECT_EQ(Read("r.json"), "old\n");
 }
