@@ -16,6 +16,11 @@ StatusOr<std::unique_ptr<Transport>> MakeTransport(TransportKind kind, const Lin
   return MakeVerbsTransport(shape, settings, plan);
 }
 
+// A shared lane that no run uses is looked at only this often, and only one peer's at a time.
+constexpr size_t kPollsPerLook = 32;
+// Serve holds up the control thread, so it stops even if frames keep coming.
+constexpr int kMostPollsToServe = 64;
+
 Status Closed() { return Error(hcclAborted, "the communicator's links are closed"); }
 
 }  // namespace
@@ -73,10 +78,26 @@ Multiplexer* LinkSet::MultiplexerOf(int peer) {
 Lane* LinkSet::OpenSharedLane(int peer, Route route, bool sends, bool receives) {
   Multiplexer* multiplexer = MultiplexerOf(peer);
   if (multiplexer == nullptr) return nullptr;
-  if (std::find(multiplexing_.begin(), multiplexing_.end(), multiplexer) == multiplexing_.end()) {
-    multiplexing_.push_back(multiplexer);
-  }
+  KeepServing(*multiplexer);
   return &multiplexer->Open(route, sends, receives);
+}
+
+void LinkSet::KeepServing(Multiplexer& multiplexer) {
+  if (std::find(multiplexing_.begin(), multiplexing_.end(), &multiplexer) == multiplexing_.end()) {
+    multiplexing_.push_back(&multiplexer);
+  }
+}
+
+// Frames that no receive has asked for would fill the lane. Their sender might then never reach the
+// message or the collective that this rank waits for.
+bool LinkSet::ClearSharedLane(int peer) {
+  return LinkLane(peer, kSharedLane)->Arrived() != nullptr && MultiplexerOf(peer)->ParkAll();
+}
+
+bool LinkSet::ClearSharedLanes() {
+  bool parked = false;
+  for (const int peer : linked_) parked |= ClearSharedLane(peer);
+  return parked;
 }
 
 void LinkSet::CloseSharedLane(int peer, Lane& lane, bool sends, bool receives) {
@@ -89,7 +110,10 @@ bool LinkSet::HasFrame(int peer, Route route) {
     return lane != nullptr && lane->Arrived() != nullptr;
   }
   Multiplexer* multiplexer = MultiplexerOf(peer);
-  return multiplexer != nullptr && multiplexer->HasFrame(route);
+  if (multiplexer == nullptr) return false;
+  const bool found = multiplexer->HasFrame(route);
+  if (multiplexer->in_use()) KeepServing(*multiplexer);
+  return found;
 }
 
 std::vector<Label> LinkSet::UnreadCollectives(int peer) {
@@ -117,7 +141,17 @@ bool LinkSet::Poll() {
   bool moved = false;
   for (const Carrier& carrier : carriers_) moved |= carrier.transport->Poll();
   for (Multiplexer* multiplexer : multiplexing_) moved |= multiplexer->Poll();
+  if (++polls_ % kPollsPerLook == 0 && !linked_.empty()) [[unlikely]] {
+    const int peer = linked_[polls_ / kPollsPerLook % linked_.size()];
+    const Multiplexer* multiplexer = peers_[peer].multiplexer.get();
+    if (multiplexer == nullptr || !multiplexer->in_use()) moved |= ClearSharedLane(peer);
+  }
   return moved;
+}
+
+void LinkSet::Serve() {
+  for (int polls = 0; polls < kMostPollsToServe && (Poll() || ClearSharedLanes()); ++polls) Flush();
+  Flush();
 }
 
 bool LinkSet::PrepareToSleep(absl::FunctionRef<void(int)> watch) {
@@ -125,7 +159,8 @@ bool LinkSet::PrepareToSleep(absl::FunctionRef<void(int)> watch) {
     if (!carrier.transport->PrepareToSleep()) return false;
     watch(carrier.transport->wake_fd());
   }
-  return std::all_of(multiplexing_.begin(), multiplexing_.end(),
+  return !ClearSharedLanes() &&
+         std::all_of(multiplexing_.begin(), multiplexing_.end(),
                      [](Multiplexer* each) { return each->PrepareToSleep(); });
 }
 

@@ -51,6 +51,8 @@ class LinkSet {
     for (const Carrier& carrier : carriers_) carrier.transport->Flush();
   }
   bool Poll();
+  // Takes in what peers have sent while this rank makes no call, so that it holds up nothing else.
+  void Serve();
   // As Transport::PrepareToSleep, giving each descriptor to `watch`.
   bool PrepareToSleep(absl::FunctionRef<void(int fd)> watch);
 
@@ -94,7 +96,11 @@ class LinkSet {
   Multiplexer* MultiplexerOf(int peer);
   Lane* OpenSharedLane(int peer, Route route, bool sends, bool receives);
   void CloseSharedLane(int peer, Lane& lane, bool sends, bool receives);
+  void KeepServing(Multiplexer& multiplexer);
   void FlushMultiplexers();
+  // These two return whether they parked any frame.
+  bool ClearSharedLane(int peer);
+  bool ClearSharedLanes();
 
   const int rank_;
   const LinkShape shape_;
@@ -106,6 +112,7 @@ class LinkSet {
   std::vector<std::shared_ptr<Lane>> self_lanes_;
   std::vector<int> linked_;
   std::vector<Multiplexer*> multiplexing_;  // Those in use.
+  size_t polls_ = 0;
 };
 
 }  // namespace hccl

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/log.h"
-#include "base/parse.h"
-
 namespace hccl {
 namespace {
 
@@ -19,6 +16,12 @@ constexpr int kPollsBeforeParking = 32;
 // Among more runs, a frame's own is far off in the worker's pass. To wait for it would take a pass
 // for each frame, and so quadratic time.
 constexpr int kFewOpen = 64;
+// What a frame costs of the budget besides its bytes, since it may need a lane of its own.
+constexpr size_t kFrameOverhead = 256;
+// The sender counts what is parked, on its way, or not yet credited. So with this much uncredited
+// at most, a sender that waits for the budget always makes the receiver crowded.
+constexpr size_t kMostOwedBytes = Multiplexer::kBudgetBytes / 256;
+constexpr size_t kCrowdedBytes = Multiplexer::kBudgetBytes / 2;
 
 }  // namespace
 
@@ -34,12 +37,12 @@ class Multiplexer::VirtualLane final : public Lane {
   }
   void Commit(const Label& label, size_t size) override {
     carrier_.Commit(Routed(label, sent_), size);
-    CountSent();
+    CountSent(size);
   }
   bool Shares(std::span<const std::byte> data) override { return carrier_.Shares(data); }
   bool Lend(const Label& label, std::span<const std::byte> data) override {
     if (!HasCredit() || !carrier_.Lend(Routed(label, sent_), data)) return false;
-    CountSent();
+    CountSent(data.size());
     return true;
   }
 
@@ -55,7 +58,7 @@ class Multiplexer::VirtualLane final : public Lane {
     }
     ++released_;
     owner_.idle_polls_ = 0;
-    owner_.Owe(*this);
+    owner_.Owe(*this, front_.size + kFrameOverhead);
   }
 
   // It guesses that no other route's frames come between. If some do, the label differs.
@@ -90,10 +93,14 @@ class Multiplexer::VirtualLane final : public Lane {
   // The receiver may keep back half a window, so that most frames need no credit of their own.
   bool HasCredit() {
     const int limit = owner_.slots_ + owner_.slots_ / 2;
-    return outstanding_ < limit || (owner_.TakeCredits() && outstanding_ < limit);
+    const auto has_credit = [&] {
+      return outstanding_ < limit && (owner_.outstanding_bytes_ < kBudgetBytes || peer_awaits_);
+    };
+    return has_credit() || (owner_.TakeCredits() && has_credit());
   }
 
-  void CountSent() {
+  void CountSent(size_t size) {
+    owner_.outstanding_bytes_ += size + kFrameOverhead;
     ++sent_;
     ++outstanding_;
     mark_ = carrier_.Mark();
@@ -112,7 +119,8 @@ class Multiplexer::VirtualLane final : public Lane {
   }
 
   void Unpark() {
-    owner_.parked_bytes_ -= parked_.front().bytes.size() + sizeof(VirtualLane);
+    owner_.parked_bytes_ -= parked_.front().bytes.size() + kFrameOverhead;
+    if (owner_.parked_bytes_ < kCrowdedBytes / 2) owner_.crowded_ = false;
     if (owner_.spare_buffers_.size() < kSpareBuffers) {
       owner_.spare_buffers_.push_back(std::move(parked_.front().bytes));
     }
@@ -120,7 +128,8 @@ class Multiplexer::VirtualLane final : public Lane {
   }
 
   bool idle() const {
-    return !sending_ && !receiving_ && outstanding_ == 0 && owed_ == 0 && parked_.empty();
+    return !sending_ && !receiving_ && outstanding_ == 0 && !peer_awaits_ && !awaited_ &&
+           !credit_queued_ && parked_.empty();
   }
 
   Multiplexer& owner_;
@@ -130,11 +139,15 @@ class Multiplexer::VirtualLane final : public Lane {
   bool sending_ = false;
   uint64_t sent_ = 0;  // In this run, as is released_.
   int outstanding_ = 0;
+  bool peer_awaits_ = false;
   uint64_t mark_ = 0;
 
   bool receiving_ = false;
   uint64_t released_ = 0;
   int owed_ = 0;
+  uint32_t owed_bytes_ = 0;
+  bool awaited_ = false;        // As the peer has been told, or is about to be.
+  bool credit_queued_ = false;  // It is in owing_.
   std::vector<Parked> parked_;
   Frame front_;
 };
@@ -156,6 +169,7 @@ Lane& Multiplexer::Open(Route route, bool sends, bool receives) {
   if (receives) {
     lane.receiving_ = true;
     lane.released_ = 0;
+    if (crowded_) SetAwaited(lane, true);
   }
   ++open_;
   return lane;
@@ -165,6 +179,7 @@ void Multiplexer::Close(Lane& lane, bool sends, bool receives) {
   auto& closed = static_cast<VirtualLane&>(lane);
   closed.sending_ &= !sends;
   closed.receiving_ &= !receives;
+  if (receives) SetAwaited(closed, false);
   --open_;
   // Credits that are left unread fill their lane, and keep the peer trying to send more.
   if (sends && credits_.Arrived() != nullptr) TakeCredits();
@@ -176,7 +191,10 @@ bool Multiplexer::HasFrame(Route route) {
     if (!Park(*head)) break;
   }
   const auto found = lanes_.find(route);
-  return found != lanes_.end() && !found->second->parked_.empty();
+  if (found != lanes_.end() && !found->second->parked_.empty()) return true;
+  // A receive from any peer opens the lane only once a frame has come.
+  if (crowded_) SetAwaited(LaneOf(route), true);
+  return false;
 }
 
 std::vector<Label> Multiplexer::Unread() {
@@ -213,28 +231,24 @@ const Frame* Multiplexer::HeadFor(const VirtualLane& lane, bool may_read_link) {
 
 bool Multiplexer::Park(const Frame& frame) {
   if (frame.on_device) return false;  // The run that expected it is about to release it.
-  if (parked_bytes_ >= kMostParkedBytes) {
-    if (!std::exchange(warned_, true)) {
-      Log(LogLevel::kWarn,
-          "a peer has sent %s that no receive has asked for; its later tags and graphs wait until "
-          "some of that is received",
-          FormatBytes(kMostParkedBytes));
-    }
-    return false;
-  }
   if (frame.borrowed && !frames_.Claim()) return false;
   std::vector<std::byte> bytes;
   if (!spare_buffers_.empty()) {
     bytes = std::move(spare_buffers_.back());
     spare_buffers_.pop_back();
   }
-  // A large buffer under a small frame would escape the limit.
-  if (bytes.capacity() > 2 * frame.size + sizeof(VirtualLane)) bytes = std::vector<std::byte>();
+  // A large buffer under a small frame would escape the budget.
+  if (bytes.capacity() > 2 * frame.size + kFrameOverhead) bytes = std::vector<std::byte>();
   bytes.assign(frame.data, frame.data + frame.size);
   if (frame.borrowed && !frames_.Intact()) return false;
   LaneOf(frame.label.route >> kSequenceBits).parked_.push_back({frame.label, std::move(bytes)});
-  parked_bytes_ += frame.size + sizeof(VirtualLane);
+  parked_bytes_ += frame.size + kFrameOverhead;
   frames_.Release();
+  if (parked_bytes_ >= kCrowdedBytes && !std::exchange(crowded_, true)) {
+    for (const auto& [route, lane] : lanes_) {
+      if (lane->receiving_) SetAwaited(*lane, true);
+    }
+  }
   return true;
 }
 
@@ -254,9 +268,25 @@ bool Multiplexer::Poll() {
   return ParkAll();
 }
 
-void Multiplexer::Owe(VirtualLane& lane) {
-  if (lane.owed_++ == 0) owing_.push_back(&lane);
-  credits_are_due_ |= lane.owed_ > slots_ / 2 || owing_.size() >= kCreditsPerFrame;
+void Multiplexer::Owe(VirtualLane& lane, size_t bytes) {
+  QueueCredit(lane);
+  ++lane.owed_;
+  lane.owed_bytes_ += static_cast<uint32_t>(bytes);
+  owed_bytes_ += bytes;
+  credits_are_due_ |=
+      lane.owed_ > slots_ / 2 || owing_.size() >= kCreditsPerFrame || owed_bytes_ >= kMostOwedBytes;
+}
+
+void Multiplexer::SetAwaited(VirtualLane& lane, bool awaited) {
+  if (lane.awaited_ == awaited) return;
+  QueueCredit(lane);
+  lane.awaited_ = awaited;
+  credits_are_due_ = true;
+}
+
+void Multiplexer::QueueCredit(VirtualLane& lane) {
+  if (!lane.credit_queued_) owing_.push_back(&lane);
+  lane.credit_queued_ = true;
 }
 
 void Multiplexer::SendCredits() {
@@ -267,7 +297,10 @@ void Multiplexer::SendCredits() {
     for (size_t i = 0; i < count; ++i) {
       VirtualLane& lane = *owing_.back();
       owing_.pop_back();
-      const Credit credit = {lane.route_, static_cast<uint64_t>(std::exchange(lane.owed_, 0))};
+      lane.credit_queued_ = false;
+      owed_bytes_ -= lane.owed_bytes_;
+      const Credit credit = {lane.route_, std::exchange(lane.owed_bytes_, 0),
+                             static_cast<uint16_t>(std::exchange(lane.owed_, 0)), lane.awaited_};
       std::memcpy(into + i * sizeof credit, &credit, sizeof credit);
     }
     credits_.Commit({}, count * sizeof(Credit));
@@ -281,7 +314,10 @@ bool Multiplexer::TakeCredits() {
     for (size_t at = 0; at + sizeof(Credit) <= frame->size; at += sizeof(Credit)) {
       Credit credit{};
       std::memcpy(&credit, frame->data + at, sizeof credit);
-      LaneOf(credit.route).outstanding_ -= static_cast<int>(credit.frames);
+      VirtualLane& lane = LaneOf(credit.route);
+      lane.outstanding_ -= credit.frames;
+      lane.peer_awaits_ = credit.awaited != 0;
+      outstanding_bytes_ -= credit.bytes;
     }
     credits_.Release();
   }

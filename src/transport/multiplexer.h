@@ -1,7 +1,9 @@
 // Carries any number of routes to one peer over two lanes of its link.
 //
 // Frames are read where they arrive for as long as they are wanted in that order. One that stands
-// in the way is parked in this process's memory. Each route has its own credits, which bound that.
+// in the way is parked in this process's memory. Each route has its own credits, and all share a
+// budget of bytes. A sender that has spent the budget sends only on the routes for which the
+// receiver says that it waits. So every frame can be parked, and no route ever holds up another.
 #pragma once
 
 #include <memory>
@@ -15,8 +17,8 @@ namespace hccl {
 
 class Multiplexer {
  public:
-  // While this much is parked, the peer's other routes wait until some of it has been received.
-  static constexpr size_t kMostParkedBytes = size_t{256} << 20;
+  // While this much has been sent and not received, a further send waits for its own receive.
+  static constexpr size_t kBudgetBytes = size_t{256} << 20;
 
   Multiplexer(Lane& frames, Lane& credits, int slots);
   ~Multiplexer();
@@ -28,6 +30,8 @@ class Multiplexer {
   bool HasFrame(Route route);
   // The label of each route's oldest unread frame, with that route.
   std::vector<Label> Unread();
+  // Parks the frames that have arrived, and returns whether there were any.
+  bool ParkAll();
 
   // These three are as Transport's, and are needed only while the multiplexer is in use.
   bool in_use() const { return open_ > 0 || credits_are_due_; }
@@ -41,7 +45,9 @@ class Multiplexer {
   class VirtualLane;
   struct Credit {
     Route route;
-    uint64_t frames;
+    uint32_t bytes;
+    uint16_t frames;
+    uint16_t awaited;  // From now on, whether the route is exempt from the budget.
   };
 
   VirtualLane& LaneOf(Route route);
@@ -49,9 +55,10 @@ class Multiplexer {
 
   const Frame* HeadFor(const VirtualLane& lane, bool may_read_link);
   bool Park(const Frame& frame);
-  bool ParkAll();
 
-  void Owe(VirtualLane& lane);
+  void Owe(VirtualLane& lane, size_t bytes);
+  void SetAwaited(VirtualLane& lane, bool awaited);
+  void QueueCredit(VirtualLane& lane);
   void SendCredits();
   bool TakeCredits();
 
@@ -65,10 +72,13 @@ class Multiplexer {
   bool starved_ = false;  // A lane has found another's frame at the head.
   int idle_polls_ = 0;
   size_t parked_bytes_ = 0;
-  bool warned_ = false;
+  bool crowded_ = false;  // So much is parked that the peer may have spent its budget.
   std::vector<std::vector<std::byte>> spare_buffers_;
 
+  size_t outstanding_bytes_ = 0;  // Sent, and not yet credited.
+
   std::vector<VirtualLane*> owing_;
+  size_t owed_bytes_ = 0;
   bool credits_are_due_ = false;
 };
 

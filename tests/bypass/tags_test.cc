@@ -36,6 +36,32 @@ TEST_P(Tags, AreReceivedInAnyOrderAndEachInItsOwn) {
   });
 }
 
+// Each send blocks, so the last is reached only if the receiver takes in those before it.
+TEST_P(Tags, ThatNobodyHasReceivedHoldUpNothingElse) {
+  Run(2, [](Rank& self) {
+    constexpr int kTags = 60;
+    const auto pass = [&](int tag) {
+      int value = self.rank == 0 ? tag : -1;
+      ASSERT_HCCL_OK(self.rank == 0
+                         ? hcclSendTagged(&value, 1, hcclInt, 1, tag, self.comm, nullptr)
+                         : hcclRecvTagged(&value, 1, hcclInt, 0, tag, nullptr, self.comm, nullptr));
+      EXPECT_EQ(value, tag);
+    };
+    std::array<int, 1> sum = {1};
+    hcclGraph_t graph = CapturedSum(sum, self.comm);
+    const std::array<std::function<void()>, 3> others = {
+        [&] { pass(0); }, [&] { EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr)); },
+        [&] { EXPECT_HCCL_OK(hcclGraphLaunch(graph, nullptr)); }};
+    for (const std::function<void()>& other : others) {
+      if (self.rank == 1) other();
+      for (int tag = 1; tag <= kTags; ++tag) pass(self.rank == 0 ? tag : kTags + 1 - tag);
+      if (self.rank == 0) other();
+    }
+    EXPECT_EQ(sum[0], 2);
+    EXPECT_HCCL_OK(hcclGraphDestroy(graph));
+  });
+}
+
 TEST_P(Tags, CanEachBeUsedOnceWithoutEnd) {
   Run(2, [](Rank& self) {
     for (int tag = 1; tag < 3000; ++tag) {
@@ -98,6 +124,45 @@ TEST(Tag, AnyPeerLeavesAMessageToTheReceiveThatNamesItsSender) {
     ASSERT_HCCL_OK(hcclSend(sent.data(), 1, hcclInt, 0, self.comm, nullptr));
     ASSERT_HCCL_OK(hcclStreamSynchronize(stream));
     EXPECT_EQ(got, (std::array{11, 12, 1}));
+  });
+}
+
+TEST(Tag, PastTheBudgetASendWaitsOnlyForItsOwnReceive) {
+  if (kSanitized) GTEST_SKIP() << "it moves 300 MiB";
+  RunRanks(2, [](Rank& self) {
+    constexpr int kTags = 600;
+    constexpr size_t kCount = 128 << 10;
+    constexpr int kWithinBudget = 500;
+    std::vector<int> data(kCount + kTags + 1);
+    std::array<int, 1> sum = {1};
+    hcclGraph_t graph = CapturedSum(sum, self.comm);
+    const ScopedStream stream;
+    if (self.rank == 0) {
+      std::iota(data.begin(), data.end(), 0);
+      const auto send = [&](int tag, hcclStream_t on) {
+        EXPECT_HCCL_OK(hcclSendTagged(&data[tag], kCount, hcclInt, 1, tag, self.comm, on));
+      };
+      int tag = 1;
+      for (; tag <= kWithinBudget; ++tag) send(tag, nullptr);
+      ASSERT_HCCL_OK(hcclGroupStart());
+      for (; tag <= kTags; ++tag) send(tag, stream);
+      ASSERT_HCCL_OK(hcclGroupEnd());
+    }
+    EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr));
+    EXPECT_HCCL_OK(hcclGraphLaunch(graph, nullptr));
+    EXPECT_EQ(sum[0], 2);
+    if (self.rank == 0) {
+      EXPECT_EQ(hcclStreamQuery(stream), hcclInProgress);
+    }
+    EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr));
+    for (int tag = kTags; self.rank == 1 && tag > 0; --tag) {
+      ASSERT_HCCL_OK(hcclRecvTagged(data.data(), kCount, hcclInt, tag % 2 == 0 ? 0 : HCCL_ANY_PEER,
+                                    tag, nullptr, self.comm, nullptr));
+      ASSERT_EQ(data[0], tag);
+      ASSERT_EQ(data[kCount - 1], tag + kCount - 1);
+    }
+    EXPECT_HCCL_OK(hcclStreamSynchronize(stream));
+    EXPECT_HCCL_OK(hcclGraphDestroy(graph));
   });
 }
 
