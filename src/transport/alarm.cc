@@ -18,7 +18,7 @@ void Alarm::RingBy(Clock::time_point time) {
   due_ = time;
   constexpr int64_t kSecond = 1'000'000'000;
   // Zero would stop the timer.
-  const int64_t ns = std::max<int64_t>(std::chrono::nanoseconds(time - Clock::now()).count(), 1);
+  const int64_t ns = std::max<int64_t>(Clock::SleepFor(time).count(), 1);
   const itimerspec setting{.it_value = {ns / kSecond, ns % kSecond}};
   timerfd_settime(timer_.get(), 0, &setting, nullptr);
 }

@@ -2,11 +2,11 @@
 // the peer's. Connectionless providers have no other way to tell.
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "base/running_clock.h"
 #include "transport/link.h"
 #include "transport/ofi/lane.h"
 
@@ -55,7 +55,7 @@ class OfiLink final : public Link {
   bool broken() const { return !health_.ok(); }
 
  private:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
   Introduction Introduce() const;
   Status CheckAlike(const Introduction& theirs) const;

@@ -286,10 +286,10 @@ void OfiTransport::StopWatching(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL,
 
 void OfiTransport::CloseEndpoint() {
   if (endpoint_->closed()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kLongestWaitToClose;
+  const auto deadline = RunningClock::now() + kLongestWaitToClose;
   const bool awaits_reads = reads_ > 0 && endpoint_->InterruptReads();
   while ((endpoint_->TurnCallersAway() || (awaits_reads && reads_ > 0)) &&
-         std::chrono::steady_clock::now() < deadline) {
+         RunningClock::now() < deadline) {
     DiscardCompletions();
     std::this_thread::sleep_for(kFirstNap);  // The provider's own thread has a part in it.
   }

@@ -29,8 +29,8 @@ constexpr std::chrono::milliseconds kMarkerWait{200};
 
 Endpoint EndpointOn(const Port& port, uint32_t number) {
   // Varied, so that late packets for an earlier owner of this number do not fit in.
-  const auto first_packet =
-      static_cast<uint32_t>(rails::Clock::now().time_since_epoch().count() & kPacketNumberMask);
+  const auto first_packet = static_cast<uint32_t>(
+      std::chrono::steady_clock::now().time_since_epoch().count() & kPacketNumberMask);
   return {.gid = port.gid.gid,
           .queue_pair = number,
           .first_packet = first_packet,
