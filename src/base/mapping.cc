@@ -24,10 +24,15 @@ StatusOr<Mapping> Mapping::Private(size_t bytes) {
                bytes, MADV_HUGEPAGE);
 }
 
-StatusOr<Mapping> Mapping::Shared(int file, size_t bytes, uint64_t offset) {
+StatusOr<Mapping> Mapping::Shared(int file, size_t bytes) {
+  return Adopt(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), bytes,
+               MADV_DONTFORK);
+}
+
+StatusOr<Mapping> Mapping::Inherited(int file, size_t bytes, uint64_t offset) {
   return Adopt(
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset)),
-      bytes, MADV_DONTFORK);
+      bytes, MADV_NORMAL);
 }
 
 StatusOr<Mapping> Mapping::ReadOnly(int file, size_t bytes) {

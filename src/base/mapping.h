@@ -16,8 +16,10 @@ class Mapping {
   // Zeroed and page-aligned. Pages take memory once they are touched.
   static StatusOr<Mapping> Private(size_t bytes);
   // A forked child inherits neither of these.
-  static StatusOr<Mapping> Shared(int file, size_t bytes, uint64_t offset = 0);
+  static StatusOr<Mapping> Shared(int file, size_t bytes);
   static StatusOr<Mapping> ReadOnly(int file, size_t bytes);
+  // Shared, with a forked child too.
+  static StatusOr<Mapping> Inherited(int file, size_t bytes, uint64_t offset);
 
   std::byte* data() const { return memory_.get(); }
   size_t size() const { return memory_ ? memory_.get_deleter().bytes : 0; }

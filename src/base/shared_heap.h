@@ -2,6 +2,11 @@
 //
 // Peers name bytes by their place in the file, and a range that is freed leaves the file. So a
 // peer's mapping never shows an earlier allocation's bytes, and nobody has to be told of a change.
+//
+// The kernel allows a process about 65,000 mappings, so small blocks share one, called an arena.
+//
+// A forked child maps the arenas privately: it reads the parent's bytes, and its own writes stay
+// its own. A block that the parent frees stays in the file for as long as such a child lives.
 #pragma once
 
 #include <atomic>
@@ -13,6 +18,7 @@
 #include <vector>
 
 #include "base/fd.h"
+#include "base/free_ranges.h"
 #include "base/mapping.h"
 #include "base/process.h"
 
@@ -20,7 +26,11 @@ namespace hccl {
 
 class SharedHeap {
  public:
+  static constexpr size_t kMostBlocks = size_t{1} << 20;
+
   static SharedHeap& Get() { return PerProcess<SharedHeap>(); }
+  // Only the process's own heap is passed on to a forked child.
+  explicit SharedHeap(size_t most_blocks = kMostBlocks);
 
   // Zeroed, and whole pages.
   StatusOr<std::span<std::byte>> Allocate(size_t bytes);
@@ -36,21 +46,40 @@ class SharedHeap {
   int file() const { return file_.get(); }
 
  private:
-  struct Allocation {
-    Mapping mapping;
+  struct Block {
     uint64_t offset;
+    uint64_t bytes;
+    uint64_t first_fork;  // The number of the first fork that passes it on.
   };
+  using Forks = std::pair<uint64_t, uint64_t>;  // The first one's number, and how many.
 
+  Status AddArena(size_t bytes);
   Status GrowFile(uint64_t bytes);
-  uint64_t FindGap(uint64_t bytes) const;
+  std::map<uint64_t, Mapping>::iterator ArenaOf(uint64_t offset);
+  // These two unlock the mutex for a while.
+  void Release(const Block& block, std::unique_lock<std::shared_mutex>& lock);
+  void ReleaseSomeInherited(std::unique_lock<std::shared_mutex>& lock);
 
+  static void WatchForks();
+  void BeforeFork();
+  void AfterForkInChild();
+  bool AnyChildLives(Forks forks) const;
+
+  const size_t most_blocks_;
   std::atomic<bool> in_use_{false};
-  std::shared_mutex mutex_;
+  std::shared_mutex mutex_;  // It is held across fork().
   // The rest is guarded by mutex_.
   Fd file_;
   uint64_t file_bytes_ = 0;
-  std::map<const void*, Allocation> allocations_;
-  std::map<uint64_t, uint64_t> ranges_;  // From the offset of each allocation to its end.
+  FreeRanges unmapped_;                 // Of the file, outside the arenas.
+  FreeRanges vacant_;                   // Of the file, inside them.
+  std::map<uint64_t, Mapping> arenas_;  // By offset.
+  std::map<std::byte*, Block, std::less<>> blocks_;
+
+  uint64_t forks_ = 0;
+  int file_for_child_ = -1;
+  std::map<Forks, std::vector<Block>> inherited_;  // Freed, but children may still read them.
+  Forks last_checked_;
 };
 
 }  // namespace hccl

@@ -26,7 +26,7 @@ StatusOr<uint64_t> Registrations::Add(std::span<std::byte> region) {
   Region added = {region};
   const Status status = Grant(id, added);
   if (!status.ok() && added.workers == 0) return status;
-  regions_[id] = added;
+  Keep(id, added);
   return id;
 }
 
@@ -36,19 +36,15 @@ StatusOr<uint64_t> Registrations::AddOnDevice(const DeviceRegion& region) {
   Status status;
   workers_[0]->WithLinks([&](LinkSet& links) { status = links.RegisterOnDevice(id, region); });
   HCCL_RETURN_IF_ERROR(status);
-  regions_[id] = {region.bytes, 1, std::make_shared<char>()};
+  Keep(id, {region.bytes, 1, std::make_shared<char>()});
   return id;
 }
 
 std::shared_ptr<const void> Registrations::LeaseOnDevice(std::span<const std::byte> bytes) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, region] : regions_) {
-    if (region.lease != nullptr && region.memory.data() <= bytes.data() &&
-        bytes.data() + bytes.size() <= region.memory.data() + region.memory.size()) {
-      return region.lease;
-    }
-  }
-  return nullptr;
+  const uint64_t id =
+      ids_.NewestHolding(bytes, [&](uint64_t each) { return regions_.at(each).lease != nullptr; });
+  return id != 0 ? regions_.at(id).lease : nullptr;
 }
 
 Status Registrations::Remove(uint64_t id) {
@@ -81,13 +77,19 @@ void Registrations::AddAllocation(std::span<std::byte> memory) {
 
 Status Registrations::Revoke(std::span<std::byte> memory) {
   const std::lock_guard lock(mutex_);
-  for (auto& [id, region] : regions_) {
-    if (Overlap(region.memory, memory)) HCCL_RETURN_IF_ERROR(Withdraw(id, region));
+  for (const uint64_t id : ids_.Overlapping(memory)) {
+    HCCL_RETURN_IF_ERROR(Withdraw(id, regions_.at(id)));
   }
   if (const auto allocation = allocations_.extract(memory.data())) {
     regions_.erase(allocation.mapped());
   }
   return OkStatus();
+}
+
+void Registrations::Keep(uint64_t id, Region region) {
+  const std::span<std::byte> memory = region.memory;
+  regions_[id] = std::move(region);
+  if (!memory.empty()) ids_.Add(id, memory, id);
 }
 
 Status Registrations::Grant(uint64_t id, Region& region) {
@@ -106,6 +108,7 @@ Status Registrations::Withdraw(uint64_t id, Region& region) {
     workers_[region.workers - 1]->WithLinks([&](LinkSet& links) { status = links.Deregister(id); });
     HCCL_RETURN_IF_ERROR(status);
   }
+  ids_.Remove(id, region.memory);
   region.memory = {};
   return OkStatus();
 }

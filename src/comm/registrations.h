@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/range_index.h"
 #include "offload/worker.h"
 
 namespace hccl {
@@ -42,6 +43,7 @@ class Registrations {
     std::shared_ptr<const void> lease;  // Only on a device.
   };
 
+  void Keep(uint64_t id, Region region);
   Status Grant(uint64_t id, Region& region);
   Status Withdraw(uint64_t id, Region& region);
 
@@ -49,6 +51,7 @@ class Registrations {
   // The rest is guarded by mutex_.
   std::vector<Worker*> workers_;
   std::map<uint64_t, Region> regions_;  // Empty once revoked.
+  RangeIndex<uint64_t> ids_;            // Of the regions that are not empty.
   std::map<const std::byte*, uint64_t> allocations_;
 };
 

@@ -1,9 +1,9 @@
 // The user's memory that is registered with a transport, and the transfers that use it.
 #pragma once
 
-#include <algorithm>
-#include <list>
+#include <map>
 
+#include "base/range_index.h"
 #include "transport/link.h"
 
 namespace hccl {
@@ -25,36 +25,38 @@ template <typename Region>
 class RegionTable : public MemoryRegistry {
  public:
   Status Deregister(uint64_t id) final {
-    const auto region = std::ranges::find(regions_, id, &Region::id);
-    if (region == regions_.end()) return OkStatus();
-    if (region->transfers > 0) {
+    const auto found = regions_.find(id);
+    if (found == regions_.end()) return OkStatus();
+    const Region& region = found->second;
+    if (region.transfers > 0) {
       return Error(hcclInvalidUsage, "cannot deregister a buffer while a transfer uses it");
     }
-    OnRemoval(*region);
-    regions_.erase(region);
+    OnRemoval(region);
+    index_.Remove(id, region.bytes);
+    regions_.erase(found);
     return OkStatus();
   }
 
-  // A region that holds all of `bytes`, or null.
+  // The newest region that holds all of `bytes`, or null.
   std::unique_ptr<Region, EndTransfer> Use(std::span<const std::byte> bytes, bool to_write) {
-    const auto first = reinterpret_cast<uintptr_t>(bytes.data());
-    for (Region& region : regions_) {
-      const auto start = reinterpret_cast<uintptr_t>(region.bytes.data());
-      if (first < start || first + bytes.size() > start + region.bytes.size()) continue;
-      if (to_write && !region.writable) continue;
-      ++region.transfers;
-      return std::unique_ptr<Region, EndTransfer>(&region);
-    }
-    return nullptr;
+    Region* region = index_.NewestHolding(
+        bytes, [&](const Region* each) { return each->writable || !to_write; });
+    if (region != nullptr) ++region->transfers;
+    return std::unique_ptr<Region, EndTransfer>(region);
   }
 
  protected:
-  void Add(Region region) { regions_.push_front(std::move(region)); }
+  void Add(Region region) {
+    const uint64_t id = region.id;
+    Region& added = regions_.emplace(id, std::move(region)).first->second;
+    index_.Add(id, added.bytes, &added);
+  }
 
  private:
   virtual void OnRemoval(const Region& /*region*/) {}
 
-  std::list<Region> regions_;  // Newest first.
+  std::map<uint64_t, Region> regions_;
+  RangeIndex<Region*> index_;
 };
 
 }  // namespace hccl

@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <barrier>
 
 #include "bypass/support.h"
@@ -55,6 +58,58 @@ TEST_P(AllocatedMemory, IsFreeOnceASendHasEnded) {
 }
 
 IN_MODES(AllocatedMemory, "auto");
+
+// The kernel allows 65,530 mappings by default.
+TEST(Allocations, CanOutnumberAProcesssMappings) {
+  RunRanks(1, [](Rank& self) {
+    std::vector<std::pair<void*, void*>> blocks(kSanitized ? 2000 : 70000);
+    for (auto& [memory, handle] : blocks) {
+      ASSERT_HCCL_OK(hcclMemAlloc(&memory, 1));
+      ASSERT_HCCL_OK(hcclCommRegister(self.comm, memory, 1, &handle));
+    }
+    std::ranges::sort(blocks);
+    EXPECT_EQ(std::ranges::adjacent_find(blocks, {}, &std::pair<void*, void*>::first),
+              blocks.end());
+    // Every other one first, which leaves the most gaps.
+    for (const size_t first : {0, 1}) {
+      for (size_t i = first; i < blocks.size(); i += 2) {
+        ASSERT_HCCL_OK(hcclMemFree(blocks[i].first));
+        ASSERT_HCCL_OK(hcclCommDeregister(self.comm, blocks[i].second));
+      }
+    }
+  });
+}
+
+TEST(Allocations, CanBeReadByAForkedChildThatDoesThemNoHarm) {
+  const Allocation kept(5000);
+  std::optional<Allocation> freed(5000);
+  const std::span<int> once_freed = *freed;
+  std::ranges::fill(kept, 1);
+  std::ranges::fill(once_freed, 2);
+  std::array<int, 2> go{};
+  ASSERT_EQ(pipe(go.data()), 0);
+  const pid_t child = fork();
+  if (child == 0) {
+    char byte = 0;
+    const bool right = read(go[0], &byte, 1) == 1 && AllAre(kept, 1) && AllAre(once_freed, 2);
+    std::ranges::fill(kept, 3);
+    _exit(right && AllAre(kept, 3) ? 0 : 1);
+  }
+  freed.reset();
+  {
+    const Allocation later(5000);
+    std::ranges::fill(later, 4);
+  }
+  EXPECT_EQ(write(go[1], "", 1), 1);
+  int status = -1;
+  EXPECT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(AllAre(kept, 1));
+  const Allocation reused(5000);
+  EXPECT_EQ(reused.data(), once_freed.data());
+  EXPECT_TRUE(AllAre(reused, 0));
+  for (const int fd : go) close(fd);
+}
 
 }  // namespace
 }  // namespace hccl::test

@@ -5,7 +5,7 @@ target_include_directories(hccl_link_conformance PUBLIC ${PROJECT_SOURCE_DIR}/te
 target_link_libraries(hccl_link_conformance PUBLIC hccl_transport GTest::gmock)
 target_compile_options(hccl_link_conformance PRIVATE -O0)
 
-hccl_test(shm_test SOURCES shm_test.cc USES hccl_link_conformance LABELS threads)
+hccl_test(shm_test SOURCES memory_test.cc shm_test.cc USES hccl_link_conformance LABELS threads)
 hccl_test(tcp_test SOURCES link_set_test.cc rails_test.cc tcp_rails_test.cc tcp_test.cc
           USES hccl_link_conformance LABELS memory)
 

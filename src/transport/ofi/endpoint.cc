@@ -148,7 +148,7 @@ void Endpoint::Close() {
     fid_ep* endpoint = objects_->endpoint.release();
     if (fi_close(&endpoint->fid) == -FI_EBUSY) objects_->endpoint.reset(endpoint);
   }
-  for (Registration& registration : registrations_) registration.object.reset();
+  for (const auto& [key, registration] : registrations_) registration->object.reset();
   if (has_neighbours_) PerProcess<Neighbours>().Retire(address_, std::move(objects_));
   objects_.reset();
 }
@@ -198,11 +198,12 @@ StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, ui
       .key = fi_mr_key(object.get()),
       .origin = HasMode(FI_MR_VIRT_ADDR) ? 0 : reinterpret_cast<uintptr_t>(memory.data())};
   registration.object = std::move(object);
-  return &registrations_.emplace_front(std::move(registration));
+  auto owned = std::make_unique<Registration>(std::move(registration));
+  const Registration* added = owned.get();
+  registrations_.emplace(added, std::move(owned));
+  return added;
 }
 
-void Endpoint::Deregister(const Registration* registration) {
-  registrations_.remove_if([&](const Registration& each) { return &each == registration; });
-}
+void Endpoint::Deregister(const Registration* registration) { registrations_.erase(registration); }
 
 }  // namespace hccl::ofi

@@ -5,7 +5,6 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
-#include <list>
 #include <map>
 #include <span>
 #include <string>
@@ -79,7 +78,7 @@ class Endpoint {
   const Library library_;
   const Info info_;
   std::unique_ptr<Objects> objects_ = std::make_unique<Objects>();
-  std::list<Registration> registrations_;
+  std::map<const Registration*, std::unique_ptr<Registration>> registrations_;
   // None is ever removed, as that would drop what a closed peer had sent.
   std::map<std::string, fi_addr_t> peers_;
   std::string address_;
