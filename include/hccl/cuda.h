@@ -17,6 +17,18 @@ struct CUstream_st;
    many calls. hcclStreamDestroy leaves `cudaStream` as it is, and may follow its destruction. */
 hcclResult_t hcclStreamFromCuda(hcclStream_t* stream, struct CUstream_st* cudaStream);
 
+/* When a call fails, its output is undefined. A stream from hcclStreamFromCuda then goes on, so a
+   program that waits with CUDA's calls must ask hcclCommGetAsyncError before it uses the output.
+   With this flag the stream stays blocked at the failed call, as it does with NCCL, and so does
+   each replay of a graph that was captured on it. hcclCommReleaseStreams, hcclCommAbort,
+   hcclCommDestroy and the exit of the process release it; hcclCommGetAsyncError does not. */
+#define HCCL_STREAM_HOLD_ON_FAILURE 1U
+hcclResult_t hcclStreamFromCudaWithFlags(hcclStream_t* stream, struct CUstream_st* cudaStream,
+                                         unsigned int flags);
+/* Releases the streams that the failure of `comm` holds, and holds none for it again. It does
+   nothing if `comm` has not failed. Any thread may call it, and it makes no call of CUDA. */
+hcclResult_t hcclCommReleaseStreams(hcclComm_t comm);
+
 /* Lets the collectives of `comm` go from GPU to GPU, if all of its ranks share a host. All ranks
    call it, each with a stream of its GPU, on which it tests and times the copies. From then on each
    collective must have device memory of those GPUs on all ranks, or on none. Where the GPUs cannot

@@ -98,10 +98,11 @@ typedef struct {
   size_t size;          /* sizeof(hcclConfig_t), so that the struct can grow */
   const char* commName; /* shown in messages; may be NULL */
   int64_t timeoutMs;    /* overrides HCCL_TIMEOUT when above 0 */
+  const int* abortFlag; /* another thread stores nonzero here to end the start-up; may be NULL */
 } hcclConfig_t;
 
 #define HCCL_CONFIG_INITIALIZER \
-  { sizeof(hcclConfig_t), NULL, 0 }
+  { sizeof(hcclConfig_t), NULL, 0, NULL }
 
 hcclResult_t hcclGetVersion(int* version);
 const char* hcclGetErrorString(hcclResult_t result);

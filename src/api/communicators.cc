@@ -1,4 +1,5 @@
 #include "api/start_up.h"
+#include "api/submit.h"
 #include "control/rendezvous.h"
 
 namespace hccl {
@@ -71,7 +72,11 @@ hcclResult_t hcclCommSplit(hcclComm_t comm, int color, int key, hcclComm_t* newc
                    "the color is %d, but must be HCCL_SPLIT_NOCOLOR or at least 0", color);
     }
     HCCL_ASSIGN_OR_RETURN(const Config chosen, ConfigOf(config, (*parent)->ConfigToInherit()));
-    return StartUp(newcomm, ValueOf(comm), [=] { return Split(**parent, color, key, chosen); });
+    return StartUp(newcomm, ValueOf(comm), [=]() -> NewCommunicator {
+      NewCommunicator child = Split(**parent, color, key, chosen);
+      if (!child.ok()) return ReturnErrorOf(**parent, child.status());
+      return child;
+    });
   });
 }
 
@@ -88,6 +93,7 @@ hcclResult_t hcclCommDestroy(hcclComm_t comm) {
       return Error(hcclInvalidUsage, "the open group has calls on the communicator; end it first");
     }
     Status drained = communicator->Drain();
+    cuda::ReleaseStreamsForGood(*communicator);
     communicator.Close();
     return drained;
   });
@@ -100,6 +106,7 @@ hcclResult_t hcclCommAbort(hcclComm_t comm) {
     if (!usable.ok())
       return comm == nullptr || Communicators::IsHandle(ValueOf(comm)) ? OkStatus() : usable;
     communicator->Abort("aborted the communicator");
+    cuda::ReleaseStreamsForGood(*communicator);
     communicator.Close(/*aborted=*/true);
     return OkStatus();
   });
@@ -131,6 +138,7 @@ hcclResult_t hcclCommGetAsyncError(hcclComm_t comm, hcclResult_t* asyncError) {
     *asyncError = hcclAborted;
     return hcclSuccess;
   }
-  return Get(__func__, comm, asyncError,
-             [](const Communicator& communicator) { return ResultOf(communicator.error()); });
+  return Get(__func__, comm, asyncError, [](Communicator& communicator) {
+    return ResultOf(ReturnErrorOf(communicator, communicator.error()));
+  });
 }

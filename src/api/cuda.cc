@@ -1,9 +1,31 @@
 #include "hccl/cuda.h"
 
+#include <cstdlib>
+
 #include "api/memory.h"
 #include "api/submit.h"
 
 namespace hccl {
+namespace {
+
+Status StreamFromCuda(hcclStream_t* stream, CUstream_st* cuda_stream, unsigned flags) {
+  HCCL_RETURN_IF_ERROR(NotNull(stream, "stream"));
+  *stream = nullptr;
+  if ((flags & ~HCCL_STREAM_HOLD_ON_FAILURE) != 0) {
+    return Error(hcclInvalidArgument,
+                 "the flags are %d, but must be 0 or HCCL_STREAM_HOLD_ON_FAILURE", flags);
+  }
+  HCCL_ASSIGN_OR_RETURN(
+      std::unique_ptr<DeviceStream> device,
+      cuda::WrapStream(cuda_stream, {AllocateShared, FreeShared}, /*holds=*/flags != 0));
+  [[maybe_unused]] static const int registered = std::atexit(cuda::ReleaseStreamsAtExit);
+  HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
+                        PerProcess<Streams>().Add(std::make_unique<Stream>(std::move(device))));
+  *stream = HandleOf<hcclStream_t>(handle);
+  return OkStatus();
+}
+
+}  // namespace
 
 Status CheckHostMemory(const Launch& launch) {
   std::array<const void*, 6> pointers = {launch.input, launch.output};
@@ -19,6 +41,12 @@ Status CheckHostMemory(const Launch& launch) {
                "%p is device memory, which needs a stream from hcclStreamFromCuda", *found);
 }
 
+Status ReturnErrorOf(Communicator& communicator, Status error) {
+  if (!error.ok() && ResultOf(error) == ResultOf(communicator.error()))
+    cuda::MarkErrorRead(communicator);
+  return error;
+}
+
 Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stream,
                       Launch& launch) {
   Stream::Request request = {&station, &stream, std::move(launch), &communicator};
@@ -30,14 +58,20 @@ Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stre
 using namespace hccl;
 
 hcclResult_t hcclStreamFromCuda(hcclStream_t* stream, CUstream_st* cudaStream) {
+  return Enter(__func__, [&] { return StreamFromCuda(stream, cudaStream, 0); });
+}
+
+hcclResult_t hcclStreamFromCudaWithFlags(hcclStream_t* stream, CUstream_st* cudaStream,
+                                         unsigned int flags) {
+  return Enter(__func__, [&] { return StreamFromCuda(stream, cudaStream, flags); });
+}
+
+hcclResult_t hcclCommReleaseStreams(hcclComm_t comm) {
   return Enter(__func__, [&] {
-    HCCL_RETURN_IF_ERROR(NotNull(stream, "stream"));
-    *stream = nullptr;
-    HCCL_ASSIGN_OR_RETURN(std::unique_ptr<DeviceStream> device,
-                          cuda::WrapStream(cudaStream, {AllocateShared, FreeShared}));
-    HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
-                          PerProcess<Streams>().Add(std::make_unique<Stream>(std::move(device))));
-    *stream = HandleOf<hcclStream_t>(handle);
+    if (PerProcess<Communicators>().WasAborted(ValueOf(comm))) return OkStatus();
+    Communicators::Pin communicator;
+    HCCL_RETURN_IF_ERROR(Use(comm, communicator));
+    cuda::ReleaseStreams(*communicator);
     return OkStatus();
   });
 }
@@ -47,7 +81,7 @@ hcclResult_t hcclCommConnectGpus(hcclComm_t comm, hcclStream_t stream) {
     const auto communicator = std::make_shared<Communicators::Pin>();
     const auto pin = std::make_shared<Streams::Pin>();
     HCCL_RETURN_IF_ERROR(Use(comm, *communicator));
-    HCCL_RETURN_IF_ERROR((*communicator)->error());
+    HCCL_RETURN_IF_ERROR(ReturnErrorOf(**communicator, (*communicator)->error()));
     if (stream != nullptr) HCCL_RETURN_IF_ERROR(Use(stream, *pin));
     if (stream == nullptr || (*pin)->device() == nullptr) {
       return Error(hcclInvalidArgument, "the stream does not come from hcclStreamFromCuda");

@@ -24,7 +24,7 @@ hcclResult_t hcclDeviceQueueStart(hcclDeviceQueue_t* queue, const void* source, 
     Communicators::Pin communicator;
     HCCL_RETURN_IF_ERROR(RefuseInGroup());
     HCCL_RETURN_IF_ERROR(Use(comm, communicator));
-    HCCL_RETURN_IF_ERROR(communicator->error());
+    HCCL_RETURN_IF_ERROR(ReturnErrorOf(*communicator, communicator->error()));
     HCCL_RETURN_IF_ERROR(CheckWord(reinterpret_cast<const uint64_t*>(queue), "queue"));
     HCCL_RETURN_IF_ERROR(cuda::RequirePinned(queue, sizeof(*queue), "queue"));
     if (sourceBytes > 0) HCCL_RETURN_IF_ERROR(cuda::RequirePinned(source, sourceBytes, "source"));

@@ -41,7 +41,7 @@ StatusOr<Config> ConfigOf(const hcclConfig_t* given, const Config& otherwise) {
     return Error(hcclInvalidArgument, "timeoutMs is %d, but must be from 0 to a year",
                  timeout.count());
   }
-  return Config{config.commName != nullptr ? config.commName : "", timeout};
+  return Config{config.commName != nullptr ? config.commName : "", timeout, config.abortFlag};
 }
 
 hcclUniqueId UniqueIdOf(const Meeting& meeting) {

@@ -16,6 +16,9 @@ inline Status CheckRank(int rank, const char* role, const Communicator& communic
 Status CheckHostMemory(const Launch& launch);
 Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stream, Launch& launch);
 
+// For a call that returns `error`. If that is the communicator's, the program has now read it.
+[[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
+
 // `bind(communicator, launch, station)` checks the arguments and fills in the launch. It may also
 // point to a station other than the communicator's own.
 template <typename Bind>
@@ -24,7 +27,8 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t given_stream, const Bind& bind) 
   Streams::Pin stream;
   HCCL_RETURN_IF_ERROR(Use(comm, communicator));
   if (given_stream != nullptr) HCCL_RETURN_IF_ERROR(Use(given_stream, stream));
-  HCCL_RETURN_IF_ERROR(communicator->error());
+  if (Status error = communicator->error(); !error.ok()) [[unlikely]]
+    return ReturnErrorOf(*communicator, std::move(error));
 
   Launch launch;
   Station* station = &communicator->station();
@@ -40,7 +44,10 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t given_stream, const Bind& bind) 
     group->Add(std::move(communicator), *station, std::move(stream), std::move(launch));
     return OkStatus();
   }
-  return stream ? stream->Submit(*station, launch) : Stream::RunBlocking(*station, launch);
+  Status status = stream ? stream->Submit(*station, launch) : Stream::RunBlocking(*station, launch);
+  if (!status.ok()) [[unlikely]]
+    return ReturnErrorOf(*communicator, std::move(status));
+  return status;
 }
 
 // For the calls that order a stream's work, which a group's calls have no order for.

@@ -30,6 +30,7 @@ class PeerPath;
 struct Config {
   std::string name;
   std::chrono::milliseconds timeout{0};  // 0 leaves it to the settings.
+  const int* abort_flag = nullptr;       // Read only during start-up, and not inherited.
 };
 
 class Communicator final : private DataPlane {

@@ -30,6 +30,11 @@ class DeviceStream {
   virtual bool IsCapturing() = 0;
   virtual Status Synchronize() = 0;
   virtual StatusOr<bool> IsIdle() = 0;
+  // Whether a launch has failed whose error the program has yet to read, here or from its
+  // communicator.
+  virtual bool HasUnreadError() = 0;
+  // The stream has drained, and the program is being given its error. Returns that of a replay.
+  virtual Status MarkErrorsRead() = 0;
   // Fails the launches that the device has yet to reach, since it never will.
   virtual void Break(const Status& why) = 0;
 };

@@ -126,8 +126,13 @@ Status Stream::Submit(Station& station, Launch& launch, const std::shared_ptr<St
 inline void Stream::StartGroup() {
   before_group_ = submitted_;
   // A program that waits with the device's own calls learns of an error from the communicator. It
-  // never takes it from here, and may go on with another communicator.
-  if (device_ != nullptr && timeline_->finished() == submitted_) [[unlikely]]
+  // never takes it from here, and may then go on with another communicator.
+  if (device_ != nullptr) [[unlikely]]
+    DropErrorIfRead();
+}
+
+[[gnu::noinline]] void Stream::DropErrorIfRead() {
+  if (timeline_->finished() == submitted_ && timeline_->has_error() && !device_->HasUnreadError())
     unreported_.Update(timeline_->TakeError());
 }
 
@@ -217,6 +222,16 @@ Status Stream::Synchronize() {
   return AwaitLaunches();
 }
 
+Status Stream::SynchronizeForReuse() {
+  HCCL_RETURN_IF_ERROR(device_->Synchronize());
+  {
+    const std::lock_guard lock(mutex_);
+    DropErrorIfRead();
+    unreported_ = OkStatus();
+  }
+  return AwaitLaunches();
+}
+
 Status Stream::AwaitLaunches() {
   std::unique_lock lock(mutex_);
   if (capture_ != nullptr) return WaitWhileCapturing();
@@ -251,6 +266,8 @@ Status Stream::Conclude() {
     spins_ = true;
   }
   unreported_.Update(timeline_->TakeError());
+  if (device_ != nullptr) [[unlikely]]
+    unreported_.Update(device_->MarkErrorsRead());
   return std::exchange(unreported_, OkStatus());
 }
 

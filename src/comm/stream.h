@@ -35,6 +35,8 @@ class Stream {
 
   // These give the first error since the last one was given, once nothing is pending.
   Status Synchronize();
+  // For a stream with a device. It leaves out an error that was read from its communicator.
+  Status SynchronizeForReuse();
   // Empty while launches are pending.
   std::optional<Status> Query();
   // Synchronize, after dropping a capture that was not ended.
@@ -55,6 +57,7 @@ class Stream {
   void WillHelp(const Wait& style);
   void Append(Station& station, Launch& launch, bool blocking);
   void StartGroup();
+  void DropErrorIfRead();
   Status AppendAlone(Station& station, Launch& launch);
   Status AppendOnDevice(Station& station, Launch& launch);
   Status AwaitLaunches();

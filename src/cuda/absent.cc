@@ -15,7 +15,8 @@ bool internal::IsOnlyOnDevice(const void* /*pointer*/) { return false; }
 Status RequirePinned(const void* /*pointer*/, size_t /*bytes*/, const char* /*what*/) {
   return Absent();
 }
-StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* /*stream*/, HostHeap /*heap*/) {
+StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* /*stream*/, HostHeap /*heap*/,
+                                                   bool /*holds*/) {
   return Absent();
 }
 std::optional<uint64_t> RegisterForGpuDirect(Registrations& /*registrations*/,
@@ -23,5 +24,9 @@ std::optional<uint64_t> RegisterForGpuDirect(Registrations& /*registrations*/,
   return std::nullopt;
 }
 Status ConnectGpus(Communicator& /*communicator*/, Stream& /*stream*/) { return Absent(); }
+void MarkErrorRead(Communicator& /*communicator*/) {}
+void ReleaseStreams(Communicator& /*communicator*/) {}
+void ReleaseStreamsForGood(Communicator& /*communicator*/) {}
+void ReleaseStreamsAtExit() {}
 
 }  // namespace hccl::cuda

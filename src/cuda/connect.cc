@@ -221,9 +221,7 @@ class Connector {
 Status ConnectGpus(Communicator& communicator, Stream& stream) {
   if (communicator.ranks() == 1 || communicator.peer_path() != nullptr) return OkStatus();
   if (communicator.on_one_host() && communicator.ranks() <= PeerPath::kMostRanks) {
-    Status status = stream.device()->Synchronize();
-    // An earlier call's error is its own communicator's, and must not fail the trials.
-    if (status.ok()) stream.Synchronize().IgnoreError();
+    Status status = stream.SynchronizeForReuse();
     const bool unusable = !status.ok();
     if (!unusable) status = Connector(communicator, stream).Connect();
     // The other ranks would wait for this one.

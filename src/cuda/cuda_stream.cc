@@ -20,20 +20,21 @@ bool FreeOnceIdle(Owner owner, const std::shared_ptr<Stage>& stage) {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap) {
+StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds) {
   HCCL_RETURN_IF_ERROR(LoadDriver());
   internal::in_use.store(true, std::memory_order_release);
-  return CudaStream::Make(stream, heap);
+  return CudaStream::Make(stream, heap, holds);
 }
 
-StatusOr<std::unique_ptr<CudaStream>> CudaStream::Make(CUstream stream, HostHeap heap) {
+StatusOr<std::unique_ptr<CudaStream>> CudaStream::Make(CUstream stream, HostHeap heap, bool holds) {
   HCCL_ASSIGN_OR_RETURN(Settings settings, ReadSettings());
   CUcontext context = nullptr;
   // Not cuStreamGetDevice, which is known to end a capture.
   HCCL_RETURN_IF_ERROR(
       WithContext(HCCL_CUDA(cuStreamGetCtx, stream, &context),
                   "cannot find the stream's GPU (a default stream needs cudaSetDevice first)"));
-  std::unique_ptr<CudaStream> made(new CudaStream(stream, context, heap, std::move(settings)));
+  std::unique_ptr<CudaStream> made(
+      new CudaStream(stream, context, heap, std::move(settings), holds));
   HCCL_RETURN_IF_ERROR(made->SetUp());
   return made;
 }
@@ -59,8 +60,8 @@ Status CudaStream::SetUp() {
 }
 
 CudaStream::~CudaStream() {
-  const auto deadline = std::chrono::steady_clock::now() + kWaitForCopies;
-  while (stage_ != nullptr && stage_->Sweep() && std::chrono::steady_clock::now() < deadline) {
+  const auto deadline = RunningClock::now() + kWaitForCopies;
+  while (stage_ != nullptr && stage_->Sweep() && RunningClock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
   const bool busy = stage_ != nullptr && FreeOnceIdle(owner_, std::move(stage_));

@@ -18,13 +18,15 @@ class CudaStream final : public DeviceStream {
     uint64_t group;
   };
 
-  static StatusOr<std::unique_ptr<CudaStream>> Make(CUstream stream, HostHeap heap);
+  static StatusOr<std::unique_ptr<CudaStream>> Make(CUstream stream, HostHeap heap, bool holds);
   ~CudaStream() override;
 
   Status Escort(std::span<StreamRequest> requests, absl::FunctionRef<Status()> ring) override;
   bool IsCapturing() override;
   Status Synchronize() override;
   StatusOr<bool> IsIdle() override;
+  bool HasUnreadError() override { return failures_->HasUnread(); }
+  Status MarkErrorsRead() override { return failures_->MarkRead(); }
   void Break(const Status& why) override { stage_->Break(why); }
 
   Owner owner() const { return owner_; }
@@ -33,6 +35,7 @@ class CudaStream final : public DeviceStream {
   // For copies to the host, so that they overlap those from it.
   CUstream side() const { return side_; }
   const Settings& settings() const { return settings_; }
+  const std::shared_ptr<StreamFailures>& failures() const { return failures_; }
 
   // These need the context to be current.
 
@@ -46,8 +49,12 @@ class CudaStream final : public DeviceStream {
     CUgraph graph;
   };
 
-  CudaStream(CUstream stream, CUcontext context, HostHeap heap, Settings settings)
-      : main_(stream), owner_(Owner::Of(context)), heap_(heap), settings_(std::move(settings)) {}
+  CudaStream(CUstream stream, CUcontext context, HostHeap heap, Settings settings, bool holds)
+      : main_(stream),
+        owner_(Owner::Of(context)),
+        heap_(heap),
+        settings_(std::move(settings)),
+        failures_(std::make_shared<StreamFailures>(owner_.id, holds)) {}
   Status SetUp();
   StatusOr<std::optional<CaptureInfo>> FindCapture() const;
   Status RefuseCapture() const;
@@ -56,6 +63,7 @@ class CudaStream final : public DeviceStream {
   const Owner owner_;
   const HostHeap heap_;
   const Settings settings_;
+  const std::shared_ptr<StreamFailures> failures_;
   const std::thread::id maker_ = std::this_thread::get_id();
   CUstream side_ = nullptr;
   CUevent event_ = nullptr;

@@ -43,8 +43,18 @@ struct HostHeap {
   Status (*free)(void* pointer);
 };
 
-StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap);
+StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds);
 // `stream` has a device.
 Status ConnectGpus(Communicator& communicator, Stream& stream);
+
+// These call no CUDA. See failure_tracker.h.
+
+// The program has been given the communicator's error, if it has one.
+void MarkErrorRead(Communicator& communicator);
+// The same, and no stream is held for that error any more.
+void ReleaseStreams(Communicator& communicator);
+// The same for a communicator that is about to end, whose graphs may be launched afterwards.
+void ReleaseStreamsForGood(Communicator& communicator);
+void ReleaseStreamsAtExit();
 
 }  // namespace hccl::cuda

@@ -41,6 +41,7 @@ Status Itinerary::Prepare(std::span<StreamRequest> requests) {
     const bool captured = leg->turn.recording != nullptr;
     if (captured) HCCL_RETURN_IF_ERROR(CheckCapturable(request));
     HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Passage> made, Passage::For(request, captured));
+    made->tracker.emplace(made->gate, request, leg->stream->failures(), captured);
     // Peers time out first, and can say more.
     made->gate.timeout = 2 * (request.communicator != nullptr ? request.communicator->timeout()
                                                               : leg->stream->settings().timeout);
@@ -153,7 +154,7 @@ Status Itinerary::Commit(absl::FunctionRef<Status()> ring) {
   for (const Member& member : members_) {
     const CudaStream::Turn& turn = member.leg->turn;
     if (turn.recording != nullptr)
-      failure_.Update(turn.recording->Add(turn.group, *member.request));
+      failure_.Update(turn.recording->Add(turn.group, *member.request, *member.passage->tracker));
   }
   if (failure_.ok()) failure_ = ring();
   return failure_;

@@ -4,10 +4,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/container/inlined_vector.h"
 #include "comm/device_stream.h"
 #include "cuda/driver/driver.h"
+#include "cuda/failure_tracker.h"
 
 namespace hccl::cuda {
 
@@ -34,6 +36,7 @@ class Passage {
   virtual uint64_t Reach(uint64_t segment) const { return segment; }
 
   Gate gate;
+  std::optional<FailureTracker> tracker;
   CUdeviceptr words_on_device = 0;
 
  protected:

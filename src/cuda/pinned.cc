@@ -4,6 +4,7 @@
 
 #include "base/parse.h"
 #include "base/process.h"
+#include "cuda/failure_tracker.h"
 
 namespace hccl::cuda {
 namespace {
@@ -76,6 +77,7 @@ void FreeLater(Owner owner, std::function<void()> free) {
 void FreeLeftovers(CUcontext context) {
   const Scope scope(context);
   const Owner now = Owner::Of(context);
+  if (HasHeldStream(now.id)) return;
   Leftovers& leftovers = PerProcess<Leftovers>();
   std::unique_lock lock(leftovers.mutex);
   const auto spares =

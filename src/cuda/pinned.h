@@ -38,7 +38,7 @@ StatusOr<Pinned> Pin(size_t bytes, HostHeap heap);
 // Any thread may call it. `free` runs with the context current, or never if that has been reset.
 void FreeLater(Owner owner, std::function<void()> free);
 // Does that, and frees the spare pinned memory, for this context alone: another may have a stream
-// that waits for a call which the caller has yet to make.
+// that waits for a call which the caller has yet to make. It frees nothing while a stream is held.
 void FreeLeftovers(CUcontext context);
 
 }  // namespace hccl::cuda

@@ -35,7 +35,7 @@ Recording::~Recording() {
   timeline_->TakeError().IgnoreError();
 }
 
-Status Recording::Add(uint64_t group, StreamRequest& request) {
+Status Recording::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
   Launch& launch = request.launch;
   Station& station = *std::exchange(request.station, nullptr);
   if (std::holds_alternative<Scalar>(launch.operation) ||
@@ -46,6 +46,7 @@ Status Recording::Add(uint64_t group, StreamRequest& request) {
   Call& call = calls_.emplace_back();
   call.group = group;
   call.worker = station.worker();
+  call.tracker = &tracker;
   call.launch = std::move(launch);
   call.launch.KeepBlocksIn(call.table);
   return OkStatus();
@@ -69,6 +70,7 @@ Progress Recording::Poll() {
 
 // Returns false if the doorbell is full.
 bool Recording::Submit(const Call& call) {
+  if (const Status error = call.worker->error(); !error.ok()) call.tracker->WarnOfReplay(error);
   if (call.launch.gate->failed()) return true;
   Launch launch = call.launch.Again();
   launch.timeline = timeline_.get();

@@ -22,12 +22,13 @@ class Recording final : private Watcher {
 
   Stage& stage() { return *stage_; }
   // Takes the launch, which has its gate. Groups come in order.
-  Status Add(uint64_t group, StreamRequest& request);
+  Status Add(uint64_t group, StreamRequest& request, FailureTracker& tracker);
 
  private:
   struct Call {
     uint64_t group;
     std::shared_ptr<Worker> worker;
+    FailureTracker* tracker;
     BlockTable table;
     Launch launch;
   };

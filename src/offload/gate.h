@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/running_clock.h"
 #include "base/status.h"
 #include "offload/nap.h"
 
@@ -19,7 +20,7 @@ class Gate {
     // Segments that may run. The stream writes it, and the launch clears it as it ends.
     alignas(64) uint64_t reached;
     // Segments that have run; the stream waits for at least so many. It may clear the low half to
-    // use the gate again. A failure sets the high half, which ends every wait for good.
+    // use the gate again. Open sets the high half, which ends every wait for good.
     alignas(64) uint64_t passed;
   };
 
@@ -36,10 +37,24 @@ class Gate {
     uint64_t slot_bytes = 0;
   };
 
+  // Decides what a failure does to the device's later work. Workers call it.
+  class Observer {
+   public:
+    // It calls Open, now or once the stream is released.
+    virtual void OnFailure() = 0;
+    // An unread error of work that may have written this launch's input.
+    virtual Status EarlierFailure() const = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
   using Leases = std::array<std::shared_ptr<const void>, 2>;
 
   // These are set before the launch is submitted.
   Words* words = nullptr;
+  Observer* observer = nullptr;
+  bool has_peers = true;  // Otherwise it runs after an earlier failure too, and passes that on.
   Segments segments;
   std::chrono::milliseconds timeout{0};  // For the stream to reach the launch.
   bool between_gpus = false;             // The launch only paces the stream, which moves the data.
@@ -51,10 +66,16 @@ class Gate {
   // The worker's.
 
   bool Reached(uint64_t segment) const {
-    return __atomic_load_n(&words->reached, __ATOMIC_ACQUIRE) > segment;
+    // In this order, since an earlier failure is recorded before the stream gets here.
+    return __atomic_load_n(&words->reached, __ATOMIC_ACQUIRE) > segment &&
+           (segment > 0 || !has_peers || EarlierFailure().ok());
+  }
+  Status EarlierFailure() const {
+    return observer != nullptr ? observer->EarlierFailure() : OkStatus();
   }
   void Pass() {
     naps_.Reset();
+    waiting_since_ = {};
     __atomic_fetch_add(&words->passed, 1, __ATOMIC_RELEASE);
   }
   // The gate may be gone as soon as either has done its work.
@@ -64,14 +85,19 @@ class Gate {
     Pass();
   }
   void Fail() {
+    if (failed_.exchange(true)) return;
     if (on_device) leases = {};
-    __atomic_fetch_or(&words->passed, kFailed, __ATOMIC_RELEASE);
+    observer != nullptr ? observer->OnFailure() : Open();
   }
 
   // Why there is no use in waiting on, if there is none.
   Status Check(bool started) {
     if (broken_.load()) return breakage_;
-    if (started || naps_.Waited() < timeout) return OkStatus();
+    if (started) return OkStatus();
+    if (has_peers) HCCL_RETURN_IF_ERROR(EarlierFailure());
+    const RunningClock::time_point now = RunningClock::now();
+    if (waiting_since_ == RunningClock::time_point()) waiting_since_ = now;
+    if (now - waiting_since_ < timeout) return OkStatus();
     return Error(hcclTimeout, "the CUDA stream has not reached it in %.1f s: earlier work is stuck",
                  std::chrono::duration<double>(timeout).count());
   }
@@ -79,7 +105,11 @@ class Gate {
 
   // Any thread's.
 
-  bool failed() const { return __atomic_load_n(&words->passed, __ATOMIC_ACQUIRE) >= kFailed; }
+  bool failed() const { return failed_.load(); }
+  // Lets the stream pass a gate that has failed, in every replay too. It may then be gone at once.
+  void Open() { __atomic_fetch_or(&words->passed, kOpen, __ATOMIC_RELEASE); }
+  // Whether the stream has come to a gate that has failed, since this was last asked.
+  bool TakeArrival() { return __atomic_exchange_n(&words->reached, 0, __ATOMIC_RELAXED) != 0; }
   bool ended() const { return __atomic_load_n(&words->passed, __ATOMIC_ACQUIRE) >= segments.count; }
   // The stream will not do its part. One thread at a time may say so.
   void Break(const Status& why) {
@@ -89,9 +119,11 @@ class Gate {
   }
 
  private:
-  static constexpr uint64_t kFailed = uint64_t{1} << 32;
+  static constexpr uint64_t kOpen = uint64_t{1} << 32;
 
   Naps naps_;
+  RunningClock::time_point waiting_since_;
+  std::atomic<bool> failed_{false};
   std::atomic<bool> broken_{false};
   Status breakage_;  // Written before broken_ is set.
 };

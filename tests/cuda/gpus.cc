@@ -9,7 +9,7 @@
 
 namespace hccl::test {
 
-Gpu::Gpu(int index) {
+Gpu::Gpu(int index, unsigned flags) {
   int count = 0;
   CUdevice device = 0;
   EXPECT_CUDA_OK(cuInit(0));
@@ -18,7 +18,7 @@ Gpu::Gpu(int index) {
   EXPECT_CUDA_OK(cuDevicePrimaryCtxRetain(&context, device));
   EXPECT_CUDA_OK(cuCtxSetCurrent(context));
   EXPECT_CUDA_OK(cuStreamCreate(&cuda, CU_STREAM_NON_BLOCKING));
-  EXPECT_HCCL_OK(hcclStreamFromCuda(&stream, cuda));
+  EXPECT_HCCL_OK(hcclStreamFromCudaWithFlags(&stream, cuda, flags));
 }
 
 Gpu::~Gpu() {

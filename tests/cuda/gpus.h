@@ -8,6 +8,7 @@
 
 #include "api/trial.h"
 #include "cuda/double/double.h"
+#include "cuda/scoped_log.h"
 #include "hccl/cuda.h"
 
 #define EXPECT_CUDA_OK(call) EXPECT_EQ(call, CUDA_SUCCESS)
@@ -17,7 +18,7 @@ namespace hccl::test {
 // A stream of the `index`th GPU, wrapping around. It makes that GPU's context current.
 class Gpu {
  public:
-  explicit Gpu(int index);
+  explicit Gpu(int index, unsigned flags = 0);
   Gpu(const Gpu&) = delete;
   ~Gpu();
 
@@ -67,6 +68,26 @@ class GpuPart {
   Part part_;
   Gpu& gpu_;
   std::byte* on_gpu_;
+};
+
+// A CUDA graph of what `calls` does on the GPU's stream.
+class Replay {
+ public:
+  Replay(const Gpu& gpu, const std::function<void()>& calls) {
+    CUgraph graph = nullptr;
+    EXPECT_CUDA_OK(cuStreamBeginCapture(gpu.cuda, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    calls();
+    EXPECT_CUDA_OK(cuStreamEndCapture(gpu.cuda, &graph));
+    EXPECT_CUDA_OK(cuGraphInstantiateWithFlags(&exec_, graph, 0));
+    EXPECT_CUDA_OK(cuGraphDestroy(graph));
+  }
+  Replay(const Replay&) = delete;
+  ~Replay() { EXPECT_CUDA_OK(cuGraphExecDestroy(exec_)); }
+
+  void Launch(CUstream stream) const { EXPECT_CUDA_OK(cuGraphLaunch(exec_, stream)); }
+
+ private:
+  CUgraphExec exec_ = nullptr;
 };
 
 // Holds a stream's later work back until it is opened.

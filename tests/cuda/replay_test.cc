@@ -7,25 +7,6 @@
 namespace hccl::test {
 namespace {
 
-class Replay {
- public:
-  Replay(const Gpu& gpu, const std::function<void()>& calls) {
-    CUgraph graph = nullptr;
-    EXPECT_CUDA_OK(cuStreamBeginCapture(gpu.cuda, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    calls();
-    EXPECT_CUDA_OK(cuStreamEndCapture(gpu.cuda, &graph));
-    EXPECT_CUDA_OK(cuGraphInstantiateWithFlags(&exec_, graph, 0));
-    EXPECT_CUDA_OK(cuGraphDestroy(graph));
-  }
-  Replay(const Replay&) = delete;
-  ~Replay() { EXPECT_CUDA_OK(cuGraphExecDestroy(exec_)); }
-
-  void Launch(CUstream stream) const { EXPECT_CUDA_OK(cuGraphLaunch(exec_, stream)); }
-
- private:
-  CUgraphExec exec_ = nullptr;
-};
-
 TEST(Replays, RunEveryCallFromTheVeryFirst) {
   const std::vector<Trial> trials = AssortedTrials(2, (kSanitized ? 1 : 3) << 20);
   for (const Variables& settings : {Variables{}, With(kSerialised, {{"HCCL_TRANSPORT", "tcp"}})}) {
@@ -167,7 +148,7 @@ TEST(Replays, ReuseTheMemoryOfDestroyedGraphs) {
   });
 }
 
-TEST(Replays, EndAfterAnAbortAndOutliveTheCommunicator) {
+TEST(Replays, EndAfterAnAbortAndWarnThatTheyHaveOutlivedTheCommunicator) {
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     constexpr size_t kCount = 1 << 20;
     auto* values = gpu.Allocate<int32_t>(kCount);
@@ -179,6 +160,7 @@ TEST(Replays, EndAfterAnAbortAndOutliveTheCommunicator) {
                         "only calls on a communicator");
     });
     ASSERT_HCCL_OK(hcclBarrier(self.comm, nullptr));
+    const ScopedLog log;
     if (self.rank == 0) {
       replay.Launch(gpu.cuda);
       hcclResult_t error = hcclSuccess;
@@ -191,6 +173,7 @@ TEST(Replays, EndAfterAnAbortAndOutliveTheCommunicator) {
     EXPECT_HCCL_OK(hcclCommAbort(self.comm));
     for (int run = 0; run < 3; ++run) replay.Launch(gpu.cuda);
     EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
+    EXPECT_TRUE(log.Shows("replays a CUDA graph whose results are undefined"));
   });
 }
 

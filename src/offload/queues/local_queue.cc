@@ -14,6 +14,7 @@ void StoreWord(uint64_t& word, uint64_t value) { __atomic_store_n(&word, value, 
 Progress LocalQueue::Start(Task& task) {
   const Launch& launch = task.launch;
   earlier_ = launch.timeline->ErrorBefore(launch.after);
+  if (launch.gate != nullptr) earlier_.Update(launch.gate->EarlierFailure());
   in_run_ = false;
   runs_ = 0;
   later_graph_is_broken_ = false;

@@ -1,0 +1,66 @@
+// What a failed call on a CUDA stream does to the work behind it. The call's output is undefined,
+// and a program that waits with CUDA's own calls cannot see that. So until the program has read the
+// error, later calls fail too, and a stream that holds on failure does not even go on.
+//
+// hccl never learns on which stream a graph is launched. Wherever a replay is the failed call or
+// the later one, all streams of the CUDA context therefore count as one.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include "comm/device_stream.h"
+
+namespace hccl::cuda {
+
+struct CommunicatorFailures;
+struct ContextFailures;
+struct Failure;
+
+// One stream's view of the failures. It lives as long as the stream, or a graph captured on it.
+class StreamFailures {
+ public:
+  StreamFailures(uint64_t context_id, bool holds);
+
+  // Whether a call on this stream, other than a replay, has an error that has not been read.
+  bool HasUnread() const;
+  // For a stream that has drained, and whose errors the program is about to be given. Returns that
+  // of a replay, which the stream's timeline does not have.
+  Status MarkRead();
+
+ private:
+  friend class FailureTracker;
+
+  ContextFailures& context_;
+  const bool holds_;
+  uint64_t read_at_ = 0;  // Guarded by the mutex in the source file.
+};
+
+// Applies those rules to one launch. It must be destroyed before its gate.
+class FailureTracker final : private Gate::Observer {
+ public:
+  FailureTracker(Gate& gate, const StreamRequest& request, std::shared_ptr<StreamFailures> stream,
+                 bool captured);
+  FailureTracker(const FailureTracker&) = delete;
+  ~FailureTracker();
+
+  // Logs, once for each communicator, that a graph was launched after its failure or its end.
+  void WarnOfReplay(const Status& cause);
+
+ private:
+  void OnFailure() override;
+  Status EarlierFailure() const override;
+
+  Gate& gate_;
+  const Worker& worker_;  // Read only when the launch fails, which its worker outlives.
+  const std::shared_ptr<StreamFailures> stream_;
+  const bool captured_;
+  std::shared_ptr<CommunicatorFailures> communicator_;  // Null for a word or a callback.
+  uint64_t made_at_ = 0;
+  std::list<Failure> record_;  // Allocated now, so that a failure needs no memory.
+};
+
+// While this is so, anything that waits for the whole device would wait for the program itself.
+bool HasHeldStream(uint64_t context_id);
+
+}  // namespace hccl::cuda
