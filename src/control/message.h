@@ -46,6 +46,7 @@ enum class MessageType : uint32_t {
   kLinkAnswer,
   kLinkReady,
   kLinkCrossed,  // The answerer's own offer takes precedence.
+  kLinkRefused,  // LinkRefusals. The sender cannot use the transport that was offered.
 };
 
 // How to reach a rank's control thread.
