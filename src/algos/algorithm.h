@@ -42,8 +42,9 @@ struct Cost {
   int64_t bytes = 0;     // The same in bytes.
   // Of the bytes received, those that are reduced. Only a collective that reduces pays for them.
   int64_t reduced_bytes = 0;
-  int64_t staged_bytes = 0;  // Copied besides, to pack and unpack messages.
-  int64_t widest = 1;        // As in Schedule::Divide.
+  int64_t partial_bytes = 0;  // Of those, the partial results, counted in the call's type.
+  int64_t staged_bytes = 0;   // Copied besides, to pack and unpack messages.
+  int64_t widest = 1;         // As in Schedule::Divide.
 };
 
 // The networks on which an algorithm is worth considering. It is right on any.
@@ -56,8 +57,8 @@ struct Algorithm {
   Cost (*cost)(int64_t ranks, int64_t block_bytes);  // Null unless it suits any network.
   // Its load on the links of the meter's fabric, which has at least two ranks.
   Traffic (*traffic)(Meter& meter);
-  // Each element is reduced on one rank, from the raw inputs in rank order. So it is rounded once,
-  // and reproducible.
+  // Each element is reduced on one rank, from the raw inputs in rank order. So it is reproducible,
+  // and no partial results are sent.
   bool folds_in_rank_order = false;
   Suits suits = Suits::kAny;
 };

@@ -14,7 +14,8 @@ TreeNode BinomialTree(const Group& group, int root) {
   TreeNode node;
   if (me != 0) node.parent = group.At(origin + (me & (me - 1)));
   for (int bit = 1; (me & bit) == 0 && me + bit < group.size(); bit *= 2) {
-    node.children.push_back(group.At(origin + me + bit));
+    node.children.push_back(
+        {group.At(origin + me + bit), bit == 1 || me + bit + 1 == group.size()});
   }
   return node;
 }
@@ -30,16 +31,20 @@ void Reduce(Schedule& s, const Collective& call, const Group& group) {
   ReduceUp(s, BinomialTree(group, call.root), s.Input(), s.Output());
 }
 
+// The root's children that are no leaves: those at 2, 4, 8 and so on, with a rank behind them.
+int64_t InnerChildren(int64_t n) { return n < 4 ? 0 : FloorLog2(n - 2); }
+
 Cost BinomialCost(int64_t n, int64_t bytes) {
-  return {FloorLog2(n), CeilLog2(n), CeilLog2(n) * bytes, CeilLog2(n) * bytes};
+  return {FloorLog2(n), CeilLog2(n), CeilLog2(n) * bytes, CeilLog2(n) * bytes,
+          InnerChildren(n) * bytes};
 }
 
 Traffic BinomialTraffic(Meter& meter) {
   const int root = meter.order()[0];
   const auto parent_of = [&](const Group& group) { return BinomialTree(group, root).parent; };
-  return {.division = {.pipelined = true},
-          .strands = {{AlongTree(meter, parent_of)}},
-          .flow = Flow::kForward};
+  const int64_t inner = InnerChildren(meter.ranks());
+  const Phase phase = AlongTree(meter, parent_of).Of({CeilLog2(meter.ranks()) - inner, inner, 0});
+  return {.division = {.pipelined = true}, .strands = {{phase}}, .flow = Flow::kForward};
 }
 
 }  // namespace

@@ -59,11 +59,12 @@ int64_t BlockHops(int64_t n) {
 }
 
 Cost AllToAllCost(int64_t n, int64_t bytes) {
-  return {CeilLog2(n), CeilLog2(n), BlockHops(n) * bytes, 0, (BlockHops(n) + n - 1) * bytes, n / 2};
+  return {CeilLog2(n), CeilLog2(n), BlockHops(n) * bytes, 0, 0, (BlockHops(n) + n - 1) * bytes,
+          n / 2};
 }
 
 Cost AllGatherCost(int64_t n, int64_t bytes) {
-  return {CeilLog2(n), CeilLog2(n), (n - 1) * bytes, 0, n * bytes, n / 2};
+  return {CeilLog2(n), CeilLog2(n), (n - 1) * bytes, 0, 0, n * bytes, n / 2};
 }
 
 template <Kind kKind>

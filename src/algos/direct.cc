@@ -134,7 +134,7 @@ Cost OneBlockCost(int64_t /*n*/, int64_t bytes) { return {1, 1, bytes}; }
 
 Traffic AllReduceTraffic(Meter& meter) {
   const Phase exchange = meter.AllPairs();
-  return {.division = {meter.ranks()}, .strands = {{exchange, exchange}}};
+  return {.division = {meter.ranks()}, .strands = {{exchange, exchange.Of(kAllResults)}}};
 }
 
 template <bool kOutwards>

@@ -101,7 +101,7 @@ class Stages {
     }
   }
 
-  // A rank's own share of a partial sum waits in the output for the next stage.
+  // A rank's own share of a partial sum goes to the next level's subgraph on a local lane.
   void AllReduce() {
     if (tree_.levels() == 0) s_.Copy(s_.Input(), s_.Output());
     if (tree_.levels() > 0) Scatter(0, 0, s_.Input());
@@ -109,16 +109,22 @@ class Stages {
       s_.BeginSubgraph(kUp);
       for (const int piece : Owned(level)) {
         const Chunks output = pieces_.In(s_.Output(), level, piece);
-        std::vector<Chunks> terms = {level == 0 ? pieces_.In(s_.Input(), 0, piece) : output};
+        const auto room_for = [&](int position) {
+          const int member = tree_.GroupOf(level - 1, position);
+          return s_.Reduction(output, tree_.PositionsIn(level - 1, member).size);
+        };
+        std::vector<Chunks> terms = {level == 0
+                                         ? pieces_.In(s_.Input(), 0, piece)
+                                         : s_.ReceiveLocally(level - 1, room_for(group_.me))};
         s_.UseChannel(kUp);
         for (const int peer : Peers(level, piece, -1)) {
-          terms.push_back(s_.Receive(peer, s_.Temporary(output)));
+          terms.push_back(s_.Receive(group_.At(peer), room_for(peer)));
         }
         if (level + 1 == tree_.levels()) {
           s_.Reduce(terms, output);
           Share(level, piece);
         } else {
-          const Chunks sum = terms.size() == 1 ? terms[0] : s_.Reduce(terms, s_.Temporary(output));
+          const Chunks sum = terms.size() == 1 ? terms[0] : s_.Reduce(terms, s_.Partial(output));
           Scatter(level + 1, piece, sum);
         }
       }
@@ -162,14 +168,15 @@ class Stages {
     return pieces_.Owner(level - 1, member, piece / pieces_.Cuts(level));
   }
 
-  // The piece's owners in the other members, going around in one direction. The root's is not one.
+  // The positions of the piece's owners in the other members, going around in one direction. The
+  // root's is not one.
   std::vector<int> Peers(int level, int piece, int way) const {
     const Interval members = tree_.MembersAround(level, group_.me);
     std::vector<int> peers;
     for (int step = 1; step < members.size; ++step) {
       const int member = After(members, tree_.GroupOf(level - 1, group_.me), way * step);
       if (root_ != kNoRank && member == tree_.GroupOf(level - 1, root_)) continue;
-      peers.push_back(group_.At(OwnerInMember(level, member, piece)));
+      peers.push_back(OwnerInMember(level, member, piece));
     }
     return peers;
   }
@@ -192,8 +199,8 @@ class Stages {
     return order;
   }
 
-  // Sends the pieces of `outer`, which is in `data`, to their owners. Level 0 finds this rank's own
-  // in the input, and the others in the output.
+  // Sends the pieces of `outer`, which is in `data`, to their owners. This rank's own are already
+  // in place at level 0, and in a broadcast.
   void Scatter(int level, int outer, const Chunks& data) {
     for (const int piece : InRounds(level, outer, 1)) {
       const Chunks place = pieces_.In(s_.Output(), level, piece);
@@ -201,8 +208,8 @@ class Stages {
       const int owner = OwnerAround(level, piece);
       if (owner != group_.me) {
         s_.Send(group_.At(owner), share);
-      } else if (level > 0) {
-        s_.Copy(share, place);
+      } else if (level > 0 && root_ == kNoRank) {
+        s_.SendLocally(level - 1, share);
       }
     }
   }
@@ -210,7 +217,7 @@ class Stages {
   void Share(int level, int piece) {
     s_.UseChannel(kDown);
     for (const int peer : Peers(level, piece, 1)) {
-      s_.Send(peer, pieces_.In(s_.Output(), level, piece));
+      s_.Send(group_.At(peer), pieces_.In(s_.Output(), level, piece));
     }
   }
 
@@ -288,7 +295,8 @@ Traffic StagesTraffic(Meter& meter) {
     // Of two members, the one with the root sends both ways' pieces at once.
     if (kFromRoot && level + 1 == tree.levels() && tree.MostMembers(level) == 2)
       down.latency_ps = 0;
-    phases.insert(phases.begin() + level, {up, down});
+    phases.insert(phases.begin() + level,
+                  {level > 0 ? up.Of(kAllPartials) : up, down.Of(kAllResults)});
     for (int position = 0; position < meter.ranks(); ++position) owned[position] = kept(position);
   }
   return {pieces.division(), {phases}, Flow::kForward};

@@ -50,15 +50,7 @@ class Owners {
     return others;
   }
 
-  Interval PositionsIn(int level, int group) const {
-    int first = group;
-    int last = group;
-    for (; level >= 0; --level) {
-      first = tree_.Members(level)[first].begin;
-      last = tree_.Members(level)[last].end() - 1;
-    }
-    return {first, last - first + 1};
-  }
+  Interval PositionsIn(int level, int group) const { return tree_.PositionsIn(level, group); }
 
   // By this rank's height, the blocks from the farthest to its own. Each group starts with a
   // different member, so that none is everyone's first. The ranks of a group agree on the order of
@@ -119,14 +111,15 @@ void ReduceScatter(Schedule& s, const Collective& /*call*/, const Group& group) 
       for (int level = 0; level < height; ++level) {
         for (const int member : others[level]) {
           const int child = owners.In(level - 1, member, block);
-          terms.push_back(s.Receive(group.At(child), s.Temporary(terms[0])));
+          const int ranks = owners.PositionsIn(level - 1, member).size;
+          terms.push_back(s.Receive(group.At(child), s.Reduction(terms[0], ranks)));
         }
       }
       if (height == owners.levels()) {
         s.Reduce(terms, s.Output());
         continue;
       }
-      const Chunks sum = terms.size() == 1 ? terms[0] : s.Reduce(terms, s.Temporary(terms[0]));
+      const Chunks sum = terms.size() == 1 ? terms[0] : s.Reduce(terms, s.Partial(terms[0]));
       const int parent = owners.Around(height, block);
       s.UseChannel(owners.Height(parent, block) - 1);
       s.Send(group.At(parent), sum);
@@ -308,7 +301,7 @@ std::vector<Phase> ByLevel(Meter& meter, const Hierarchy& tree, int widest = 0) 
                      blocks * (members - 1), frames * (members - 1));
       lane_frames = std::max(lane_frames, frames);
     }
-    phases.push_back(meter.Take());
+    phases.push_back(level > 0 ? meter.Take().Of(kAllPartials) : meter.Take());
     phases.back().lane_frames = lane_frames;
   }
   return phases;

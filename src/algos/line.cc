@@ -8,13 +8,13 @@ void LineReduceScatter(Schedule& s, const Group& line, ChunksOf input, const Chu
   const int last = line.size() - 1;
   const auto behind = [&](int way) { return way > 0 ? line.me : last - line.me; };
   const auto arriving = [&](int way, const Chunks& like) {
-    return s.Receive(line.At(line.me - way), s.Temporary(like));
+    return s.Receive(line.At(line.me - way), behind(way) > 1 ? s.Partial(like) : s.Temporary(like));
   };
   for (int step = 0; step < last; ++step) {
     for (const int way : {1, -1}) {
       if (step < behind(way)) continue;
       Chunks sum = input(line.At(line.me + way * (last - step)));
-      if (behind(way) > 0) sum = s.Reduce(arriving(way, sum), sum, s.Temporary(sum));
+      if (behind(way) > 0) sum = s.Reduce(arriving(way, sum), sum, s.Partial(sum));
       s.Send(line.At(line.me + way), sum);
     }
   }

@@ -12,8 +12,8 @@ void RingReduceScatter(Schedule& s, const Group& ring, ChunksOf input, const Chu
   for (int step = 2; step <= ring.size(); ++step) {
     s.Send(next, sum);
     const Chunks mine = input(ring.At(ring.me - step));
-    const Chunks theirs = s.Receive(previous, s.Temporary(mine));
-    sum = s.Reduce(theirs, mine, step == ring.size() ? result : s.Temporary(mine));
+    const Chunks theirs = s.Receive(previous, step == 2 ? s.Temporary(mine) : s.Partial(mine));
+    sum = s.Reduce(theirs, mine, step == ring.size() ? result : s.Partial(mine));
   }
   s.Copy(sum, result);
 }
@@ -81,9 +81,9 @@ void Reduce(Schedule& s, const Collective& call, const Group& ring) {
   DivideForForwarding(s, ring);
   const bool is_root = ring.rank() == call.root;
   Chunks sum = s.Input();
-  if (ring.At(ring.me - 1) != call.root) {
-    const Chunks theirs = s.Receive(ring.At(ring.me - 1), s.Temporary(sum));
-    sum = s.Reduce(theirs, sum, is_root ? s.Output() : s.Temporary(sum));
+  if (const int earlier = ring.Wrap(ring.me - ring.PositionOf(call.root) - 1); earlier > 0) {
+    const Chunks theirs = s.Receive(ring.At(ring.me - 1), s.Reduction(sum, earlier));
+    sum = s.Reduce(theirs, sum, is_root ? s.Output() : s.Partial(sum));
   }
   if (is_root) {
     s.Copy(sum, s.Output());
@@ -94,15 +94,16 @@ void Reduce(Schedule& s, const Collective& call, const Group& ring) {
 
 template <int kWays>
 Cost AllReduceCost(int64_t n, int64_t bytes) {
-  return {2 * (n - 1), 2 * (n - 1) * kWays, 2 * (bytes - bytes / n), bytes - bytes / n};
+  return {2 * (n - 1), 2 * (n - 1) * kWays, 2 * (bytes - bytes / n), bytes - bytes / n,
+          bytes - 2 * bytes / n};
 }
 
 template <int kWays>
 Cost PhaseCost(int64_t n, int64_t bytes) {
-  return {n - 1, (n - 1) * kWays, (n - 1) * bytes, (n - 1) * bytes};
+  return {n - 1, (n - 1) * kWays, (n - 1) * bytes, (n - 1) * bytes, (n - 2) * bytes};
 }
 
-Cost ChainCost(int64_t n, int64_t bytes) { return {n - 1, 1, bytes, bytes}; }
+Cost ChainCost(int64_t n, int64_t bytes) { return {n - 1, 1, bytes, bytes, n > 2 ? bytes : 0}; }
 
 template <int kWays, bool kAllReduce>
 Traffic RingTraffic(Meter& meter) {
@@ -115,16 +116,17 @@ Traffic RingTraffic(Meter& meter) {
   }
   const Meter::Hop mean = meter.MeanHop();
   const int steps = (kAllReduce ? 2 : 1) * (n - 1);
-  return {.division = {kWays * (kAllReduce ? n : 1)},
-          .strands = {{meter.Take().Repeated(steps).AlongPath(steps, mean * steps)}}};
+  Phase phase = meter.Take().Repeated(steps).AlongPath(steps, mean * steps);
+  phase.contents = {.inputs = 1, .partials = n - 2, .results = steps - (n - 1)};
+  return {.division = {kWays * (kAllReduce ? n : 1)}, .strands = {{phase}}};
 }
 
 Traffic ChainTraffic(Meter& meter) {
   Meter::Hop path;
   for (int i = 1; i < meter.ranks(); ++i) path += meter.Add(meter.order()[i - 1], meter.order()[i]);
-  return {.division = {.pipelined = true},
-          .strands = {{meter.Take().AlongPath(meter.ranks() - 1, path)}},
-          .flow = Flow::kForward};
+  Phase phase = meter.Take().AlongPath(meter.ranks() - 1, path);
+  if (meter.ranks() > 2) phase.contents = kAllPartials;
+  return {.division = {.pipelined = true}, .strands = {{phase}}, .flow = Flow::kForward};
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ class Share {
       const auto piece = [&](int rank) {
         return sum.Parts(box_.CoordinateOf(rank, axis) * cells, cells);
       };
-      const Chunks next = cells == 1 ? output.Parts(PartOf(rank_)) : s_.Temporary(piece(rank_));
+      const Chunks next = cells == 1 ? output.Parts(PartOf(rank_)) : s_.Partial(piece(rank_));
       SumAlong(axis, piece, next);
       sum = next;
     }
@@ -118,7 +118,7 @@ class Share {
       const auto piece = [&](int rank) {
         return Pack(s_, planes.Read(held, box_.CoordinateOf(rank, axis)));
       };
-      const Chunks sum = planes.cells == 1 ? result : s_.Temporary(result.Blocks(0, planes.cells));
+      const Chunks sum = planes.cells == 1 ? result : s_.Partial(result.Blocks(0, planes.cells));
       SumAlong(axis, piece, sum);
       held = EachBlock(sum);
     }
@@ -337,8 +337,9 @@ Traffic TorusTraffic(Meter& meter) {
       const int axis = (first + turn) % AxesOf(box);
       cells = (kKind == Kind::kAllToAll ? box.size() : cells) / box.axes()[axis].extent;
       phases.push_back(AlongAxis(kKind, box.axes()[axis], steps[axis], cells));
+      phases.back().contents = turn > 0 ? kAllPartials : Contents{1, box.axes()[axis].extent - 2};
     }
-    std::vector<Phase> back(phases.rbegin(), phases.rend());
+    const std::vector<Phase> back = ResultsBack(phases);
     if (kKind == Kind::kAllReduce) phases.insert(phases.end(), back.begin(), back.end());
     if (kKind == Kind::kAllGather) phases = back;
     if (AxesOf(box) > 2 && kKind != Kind::kAllToAll) {

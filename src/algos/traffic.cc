@@ -9,6 +9,12 @@ Wide CostOf(Wide chunks, int64_t rate) { return chunks * kCostBytes * 1'000'000'
 
 }  // namespace
 
+Wide Contents::Bytes(const Collective& call) const {
+  return Wide{inputs} * ElementBytes(call, Content::kInput) +
+         Wide{partials} * ElementBytes(call, Content::kPartial) +
+         Wide{results} * ElementBytes(call, Content::kResult);
+}
+
 Phase::Hop& Phase::Hop::operator+=(const Hop& other) {
   latency_ps += other.latency_ps;
   cost += other.cost;
@@ -35,6 +41,18 @@ Phase Phase::Widened(int64_t numerator, int64_t denominator) const {
   for (Wide& cost : phase.busiest) cost = cost * numerator / denominator;
   for (Wide& count : phase.chunks) count = count * numerator / denominator;
   return phase;
+}
+
+Phase Phase::Of(const Contents& other) const {
+  Phase phase = *this;
+  phase.contents = other;
+  return phase;
+}
+
+std::vector<Phase> ResultsBack(std::span<const Phase> phases) {
+  std::vector<Phase> back(phases.rbegin(), phases.rend());
+  for (Phase& phase : back) phase.contents = kAllResults;
+  return back;
 }
 
 Phase Phase::AlongPath(int64_t hops, const Hop& path) const {

@@ -17,6 +17,19 @@ using Wide = __int128;
 // A cost is the picoseconds that something takes if each chunk has this many bytes.
 inline constexpr int64_t kCostBytes = 1 << 20;
 
+// In what proportions the messages of a reduction hold inputs, partial results and final ones.
+struct Contents {
+  int64_t inputs = 1;
+  int64_t partials = 0;
+  int64_t results = 0;
+
+  int64_t total() const { return inputs + partials + results; }
+  // For `total()` elements.
+  Wide Bytes(const Collective& call) const;
+};
+inline constexpr Contents kAllPartials = {0, 1, 0};
+inline constexpr Contents kAllResults = {0, 0, 1};
+
 // Steps that follow one another, and that are all alike. Figures are for one iteration.
 struct Phase {
   // One message's way, or several in a row.
@@ -34,6 +47,7 @@ struct Phase {
   int64_t lane_frames = 1;  // The most on one lane, in all steps.
   bool unfused = false;     // No iteration of a batch goes on before all have arrived.
   bool ends_era = false;    // Strands align after it, as in Schedule::Align.
+  Contents contents;
 
   // For one step, on the path that takes longest.
   Wide latency_ps = 0;
@@ -52,9 +66,14 @@ struct Phase {
   Phase Repeated(int64_t times) const;
   // With messages that are wider by a fraction.
   Phase Widened(int64_t numerator, int64_t denominator = 1) const;
+  // With messages of these contents.
+  Phase Of(const Contents& other) const;
   // The same load, where a chunk meets no others on its `path` of `hops` messages.
   Phase AlongPath(int64_t hops, const Hop& path) const;
 };
+
+// The phases that bring an allreduce's results back, the way that its sums have come.
+std::vector<Phase> ResultsBack(std::span<const Phase> phases);
 
 enum class Flow : uint8_t {
   kInStep,           // A batch starts when the one before has been through all phases.

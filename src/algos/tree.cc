@@ -16,18 +16,20 @@ void DivideForForwarding(Schedule& s, const Group& group, int parts) {
 
 void ReduceUp(Schedule& s, const TreeNode& node, const Chunks& mine, const Chunks& result) {
   std::vector<Chunks> terms = {mine};
-  for (const int child : node.children) terms.push_back(s.Receive(child, s.Temporary(mine)));
+  for (const auto& [child, is_leaf] : node.children) {
+    terms.push_back(s.Receive(child, is_leaf ? s.Temporary(mine) : s.Partial(mine)));
+  }
   if (node.parent == kNoRank) {
     s.Reduce(terms, result);
   } else {
-    s.Send(node.parent, node.children.empty() ? mine : s.Reduce(terms, s.Temporary(mine)));
+    s.Send(node.parent, node.children.empty() ? mine : s.Reduce(terms, s.Partial(mine)));
   }
 }
 
 void BroadcastDown(Schedule& s, const TreeNode& node, const Chunks& data) {
   if (node.parent != kNoRank) s.Receive(node.parent, data);
   for (auto child = node.children.rbegin(); child != node.children.rend(); ++child) {
-    s.Send(*child, data);
+    s.Send(child->rank, data);
   }
 }
 
@@ -71,8 +73,8 @@ TreeNode InOrderTree(const Group& group, int turn) {
   }
   int right = bit / 2;
   while (me + right > n) right /= 2;
-  if (right > 0) node.children.push_back(rank_of(me + right));
-  if (bit > 1) node.children.push_back(rank_of(me - bit / 2));
+  if (right > 0) node.children.push_back({rank_of(me + right), right == 1});
+  if (bit > 1) node.children.push_back({rank_of(me - bit / 2), bit == 2});
   return node;
 }
 
@@ -90,7 +92,9 @@ void AllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
 
 Cost TreeCost(int64_t n, int64_t bytes) {
   const int64_t halves = std::min<int64_t>(n, 4);
-  return {2 * FloorLog2(n), halves, halves * bytes / 2, std::min<int64_t>(n - 1, 2) * bytes / 2};
+  const auto from_children = [&](int64_t most) { return std::min<int64_t>(most, 2) * bytes / 2; };
+  return {2 * FloorLog2(n), halves, halves * bytes / 2, from_children(n - 1),
+          from_children(n / 4 + (n > 5 ? 1 : 0))};
 }
 
 Traffic TreeTraffic(Meter& meter) {
@@ -104,6 +108,7 @@ Traffic TreeTraffic(Meter& meter) {
   all.steps *= 2;
   all.fan = 2;
   all.step_cost *= 2;
+  all.contents = meter.ranks() > 3 ? Contents{0, 1, 1} : Contents{1, 0, 1};
   return {.division = {.parts = 2, .pipelined = true}, .strands = {{all}}, .flow = Flow::kForward};
 }
 

@@ -9,8 +9,13 @@
 namespace hccl {
 
 struct TreeNode {
+  struct Child {
+    int rank;
+    bool is_leaf;
+  };
+
   int parent = kNoRank;
-  std::vector<int> children;  // The smallest subtree first.
+  std::vector<Child> children;  // The smallest subtree first.
 };
 
 // At the root, `result` becomes the reduction of everyone's `mine`.

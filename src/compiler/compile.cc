@@ -25,6 +25,7 @@ StatusOr<Plan> Compile(const Algorithm& algorithm, const Collective& call, const
   // Many algorithms have a few steps for each rank, and growing a list costs more than filling it.
   schedule.steps().reserve(3 * group.ranks.size());
   algorithm.build(schedule, call, group);
+  schedule.division().sends_partials = !algorithm.folds_in_rank_order;
   StatusOr<Plan> plan = Compile(std::move(schedule), call, group.rank(), group.size(), target);
   if (!plan.ok()) return WithContext(plan.status(), algorithm.name);
   plan->algorithm = algorithm.name;

@@ -6,8 +6,6 @@
 namespace hccl {
 namespace {
 
-// Up to this many ranks on one host, narrow floats are rounded once.
-constexpr int kRoundOnceRanks = 16;
 constexpr int64_t kCopyBytePs = 40;
 
 // What reducing a byte costs beyond copying it. Narrow floats are converted both ways.
@@ -17,23 +15,32 @@ int64_t ReduceBytePs(const Collective& call) {
   return SizeOf(call.type) == 2 ? 45 : 900;
 }
 
+// On one host, ranks that fit a single entry never need to send partial results of a wider type.
 bool MustFoldInRankOrder(const Collective& call, const Profile& profile) {
+  const bool widens = PartialBytes(call) > SizeOf(call.type);
   return Reduces(call.kind) &&
-         (profile.reproducible ||
-          (IsNarrowFloat(call.type) && profile.one_host && profile.ranks <= kRoundOnceRanks));
+         (profile.reproducible || (widens && profile.one_host && profile.ranks <= kMaxOperands));
+}
+
+// The cost's bytes, with inputs and partial results in the types in which they travel.
+int64_t WireBytes(const Cost& cost, const Collective& call) {
+  const Contents contents = {cost.reduced_bytes - cost.partial_bytes, cost.partial_bytes,
+                             cost.bytes - cost.reduced_bytes};
+  return static_cast<int64_t>(contents.Bytes(call) / SizeOf(call.type));
 }
 
 int64_t PredictOnHost(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
   // Far beyond where the ranking last changes, and low enough that nothing below overflows.
-  const uint64_t most_bytes = (uint64_t{1} << 48) / profile.ranks;
+  const uint64_t most_bytes = (uint64_t{1} << 45) / profile.ranks;
   const auto bytes = static_cast<int64_t>(std::min(call.count * SizeOf(call.type), most_bytes));
   const Cost cost = algorithm.cost(profile.ranks, bytes);
+  const int64_t wire_bytes = WireBytes(cost, call);
   // Rounds beyond the sender's own messages are other ranks' forwarding of the first slice.
   const int64_t forwarded =
       std::max(cost.rounds - cost.messages, 0L) *
-      std::min(cost.bytes / cost.messages, static_cast<int64_t>(profile.target.slot_bytes));
+      std::min(wire_bytes / cost.messages, static_cast<int64_t>(profile.target.slot_bytes));
   return cost.rounds * profile.round_ns + cost.messages * profile.message_ns +
-         ((cost.bytes + forwarded) * profile.byte_ps + cost.staged_bytes * kCopyBytePs +
+         ((wire_bytes + forwarded) * profile.byte_ps + cost.staged_bytes * kCopyBytePs +
           cost.reduced_bytes * ReduceBytePs(call)) /
              1000;
 }
@@ -63,12 +70,13 @@ const char* Objection(const Algorithm& algorithm, const Collective& call, const 
   }
   if (MustFoldInRankOrder(call, profile) && !algorithm.folds_in_rank_order) {
     return profile.reproducible ? "HCCL_REPRODUCIBLE=1 demands rank order"
-                                : "it would round more than once";
+                                : "it would send partial results of a wider type";
   }
   const int64_t widest = algorithm.cost != nullptr ? algorithm.cost(profile.ranks, 0).widest
                          : profile.ranks > 1 ? profile.links->TrafficOf(algorithm).division.widest
                                              : 1;
-  return widest * SizeOf(WireType(call)) > profile.target.slot_bytes
+  const Division division = {.sends_partials = !algorithm.folds_in_rank_order};
+  return widest * division.ElementBytes(call) > profile.target.slot_bytes
              ? "its widest message overflows a slot"
              : nullptr;
 }

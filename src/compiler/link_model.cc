@@ -17,12 +17,12 @@ class Timing {
     Division striped = traffic.division;
     striped.parts *= stripes_;
     Target roomy = target;
-    roomy.slot_bytes = std::max(target.slot_bytes, striped.widest * SizeOf(WireType(call)));
+    roomy.slot_bytes = std::max(target.slot_bytes, striped.widest * striped.ElementBytes(call));
     const Slicing slicing = SlicingFor(call, striped, roomy);
     iterations_ = slicing.iterations;
     window_ = std::min<Wide>(slicing.window, iterations_);
     // The last iteration may be short, and so may the only one.
-    bytes_ = Wide{call.count} * SizeOf(WireType(call));
+    bytes_ = Wide{call.count} * SizeOf(call.type);
     chunks_ = iterations_ * striped.parts;
   }
 
@@ -187,6 +187,19 @@ class Timing {
   Wide chunks_;  // which is cut into so many.
 };
 
+// Widens each phase by as much as its messages' types are wider than the call's.
+Traffic InWireTypes(const Algorithm& algorithm, Traffic traffic, const Collective& call) {
+  traffic.division.sends_partials = !algorithm.folds_in_rank_order;
+  if (PartialBytes(call) == SizeOf(call.type)) return traffic;
+  for (std::vector<Phase>& strand : traffic.strands) {
+    for (Phase& phase : strand) {
+      phase = phase.Widened(static_cast<int64_t>(phase.contents.Bytes(call)),
+                            phase.contents.total() * static_cast<int64_t>(SizeOf(call.type)));
+    }
+  }
+  return traffic;
+}
+
 }  // namespace
 
 const Traffic& LinkModel::TrafficOf(const Algorithm& algorithm) const {
@@ -205,13 +218,13 @@ int64_t LinkModel::FanOf(const Algorithm& algorithm) const {
 
 Wide LinkModel::Picoseconds(const Algorithm& algorithm, const Collective& call,
                             const Target& target) const {
-  return Timing(TrafficOf(algorithm), call, target).Total();
+  return Timing(InWireTypes(algorithm, TrafficOf(algorithm), call), call, target).Total();
 }
 
 Load LinkModel::LoadOf(const Algorithm& algorithm, const Collective& call) const {
-  const Traffic& traffic = TrafficOf(algorithm);
+  const Traffic traffic = InWireTypes(algorithm, TrafficOf(algorithm), call);
   const double chunk_bytes =
-      static_cast<double>(call.count * SizeOf(WireType(call))) / traffic.division.parts;
+      static_cast<double>(call.count * SizeOf(call.type)) / traffic.division.parts;
   Load load = {std::vector<double>(routes_.classes())};
   for (int link_class = 0; link_class < routes_.classes(); ++link_class) {
     double busy_ps = 0;

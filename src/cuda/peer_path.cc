@@ -86,9 +86,11 @@ class PeerPassage final : public Passage {
     const Reduction& reduction = move.instruction->reduction;
     Fold fold = {.count = extent.length,
                  .scalar_address = scalar_.address,
-                 .wide_inputs = reduction.wide_inputs,
+                 .partial_inputs = reduction.partial_inputs,
                  .scaled_inputs = reduction.scaled_inputs,
                  .divisor = reduction.divisor,
+                 .headroom_bits = static_cast<uint8_t>(HeadroomBits(reduction.ranks)),
+                 .partial_outputs = reduction.partial_outputs,
                  .num_inputs = entry.sources,
                  .num_outputs = entry.destinations,
                  .type = call.type,
@@ -97,8 +99,6 @@ class PeerPassage final : public Passage {
     for (size_t i = 0; i < entry.sources; ++i) fold.inputs[i] = PlaceOf(move, i, extent.offset);
     for (size_t i = 0; i < entry.destinations; ++i) {
       fold.outputs[i] = PlaceOf(move, entry.sources + i, extent.offset);
-      if (move.instruction->ports[entry.sources + i].element_bytes != SizeOf(call.type))
-        fold.wide_outputs |= 1U << i;
     }
     const uint64_t blocks = std::min(
         extent.length * SizeOf(call.type) / (kBytesPerThread * kFoldThreads) + 1, kMostBlocks);

@@ -33,6 +33,8 @@ Status SortIntoSteps(PeerPlan& peer, size_t slot_bytes) {
               plan.ScratchBytes() <= plan.ranks * slot_bytes;
   for (const Program::Instruction& instruction : program.instructions) {
     const Wqe& entry = instruction.entry;
+    // The kernel has no type for partial results.
+    fits &= entry.sources == 1 || entry.completes;
     PeerPlan::Move move = {&instruction, std::vector<size_t>(entry.sources + entry.destinations)};
     for (size_t i = 0; i < move.frames.size(); ++i) {
       if (instruction.ports[i].space != Space::kLane) continue;

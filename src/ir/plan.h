@@ -12,14 +12,19 @@
 #include <cstdint>
 #include <span>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
+#include "base/partial_type.h"
 #include "ir/collective.h"
 
 namespace hccl {
 
 // Lanes that a collective may use to one peer. The first two are the fastest.
 inline constexpr int kChannels = 32;
+// A lane to the plan's own rank is local: it takes frames from one subgraph to another, and uses no
+// link. Such lanes have channels of their own.
+inline constexpr int kLocalChannels = 256;
 // Sources, and destinations, of one entry.
 inline constexpr int kMaxOperands = 16;
 
@@ -52,8 +57,8 @@ struct Operand {
   // in this iteration's scratch, in units of Slicing::slice bytes.
   uint32_t index = 0;
   Space space = Space::kInput;
-  // The call's type, or float32 for a narrow float that is held unrounded.
-  DataType type = DataType::kFloat32;
+  // It holds partial results of a reduction, in their own type. The user's buffers never do.
+  bool partial = false;
   uint8_t channel = 0;  // For kLane.
   // For kOutput as a destination: the plan does not read it again, so it may bypass the cache.
   bool last_use = false;
@@ -63,11 +68,15 @@ struct Operand {
 
 constexpr bool IsLane(const Operand& operand) { return operand.space == Space::kLane; }
 
-// The type of the elements in frames. A premultiplied narrow float would be rounded twice if it
-// travelled narrow.
-constexpr DataType WireType(const Collective& call) {
-  return call.op == ReduceOp::kPreMulSum && IsNarrowFloat(call.type) ? DataType::kFloat32
-                                                                     : call.type;
+constexpr size_t PartialBytes(const Collective& call) {
+  return Reduces(call.kind) ? PartialTypeOf(call.type, call.op).size : SizeOf(call.type);
+}
+
+constexpr size_t ElementBytes(const Collective& call, const Operand& operand) {
+  return operand.partial ? PartialBytes(call) : SizeOf(call.type);
+}
+constexpr const char* TypeName(const Collective& call, const Operand& operand) {
+  return operand.partial ? PartialTypeOf(call.type, call.op).name : Name(call.type);
 }
 
 // Reading the input of a premultiplied sum changes it, so that is never a plain move.
@@ -94,7 +103,8 @@ struct Wqe {
   uint32_t blocks = 1;
 
   // In Plan::operands: the sources, then the destinations. At most one destination is memory, and
-  // it comes first. A kInput source of premulsum is multiplied by the rank's scalar.
+  // it comes first. All destinations are partial, or none. A kInput source of premulsum is
+  // multiplied by the rank's scalar.
   uint32_t first_operand = 0;
   uint8_t sources = 0;
   uint8_t destinations = 0;
@@ -162,7 +172,12 @@ struct Plan {
   // Each iteration of a batch has its own, and is done with it before the next batch starts.
   uint32_t scratch_units = 0;
   uint32_t signals = 0;
+  uint32_t local_slots = 0;  // Frames that each local lane holds.
 
+  // A message to oneself goes from one plan to another, and so takes a link.
+  bool IsLocal(const Operand& operand) const {
+    return IsLane(operand) && std::cmp_equal(operand.index, rank) && call.kind != Kind::kSendRecv;
+  }
   std::span<const Operand> Sources(const Wqe& entry) const {
     return {operands.data() + entry.first_operand, entry.sources};
   }

@@ -22,7 +22,7 @@ void Schedule::UseChannel(int channel) {
 }
 
 void Schedule::Replicate(int copies) {
-  HCCL_CHECK(copies * division_.channels <= kChannels);
+  HCCL_CHECK(copies * division_.channels <= kChannels && copies * local_lanes_ <= kLocalChannels);
   const size_t steps = steps_.size();
   const int temporaries = static_cast<int>(temporaries_.size());
   const int subgraphs = steps_.empty() ? 0 : steps_.back().subgraph + 1;
@@ -30,7 +30,8 @@ void Schedule::Replicate(int copies) {
     const auto shift = [&](Chunks& chunks) {
       chunks.part += copy * division_.parts;
       if (chunks.space == Space::kScratch) chunks.id += copy * temporaries;
-      if (chunks.space == Space::kLane) chunks.channel += copy * division_.channels;
+      if (chunks.space != Space::kLane) return;
+      chunks.channel += copy * (chunks.id == kThisRank ? local_lanes_ : division_.channels);
     };
     for (int i = 0; i < temporaries; ++i) shift(temporaries_.emplace_back(Chunks(temporaries_[i])));
     for (size_t i = 0; i < steps; ++i) {
@@ -42,25 +43,35 @@ void Schedule::Replicate(int copies) {
   }
   division_.parts *= copies;
   division_.channels *= copies;
+  local_lanes_ *= copies;
 }
 
-Chunks Schedule::Message(int peer, const Chunks& like) const {
-  return {Space::kLane, peer, 0, like.blocks, like.part, like.parts, channel_};
+Chunks Schedule::Message(int peer, int channel, const Chunks& like) {
+  return {Space::kLane, like.content, peer, 0, like.blocks, like.part, like.parts, channel};
 }
 
-Chunks Schedule::Temporary(const Chunks& like) {
+Chunks Schedule::Temporary(const Chunks& like, Content content) {
   const int id = static_cast<int>(temporaries_.size());
   return temporaries_.emplace_back(
-      Chunks{Space::kScratch, id, 0, like.blocks, like.part, like.parts});
+      Chunks{Space::kScratch, content, id, 0, like.blocks, like.part, like.parts});
 }
 
 void Schedule::Send(int peer, const Chunks& from) {
   HCCL_CHECK(from.size() <= widest());
-  Add({&from, 1}, Message(peer, from));
+  Add({&from, 1}, Message(peer, channel_, from));
 }
 
 Chunks Schedule::Receive(int peer, const Chunks& into) {
-  return Add(std::array{Message(peer, into)}, into);
+  return Add(std::array{Message(peer, channel_, into)}, into);
+}
+
+void Schedule::SendLocally(int lane, const Chunks& from) {
+  local_lanes_ = std::max(local_lanes_, lane + 1);
+  Add({&from, 1}, Message(kThisRank, lane, from));
+}
+
+Chunks Schedule::ReceiveLocally(int lane, const Chunks& into) {
+  return Add(std::array{Message(kThisRank, lane, into)}, into);
 }
 
 Chunks Schedule::Copy(const Chunks& from, const Chunks& into) {

@@ -13,7 +13,14 @@ void Executor::Prepare() {
   const size_t subgraphs = std::exchange(unfinished_, 0);
   if (blocks_ != nullptr) iterations_ = plan.slicing.IterationsFor(blocks_->longest);
   if (peer_ != kNoRank) iterations_ = plan.slicing.IterationsFor(label_.count);
-  if (lanes_.size() < program_->lanes.size()) lanes_.resize(program_->lanes.size());
+  const size_t locals = program_->local_lanes.size();
+  if (lanes_.size() < program_->lanes.size() + locals)
+    lanes_.resize(program_->lanes.size() + locals);
+  if (local_lanes_.size() < locals) local_lanes_.resize(locals);
+  for (size_t i = 0; i < locals; ++i) {
+    local_lanes_[i].Reset(program_->local_lanes[i].slots, program_->local_lanes[i].slot_bytes);
+    lanes_[program_->lanes.size() + i] = &local_lanes_[i];
+  }
   if (may_lend_) marks_.assign(plan.entries.size(), 0);
   if (scalar_.address != nullptr) {
     std::memcpy(scalar_.value.data(), scalar_.address, SizeOf(plan.call.type));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/shared_heap.h"
+#include "offload/local_lane.h"
 #include "offload/recorder.h"
 #include "transport/link_set.h"
 
@@ -60,7 +61,7 @@ class Executor {
     unsettled_peer_ = kNoRank;
     unfinished_ = plan.subgraphs.size();
     may_lend_ = links_.has_network() || (program_->has_large_frames && SharedHeap::Get().in_use());
-    if (blocks_ != nullptr || scalar_.address != nullptr || plan.scratch_units + plan.signals > 0 ||
+    if (blocks_ != nullptr || scalar_.address != nullptr || program_->has_state ||
         cursors_.size() < unfinished_ || lanes_.size() < program_->lanes.size() || may_lend_ ||
         peer_ != kNoRank) {
       Prepare();
@@ -129,7 +130,10 @@ class Executor {
   void StartSegments();
   void EnterSegment(uint64_t segment);
   Outcome AwaitNextSegment(bool moved);
-  int PeerOf(size_t lane) const { return peer_ != kNoRank ? peer_ : program_->lanes[lane].peer; }
+  // kNoRank for a local lane.
+  int PeerOf(size_t lane) const {
+    return peer_ != kNoRank || lane >= program_->lanes.size() ? peer_ : program_->lanes[lane].peer;
+  }
   void OpenLane(size_t lane) {
     const Program::LaneUse& use = program_->lanes[lane];
     lanes_[lane] = links_.OpenLane(PeerOf(lane), route_ + use.channel, use.sends, use.receives);
@@ -193,6 +197,7 @@ class Executor {
   // These keep their room from one run to the next.
   std::vector<Lane*> lanes_;     // As in the program. One is null until its link has started.
   std::vector<uint64_t> marks_;  // For each SEND, its lane's mark after its last loan.
+  std::vector<LocalLane> local_lanes_;
   std::vector<Cursor> cursors_;
   size_t unfinished_ = 0;          // The cursors in front.
   std::vector<uint64_t> signals_;  // Iterations for which each has been raised.

@@ -9,7 +9,7 @@ namespace hccl {
 namespace {
 
 Program::Port PortOf(const Plan& plan, const Operand& operand) {
-  const auto size = static_cast<uint8_t>(SizeOf(operand.type));
+  const auto size = static_cast<uint8_t>(ElementBytes(plan.call, operand));
   Program::Port port = {.index = operand.index, .element_bytes = size, .space = operand.space};
   if (operand.space == Space::kScratch) {
     port.place = operand.index * plan.slicing.slice;
@@ -25,14 +25,13 @@ Reduction ReductionOf(const Plan& plan, const Wqe& entry, bool streams_output) {
   Reduction reduction = {
       .num_inputs = entry.sources,
       .num_outputs = entry.computes ? std::min<int>(entry.destinations, 2) : 0,
+      .ranks = static_cast<uint32_t>(plan.ranks),
+      .partial_outputs = !destinations.empty() && destinations[0].partial,
       .stream = streams_output && !destinations.empty() && destinations[0].last_use};
   if (plan.call.op == ReduceOp::kAvg && entry.completes) reduction.divisor = plan.ranks;
   for (int i = 0; i < reduction.num_inputs; ++i) {
-    if (sources[i].type != plan.call.type) reduction.wide_inputs |= 1U << i;
+    if (sources[i].partial) reduction.partial_inputs |= 1U << i;
     if (IsScaled(plan.call, sources[i].space)) reduction.scaled_inputs |= 1U << i;
-  }
-  for (int i = 0; i < reduction.num_outputs; ++i) {
-    if (destinations[i].type != plan.call.type) reduction.wide_outputs |= 1U << i;
   }
   return reduction;
 }
@@ -44,7 +43,7 @@ void NumberLanes(Program& program) {
   for (const Wqe& entry : plan.entries) {
     for (uint32_t i = 0; i < entry.sources + entry.destinations; ++i) {
       const Operand& operand = plan.operands[entry.first_operand + i];
-      if (!IsLane(operand)) continue;
+      if (!IsLane(operand) || plan.IsLocal(operand)) continue;
       const auto peer = static_cast<int>(operand.index);
       // A message has one route, whose neighbours belong to other tags.
       const int channel = plan.call.kind == Kind::kSendRecv ? 0 : operand.channel;
@@ -59,7 +58,28 @@ void NumberLanes(Program& program) {
       (i < entry.sources ? use.bytes_received : use.bytes_sent) +=
           program.BytesThrough(port, entry, plan.call.count);
       program.has_large_frames |=
-          plan.slicing.slice * entry.parts * SizeOf(operand.type) >= kLeastSharedBytes;
+          plan.slicing.slice * entry.parts * port.element_bytes >= kLeastSharedBytes;
+    }
+  }
+}
+
+// After the lanes to peers.
+void NumberLocalLanes(Program& program) {
+  const Plan& plan = program.plan;
+  std::map<int, size_t> numbers;
+  for (const Wqe& entry : plan.entries) {
+    for (uint32_t i = 0; i < entry.sources + entry.destinations; ++i) {
+      const Operand& operand = plan.operands[entry.first_operand + i];
+      if (!plan.IsLocal(operand)) continue;
+      const auto [number, added] = numbers.try_emplace(operand.channel, program.local_lanes.size());
+      if (added) program.local_lanes.emplace_back();
+      Program::Port& port = program.ports[entry.first_operand + i];
+      port.place = program.lanes.size() + number->second;
+      if (i < entry.sources) continue;
+      auto& [slots, slot_bytes] = program.local_lanes[number->second];
+      slots = std::min<uint64_t>(slots + plan.slicing.iterations, plan.local_slots);
+      slot_bytes = std::max<size_t>(
+          slot_bytes, plan.slicing.slice * entry.parts * entry.blocks * port.element_bytes);
     }
   }
 }
@@ -113,10 +133,7 @@ void MarkSharedResults(Program& program) {
   for (uint32_t index = 0; index < plan.entries.size(); ++index) {
     const auto destinations = plan.Destinations(plan.entries[index]);
     if (destinations.size() < 2 || destinations[0].space != Space::kOutput) continue;
-    bool shares = plan.entries[index].blocks == 1 &&
-                  std::ranges::all_of(destinations, [&](const Operand& each) {
-                    return each.type == destinations[0].type;
-                  });
+    bool shares = plan.entries[index].blocks == 1;
     for_each_chunk(index, [&](uint64_t chunk) {
       shares &= writers[chunk].last == index && !writers[chunk].in_several_subgraphs;
     });
@@ -136,6 +153,8 @@ Program::Program(Plan compiled, bool streams_output)
         {entry, ports.data() + entry.first_operand, ReductionOf(plan, entry, streams_output)});
   }
   NumberLanes(*this);
+  NumberLocalLanes(*this);
+  has_state = plan.scratch_units + plan.signals + local_lanes.size() > 0;
   if (!has_large_frames) return;
   for (const Subgraph& subgraph : plan.subgraphs) MarkSharedSends(*this, subgraph);
   MarkSharedResults(*this);

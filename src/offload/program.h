@@ -11,7 +11,7 @@ namespace hccl {
 struct Program {
   struct Port {
     // For memory, bytes from the start of its space to the first iteration's block. For a lane,
-    // its index in `lanes`.
+    // its index in `lanes`, which `local_lanes` continues.
     uint64_t place;
     uint32_t index;  // As in the operand.
     uint8_t element_bytes;
@@ -27,6 +27,11 @@ struct Program {
     uint64_t bytes_sent = 0;
     uint64_t bytes_received = 0;
     uint64_t operations = 0;  // 1 on a peer's first lane.
+  };
+
+  struct LocalLaneUse {
+    size_t slots = 0;
+    size_t slot_bytes = 0;
   };
 
   struct Instruction {
@@ -48,6 +53,9 @@ struct Program {
   const Plan plan;
   const ReduceKernel kernel;
   std::vector<LaneUse> lanes;
+  std::vector<LocalLaneUse> local_lanes;
+  // Whether a run needs scratch, signals or local lanes.
+  bool has_state = false;
   bool has_large_frames = false;
   std::vector<Port> ports;                // One for each operand.
   std::vector<Instruction> instructions;  // One for each entry.

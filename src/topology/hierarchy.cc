@@ -60,6 +60,16 @@ void Hierarchy::AddLevel(const std::vector<int>& counts, int positions) {
   levels_.push_back(std::move(level));
 }
 
+Interval Hierarchy::PositionsIn(int level, int group) const {
+  int first = group;
+  int last = group;
+  for (; level >= 0; --level) {
+    first = Members(level)[first].begin;
+    last = Members(level)[last].end() - 1;
+  }
+  return {first, last - first + 1};
+}
+
 int Hierarchy::MostMembers(int level) const {
   int most = 0;
   for (const Interval& members : Members(level)) most = std::max(most, members.size);

@@ -34,6 +34,7 @@ class Hierarchy {
     return Members(level)[GroupOf(level, position)];
   }
   int MostMembers(int level) const;
+  Interval PositionsIn(int level, int group) const;
 
  private:
   struct Level {

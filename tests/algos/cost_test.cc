@@ -30,10 +30,13 @@ Cost Measure(const Algorithm& algorithm, int ranks, int64_t bytes) {
           if (chunks.space != Space::kLane) continue;
           ++mine.messages;
           mine.bytes += chunks.size() * bytes / schedule.parts();
+          if (chunks.content == Content::kPartial)
+            mine.partial_bytes += chunks.size() * bytes / schedule.parts();
           most.widest = std::max<int64_t>(most.widest, chunks.size());
         }
       }
       most.messages = std::max(most.messages, mine.messages);
+      most.partial_bytes = std::max(most.partial_bytes, mine.partial_bytes);
       most.bytes = std::max(most.bytes, mine.bytes);
     }
   }
@@ -51,6 +54,9 @@ TEST(Cost, IsExactlyThatOfTheBusiestRank) {
       const Cost measured = Measure(algorithm, ranks, bytes);
       EXPECT_EQ(stated.messages, measured.messages);
       EXPECT_EQ(stated.bytes, measured.bytes);
+      if (Reduces(algorithm.kind)) {
+        EXPECT_EQ(stated.partial_bytes, measured.partial_bytes);
+      }
       // The widest message only sizes slices, so a bound will do.
       EXPECT_GE(stated.widest, measured.widest);
       EXPECT_LE(stated.widest, measured.widest * 3 / 2);

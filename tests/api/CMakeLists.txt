@@ -3,7 +3,7 @@ target_link_libraries(hccl_test_trial PUBLIC hccl_test_ranks hccl_test_reference
 target_compile_options(hccl_test_trial PRIVATE -O0)
 
 hccl_test(api_test SOURCES collectives_test.cc counters_test.cc from_c.c handles_test.cc
-                           ordering_test.cc
+                           ordering_test.cc range_test.cc
           USES hccl_algos hccl_test_trial LABELS threads)
 set_source_files_properties(from_c.c PROPERTIES COMPILE_OPTIONS "-std=c11;-pedantic-errors")
 

@@ -82,6 +82,9 @@ Trial::Trial(const Call& call, int ranks) : call_(call) {
   if (exact) inputs_ = reference::ExactInputs(call.type, call.op, ranks, period, random());
   for (int rank = 0; rank < ranks; ++rank) {
     if (!exact) inputs_.push_back(AwkwardInput(call.type, period, random));
+    if (!exact && Reduces(call.kind) && ranks > 16) {
+      inputs_.back() = reference::WithoutOverflow(call.type, inputs_.back());
+    }
     if (call.op != ReduceOp::kPreMulSum) continue;
     scalars_.push_back(reference::Encode(call.type, {exact ? 2 : 0.7 + 0.6 * rank}));
   }

@@ -178,7 +178,8 @@ TEST(Tune, WritesAFileThatJobsAgreeOn) {
 }
 
 TEST(Verify, TakesATopology) {
-  EXPECT_THAT(OutputOf("$hccl verify --topology torus:3x2x4 --algo torus"), HasSubstr("Proved 96"));
+  EXPECT_THAT(OutputOf("$hccl verify --topology torus:3x2x4 --algo torus"),
+              HasSubstr("Proved 120"));
 }
 
 TEST(Verify, ProvesWhatWasSelected) {
@@ -194,6 +195,7 @@ TEST(Verify, ShowsCounterexamples) {
   EXPECT_THAT(inject("dropped-dependency"), StartsWith("FAILED race:"));
   EXPECT_THAT(inject("wrong-chunk"), AllOf(StartsWith("FAILED wrong result:"),
                                            HasSubstr("expected"), HasSubstr("actual")));
+  EXPECT_THAT(inject("narrow-partials"), HasSubstr("actual   float16((float16("));
   EXPECT_THAT(inject("cyclic-wait"),
               AllOf(StartsWith("FAILED deadlock:"), HasSubstr("by ring on 4 rank")));
 }

@@ -90,7 +90,6 @@ uint64_t EncodeFloat(DataType type, double value) {
 
 template <typename T>
 T CombineFloats(ReduceOp op, T a, T b) {
-  if (op == ReduceOp::kProd) return a * b;
   if (op != ReduceOp::kMin && op != ReduceOp::kMax) return a + b;
   if (std::isnan(a) || std::isnan(b)) return std::numeric_limits<T>::quiet_NaN();
   const bool a_is_less = a == b ? std::signbit(a) : a < b;
@@ -124,28 +123,67 @@ struct ElementReducer {
     return scaled ? scalars[rank].data() : nullptr;
   }
 
+  // Each term is multiplied by 2 to the power of `shift`.
   template <typename T>
-  uint64_t Floats(size_t offset) const {
+  T Fold(size_t offset, int shift) const {
     T total = 0;
     for (size_t rank = 0; rank < inputs.size(); ++rank) {
       T value = static_cast<T>(Decode(type, &inputs[rank][offset]));
       if (const std::byte* scalar = ScalarOf(rank)) value *= static_cast<T>(Decode(type, scalar));
+      value = std::ldexp(value, shift);
       total = rank == 0 ? value : CombineFloats(op, total, value);
     }
-    if (op == ReduceOp::kAvg) total /= static_cast<T>(divisor);
-    return EncodeFloat(type, total);
+    return op == ReduceOp::kAvg ? total / static_cast<T>(divisor) : total;
+  }
+
+  template <typename T>
+  T Product(size_t offset) const {
+    T product = 1;
+    T factor = 1;
+    int exponent = 0;
+    const auto mantissa_of = [&](T value) {
+      int own = 0;
+      const T mantissa = std::isfinite(value) ? std::frexp(value, &own) : value;
+      exponent += own;
+      return mantissa;
+    };
+    for (const Bytes& input : inputs) {
+      product = mantissa_of(product * factor);
+      factor = mantissa_of(static_cast<T>(Decode(type, &input[offset])));
+    }
+    // Two normal factors, so that a subnormal result is rounded once.
+    const int most = std::numeric_limits<T>::max_exponent - 4;
+    const int half = std::clamp(exponent / 2, -most, most);
+    return std::ldexp(product, half) * std::ldexp(factor, std::clamp(exponent - half, -most, most));
+  }
+
+  template <typename T>
+  uint64_t Floats(size_t offset) const {
+    if (op == ReduceOp::kProd) return EncodeFloat(type, Product<T>(offset));
+    const T total = Fold<T>(offset, 0);
+    if (std::isfinite(total)) return EncodeFloat(type, total);
+    const auto headroom = static_cast<int>(std::ceil(std::log2(inputs.size())));
+    return EncodeFloat(type, std::ldexp(Fold<T>(offset, -headroom), headroom));
+  }
+
+  uint64_t IntegerAverage(size_t offset) const {
+    __int128 sum = 0;
+    for (const Bytes& input : inputs) {
+      const uint64_t bits = ReadBits(type, &input[offset]);
+      sum += IsSigned(type) ? __int128{SignExtend(type, bits)} : __int128{bits};
+    }
+    return static_cast<uint64_t>(sum / divisor);
   }
 
   uint64_t Integers(size_t offset) const {
+    if (op == ReduceOp::kAvg) return IntegerAverage(offset);
     uint64_t total = 0;
     for (size_t rank = 0; rank < inputs.size(); ++rank) {
       uint64_t value = ReadBits(type, &inputs[rank][offset]);
       if (const std::byte* scalar = ScalarOf(rank)) value *= ReadBits(type, scalar);
       total = rank == 0 ? value : CombineIntegers(type, op, total, value);
     }
-    if (op != ReduceOp::kAvg) return total;
-    if (IsSigned(type)) return SignExtend(type, total) / int64_t{divisor};
-    return (total & ~uint64_t{0} >> (64 - Width(type))) / divisor;
+    return total;
   }
 
   bool Bools(size_t offset) const {
@@ -222,6 +260,16 @@ Bytes AwkwardValues(DataType type, size_t count, uint64_t seed) {
   Bytes array(count * SizeOf(type));
   for (size_t i = 0; i < count; ++i) {
     WriteBits(type, AwkwardBits(type, random), &array[i * SizeOf(type)]);
+  }
+  return array;
+}
+
+Bytes WithoutOverflow(DataType type, Bytes array) {
+  if (!IsFloat(type)) return array;
+  const double limit = DecodeFloat(type, FormatOf(type).largest) / 64;
+  for (size_t at = 0; at < array.size(); at += SizeOf(type)) {
+    const double value = Decode(type, &array[at]);
+    Encode(type, std::fabs(value) > limit ? value / 64 : value, &array[at]);
   }
   return array;
 }

@@ -25,6 +25,10 @@ Bytes Encode(DataType type, const std::vector<double>& values);
 // Random bits, mixed with zeros, subnormals, extremes, infinities, NaNs and values near 1.
 Bytes AwkwardValues(DataType type, size_t count, uint64_t seed);
 
+// The same values, with NaNs made canonical and the largest scaled down, so that no sum of 64
+// overflows. A partial sum that does is stored with fewer bits, which Reduce does not model.
+Bytes WithoutOverflow(DataType type, Bytes array);
+
 // An array of small whole numbers for each rank. In any order, every partial result of `op` is
 // exact in `type` itself. For kPreMulSum that needs one power of two as the scalar of all ranks.
 std::vector<Bytes> ExactInputs(DataType type, ReduceOp op, int ranks, size_t count, uint64_t seed);
@@ -36,7 +40,8 @@ struct Scaling {
   uint32_t divisor = 0;
 };
 
-// ((inputs[0] op inputs[1]) op inputs[2]) ..., with narrow floats in float32 and rounded once.
+// ((inputs[0] op inputs[1]) op inputs[2]) ..., with narrow floats in float32 and rounded once. Only
+// the final result of an average, or of floats, can leave the range.
 Bytes Reduce(DataType type, ReduceOp op, const std::vector<Bytes>& inputs,
              const Scaling& scaling = {});
 

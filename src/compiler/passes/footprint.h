@@ -55,7 +55,8 @@ class BufferFootprints {
 // chunks that is only passed on is one cell.
 class Footprints {
  public:
-  explicit Footprints(const Plan& plan) : buffers_(plan), words_(plan.scratch_units / 64 + 1) {
+  explicit Footprints(const Plan& plan)
+      : call_(plan.call), buffers_(plan), words_(plan.scratch_units / 64 + 1) {
     for (const Wqe& entry : plan.entries) {
       for (uint32_t i = 0; i < entry.sources + entry.destinations; ++i) {
         const Operand& operand = plan.operands[entry.first_operand + i];
@@ -86,14 +87,15 @@ class Footprints {
     size_t first_cell = 0;
   };
 
-  static size_t EndOf(const Wqe& entry, const Operand& operand) {
-    return operand.index + ReachOf(entry, operand) * entry.parts * SizeOf(operand.type);
+  size_t EndOf(const Wqe& entry, const Operand& operand) const {
+    return operand.index + ReachOf(entry, operand) * entry.parts * ElementBytes(call_, operand);
   }
   size_t CellFrom(size_t unit) const {
     const Word& word = words_[unit / 64];
     return word.first_cell + std::popcount(word.cuts & ((uint64_t{1} << unit % 64) - 1));
   }
 
+  const Collective call_;
   BufferFootprints buffers_;
   std::vector<Word> words_;
   size_t size_;

@@ -26,8 +26,9 @@ bool Computes(const Plan& plan, const Wqe& entry) {
   const Operand& source = plan.Sources(entry)[0];
   const auto destinations = plan.Destinations(entry);
   return entry.sources > 1 || IsScaled(plan.call, source.space) ||
-         std::any_of(destinations.begin(), destinations.end(),
-                     [&](const Operand& destination) { return destination.type != source.type; });
+         std::any_of(destinations.begin(), destinations.end(), [&](const Operand& destination) {
+           return destination.partial != source.partial;
+         });
 }
 
 }  // namespace
@@ -39,6 +40,7 @@ Status Lower(Draft& draft) {
     return Error(hcclInvalidUsage, "its scratch would take 4 GiB or more on %d ranks", plan.ranks);
   }
   plan.scratch_units = static_cast<uint32_t>(scratch.units());
+  plan.local_slots = draft.target.slots;
   plan.slicing.parts = draft.schedule.parts();
 
   plan.entries.reserve(draft.schedule.steps().size());
@@ -48,12 +50,12 @@ Status Lower(Draft& draft) {
     const auto operand_of = [&](const Chunks& chunks) -> Operand {
       if (chunks.space == Space::kScratch) return scratch.OperandOf(chunks);
       if (chunks.space == Space::kLane) {
-        return {static_cast<uint32_t>(chunks.id), Space::kLane, WireType(plan.call),
+        const int peer = chunks.id == kThisRank ? plan.rank : chunks.id;
+        return {static_cast<uint32_t>(peer), Space::kLane, IsPartial(plan.call, chunks.content),
                 static_cast<uint8_t>(chunks.channel)};
       }
       return {.index = static_cast<uint32_t>(chunks.block),
               .space = chunks.space,
-              .type = plan.call.type,
               .stride = static_cast<uint32_t>(chunks.stride)};
     };
     const Chunks& into = step.destinations[0];

@@ -29,7 +29,7 @@ void Stripe(Draft& draft);
 
 // From the schedule to the plan.
 
-// Makes an entry of each step, with its opcode, and gives each temporary a type and a place.
+// Makes an entry of each step, with its opcode, and gives each temporary a place.
 Status Lower(Draft& draft);
 
 // On the plan.

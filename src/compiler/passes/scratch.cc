@@ -9,27 +9,11 @@ namespace hccl {
 
 ScratchLayout::ScratchLayout(const Schedule& schedule, const Collective& call) {
   temporaries_.reserve(schedule.temporaries().size());
-  for (const Chunks& whole : schedule.temporaries())
-    temporaries_.push_back({whole, WireType(call)});
-  if (temporaries_.empty()) return;
-  ChooseTypes(schedule, call);
-  Place(schedule);
-}
-
-// A partial sum of narrow floats stays float32, unless it is also sent: then this rank must go on
-// from the same rounded value as its peer.
-void ScratchLayout::ChooseTypes(const Schedule& schedule, const Collective& call) {
-  if (!IsNarrowFloat(call.type)) return;
-  for (const Step& step : schedule.steps()) {
-    const Chunks& from = step.sources[0];
-    const Chunks& into = step.destinations[0];
-    const bool sends = step.destinations.back().space == Space::kLane;
-    if (step.sources.size() > 1 && !sends && into.space == Space::kScratch) {
-      temporaries_[into.id].type = DataType::kFloat32;
-    } else if (step.sources.size() == 1 && sends && from.space == Space::kScratch) {
-      temporaries_[from.id].type = WireType(call);
-    }
+  for (const Chunks& whole : schedule.temporaries()) {
+    temporaries_.push_back(
+        {whole, IsPartial(call, whole.content), ElementBytes(call, whole.content)});
   }
+  if (!temporaries_.empty()) Place(schedule);
 }
 
 // A temporary takes the place of a dead one of its size in its subgraph. Sharing between subgraphs
@@ -68,10 +52,11 @@ void ScratchLayout::Place(const Schedule& schedule) {
 Operand ScratchLayout::OperandOf(const Chunks& chunks) const {
   const Temporary& temporary = temporaries_[chunks.id];
   const int chunks_before = chunks.block + chunks.part - temporary.whole.part;
-  return {.index = static_cast<uint32_t>(temporary.offset + chunks_before * SizeOf(temporary.type)),
-          .space = Space::kScratch,
-          .type = temporary.type,
-          .stride = static_cast<uint32_t>(chunks.stride)};
+  return {
+      .index = static_cast<uint32_t>(temporary.offset + chunks_before * temporary.element_bytes),
+      .space = Space::kScratch,
+      .partial = temporary.partial,
+      .stride = static_cast<uint32_t>(chunks.stride)};
 }
 
 }  // namespace hccl

@@ -1,4 +1,4 @@
-// Gives a schedule's temporaries their types, and places in scratch that they share over time.
+// Gives a schedule's temporaries places in scratch that they share over time.
 #pragma once
 
 #include <vector>
@@ -19,16 +19,16 @@ class ScratchLayout {
  private:
   struct Temporary {
     Chunks whole;
-    DataType type = DataType::kFloat32;
+    bool partial;
+    uint64_t element_bytes;
     int last_step = -1;
     int subgraph = -1;
     uint64_t offset = 0;
 
     // Rounded up, so that every temporary is aligned for any type.
-    uint64_t units() const { return (whole.size() * uint64_t{SizeOf(type)} + 7) / 8 * 8; }
+    uint64_t units() const { return (whole.size() * element_bytes + 7) / 8 * 8; }
   };
 
-  void ChooseTypes(const Schedule& schedule, const Collective& call);
   void Place(const Schedule& schedule);
 
   std::vector<Temporary> temporaries_;

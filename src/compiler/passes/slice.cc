@@ -8,7 +8,7 @@ uint64_t CeilDivide(uint64_t a, uint64_t b) { return a / b + (a % b != 0 ? 1 : 0
 }  // namespace
 
 Slicing SlicingFor(const Collective& call, const Division& division, const Target& target) {
-  const uint64_t largest = target.slot_bytes / (division.widest * SizeOf(WireType(call)));
+  const uint64_t largest = target.slot_bytes / (division.widest * division.ElementBytes(call));
   const bool singly = division.pipelined || (target.copies_in_cache && !Reduces(call.kind));
   // A fused entry holds a frame while it waits for credit. With half of the slots to spare, a ring
   // of such entries always has some.

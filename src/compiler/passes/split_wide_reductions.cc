@@ -14,7 +14,7 @@ void WriteChain(const Step& wide, Schedule& schedule, Step* into) {
   Step link = {{terms[0]}, {}, wide.subgraph, wide.era};
   for (const Chunks& term : terms.subspan(1)) {
     if (link.sources.size() == kMaxOperands) {
-      const Chunks so_far = schedule.Temporary(term);
+      const Chunks so_far = schedule.Partial(term);
       link.destinations = {so_far};
       *into++ = link;
       link.sources = {so_far};

@@ -16,7 +16,7 @@ constexpr std::array kSpaceNames = {"in", "out", "tmp", "peer"};
 std::optional<ByteRange> RangeOf(const Plan& plan, const Wqe& entry, const Operand& operand) {
   if (plan.call.kind == Kind::kAllToAllV) return std::nullopt;
   const Extent extent = plan.slicing.ExtentOf(entry, 0, plan.call.count);
-  const uint64_t size = SizeOf(operand.type);
+  const uint64_t size = ElementBytes(plan.call, operand);
   const uint64_t length = extent.length * size;
   if (operand.space == Space::kScratch) {
     const uint64_t unit = plan.slicing.slice;
@@ -30,7 +30,9 @@ std::optional<ByteRange> RangeOf(const Plan& plan, const Wqe& entry, const Opera
 
 std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& operand) {
   std::string text = kSpaceNames[static_cast<size_t>(operand.space)];
-  if (operand.space == Space::kLane) {
+  if (plan.IsLocal(operand)) {
+    text = absl::StrFormat("local%d", operand.channel);
+  } else if (operand.space == Space::kLane) {
     absl::StrAppendFormat(&text, "%d", operand.index);
     if (operand.channel != 0) absl::StrAppendFormat(&text, ".%d", operand.channel);
   } else if (const std::optional<ByteRange> range = RangeOf(plan, entry, operand)) {
@@ -42,14 +44,15 @@ std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& ope
     absl::StrAppendFormat(&text, "[%s %d]", operand.space == Space::kScratch ? "unit" : "block",
                           operand.index);
   }
-  if (operand.type != plan.call.type) absl::StrAppendFormat(&text, ":%s", Name(operand.type));
+  if (ElementBytes(plan.call, operand) != SizeOf(plan.call.type)) {
+    absl::StrAppendFormat(&text, ":%s", TypeName(plan.call, operand));
+  }
   if (operand.last_use) text += '!';
   return text;
 }
 
 std::string FormatChunk(const Plan& plan, Space space, uint32_t block, uint32_t part) {
-  return FormatOperand(plan, {.part = part},
-                       {.index = block, .space = space, .type = plan.call.type});
+  return FormatOperand(plan, {.part = part}, {.index = block, .space = space});
 }
 
 std::string FormatAction(const Plan& plan, const Wqe& entry) {

@@ -27,7 +27,8 @@ Json CallAsJson(const Collective& call) {
 Json OperandAsJson(const Plan& plan, const Wqe& entry, const Operand& operand) {
   static constexpr std::array kSpaceNames = {"input", "output", "scratch", "lane"};
   Json json = {{"space", kSpaceNames[static_cast<size_t>(operand.space)]},
-               {"type", Name(operand.type)}};
+               {"type", TypeName(plan.call, operand)}};
+  if (operand.partial) json["partial"] = true;
   if (operand.space == Space::kLane) {
     json["peer"] = operand.index;
     json["channel"] = operand.channel;

@@ -65,7 +65,7 @@ std::string PlanAsText(const Plan& plan, std::optional<int64_t> predicted_ns) {
   }
   return text +
          "\n[offset+length xrows] in bytes, in the first iteration; peerN.C is the lane to rank N"
-         " on\nchannel C; ! may bypass the cache\n";
+         " on\nchannel C; localN joins two subgraphs; ! may bypass the cache\n";
 }
 
 }  // namespace hccl

@@ -10,7 +10,7 @@ constexpr double kSecondPs = 1e12;
 
 double FrameBytes(const Plan& plan, const Wqe& entry, uint64_t iteration) {
   return static_cast<double>(plan.slicing.ExtentOf(entry, iteration, plan.call.count).length *
-                             entry.blocks * SizeOf(WireType(plan.call)));
+                             entry.blocks * ElementBytes(plan.call, plan.Destinations(entry)[0]));
 }
 
 }  // namespace
@@ -48,7 +48,8 @@ void Replay::AddEntry(const Plan& plan, const Wqe& entry) {
 }
 
 int Replay::LaneFor(int from, int to, int channel) {
-  const uint64_t key = (static_cast<uint64_t>(from) * plans_.size() + to) * kChannels + channel;
+  const uint64_t key =
+      (static_cast<uint64_t>(from) * plans_.size() + to) * kLocalChannels + channel;
   const auto [entry, is_new] = lane_numbers_.try_emplace(key, lanes_.size());
   if (is_new) {
     const Path route = routes_.Between(from, to);

@@ -12,6 +12,7 @@ struct Cell {
   Cells chunk{};  // All the cells that were written as one chunk with this one.
   int32_t writer = kNoEntry;
   bool last_use = false;
+  bool partial = false;
 };
 
 struct RankData {
@@ -72,8 +73,8 @@ class Evaluation {
       if (IsLane(destination)) continue;
       const Cells cells = data.layout.CellsOf(entry, destination, number);
       std::fill(data.cells.begin() + cells.begin, data.cells.begin() + cells.end,
-                Cell{expressions_.Store(result, destination.type), cells,
-                     static_cast<int32_t>(id.index), destination.last_use});
+                Cell{expressions_.Store(result, plan.call, destination.partial), cells,
+                     static_cast<int32_t>(id.index), destination.last_use, destination.partial});
     }
     return OkStatus();
   }
@@ -89,14 +90,16 @@ class Evaluation {
       const EntryId sender = trace_.SenderOf(job_, id.rank, source);
       const Expression sent = ranks_[sender.rank].results[sender.index][number];
       if (sent == kUninitialized) return bad_read("is uninitialized", {});
-      return expressions_.Store(sent, source.type);
+      return expressions_.Store(sent, job_.plans[id.rank].call, source.partial);
     }
     const RankData& data = ranks_[id.rank];
     const Cells cells = data.layout.CellsOf(entry, source, number);
     for (uint32_t i = cells.begin; i < cells.end; ++i) {
       const Cell& cell = data.cells[i];
       if (cell.value == kUninitialized) return bad_read("is uninitialized", cell);
-      if (cell.chunk != cells) return bad_read("was written as another type or offset", cell);
+      if (cell.chunk != cells || cell.partial != source.partial) {
+        return bad_read("was written as another type or offset", cell);
+      }
       if (cell.last_use) return bad_read("is read after its last use", cell);
     }
     return data.cells[cells.begin].value;
@@ -105,7 +108,8 @@ class Evaluation {
   // Dividing by one changes nothing.
   Expression Average(Expression sum) { return job_.ranks() > 1 ? expressions_.Divide(sum) : sum; }
 
-  // The definition of each collective. A reduction is a left fold in rank order, rounded once.
+  // The definition of each collective. A reduction is a left fold in rank order, which is put in
+  // the call's type only at the end.
   Expression Expected(const Plan& plan, int block, uint32_t part) {
     const Collective& call = plan.call;
     switch (call.kind) {
@@ -139,7 +143,8 @@ class Evaluation {
       if (call.op == ReduceOp::kPreMulSum) term = expressions_.Scale(term, rank);
       sum = rank == 0 ? term : expressions_.Fold(sum, term);
     }
-    return expressions_.Store(call.op == ReduceOp::kAvg ? Average(sum) : sum, call.type);
+    return expressions_.Store(call.op == ReduceOp::kAvg ? Average(sum) : sum, call,
+                              /*partial=*/false);
   }
 
   const Cell& Output(int rank, int block, uint32_t part) const {
@@ -161,7 +166,11 @@ class Evaluation {
     const Expression expected = Expected(plan, block, part);
     if (cell.value == expected) return OkStatus();
     if (!Reduces(plan.call.kind)) return wrong(expected, "");
-    if (job_.folds_in_rank_order) return wrong(expected, ", exactly in this order");
+    if (job_.folds_in_rank_order) {
+      return expressions_.SameOrder(cell.value, expected)
+                 ? OkStatus()
+                 : wrong(expected, ", exactly in this order");
+    }
     return expressions_.SameTerms(cell.value, expected) ? OkStatus()
                                                         : wrong(expected, ", in any order");
   }

@@ -33,14 +33,32 @@ Expression Expressions::Fold(Expression left, Expression right) {
 
 Expression Expressions::Divide(Expression value) { return Make(Form::kDivide, value); }
 
-Expression Expressions::Store(Expression value, DataType type) {
+// A partial sum that has overflowed loses bits in a store, so ranks must store in the same places.
+Expression Expressions::Store(Expression value, const Collective& call, bool partial) {
   const Form form = FormOf(value);
-  const bool computed = form == Form::kScale || form == Form::kFold || form == Form::kDivide;
-  return computed && IsNarrowFloat(type) ? Make(Form::kRound, value) : value;
+  if (HasExactPartials(call.type, call.op) || form == Form::kInput || form == Form::kNarrow) {
+    return value;
+  }
+  if (!partial) return Make(Form::kNarrow, value);
+  return form == Form::kFold ? Make(Form::kPartial, value) : value;
 }
 
-Expression Expressions::Unrounded(Expression value) const {
-  return FormOf(value) == Form::kRound ? Argument(value) : value;
+Expression Expressions::WithoutPartialStores(Expression value) {
+  const auto [form, a, b, c] = nodes_[value];
+  if (form == Form::kUnknown || form == Form::kInput || form == Form::kScale) return value;
+  if (const auto known = without_partial_stores_.find(value);
+      known != without_partial_stores_.end()) {
+    return known->second;
+  }
+  Expression result = WithoutPartialStores(a);
+  if (form != Form::kPartial) {
+    result = Make(form, result, form == Form::kFold ? WithoutPartialStores(b) : 0);
+  }
+  return without_partial_stores_[value] = result;
+}
+
+bool Expressions::SameOrder(Expression a, Expression b) {
+  return WithoutPartialStores(a) == WithoutPartialStores(b);
 }
 
 // Sorted. It stops once past `limit`, as a faulty tree that reuses its branches can be huge.
@@ -48,9 +66,11 @@ std::vector<Expression> Expressions::Terms(Expression value, size_t limit) const
   std::vector<Expression> terms;
   std::vector<Expression> pending = {value};
   while (!pending.empty() && terms.size() <= limit) {
-    const Expression next = Unrounded(pending.back());
+    const Expression next = pending.back();
     pending.pop_back();
-    if (FormOf(next) == Form::kFold) {
+    if (FormOf(next) == Form::kPartial) {
+      pending.push_back(Argument(next));
+    } else if (FormOf(next) == Form::kFold) {
       pending.insert(pending.end(), {Argument(next), std::get<2>(nodes_[next])});
     } else {
       terms.push_back(next);
@@ -61,9 +81,8 @@ std::vector<Expression> Expressions::Terms(Expression value, size_t limit) const
 }
 
 bool Expressions::SameTerms(Expression a, Expression b) const {
-  a = Unrounded(a);
-  b = Unrounded(b);
-  if (FormOf(a) == Form::kDivide && FormOf(b) == Form::kDivide) {
+  for (const Form outer : {Form::kNarrow, Form::kDivide}) {
+    if (FormOf(a) != outer || FormOf(b) != outer) continue;
     a = Argument(a);
     b = Argument(b);
   }
@@ -96,8 +115,9 @@ void Expressions::Append(Expression value, const Plan& plan, bool bracketed,
       Append(a, plan, /*bracketed=*/true, text);
       absl::StrAppendFormat(&text, " / %d", plan.ranks);
       break;
-    case Form::kRound:
-      text += "round(";
+    case Form::kNarrow:
+    case Form::kPartial:
+      absl::StrAppendFormat(&text, "%s(", form == Form::kNarrow ? Name(plan.call.type) : "partial");
       Append(a, plan, /*bracketed=*/false, text);
       text += ')';
       break;

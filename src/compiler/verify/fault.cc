@@ -73,10 +73,21 @@ std::optional<std::string> ReceiveFirst(Job& job) {
   return "in each subgraph, the receive after the first send now comes before it";
 }
 
+std::optional<std::string> NarrowPartials(Job& job) {
+  const Collective& call = job.plans[0].call;
+  bool changed = false;
+  for (Plan& plan : job.plans) {
+    for (Operand& operand : plan.operands) changed |= std::exchange(operand.partial, false);
+  }
+  if (!changed || PartialBytes(call) == SizeOf(call.type)) return std::nullopt;
+  return absl::StrFormat("partial results are now kept in %s", Name(call.type));
+}
+
 }  // namespace
 
 std::optional<std::string> Inject(Fault fault, Job& job) {
   if (fault == Fault::kCyclicWait) return ReceiveFirst(job);
+  if (fault == Fault::kNarrowPartials) return NarrowPartials(job);
   return ChangeOneEntry(job, fault == Fault::kWrongChunk ? ReadWrongChunk : DropDependency);
 }
 

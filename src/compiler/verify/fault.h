@@ -14,8 +14,10 @@ enum class Fault : uint8_t {
   kDroppedDependency,  // One entry loses its flow control.
   kWrongChunk,         // One entry reads from the wrong place.
   kCyclicWait,         // Every rank receives before it sends.
+  kNarrowPartials,     // Partial results are kept in the call's own type.
 };
-inline constexpr std::array kFaultNames = {"dropped-dependency", "wrong-chunk", "cyclic-wait"};
+inline constexpr std::array kFaultNames = {"dropped-dependency", "wrong-chunk", "cyclic-wait",
+                                           "narrow-partials"};
 
 // Returns what was done, or nothing if these plans have no place for the fault.
 std::optional<std::string> Inject(Fault fault, Job& job);

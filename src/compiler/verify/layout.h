@@ -28,7 +28,7 @@ inline Chunk ChunkOf(const Wqe& entry, uint32_t number) {
 
 class Layout {
  public:
-  explicit Layout(const Plan& plan) {
+  explicit Layout(const Plan& plan) : call_(plan.call) {
     const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
     if (plan.call.in_place && blocks.input > 0 && blocks.output > 0) {
       input_ = blocks.input < blocks.output ? plan.rank : 0;
@@ -56,7 +56,7 @@ class Layout {
   // The cells of a memory operand's chunk `number`.
   Cells CellsOf(const Wqe& entry, const Operand& operand, uint32_t number) const {
     const bool scratch = operand.space == Space::kScratch;
-    const uint32_t width = scratch ? SizeOf(operand.type) : 1;
+    const uint32_t width = scratch ? ElementBytes(call_, operand) : 1;
     const uint32_t first =
         scratch ? scratch_ + operand.index : CellOf(operand.space, operand.index, entry.part);
     const uint32_t begin = first + number * operand.stride * width;
@@ -69,6 +69,7 @@ class Layout {
   }
 
  private:
+  Collective call_;
   uint32_t block_pitch_ = 1;
   uint32_t part_pitch_ = 1;
   uint32_t input_ = 0;  // The first blocks of the two buffers.

@@ -20,15 +20,15 @@ struct Frame {
   uint64_t iteration;
   uint32_t chunks;
   uint8_t operation;
-  DataType type;
+  bool partial;
 
   bool operator==(const Frame&) const = default;
 };
 
 std::string Describe(const Frame& frame) {
-  return absl::StrFormat("%d B of %s in %s, for iteration %d of operation %d", frame.bytes,
-                         Name(frame.type), Counted(frame.chunks, "chunk"), frame.iteration,
-                         frame.operation + 1);
+  return absl::StrFormat("%d B %sin %s, for iteration %d of operation %d", frame.bytes,
+                         frame.partial ? "of partial results " : "", Counted(frame.chunks, "chunk"),
+                         frame.iteration, frame.operation + 1);
 }
 
 // One direction of a lane.
@@ -165,7 +165,8 @@ class Simulation {
     for (const Operand& destination : plan.Destinations(entry)) {
       if (!IsLane(destination)) continue;
       const Queue& queue = Outgoing(runner.rank, destination);
-      if (std::ssize(queue.frames) >= job_.target.slots) {
+      const size_t slots = plan.IsLocal(destination) ? plan.local_slots : job_.target.slots;
+      if (queue.frames.size() >= slots) {
         return Obstacle{"a credit", queue.receiver};
       }
     }
@@ -184,8 +185,8 @@ class Simulation {
         plan.slicing.ExtentOf(entry, runner.iteration, job_.CountOf(runner.at())).length *
         entry.blocks;
     const auto frame_on = [&](const Operand& lane) {
-      return Frame{elements * SizeOf(lane.type), runner.iteration, ChunksIn(entry),
-                   static_cast<uint8_t>(state.operation), lane.type};
+      return Frame{elements * ElementBytes(plan.call, lane), runner.iteration, ChunksIn(entry),
+                   static_cast<uint8_t>(state.operation), lane.partial};
     };
     for (const Operand& source : plan.Sources(entry)) {
       if (!IsLane(source)) continue;

@@ -77,8 +77,9 @@ std::vector<std::vector<uint64_t>> SkewedCounts(int ranks, uint64_t most, bool s
 std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
   static constexpr std::pair<DataType, ReduceOp> kArithmetic[] = {
       {DataType::kFloat32, ReduceOp::kSum},
-      {DataType::kBfloat16, ReduceOp::kAvg},
-      {DataType::kFloat8e4m3, ReduceOp::kPreMulSum}};
+      {DataType::kFloat16, ReduceOp::kAvg},
+      {DataType::kFloat8e4m3, ReduceOp::kPreMulSum},
+      {DataType::kInt64, ReduceOp::kAvg}};
   static constexpr Length kShorter[] = {Length::kOneIteration, Length::kOneBatch, Length::kTiny,
                                         Length::kEmpty};
   static constexpr int kSlots[] = {2, 8, 3, 4, 16};
@@ -86,10 +87,10 @@ std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
 
   // The arithmetic, the placement and the kind of link decide which entries there are. Each
   // combination of them has two turns, one with the longest count, and the other choices rotate.
-  const int turns = 2 * 2 * 3 * (Reduces(kind) ? 3 : 1);
+  const int turns = 2 * 2 * 3 * (Reduces(kind) ? std::size(kArithmetic) : 1);
   std::vector<Scenario> scenarios;
   for (int turn = 0; turn < turns; ++turn) {
-    const auto [type, op] = kArithmetic[(Reduces(kind) ? turn / 12 : turn) % 3];
+    const auto [type, op] = kArithmetic[Reduces(kind) ? turn / 12 : turn % 3];
     Scenario scenario = {
         .length = turn % 2 == 0 ? kShorter[(turn / 2 + turn / 8) % 4] : Length::kShortTail,
         .placement = static_cast<Placement>(turn / 4 % 3),

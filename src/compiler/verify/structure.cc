@@ -44,8 +44,9 @@ bool ChangesBytes(const Plan& plan, const Wqe& entry) {
   const Operand& source = plan.Sources(entry)[0];
   const std::span<const Operand> destinations = plan.Destinations(entry);
   return entry.sources > 1 || IsScaled(plan.call, source.space) || Divides(plan, entry) ||
-         std::any_of(destinations.begin(), destinations.end(),
-                     [&](const Operand& destination) { return destination.type != source.type; });
+         std::any_of(destinations.begin(), destinations.end(), [&](const Operand& destination) {
+           return destination.partial != source.partial;
+         });
 }
 
 bool OpcodeFits(const Plan& plan, const Wqe& entry) {
@@ -70,7 +71,7 @@ class PlanChecker {
       : job_(job),
         plan_(plan),
         layout_(plan),
-        lane_users_(size_t{2} * kChannels * plan.ranks, kNoEntry),
+        lane_users_(size_t{2} * (kChannels * plan.ranks + kLocalChannels), kNoEntry),
         scratch_users_(plan.scratch_units, kNoEntry),
         setters_(plan.signals, kNoEntry) {}
 
@@ -139,8 +140,8 @@ class PlanChecker {
 
   const char* OperandFault(const Wqe& entry, const Operand& operand, bool written) {
     const bool in_buffer = operand.space == Space::kInput || operand.space == Space::kOutput;
-    const bool widened = IsNarrowFloat(plan_.call.type) && operand.type == DataType::kFloat32;
-    if (operand.type != plan_.call.type && (in_buffer || !widened)) {
+    if ((operand.partial && in_buffer) ||
+        (written && operand.partial != plan_.Destinations(entry)[0].partial)) {
       return "has an operand of the wrong type";
     }
     if (operand.stride != 1 && (operand.stride == 0 || entry.blocks == 1 || IsLane(operand))) {
@@ -159,23 +160,25 @@ class PlanChecker {
   }
 
   const char* LaneFault(const Operand& lane, bool written) {
-    if (int64_t{lane.index} >= plan_.ranks || lane.channel >= kChannels ||
-        (int64_t{lane.index} == plan_.rank && plan_.call.kind != Kind::kSendRecv)) {
+    const bool local = plan_.IsLocal(lane);
+    if (int64_t{lane.index} >= plan_.ranks || (lane.channel >= kChannels && !local)) {
       return "uses a lane that does not exist";
     }
-    int32_t& user = lane_users_[(lane.index * kChannels + lane.channel) * 2 + (written ? 1 : 0)];
+    const size_t number = (local ? plan_.ranks : lane.index) * kChannels + lane.channel;
+    int32_t& user = lane_users_[number * 2 + (written ? 1 : 0)];
     if (user == index_) return "uses one direction of a lane twice";
     return Take(user) ? nullptr : "shares one direction of a lane with another subgraph";
   }
 
   // A signal orders only one iteration, so it could not keep the next batch off shared scratch.
   const char* ScratchFault(const Wqe& entry, const Operand& scratch) {
-    const uint64_t size = SizeOf(scratch.type);
+    const uint64_t size = ElementBytes(plan_.call, scratch);
+    const uint64_t alignment = std::min<uint64_t>(size, 8);
     const uint64_t end = scratch.index + size * ReachOf(entry, scratch) * entry.parts;
     if (end > plan_.scratch_units) return "goes out of bounds in scratch";
     const Slicing& slicing = plan_.slicing;
-    if (scratch.index * slicing.slice % size != 0 ||
-        (slicing.window > 1 && plan_.scratch_units * slicing.slice % size != 0)) {
+    if (scratch.index * slicing.slice % alignment != 0 ||
+        (slicing.window > 1 && plan_.scratch_units * slicing.slice % alignment != 0)) {
       return "uses scratch that is not aligned to its type";
     }
     for (uint64_t unit = scratch.index; unit < end; ++unit) {

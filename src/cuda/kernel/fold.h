@@ -9,6 +9,7 @@
 namespace hccl::cuda {
 
 // The kernel's only parameter. It means what a Reduction means, and gives the same bits.
+// Its only partial operands are the premultiplied inputs of single ranks.
 struct Fold {
   static constexpr int kMostOperands = 16;
 
@@ -17,10 +18,11 @@ struct Fold {
   uint64_t count;
   const void* scalar_address;  // Device memory, or null if `scalar` holds the value.
   uint64_t scalar;
-  uint32_t wide_inputs;
-  uint32_t wide_outputs;
+  uint32_t partial_inputs;
   uint32_t scaled_inputs;
   uint32_t divisor;
+  uint8_t headroom_bits;  // HeadroomBits of the number of ranks.
+  bool partial_outputs;
   uint8_t num_inputs;
   uint8_t num_outputs;
   DataType type;

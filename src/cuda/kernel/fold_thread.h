@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "cuda/kernel/element_thread.h"
 #include "cuda/kernel/fold.h"
 #include "cuda/kernel/formats.h"
 
@@ -31,8 +32,7 @@ class FoldThread {
     if (fold_.scaled_inputs != 0) scalar_ = Format::Decode(Scalar());
     // The first pack is short by this much, which aligns the others in the first input.
     const uint64_t lead = reinterpret_cast<uintptr_t>(fold_.inputs[0]) /
-                          (IsWide(fold_.wide_inputs, 0) ? sizeof(Computed) : sizeof(Stored)) %
-                          kLanes;
+                          (IsWide(0) ? sizeof(Computed) : sizeof(Stored)) % kLanes;
     const uint64_t limit = fold_.count + lead;
     HCCL_NO_UNROLL
     for (uint64_t start = thread * kLanes; start < limit; start += threads * kLanes) {
@@ -52,6 +52,7 @@ class FoldThread {
   // Narrower integers would be promoted to int, which overflows.
   using Promoted = std::conditional_t<sizeof(Computed) < 4, uint32_t, Computed>;
   static constexpr Bits kTopBit = Bits{1} << (8 * sizeof(Bits) - 1);
+  static constexpr bool kIsNarrow = sizeof(Stored) < sizeof(Computed);
   static constexpr int kLanes = 16 / sizeof(Stored);
 
   template <typename T>
@@ -63,8 +64,8 @@ class FoldThread {
     uint32_t words[4];
   };
 
-  static HCCL_KERNEL_CODE bool IsWide(uint32_t mask, int operand) {
-    return sizeof(Stored) < sizeof(Computed) && (mask >> operand & 1) != 0;
+  HCCL_KERNEL_CODE bool IsWide(int input) const {
+    return kIsNarrow && (fold_.partial_inputs >> input & 1) != 0;
   }
 
   HCCL_KERNEL_CODE Stored Scalar() const {
@@ -85,16 +86,19 @@ class FoldThread {
         Accumulate(totals, values);
       }
     }
-    if (fold_.divisor != 1)
-      Update(totals, totals, [&](Computed a, Computed) { return Divided(a); });
-    if constexpr (kFloat) Update(totals, totals, [](Computed a, Computed) { return Canonical(a); });
+    if constexpr (kFloat) {
+      if (fold_.divisor != 1)
+        Update(totals, totals, [&](Computed a, Computed) { return Divided(a); });
+      if (op_ != ReduceOp::kMin && op_ != ReduceOp::kMax) SumAgainIfNotFinite(totals);
+      Update(totals, totals, [](Computed a, Computed) { return format::Canonical(a); });
+    }
 
     Pack<Stored> encoded;
     HCCL_UNROLL
     for (int i = 0; i < kLanes; ++i) encoded.lanes[i] = Format::Encode(totals.lanes[i]);
     HCCL_NO_UNROLL
     for (int output = 0; output < fold_.num_outputs; ++output) {
-      if (IsWide(fold_.wide_outputs, output)) {
+      if (kIsNarrow && fold_.partial_outputs) {
         Store(fold_.outputs[output], totals);
       } else {
         Store(fold_.outputs[output], encoded);
@@ -102,9 +106,28 @@ class FoldThread {
     }
   }
 
+  // As in the CPU's OverflowingSum, the terms are then scaled down so that they cannot overflow.
+  HCCL_KERNEL_CODE void SumAgainIfNotFinite(Pack<Computed>& totals) const {
+    bool all_finite = true;
+    HCCL_UNROLL
+    for (int i = 0; i < kLanes; ++i) all_finite &= IsFinite(totals.lanes[i]);
+    if (all_finite) return;
+    const auto up = static_cast<Computed>(1U << fold_.headroom_bits);
+    const Computed down = 1 / up;
+    Pack<Computed> scaled = {};
+    HCCL_NO_UNROLL
+    for (int input = 0; input < fold_.num_inputs; ++input) {
+      Update(scaled, Input(input), [&](Computed a, Computed b) { return a + b * down; });
+    }
+    Update(totals, scaled,
+           [&](Computed a, Computed b) { return IsFinite(a) ? a : Divided(b) * up; });
+  }
+
+  static HCCL_KERNEL_CODE bool IsFinite(Computed value) { return value * 0 == 0; }
+
   HCCL_KERNEL_CODE Pack<Computed> Input(int input) const {
     Pack<Computed> values;
-    if (IsWide(fold_.wide_inputs, input)) {
+    if (IsWide(input)) {
       values = Load<Computed>(fold_.inputs[input]);
     } else {
       const Pack<Stored> stored = Load<Stored>(fold_.inputs[input]);
@@ -125,13 +148,12 @@ class FoldThread {
   }
 
   HCCL_KERNEL_CODE void Accumulate(Pack<Computed>& totals, const Pack<Computed>& values) const {
-    if (op_ == ReduceOp::kProd) {
-      return Update(totals, values, [](Promoted a, Promoted b) { return a * b; });
-    }
     if (op_ == ReduceOp::kMin || op_ == ReduceOp::kMax) {
       return Update(totals, values, [&](Computed a, Computed b) { return Extreme(a, b); });
     }
     if constexpr (!kFloat) {
+      if (op_ == ReduceOp::kProd)
+        return Update(totals, values, [](Promoted a, Promoted b) { return a * b; });
       if (op_ == ReduceOp::kBand)
         return Update(totals, values, [](Bits a, Bits b) { return a & b; });
       if (op_ == ReduceOp::kBor)
@@ -157,19 +179,7 @@ class FoldThread {
   }
 
   HCCL_KERNEL_CODE Computed Divided(Computed total) const {
-    if constexpr (kFloat) {
-      return total / static_cast<Computed>(fold_.divisor);
-    } else {
-      const bool negative = (total & sign_) != 0;
-      const Promoted quotient = static_cast<Computed>(negative ? 0 - total : total) / fold_.divisor;
-      return negative ? 0 - quotient : quotient;
-    }
-  }
-
-  static HCCL_KERNEL_CODE Computed Canonical(Computed value) {
-    constexpr auto kQuietNan =
-        static_cast<Bits>(sizeof(Bits) == 4 ? 0x7fc00000 : 0x7ff8000000000000);
-    return value == value ? value : format::BitCast<Computed>(kQuietNan);  // NOLINT
+    return total / static_cast<Computed>(fold_.divisor);
   }
 
   HCCL_KERNEL_CODE bool FitsVectors(const void* start) const {
@@ -225,7 +235,12 @@ HCCL_KERNEL_CODE void RunFoldThread(const Fold& fold, uint64_t thread, uint64_t 
   const bool is_signed = type == DataType::kInt8 || type == DataType::kInt16 ||
                          type == DataType::kInt32 || type == DataType::kInt64;
   const auto run = [&](auto format, ReduceOp op) {
-    FoldThread<decltype(format)>(fold, op, is_signed).Run(thread, threads);
+    using Format = decltype(format);
+    constexpr bool kFloat = std::is_floating_point_v<typename Format::Computed>;
+    if (op == (kFloat ? ReduceOp::kProd : ReduceOp::kAvg)) {
+      return RunElementThread<Format>(fold, is_signed, thread, threads);
+    }
+    FoldThread<Format>(fold, op, is_signed).Run(thread, threads);
   };
   switch (type) {
     case DataType::kInt8:

@@ -21,6 +21,16 @@ HCCL_KERNEL_CODE To BitCast(From from) {
   return to;
 }
 
+template <typename Float>
+HCCL_KERNEL_CODE Float Canonical(Float value) {
+  if (value == value) return value;  // NOLINT(misc-redundant-expression)
+  if constexpr (sizeof(Float) == 4) {
+    return BitCast<Float>(uint32_t{0x7fc00000});
+  } else {
+    return BitCast<Float>(uint64_t{0x7ff8000000000000});
+  }
+}
+
 // To nearest, with ties to even.
 template <int kShift>
 HCCL_KERNEL_CODE uint32_t ShiftRightRounded(uint32_t bits) {

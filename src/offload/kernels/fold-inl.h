@@ -1,4 +1,4 @@
-// The one loop behind every kernel: it folds all inputs in registers, in one pass over memory.
+// The loop behind most kernels: it folds all inputs in registers, in one pass over memory.
 
 // Highway includes this once for each instruction set.
 #if defined(HCCL_KERNELS_FOLD_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -10,11 +10,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
 
 #include "hwy/highway.h"
 #include "offload/kernels/formats-inl.h"
+#include "offload/kernels/overflow-inl.h"
 #include "offload/kernels/reduce.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -67,9 +67,19 @@ HWY_INLINE V Apply(V a, V b) {
 template <class D>
 inline constexpr bool kCanStream = HWY_ARCH_X86&& hn::MaxLanes(D()) * sizeof(hn::TFromD<D>) >= 16;
 
-// Whether no operand is wide or scaled.
+// Narrow floats are summed in float32, and their partial sums are stored in it.
+template <class Format, Operator kOperator>
+inline constexpr bool kHasWidePartials = kOperator == Operator::kAdd &&
+                                         sizeof(typename Format::Stored) <
+                                             sizeof(typename Format::Computed);
+
+// Whether no operand of a sum is wide or scaled.
+template <class Format>
 HWY_INLINE bool IsPlain(const Reduction& r) {
-  return (r.wide_inputs | r.wide_outputs | r.scaled_inputs) == 0;
+  if (kHasWidePartials<Format, Operator::kAdd> && (r.partial_inputs != 0 || r.partial_outputs)) {
+    return false;
+  }
+  return r.scaled_inputs == 0;
 }
 
 // kPlain is for reductions of two or more inputs that satisfy IsPlain(). The tests on each operand
@@ -80,26 +90,21 @@ class Fold {
   // Reduces the elements [index, end). With `stream`, the first output is aligned to a vector at
   // `index`, and the caller fences.
   static HWY_NOINLINE void Run(const Reduction& r, size_t index, size_t end, bool stream) {
-    const Fold fold(r, stream);
-    constexpr hn::ScalableTag<Computed> kFull;
-    if constexpr (hn::MaxLanes(kFull) > 1) {
-      if (end - index >= hn::Lanes(kFull)) {
-        index = fold.Blocks<kUnroll>(kFull, index, end);
-        index = fold.Blocks<1>(kFull, index, end);
-      }
+    [[maybe_unused]] const bool whole = Fold(r, stream).Range(index, end);
+    if constexpr (kMayOverflow) {
+      if (HWY_UNLIKELY(!whole)) OverflowingSum<Format>::Run(r, index, end);
     }
-    constexpr hn::CappedTag<Computed, 8 / sizeof(Stored)> kWord;
-    if constexpr (hn::MaxLanes(kWord) > 1 && hn::MaxLanes(kWord) < hn::MaxLanes(kFull)) {
-      index = fold.Blocks<1>(kWord, index, end);
-    }
-    fold.Blocks<1>(hn::CappedTag<Computed, 1>(), index, end);
   }
 
  private:
   using Stored = typename Format::Stored;
   using Computed = typename Format::Computed;
   static constexpr bool kFloat = std::is_floating_point_v<Computed>;
-  static constexpr bool kHasWide = !kPlain && sizeof(Stored) < sizeof(Computed);
+  static constexpr bool kHasWide = !kPlain && kHasWidePartials<Format, kOperator>;
+  // Sums of float16 and of the 8-bit floats are far within the range of float32.
+  static constexpr bool kMayOverflow =
+      kFloat && kOperator == Operator::kAdd &&
+      (std::is_same_v<Stored, Computed> || std::is_same_v<Format, Bfloat16>);
   static constexpr bool kHasScaling = !kPlain && kOperator == Operator::kAdd;
   // The 8-bit floats are bound by their conversions, and would gain only code.
   static constexpr size_t kUnroll = kFloat && sizeof(Stored) == 1 ? 2 : 4;
@@ -115,21 +120,37 @@ class Fold {
         first_output_(r.outputs[0]),
         last_output_(r.outputs[r.num_outputs - 1]),
         num_inputs_(r.num_inputs),
-        outputs_(r.num_outputs == 2 ? 3 : 1),
-        wide_inputs_(kHasWide ? r.wide_inputs : 0),
-        wide_outputs_(kHasWide ? r.wide_outputs & outputs_ : 0),
+        wide_inputs_(kHasWide ? r.partial_inputs : 0),
         scaled_inputs_(kHasScaling ? r.scaled_inputs : 0),
         divisor_(r.divisor),
+        two_outputs_(r.num_outputs == 2),
+        wide_outputs_(kHasWide && r.partial_outputs),
         stream_(stream) {
     if (scaled_inputs_ != 0) {
       const hn::CappedTag<Computed, 1> d;
-      scalar_ = hn::GetLane(LoadStored(d, r.scalar, 0));
+      scalar_ = hn::GetLane(LoadElements<Format>(d, r.scalar, 0));
     }
   }
 
-  // Reduces whole blocks of kVectors vectors, and returns the index after them.
+  // These advance `index`. They return false before storing a block whose sum may have overflowed.
+  HWY_INLINE bool Range(size_t& index, size_t end) const {
+    constexpr hn::ScalableTag<Computed> kFull;
+    if constexpr (hn::MaxLanes(kFull) > 1) {
+      if (end - index >= hn::Lanes(kFull) &&
+          !(Blocks<kUnroll>(kFull, index, end) && Blocks<1>(kFull, index, end))) {
+        return false;
+      }
+    }
+    constexpr hn::CappedTag<Computed, 8 / sizeof(Stored)> kWord;
+    if constexpr (hn::MaxLanes(kWord) > 1 && hn::MaxLanes(kWord) < hn::MaxLanes(kFull)) {
+      if (!Blocks<1>(kWord, index, end)) return false;
+    }
+    return Blocks<1>(hn::CappedTag<Computed, 1>(), index, end);
+  }
+
+  // Reduces whole blocks of kVectors vectors.
   template <size_t kVectors, class D>
-  HWY_INLINE size_t Blocks(D d, size_t index, size_t end) const {
+  HWY_INLINE bool Blocks(D d, size_t& index, size_t end) const {
     constexpr size_t kBlock = kVectors * hn::MaxLanes(D());
     for (; end - index >= kBlock; index += kBlock) {
       hn::Vec<D> totals[kVectors];
@@ -138,16 +159,16 @@ class Fold {
       for (int input = kPlain ? 2 : 1; input < num_inputs_; ++input) {
         Accumulate(d, input, inputs_[input], index, totals);
       }
-      if constexpr (kFloat) DivideAndCanonicalize(d, totals);
+      if constexpr (kFloat) {
+        if (HWY_UNLIKELY(!AllFinite(d, totals))) {
+          if constexpr (kMayOverflow) return false;
+          for (auto& total : totals) total = Canonical(d, total);
+        }
+        Divide(d, totals);
+      }
       Store(d, index, totals);
     }
-    return index;
-  }
-
-  template <class D>
-  static HWY_INLINE hn::Vec<D> LoadStored(D d, const std::byte* array, size_t index) {
-    const hn::Rebind<Stored, D> stored;
-    return Format::Decode(d, hn::LoadU(stored, reinterpret_cast<const Stored*>(array) + index));
+    return true;
   }
 
   template <class D, size_t kVectors>
@@ -164,7 +185,7 @@ class Fold {
       for (size_t k = 0; k < kVectors; ++k) values[k] = hn::LoadU(d, from + k * hn::Lanes(d));
     } else {
       for (size_t k = 0; k < kVectors; ++k) {
-        values[k] = LoadStored(d, array, index + k * hn::Lanes(d));
+        values[k] = LoadElements<Format>(d, array, index + k * hn::Lanes(d));
       }
     }
     if constexpr (kHasScaling) {
@@ -181,20 +202,19 @@ class Fold {
     for (size_t k = 0; k < kVectors; ++k) totals[k] = Apply<kOperator>(totals[k], values[k]);
   }
 
-  // Which NaN an operation yields depends on the operands' order and on the instruction set.
+  // An infinity or a NaN in any shows in their sum, and one test of that is cheaper than one of
+  // each. A sum that overflows by itself only sends its block the slower way.
   template <class D, size_t kVectors>
-  HWY_INLINE void DivideAndCanonicalize(D d, hn::Vec<D> (&totals)[kVectors]) const {
-    if (kOperator == Operator::kAdd && divisor_ != 1) {
-      for (auto& total : totals)
-        total = hn::Div(total, hn::Set(d, static_cast<Computed>(divisor_)));
-    }
-    if constexpr (kVectors == 4) {
-      // A NaN in any shows in their sum, and one test of that is cheaper than four selections.
-      const auto sum = hn::Add(hn::Add(totals[0], totals[1]), hn::Add(totals[2], totals[3]));
-      if (HWY_LIKELY(hn::AllFalse(d, hn::IsNaN(sum)))) return;
-    }
-    const auto nan = hn::Set(d, std::numeric_limits<Computed>::quiet_NaN());
-    for (auto& total : totals) total = hn::IfThenElse(hn::IsNaN(total), nan, total);
+  static HWY_INLINE bool AllFinite(D d, const hn::Vec<D> (&totals)[kVectors]) {
+    auto sum = totals[0];
+    for (size_t k = 1; k < kVectors; ++k) sum = hn::Add(sum, totals[k]);
+    return hn::AllFalse(d, hn::IsNaN(hn::Sub(sum, sum)));
+  }
+
+  template <class D, size_t kVectors>
+  HWY_INLINE void Divide(D d, hn::Vec<D> (&totals)[kVectors]) const {
+    if (kOperator != Operator::kAdd || divisor_ == 1) return;
+    for (auto& total : totals) total = hn::Div(total, hn::Set(d, static_cast<Computed>(divisor_)));
   }
 
   template <class D, size_t kVectors>
@@ -205,34 +225,26 @@ class Fold {
       for (size_t k = 0; k < kVectors; k += 2) {
         pairs[k / 2] = Format::EncodePairs(d, totals[k], totals[k + 1]);
       }
-      return Write(stored, outputs_, index, pairs);
+      return Write(stored, index, pairs);
     }
-    if (kHasWide && wide_outputs_ != 0) {
-      Write(d, wide_outputs_, index, totals);
-      if (wide_outputs_ == outputs_) return;
-    }
+    if (kHasWide && wide_outputs_) return Write(d, index, totals);
     const hn::Rebind<Stored, D> stored;
     hn::Vec<decltype(stored)> encoded[kVectors];
     for (size_t k = 0; k < kVectors; ++k) encoded[k] = Format::Encode(d, totals[k]);
-    Write(stored, outputs_ & ~wide_outputs_, index, encoded);
+    Write(stored, index, encoded);
   }
 
-  // Writes to the outputs in `mask`.
   template <class D, size_t kVectors>
-  HWY_INLINE void Write(D d, uint32_t mask, size_t index,
-                        const hn::Vec<D> (&values)[kVectors]) const {
-    if ((mask & 1) != 0) {
-      auto* to = reinterpret_cast<hn::TFromD<D>*>(first_output_) + index;
-      if (kCanStream<D> && stream_) {
-        for (size_t k = 0; k < kVectors; ++k) hn::Stream(values[k], d, to + k * hn::Lanes(d));
-      } else {
-        for (size_t k = 0; k < kVectors; ++k) hn::StoreU(values[k], d, to + k * hn::Lanes(d));
-      }
-    }
-    if ((mask & 2) != 0) {
-      auto* to = reinterpret_cast<hn::TFromD<D>*>(last_output_) + index;
+  HWY_INLINE void Write(D d, size_t index, const hn::Vec<D> (&values)[kVectors]) const {
+    auto* to = reinterpret_cast<hn::TFromD<D>*>(first_output_) + index;
+    if (kCanStream<D> && stream_) {
+      for (size_t k = 0; k < kVectors; ++k) hn::Stream(values[k], d, to + k * hn::Lanes(d));
+    } else {
       for (size_t k = 0; k < kVectors; ++k) hn::StoreU(values[k], d, to + k * hn::Lanes(d));
     }
+    if (!two_outputs_) return;
+    to = reinterpret_cast<hn::TFromD<D>*>(last_output_) + index;
+    for (size_t k = 0; k < kVectors; ++k) hn::StoreU(values[k], d, to + k * hn::Lanes(d));
   }
 
   const std::byte* const* inputs_;
@@ -241,11 +253,11 @@ class Fold {
   std::byte* first_output_;
   std::byte* last_output_;
   int num_inputs_;
-  uint32_t outputs_;  // A mask.
   uint32_t wide_inputs_;
-  uint32_t wide_outputs_;
   uint32_t scaled_inputs_;
   uint32_t divisor_;
+  bool two_outputs_;
+  bool wide_outputs_;
   bool stream_;
   Computed scalar_ = 1;
 };

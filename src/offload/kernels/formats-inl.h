@@ -11,7 +11,9 @@
 #endif
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
+#include <limits>
 
 #include "hwy/highway.h"
 
@@ -34,6 +36,20 @@ struct Native {
     return value;
   }
 };
+
+template <class Format, class D>
+HWY_INLINE hn::Vec<D> LoadElements(D d, const std::byte* array, size_t index) {
+  using Stored = typename Format::Stored;
+  const auto* first = reinterpret_cast<const Stored*>(array) + index;
+  return Format::Decode(d, hn::LoadU(hn::Rebind<Stored, D>(), first));
+}
+
+// Which NaN an operation yields depends on the operands' order and on the instruction set.
+template <class D>
+HWY_INLINE hn::Vec<D> Canonical(D d, hn::Vec<D> value) {
+  const auto nan = hn::Set(d, std::numeric_limits<hn::TFromD<D>>::quiet_NaN());
+  return hn::IfThenElse(hn::IsNaN(value), nan, value);
+}
 
 struct Bool : Native<uint8_t> {
   template <class D, class V>

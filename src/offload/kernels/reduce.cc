@@ -19,7 +19,9 @@
 //
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
+#include "offload/kernels/average-inl.h"
 #include "offload/kernels/fold-inl.h"
+#include "offload/kernels/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace hccl::HWY_NAMESPACE {
@@ -36,6 +38,11 @@ HWY_NOINLINE void RunInDefaultFloatMode(ReduceKernel kernel, const Reduction& r)
   SetFloatMode(kDefaultFloatMode);
   kernel(r);
   SetFloatMode(mode);
+}
+
+template <ReduceKernel kKernel>
+void WithDefaultFloatMode(const Reduction& r) {
+  InDefaultFloatMode() ? kKernel(r) : RunInDefaultFloatMode(kKernel, r);
 }
 
 using FoldRange = void (*)(const Reduction&, size_t index, size_t end, bool stream);
@@ -57,12 +64,12 @@ void Kernel(const Reduction& r) {
     }
     // Only the commonest reductions earn a second copy of the loop.
     if constexpr (kOperator == Operator::kAdd && sizeof(typename Format::Stored) > 1) {
-      if (r.num_inputs > 1 && IsPlain(r)) fold = Fold<Format, kOperator, true>::Run;
+      if (r.num_inputs > 1 && IsPlain<Format>(r)) fold = Fold<Format, kOperator, true>::Run;
     }
   }
   if (!r.stream) return fold(r, 0, r.count, false);
-  RunStreaming(fold, r,
-               (r.wide_outputs & 1) != 0 ? sizeof(Computed) : sizeof(typename Format::Stored));
+  const bool wide = kHasWidePartials<Format, kOperator> && r.partial_outputs;
+  RunStreaming(fold, r, wide ? sizeof(Computed) : sizeof(typename Format::Stored));
 }
 
 // Bitwise operations do not care where elements end.
@@ -73,24 +80,6 @@ void BitwiseKernel(const Reduction& r) {
   Kernel<Native<uint8_t>, kOperator>(bytes);
 }
 
-// There is no vector division of integers, so it is a second pass.
-template <typename T>
-void IntegerAverageKernel(const Reduction& r) {
-  constexpr ReduceKernel kSum = Kernel<Native<std::make_unsigned_t<T>>, Operator::kAdd>;
-  if (r.divisor == 1) return kSum(r);
-  Reduction sum = r;
-  sum.num_outputs = 1;
-  sum.stream = false;
-  kSum(sum);
-
-  using Wide = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
-  T* first = reinterpret_cast<T*>(r.outputs[0]);
-  T* last = reinterpret_cast<T*>(r.outputs[r.num_outputs - 1]);
-  for (size_t i = 0; i < sum.count; ++i) {
-    first[i] = last[i] = static_cast<T>(first[i] / Wide{sum.divisor});
-  }
-}
-
 template <typename T>
 ReduceKernel FindIntegerKernel(ReduceOp op) {
   using Wrapping = Native<std::make_unsigned_t<T>>;
@@ -99,7 +88,7 @@ ReduceKernel FindIntegerKernel(ReduceOp op) {
     case ReduceOp::kPreMulSum:
       return Kernel<Wrapping, Operator::kAdd>;
     case ReduceOp::kAvg:
-      return IntegerAverageKernel<T>;
+      return WithDefaultFloatMode<IntegerAverage<T>::Run>;
     case ReduceOp::kProd:
       return Kernel<Wrapping, Operator::kMul>;
     case ReduceOp::kMin:
@@ -118,7 +107,7 @@ ReduceKernel FindIntegerKernel(ReduceOp op) {
 
 template <class Format>
 ReduceKernel FindFloatKernel(ReduceOp op) {
-  if (op == ReduceOp::kProd) return Kernel<Format, Operator::kMul>;
+  if (op == ReduceOp::kProd) return WithDefaultFloatMode<FloatProduct<Format>::Run>;
   if (op == ReduceOp::kMin) return Kernel<Format, Operator::kMin>;
   if (op == ReduceOp::kMax) return Kernel<Format, Operator::kMax>;
   return Kernel<Format, Operator::kAdd>;

@@ -12,7 +12,7 @@ namespace hccl {
 // outputs[j][i] = ((inputs[0][i] op inputs[1][i]) op inputs[2][i]) ... / divisor.
 //
 // Pointers are aligned to their element. An output may be the very same array as an input or lie
-// apart from all; it never overlaps one in part. Masks have a bit for each input or output.
+// apart from all; it never overlaps one in part. Masks have a bit for each input.
 //
 // Results do not depend on the thread's floating-point mode. They round to nearest even, and every
 // NaN comes out as the type's positive quiet NaN. float8e4m3 has no infinity, and saturates.
@@ -22,14 +22,16 @@ struct Reduction {
   size_t count = 0;
   int num_inputs = 0;   // 1 to 16.
   int num_outputs = 0;  // 1 or 2.
-  // Narrow floats are folded in float32. These hold float32 and not the narrow type.
-  uint32_t wide_inputs = 0;
-  uint32_t wide_outputs = 0;
+  // These hold PartialTypeOf(type, op) in place of the type, as do the outputs if the flag is set.
+  uint32_t partial_inputs = 0;
   // For kPreMulSum: these are first multiplied by `*scalar`, which has the kernel's type.
   uint32_t scaled_inputs = 0;
   const std::byte* scalar = nullptr;
-  // For kAvg, and otherwise 1. Integers wrap in their own type first, then truncate toward zero.
+  // For the final result of kAvg, and otherwise 1. Integers truncate toward zero.
   uint32_t divisor = 1;
+  // Terms in the whole reduction, which bounds how large a partial sum can be.
+  uint32_t ranks = 16;
+  bool partial_outputs = false;
   // The first output may bypass the cache. It is still ordered before later stores.
   bool stream = false;
 };

@@ -18,7 +18,7 @@ class Fuse : public testing::Test {
 
 TEST_F(Fuse, ARingsStepGoesFromSlotToSlot) {
   const Chunks theirs = Receive(0);
-  s_.Send(2, s_.Reduce(theirs, s_.Input(), s_.Temporary(theirs)));
+  s_.Send(2, s_.Reduce(theirs, s_.Input(), s_.Partial(theirs)));
   EXPECT_EQ(Fused(), "@0 in0>@2");
 }
 

@@ -9,7 +9,7 @@ TEST(Lower, NamesOpcodesAndKeepsSubgraphsAndChannels) {
   s.Send(2, s.Input());
   s.BeginSubgraph(1);
   const Chunks theirs = s.Receive(0, s.Temporary(s.Input()));
-  const Chunks partial = s.Reduce(theirs, s.Input(), s.Temporary(theirs));
+  const Chunks partial = s.Reduce(theirs, s.Input(), s.Partial(theirs));
   s.Reduce(partial, s.Input(), s.Output());
   EXPECT_TRUE(Lower(draft).ok());
 
@@ -25,17 +25,18 @@ TEST(Lower, NamesOpcodesAndKeepsSubgraphsAndChannels) {
   }
 }
 
-TEST(Lower, HoldsANarrowPartialSumUnroundedUnlessItIsSent) {
-  for (const bool sent : {false, true}) {
-    Draft draft = DraftOf({.type = DataType::kBfloat16});
-    Schedule& s = draft.schedule;
-    const Chunks partial = s.Reduce(s.Input(), s.Input(), s.Temporary(s.Input()));
-    if (sent) s.Send(0, partial);
-    s.Reduce(partial, s.Input(), s.Output());
-    EXPECT_TRUE(Lower(draft).ok());
-    EXPECT_STREQ(Name(draft.plan.Destinations(draft.plan.entries[0])[0].type),
-                 sent ? "bfloat16" : "float32");
+TEST(Lower, SendsOnlyPartialResultsInTheWiderType) {
+  Draft draft = DraftOf({.type = DataType::kFloat16});
+  Schedule& s = draft.schedule;
+  s.Send(0, s.Input());
+  s.Send(0, s.Reduce(s.Input(), s.Input(), s.Partial(s.Input())));
+  s.Send(0, s.Output());
+  EXPECT_TRUE(Lower(draft).ok());
+  std::string types;
+  for (const Wqe& entry : draft.plan.entries) {
+    types += std::string(TypeName(draft.plan.call, draft.plan.Destinations(entry)[0])) + " ";
   }
+  EXPECT_EQ(types, "float16 float32 float32 float16 ");
 }
 
 TEST(Lower, SendsAPremultipliedNarrowFloatAsFloat32) {
@@ -43,7 +44,8 @@ TEST(Lower, SendsAPremultipliedNarrowFloatAsFloat32) {
   draft.schedule.Send(0, draft.schedule.Input());
   EXPECT_TRUE(Lower(draft).ok());
   EXPECT_STREQ(Name(draft.plan.entries[0].opcode), "COPY_SEND");
-  EXPECT_STREQ(Name(draft.plan.Destinations(draft.plan.entries[0])[0].type), "float32");
+  EXPECT_STREQ(TypeName(draft.plan.call, draft.plan.Destinations(draft.plan.entries[0])[0]),
+               "float32");
 }
 
 TEST(Lower, ReusesScratchWithinASubgraphOnly) {

@@ -96,6 +96,31 @@ TEST(Simulator, ShortcutsAgreeWithEveryFrame) {
   }
 }
 
+TEST(Simulator, AndTheCostModelCountPartialResultsInTheirOwnType) {
+  const Profile profile = On("flat:8");
+  const Collective call = {.count = 8 * kMebi, .type = DataType::kFloat16};
+  const auto sent = [&](const char* name) {
+    return Simulate(Named(call.kind, name), call, profile).value().load.bytes[0] / (16 * kMebi);
+  };
+  EXPECT_EQ(sent("direct"), 14);
+  EXPECT_EQ(sent("ring"), 1 + 2 * 6 + 7);
+  EXPECT_STREQ(Select(call, profile).name, "direct");
+
+  for (const auto& [topology, name] : {std::pair("racks:3x4", "hierarchical"),
+                                       {"torus:3x4", "torus"},
+                                       {"flat:8", "ring"},
+                                       {"flat:8", "halving-doubling"}}) {
+    for (const Kind kind : {Kind::kAllReduce, Kind::kReduceScatter}) {
+      if (kind == Kind::kReduceScatter && name == std::string("halving-doubling")) continue;
+      const Collective large = {.count = 96 * kMebi, .kind = kind, .type = DataType::kFloat8e4m3};
+      const Forecast whole = Simulate(Named(kind, name), large, On(topology)).value();
+      const Forecast model = Simulate(Named(kind, name), large, On(topology), {0, 0}).value();
+      EXPECT_NEAR(model.time_ps / whole.time_ps, 1, 0.1) << name;
+      EXPECT_NEAR(model.load.bytes.back() / whole.load.bytes.back(), 1, 0.01) << name;
+    }
+  }
+}
+
 StatusOr<Plan> TorusAllToAll(const char* topology) {
   const Profile profile = On(topology);
   const Fabric& fabric = profile.links->fabric();

@@ -143,8 +143,8 @@ TEST(Frames, EndsDisagreeOnSize) {
 
 TEST(Frames, EndsDisagreeOnType) {
   Job job = Proved(Kind::kReduce, "direct", 2, kAverage);
-  Source(job.plans[0], job.plans[0].entries[0], 1).type = DataType::kFloat32;
-  EXPECT_THAT(Verdict(job), AllOf(StartsWith("wrong frame:"), HasSubstr("B of float32")));
+  Source(job.plans[0], job.plans[0].entries[0], 1).partial = true;
+  EXPECT_THAT(Verdict(job), AllOf(StartsWith("wrong frame:"), HasSubstr("B of partial results")));
 }
 
 TEST(Frames, TooLarge) {
@@ -174,7 +174,7 @@ TEST(Result, TermTwice) {
   const Operand output = {.space = Space::kOutput};
   Append(job.plans[0], {.opcode = Opcode::kReduce, .sync = true, .computes = true},
          {output, {.space = Space::kInput}, output});
-  EXPECT_THAT(Verdict(job), HasSubstr("r0.in[0+32768] + r0.in[0+32768]"));
+  EXPECT_THAT(Verdict(job), HasSubstr("r0.in[0+32768]) + r0.in[0+32768]"));
 }
 
 TEST(Result, RanksFoldInDifferentOrders) {
@@ -192,13 +192,23 @@ TEST(Result, NotInRankOrder) {
   EXPECT_THAT(Verdict(job), HasSubstr("exactly in this order"));
 }
 
-TEST(Result, RoundedTwice) {
-  // So many terms take a chain of entries, which passes the sum on in scratch.
-  Job job = Proved(Kind::kReduce, "direct", kMaxOperands + 1, kAverage);
-  for (Operand& operand : job.plans[0].operands) operand.type = kAverage.type;
-  EXPECT_THAT(Verdict(job), HasSubstr("actual   round((round(r0.in"));
-  job.folds_in_rank_order = false;
-  EXPECT_EQ(Verdict(job), "");
+TEST(Result, PartialResultInTheCallsOwnType) {
+  for (const DataType type : {DataType::kFloat16, DataType::kFloat8e5m2, DataType::kInt8}) {
+    // So many terms take a chain of entries, which passes the sum on in scratch.
+    for (const auto& [name, ranks] : {std::pair{"ring", 3}, {"direct", kMaxOperands + 1}}) {
+      Job job = Proved(Kind::kReduce, name, ranks, {.type = type, .op = ReduceOp::kAvg});
+      ASSERT_TRUE(Inject(Fault::kNarrowPartials, job));
+      job.folds_in_rank_order = false;
+      EXPECT_THAT(Verdict(job),
+                  HasSubstr(absl::StrFormat("actual   %s((%s(r", Name(type), Name(type))));
+    }
+  }
+}
+
+TEST(Frames, OfPartialResultsTakenForInputsOfTheSameSize) {
+  Job job = Proved(Kind::kReduce, "ring", 3);
+  Source(job.plans[0], First(job.plans[0], Opcode::kRecvReduce)).partial = false;
+  EXPECT_THAT(Verdict(job), AllOf(StartsWith("wrong frame:"), HasSubstr("of partial results")));
 }
 
 TEST(Result, AverageDividesOnceAtTheEnd) {
@@ -219,7 +229,7 @@ TEST(Result, PreMulSumScalesOnce) {
   ForgetLastUses(job.plans[0]);
   Append(job.plans[0], {.opcode = Opcode::kCopy, .sync = true, .computes = true},
          {{.space = Space::kInput}, {.space = Space::kOutput}});
-  EXPECT_THAT(Verdict(job), HasSubstr("actual   r0.scalar*r0.scalar*r0.in["));
+  EXPECT_THAT(Verdict(job), HasSubstr("actual   float32(r0.scalar*float32(r0.scalar*r0.in["));
 }
 
 TEST(Read, Uninitialized) {
@@ -231,7 +241,7 @@ TEST(Read, Uninitialized) {
 
 TEST(Read, AsAnotherType) {
   Job job = Proved(Kind::kReduce, "direct", kMaxOperands + 1, kAverage);
-  Source(job.plans[0], job.plans[0].entries.back()).type = kAverage.type;
+  Source(job.plans[0], job.plans[0].entries.back()).partial = false;
   EXPECT_THAT(Verdict(job), HasSubstr("was written as another type"));
 }
 
@@ -260,7 +270,7 @@ TEST(Barrier, RoundThatDoesNotWaitForTheLast) {
   ASSERT_GT(forward.destinations, 1);
   --forward.destinations;
   forward.opcode = Opcode::kRecvReduce;
-  Append(plan, {.opcode = Opcode::kSend}, {{.space = Space::kInput}, peer});
+  Append(plan, {.opcode = Opcode::kCopySend, .computes = true}, {{.space = Space::kInput}, peer});
   EXPECT_EQ(Verdict(job), "leaky barrier: rank 2 may leave before rank 1 has come");
   plan.entries.back().rx_sync = true;
   EXPECT_EQ(Verdict(job), "");
@@ -284,7 +294,8 @@ TEST(Structure, EachRule) {
       {"opcode that does not describe", [&](Plan& p) { send(p).opcode = Opcode::kRecv; }},
       {"lane that does not exist", [&](Plan& p) { Destination(p, send(p)).index = 5; }},
       {"lane that does not exist", [&](Plan& p) { Destination(p, send(p)).channel = kChannels; }},
-      {"wrong type", [](Plan& p) { p.call.type = DataType::kInt32; }},
+      {"wrong type",
+       [](Plan& p) { std::ranges::for_each(p.operands, [](Operand& o) { o.partial = true; }); }},
       {"writes over part of a source",
        [](Plan& p) {
          Append(p, {.blocks = 2},

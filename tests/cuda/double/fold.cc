@@ -25,10 +25,11 @@ void RunFold(void** parameters, unsigned blocks, unsigned threads) {
     Fault("hccl_fold was launched with what it does not take");
   }
   for (int i = 0; i < fold.num_inputs; ++i) {
-    fold.inputs[i] = ReachOperand(fold, fold.inputs[i], fold.count, fold.wide_inputs >> i, false);
+    fold.inputs[i] =
+        ReachOperand(fold, fold.inputs[i], fold.count, fold.partial_inputs >> i, false);
   }
   for (int i = 0; i < fold.num_outputs; ++i) {
-    fold.outputs[i] = ReachOperand(fold, fold.outputs[i], fold.count, fold.wide_outputs >> i, true);
+    fold.outputs[i] = ReachOperand(fold, fold.outputs[i], fold.count, fold.partial_outputs, true);
   }
   if (fold.scaled_inputs != 0 && fold.scalar_address != nullptr) {
     fold.scalar_address = ReachOperand(fold, fold.scalar_address, 1, 0, false);

@@ -63,13 +63,14 @@ class FoldKernel : public testing::Test {
                                  .count = fold.count,
                                  .num_inputs = fold.num_inputs,
                                  .num_outputs = 1,
-                                 .wide_inputs = fold.wide_inputs,
-                                 .wide_outputs = fold.wide_outputs >> i & 1,
+                                 .partial_inputs = fold.partial_inputs,
                                  .scaled_inputs = fold.scaled_inputs,
                                  .scalar = fold.scalar_address != nullptr
                                                ? OnHost(fold.scalar_address)
                                                : reinterpret_cast<const std::byte*>(&fold.scalar),
-                                 .divisor = fold.divisor});
+                                 .divisor = fold.divisor,
+                                 .ranks = 1U << fold.headroom_bits,
+                                 .partial_outputs = fold.partial_outputs});
     }
     return expected;
   }
@@ -91,7 +92,8 @@ class FoldKernel : public testing::Test {
 
   std::byte* RandomOperand(const Fold& fold, uint32_t wide, bool aligned) {
     const DataType type = (wide & 1) != 0 ? DataType::kFloat32 : fold.type;
-    return Place(reference::AwkwardValues(type, fold.count, random_()),
+    const Bytes values = reference::AwkwardValues(type, fold.count, random_());
+    return Place((wide & 1) != 0 ? reference::WithoutOverflow(type, values) : values,
                  aligned ? 0 : Below(16 / SizeOf(type)) * SizeOf(type));
   }
 
@@ -99,29 +101,30 @@ class FoldKernel : public testing::Test {
     constexpr uint8_t kOperands[] = {1, 2, 2, 3, 4, Fold::kMostOperands};
     Fold fold = {.count = Below(trial % 4 == 0 ? 20 : 300),
                  .divisor = 1,
+                 .headroom_bits = 4,
                  .num_inputs = kOperands[trial % 6],
                  .num_outputs = kOperands[Below(6)],
                  .type = type,
                  .op = op};
-    if (IsNarrowFloat(type) && Below(2) == 0) {
-      fold.wide_inputs = Below(1 << fold.num_inputs);
-      fold.wide_outputs = Below(1 << fold.num_outputs);
+    if (IsNarrowFloat(type) && op == ReduceOp::kPreMulSum) {
+      fold.partial_inputs = Below(1 << fold.num_inputs);
+      fold.partial_outputs = fold.num_inputs == 1;
     }
     const bool aligned = Below(2) == 0;
     for (int i = 0; i < fold.num_inputs; ++i) {
-      fold.inputs[i] = RandomOperand(fold, fold.wide_inputs >> i, aligned);
+      fold.inputs[i] = RandomOperand(fold, fold.partial_inputs >> i, aligned);
     }
     for (int i = 0; i < fold.num_outputs; ++i) {
-      fold.outputs[i] = RandomOperand(fold, fold.wide_outputs >> i, aligned);
+      fold.outputs[i] = RandomOperand(fold, fold.partial_outputs, aligned);
     }
     const uint32_t shared = Below(fold.num_inputs);
-    if (Below(2) == 0 && (fold.wide_inputs >> shared & 1) == (fold.wide_outputs & 1)) {
+    if (Below(2) == 0 && ((fold.partial_inputs >> shared & 1) != 0) == fold.partial_outputs) {
       fold.outputs[0] = const_cast<void*>(fold.inputs[shared]);
     }
-    if (op == ReduceOp::kAvg) fold.divisor = 1 + Below(trial % 3 == 0 ? UINT32_MAX : 9);
+    if (op == ReduceOp::kAvg) fold.divisor = fold.num_inputs + Below(3);
     if (op == ReduceOp::kPreMulSum) {
       const Bytes scalar = reference::AwkwardValues(type, 1, random_());
-      fold.scaled_inputs = Below(1 << fold.num_inputs);
+      fold.scaled_inputs = Below(1 << fold.num_inputs) & ~fold.partial_inputs;
       if (Below(2) == 0) {
         fold.scalar_address = Place(scalar);
       } else {
@@ -158,7 +161,8 @@ TEST_F(FoldKernel, ConvertsEveryNarrowFloatAndEveryTie) {
   std::vector<uint32_t> floats;
   for (const uint32_t high : patterns) {
     for (const uint32_t low : {0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0x8000, 0xffff}) {
-      floats.push_back(high << 16 | low);
+      const uint32_t bits = high << 16 | low;
+      floats.push_back(std::isnan(std::bit_cast<float>(bits)) ? 0x7fc00000 : bits);
     }
   }
   const auto place = [&](const auto& array) {
@@ -169,9 +173,9 @@ TEST_F(FoldKernel, ConvertsEveryNarrowFloatAndEveryTie) {
        {DataType::kFloat16, DataType::kBfloat16, DataType::kFloat8e4m3, DataType::kFloat8e5m2}) {
     for (const bool widen : {true, false}) {
       Fold fold = {.count = widen ? patterns.size() : floats.size(),
-                   .wide_inputs = !widen,
-                   .wide_outputs = widen,
+                   .partial_inputs = !widen,
                    .divisor = 1,
+                   .partial_outputs = widen,
                    .num_inputs = 1,
                    .num_outputs = 1,
                    .type = type};

@@ -8,8 +8,10 @@
 #include <iostream>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 
+#include "base/partial_type.h"
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
 #include "offload/kernels/float_mode.h"
@@ -92,10 +94,10 @@ Bytes Convert(DataType from, DataType to, const Bytes& array) {
 
 // One call of a kernel.
 struct Case {
-  DataType InputType(size_t input) const { return Has(shape.wide_inputs, input) ? kFloat32 : type; }
-  DataType OutputType(int output) const {
-    return Has(shape.wide_outputs, output) ? kFloat32 : type;
+  DataType InputType(size_t input) const {
+    return Has(shape.partial_inputs, input) ? kFloat32 : type;
   }
+  DataType OutputType() const { return shape.partial_outputs ? kFloat32 : type; }
 
   DataType type;
   ReduceOp op;
@@ -107,8 +109,9 @@ struct Case {
   uint64_t float_mode = kDefaultFloatMode;
 };
 
-std::vector<Bytes> ExpectedOutputs(const Case& c) {
-  const DataType folded = (c.shape.wide_inputs | c.shape.wide_outputs) != 0 ? kFloat32 : c.type;
+Bytes ExpectedOutput(const Case& c) {
+  const DataType folded =
+      c.shape.partial_inputs != 0 || c.shape.partial_outputs ? kFloat32 : c.type;
   std::vector<Bytes> inputs;
   reference::Scaling scaling{.divisor = c.shape.divisor};
   for (size_t i = 0; i < c.inputs.size(); ++i) {
@@ -116,11 +119,10 @@ std::vector<Bytes> ExpectedOutputs(const Case& c) {
     scaling.scalars.push_back(Has(c.shape.scaled_inputs, i) ? Convert(c.type, folded, c.scalar)
                                                             : Bytes());
   }
-  const Bytes result = reference::Reduce(folded, c.op, inputs, scaling);
-  return {Convert(folded, c.OutputType(0), result), Convert(folded, c.OutputType(1), result)};
+  return Convert(folded, c.OutputType(), reference::Reduce(folded, c.op, inputs, scaling));
 }
 
-void CheckOnCurrentSet(const Case& c, const std::vector<Bytes>& expected) {
+void CheckOnCurrentSet(const Case& c, const Bytes& expected) {
   std::minstd_rand random(c.placement_seed);
   std::vector<Placed> arrays;
   const auto place = [&](DataType type, const Bytes& array) {
@@ -136,10 +138,10 @@ void CheckOnCurrentSet(const Case& c, const std::vector<Bytes>& expected) {
   for (int j = 0; j < c.shape.num_outputs; ++j) {
     if (c.overwrites[j] >= 0) {
       outputs[j] = arrays[c.overwrites[j]].data();
-      contents[c.overwrites[j]] = &expected[j];
+      contents[c.overwrites[j]] = &expected;
     } else {
-      outputs[j] = place(c.OutputType(j), Bytes(expected[j].size(), std::byte{0x5a}));
-      contents.push_back(&expected[j]);
+      outputs[j] = place(c.OutputType(), Bytes(expected.size(), std::byte{0x5a}));
+      contents.push_back(&expected);
     }
   }
 
@@ -147,6 +149,7 @@ void CheckOnCurrentSet(const Case& c, const std::vector<Bytes>& expected) {
   r.inputs = inputs.data();
   r.outputs = outputs.data();
   r.num_inputs = static_cast<int>(inputs.size());
+  r.ranks = r.num_inputs;
   r.count = c.inputs[0].size() / SizeOf(c.InputType(0));
   r.scalar = c.scalar.data();
   const ReduceKernel kernel = FindReduceKernel(c.type, c.op);
@@ -167,7 +170,7 @@ void CheckOnCurrentSet(const Case& c, const std::vector<Bytes>& expected) {
 
 void Check(const Case& c) {
   if (testing::Test::HasFailure()) return;  // One broken kernel would fill the log.
-  const std::vector<Bytes> expected = ExpectedOutputs(c);
+  const Bytes expected = ExpectedOutput(c);
   for (const auto& [name, targets] : InstructionSets()) {
     hwy::SetSupportedTargetsForTest(targets);
     CheckOnCurrentSet(c, expected);
@@ -182,24 +185,29 @@ Case RandomCase(DataType type, ReduceOp op, size_t count, uint64_t seed) {
   const int num_inputs = below(2) == 0 ? 2 : 1 + below(below(2) == 0 ? 4 : 16);
   c.shape.num_outputs = 1 + below(2);
   c.shape.stream = below(3) == 0;
-  if (IsNarrowFloat(type) && below(2) == 0) {
-    c.shape.wide_inputs = below(size_t{1} << num_inputs);
-    c.shape.wide_outputs = below(size_t{1} << c.shape.num_outputs);
+  // Partial results of other types have a test of their own.
+  const bool has_partials =
+      IsNarrowFloat(type) && (op == kSum || op == kAvg || op == kPreMulSum) && below(2) == 0;
+  if (has_partials) {
+    c.shape.partial_inputs = below(size_t{1} << num_inputs);
+    c.shape.partial_outputs =
+        below(2) == 0 && (op != kPreMulSum || type != kBfloat16 || num_inputs == 1);
   }
-  if (op == kAvg) {
-    constexpr std::array<uint32_t, 7> kDivisors = {1, 2, 3, 7, 200, 70000, 0xffffffff};
-    c.shape.divisor = kDivisors[below(kDivisors.size())];
+  if (op == kAvg && !c.shape.partial_outputs) {
+    constexpr std::array<uint32_t, 6> kFurtherRanks = {0, 0, 1, 5, 200, 500000};
+    c.shape.divisor = num_inputs + kFurtherRanks[below(kFurtherRanks.size())];
   }
   if (op == kPreMulSum) {
-    c.shape.scaled_inputs = below(size_t{1} << num_inputs);
+    c.shape.scaled_inputs = below(size_t{1} << num_inputs) & ~c.shape.partial_inputs;
     c.scalar = reference::AwkwardValues(type, 1, random());
   }
   for (int i = 0; i < num_inputs; ++i) {
-    c.inputs.push_back(reference::AwkwardValues(c.InputType(i), count, random()));
+    const Bytes values = reference::AwkwardValues(c.InputType(i), count, random());
+    c.inputs.push_back(has_partials ? reference::WithoutOverflow(c.InputType(i), values) : values);
   }
   for (int j = 0; j < c.shape.num_outputs; ++j) {
     const int input = below(num_inputs);
-    if (below(2) == 0 && c.InputType(input) == c.OutputType(j) && input != c.overwrites[0]) {
+    if (below(2) == 0 && c.InputType(input) == c.OutputType() && input != c.overwrites[0]) {
       c.overwrites[j] = input;
     }
   }
@@ -258,13 +266,18 @@ TEST(ReduceTest, EveryTypeAndOperationAtLargeCounts) {
 
 TEST(ReduceTest, EveryPairOf8BitValues) {
   for (const auto& [type, op] : SupportedPairs()) {
-    if (SizeOf(type) == 1) Check({type, op, {Counting(type), Counting(type, 8)}});
+    if (SizeOf(type) > 1) continue;
+    Check({type,
+           op,
+           {Counting(type), Counting(type, 8)},
+           {.num_outputs = 1, .divisor = op == kAvg ? 2U : 1U}});
   }
 }
 
 TEST(ReduceTest, EveryNarrowFloatWidensExactlyAndComesBack) {
   for (DataType type : {kFloat16, kBfloat16, kFloat8e4m3, kFloat8e5m2}) {
-    Check({type, kSum, {Counting(type)}, {.num_outputs = 2, .wide_outputs = 1}});
+    Check({type, kSum, {Counting(type)}, {.num_outputs = 2, .partial_outputs = true}});
+    Check({type, kSum, {Counting(type)}});
   }
 }
 
@@ -281,8 +294,10 @@ TEST(ReduceTest, EveryTieAndItsNeighboursRoundToNearestEven) {
                       {std::nextafter(middle, 0.0F), middle, std::nextafter(middle, 2 * middle)});
       }
     }
-    Check(
-        {type, kSum, {reference::Encode(kFloat32, probes)}, {.num_outputs = 1, .wide_inputs = 1}});
+    Check({type,
+           kSum,
+           {reference::Encode(kFloat32, probes)},
+           {.num_outputs = 1, .partial_inputs = 1}});
   }
 }
 
@@ -290,6 +305,88 @@ TEST(ReduceTest, Every16BitFloatInASumOfTwo) {
   for (DataType type : {kFloat16, kBfloat16}) {
     Check({type, kSum, {Counting(type), Counting(type)}});
     Check({type, kSum, {Counting(type), reference::AwkwardValues(type, 0x10000, 1)}});
+  }
+}
+
+// Adds one input at a time to a stored partial result, as a ring does. inputs[i % size] is rank
+// i's.
+Bytes ReduceInAChain(DataType type, ReduceOp op, const std::vector<Bytes>& inputs, uint32_t ranks) {
+  const size_t count = inputs[0].size() / SizeOf(type);
+  const Placed partial(Bytes(count * PartialTypeOf(type, op).size), 8);
+  Bytes result(inputs[0].size());
+  for (uint32_t rank = 1; rank < ranks; ++rank) {
+    const bool last = rank + 1 == ranks;
+    const std::array<const std::byte*, 2> operands = {rank == 1 ? inputs[0].data() : partial.data(),
+                                                      inputs[rank % inputs.size()].data()};
+    std::byte* output = last ? result.data() : partial.data();
+    FindReduceKernel(type, op)({.inputs = operands.data(),
+                                .outputs = &output,
+                                .count = count,
+                                .num_inputs = 2,
+                                .num_outputs = 1,
+                                .partial_inputs = rank > 1,
+                                .divisor = last && op == kAvg ? ranks : 1,
+                                .ranks = ranks,
+                                .partial_outputs = !last});
+  }
+  return result;
+}
+
+TEST(ReduceTest, StoringPartialResultsChangesNoBits) {
+  uint64_t seed = 0;
+  for (const auto& [type, op] : SupportedPairs()) {
+    if (op == kPreMulSum) continue;
+    std::vector<Bytes> inputs(5);
+    for (Bytes& input : inputs) {
+      input = reference::AwkwardValues(type, 1003, ++seed);
+      if (op != kProd) input = reference::WithoutOverflow(type, input);
+    }
+    const Bytes expected = reference::Reduce(type, op, inputs);
+    for (const auto& [name, targets] : InstructionSets()) {
+      hwy::SetSupportedTargetsForTest(targets);
+      EXPECT_TRUE(ReduceInAChain(type, op, inputs, 5) == expected)
+          << name << " " << Name(type) << " " << Name(op);
+    }
+  }
+}
+
+TEST(ReduceTest, PartialSumsBeyondTheRangeLoseAtMostSixBitsAStep) {
+  for (const auto& [type, largest, digits] : {std::tuple{kFloat32, 0x1.fffffep127, 24},
+                                              {kBfloat16, 0x1.fep127, 24},
+                                              {kFloat64, 0x1.fffffffffffffp1023, 53}}) {
+    std::vector<double> values = {largest, 1, INFINITY, -largest, 0x1p-130};
+    for (int i = 1; i < 80; ++i)
+      values.push_back(largest / (i % 2 == 0 ? 1 + i / 7.0 : -i / 3.0 - 1));
+    const Bytes input = reference::Encode(type, values);
+    values = reference::Decode(type, input);
+    for (const uint32_t ranks : {3, 4, 8, 17, 256, 1000}) {
+      std::optional<Bytes> first;
+      for (const auto& [name, targets] : InstructionSets()) {
+        hwy::SetSupportedTargetsForTest(targets);
+        const Bytes average = ReduceInAChain(type, kAvg, {input}, ranks);
+        EXPECT_TRUE(first.value_or(average) == average) << name;
+        first = average;
+      }
+      const std::vector<double> averages = reference::Decode(type, first.value_or(Bytes()));
+      EXPECT_EQ(averages[2], INFINITY);
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (i == 2) continue;
+        EXPECT_NEAR(averages[i] / values[i], 1, ranks * std::ldexp(1, 6 - digits))
+            << Name(type) << " " << values[i] << " on " << ranks;
+      }
+    }
+  }
+}
+
+TEST(ReduceTest, IntegerAveragesOfTheMostRanksDoNotWrap) {
+  hwy::SetSupportedTargetsForTest(0);
+  for (const DataType type : {kInt8, kUint8, kInt16, kUint16, kInt32, kUint32, kInt64, kUint64}) {
+    // All ones, the top bit alone, and all but the top bit.
+    Bytes extremes(3 * SizeOf(type), std::byte{0xff});
+    std::fill_n(&extremes[SizeOf(type)], SizeOf(type), std::byte{0});
+    extremes[2 * SizeOf(type) - 1] = std::byte{0x80};
+    extremes.back() = std::byte{0x7f};
+    EXPECT_TRUE(ReduceInAChain(type, kAvg, {extremes}, 1 << 19) == extremes) << Name(type);
   }
 }
 
@@ -309,7 +406,7 @@ TEST(ReduceTest, IgnoresAndKeepsTheThreadsFloatMode) {
   uint64_t seed = 0;
   for (uint64_t mode : modes) {
     for (const auto& [type, op] : SupportedPairs()) {
-      if (!IsFloat(type)) continue;
+      if (!IsFloat(type) && op != kAvg) continue;
       Case c = RandomCase(type, op, 1001, ++seed);
       c.float_mode = mode;
       Check(c);

@@ -1,0 +1,58 @@
+// A lane between two subgraphs of one run. One thread runs both, so it is a plain ring of frames.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "transport/link.h"
+
+namespace hccl {
+
+class LocalLane final : public Lane {
+ public:
+  // Empties it. It keeps its memory, so that only a larger shape allocates.
+  void Reset(size_t slots, size_t slot_bytes) {
+    slot_words_ = slot_bytes / sizeof(uint64_t) + 1;
+    if (words_.size() < slots * slot_words_) words_.resize(slots * slot_words_);
+    frames_.resize(slots);
+    oldest_ = held_ = 0;
+  }
+
+  std::byte* Reserve(size_t /*size*/) override {
+    return held_ < frames_.size() ? SlotAt(Next()) : nullptr;
+  }
+  void Commit(const Label& label, size_t size) override {
+    frames_[Next()] = {label, SlotAt(Next()), size};
+    ++held_;
+  }
+  bool Lend(const Label& label, std::span<const std::byte> data) override {
+    std::byte* slot = Reserve(data.size());
+    if (slot == nullptr) return false;
+    std::ranges::copy(data, slot);
+    Commit(label, data.size());
+    return true;
+  }
+
+  const Frame* Peek() override { return held_ > 0 ? &frames_[oldest_] : nullptr; }
+  // An empty ring starts again from its first slot, which is still in the cache.
+  void Release() override { oldest_ = --held_ == 0 ? 0 : (oldest_ + 1) % frames_.size(); }
+
+  // Every frame is copied as it is sent, so none is placed ahead of time or still being read.
+  void Expect(int /*ahead*/, const Label& /*label*/, std::span<std::byte> /*into*/) override {}
+  uint64_t Mark() const override { return 0; }
+  bool SettledUpTo(uint64_t /*mark*/) override { return true; }
+
+ private:
+  size_t Next() const { return (oldest_ + held_) % frames_.size(); }
+  std::byte* SlotAt(size_t slot) {
+    return reinterpret_cast<std::byte*>(&words_[slot * slot_words_]);
+  }
+
+  std::vector<uint64_t> words_;
+  std::vector<Frame> frames_;
+  size_t slot_words_ = 0;
+  size_t oldest_ = 0;
+  size_t held_ = 0;
+};
+
+}  // namespace hccl
