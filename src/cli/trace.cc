@@ -2,10 +2,10 @@
 
 #include <cstdio>
 
+#include "base/new_file.h"
 #include "base/parse.h"
 #include "base/printable.h"
 #include "base/settings.h"
-#include "cli/new_file.h"
 #include "cli/trace_perfetto.h"
 
 namespace hccl {

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <set>
 
+#include "base/new_file.h"
 #include "base/parse.h"
 #include "base/printable.h"
 #include "cli/live_job.h"
-#include "cli/new_file.h"
 #include "cli/status_of.h"
 #include "topology/calibration.h"
 

@@ -12,13 +12,6 @@
 namespace hccl {
 namespace {
 
-constexpr uint8_t kAllTransports = (1U << kTransportNames.size()) - 1;
-
-uint8_t Common(const Agreement& agreement, int a, int b) {
-  const uint8_t both = agreement.transports[a] & agreement.transports[b];
-  return agreement.topology.SameHost(a, b) ? both : both & ~Bit(TransportKind::kShm);
-}
-
 Status CheckSameSettings(const Card& first, const Card& card, int rank) {
   const auto differ = [&](const char* name, const std::string& theirs, const std::string& mine) {
     return Error(hcclInvalidUsage,
@@ -51,7 +44,7 @@ StatusOr<TransportKind> SlowestTransport(const Agreement& agreement) {
     for (const auto& [transports, sample] : samples) {
       for (const int other : sample) {
         if (other == rank) continue;
-        if (Common(agreement, rank, other) == 0) {
+        if (agreement.TransportsBetween(rank, other) == 0) {
           return Error(hcclInvalidUsage,
                        "HCCL_TRANSPORT leaves rank %d and rank %d, on %s, no transport in common",
                        rank, other,
@@ -88,17 +81,22 @@ void WidenFor(int64_t rate, Target& target) {
   while (too_narrow() && target.slot_bytes < (1 << 20)) target.slot_bytes *= 2;
 }
 
+Status CheckRdma(TransportKind kind, const Settings& settings) {
+  return kind == TransportKind::kVerbs ? DescribeVerbsPorts(settings).status()
+                                       : DescribeOfiProvider(settings).status();
+}
+
 StatusOr<Card> MakeCard(const Settings& settings, const Address& address, const Survey& survey) {
-  Card card = {.transports = settings.transports != 0 ? settings.transports : kAllTransports,
+  Card card = {.transports = settings.AllowedTransports(),
                .reproducible = settings.reproducible,
                .survey = survey.digests,
                .address = address};
   for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
     if ((card.transports & Bit(kind)) == 0) continue;
-    const Status usable = kind == TransportKind::kVerbs ? DescribeVerbsPorts(settings).status()
-                                                        : DescribeOfiProvider(settings).status();
+    const Status usable = CheckRdma(kind, settings);
     if (usable.ok()) continue;
-    if (settings.transports != 0) {
+    // The user has allowed nothing that could take its place.
+    if (card.transports < 2 * Bit(kind)) {
       return WithContext(usable, absl::StrFormat("HCCL_TRANSPORT asks for %s", Name(kind)));
     }
     Log(LogLevel::kInfo, "not using %s: %s", Name(kind), usable.message());
@@ -115,8 +113,13 @@ StatusOr<Card> MakeCard(const Settings& settings, const Address& address, const 
   return card;
 }
 
+uint8_t Agreement::TransportsBetween(int a, int b) const {
+  const uint8_t both = transports[a] & transports[b];
+  return topology.SameHost(a, b) ? both : both & ~Bit(TransportKind::kShm);
+}
+
 TransportKind Agreement::TransportBetween(int a, int b) const {
-  return static_cast<TransportKind>(std::countr_zero(Common(*this, a, b)));
+  return static_cast<TransportKind>(std::countr_zero(TransportsBetween(a, b)));
 }
 
 uint8_t Agreement::TransportsOf(int rank) const {

@@ -25,6 +25,9 @@ struct Card {
   int64_t rdma_megabits = 0;  // Of the ports that it may use, together.
 };
 
+// Why this rank cannot offer verbs or ofi, if it cannot.
+Status CheckRdma(TransportKind kind, const Settings& settings);
+
 // This rank's card, if its settings can be met. It listens on `address`.
 StatusOr<Card> MakeCard(const Settings& settings, const Address& address,
                         const Survey& survey = {});
@@ -35,7 +38,8 @@ struct Agreement {
   std::vector<uint8_t> transports;  // By rank.
   std::vector<Address> addresses;
 
-  // The best one that both ranks can use.
+  // The bits of those that both ranks can use, and the best of them.
+  uint8_t TransportsBetween(int a, int b) const;
   TransportKind TransportBetween(int a, int b) const;
   // Bits of those that `rank` needs for any of its peers.
   uint8_t TransportsOf(int rank) const;

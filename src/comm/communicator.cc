@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <bit>
 #include <thread>
 
 #include "base/log.h"
@@ -54,7 +55,7 @@ Communicator::~Communicator() {
 std::shared_ptr<Worker> Communicator::MakeWorker() {
   const Target& target = agreement_.profile.target;
   const auto want = [this](int peer) {
-    const TransportKind kind = TransportTo(peer);
+    const TransportKind kind = agreement_.TransportBetween(rank_, peer);
     session_->Post([peer, kind](Member& member) { member.Connect(peer, kind); });
   };
   const auto report = [this](const Status& error) {
@@ -63,6 +64,12 @@ std::shared_ptr<Worker> Communicator::MakeWorker() {
   const LinkShape shape = {kLanesPerLink, target.slots, target.slot_bytes};
   return std::make_shared<Worker>(rank_, std::make_unique<LinkSet>(rank_, ranks(), shape, want),
                                   report);
+}
+
+std::optional<TransportKind> Communicator::TransportTo(int peer) const {
+  const uint8_t kinds = worker_->TransportsTo(peer);
+  if (!std::has_single_bit(kinds)) return std::nullopt;
+  return static_cast<TransportKind>(std::countr_zero(kinds));
 }
 
 Status Communicator::Start() {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -59,7 +60,8 @@ class Communicator final : private DataPlane {
   Config ConfigToInherit() const { return {config_.name, timeout()}; }
   const Settings& settings() const { return settings_; }
   bool on_one_host() const { return agreement_.profile.one_host; }
-  TransportKind TransportTo(int peer) const { return agreement_.TransportBetween(rank_, peer); }
+  // Empty while the link may yet fall back to another.
+  std::optional<TransportKind> TransportTo(int peer) const;
   const Address& address() const { return address_; }
   Room room() const { return station_.room(); }
   Session& session() const { return *session_; }

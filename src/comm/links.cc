@@ -1,9 +1,14 @@
 #include "comm/links.h"
 
+#include <atomic>
+#include <filesystem>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/log.h"
+#include "base/process.h"
 #include "transport/transports.h"
 
 namespace hccl {
@@ -17,6 +22,55 @@ int TierBetween(const Fabric& fabric, int a, int b) {
     ++index;
   }
   return index;
+}
+
+StatusOr<std::unique_ptr<Transport>> MakeTransport(TransportKind kind, const LinkShape& shape,
+                                                   const Agreement& agreement, int rank,
+                                                   const Settings& settings) {
+  if (kind == TransportKind::kShm) return MakeShmTransport(shape);
+  HCCL_ASSIGN_OR_RETURN(RailPlan plan, PlanRails(agreement, rank, settings));
+  if (kind == TransportKind::kVerbs) return MakeVerbsTransport(shape, settings, plan);
+  if (kind == TransportKind::kOfi) return MakeOfiTransport(shape, settings, plan);
+  HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,
+                        NicsOfTiers(settings.tier_nics, agreement.topology.fabric()));
+  const Address& address = agreement.addresses[rank];
+  plan.ports = address.port_choice();
+  HCCL_ASSIGN_OR_RETURN(plan.interfaces, FindInterfaces(address.get(), settings.socket_ifname,
+                                                        absl::StrJoin(nics, ",")));
+  return MakeTcpTransport(shape, settings, plan);
+}
+
+// Whether the user has reason to expect that this rank uses the transport.
+bool IsExpected(TransportKind kind, const Settings& settings) {
+  if (!settings.Allows(kind)) return false;
+  if (settings.transports != 0) return true;
+  if (kind == TransportKind::kOfi) return IsOfiWanted(settings);
+  // A container may see the kernel's devices, and lack the library or the device files.
+  std::error_code missing;
+  return !settings.ib_hca.empty() || ListRdmaPorts(settings).ok() ||
+         (!std::filesystem::is_empty("/sys/class/infiniband", missing) && !missing);
+}
+
+// TCP in place of RDMA is only slow, so nothing else would tell the user. Once a process is enough.
+void WarnOfTcp(const Agreement& agreement, int rank, int peer, const Settings& settings) {
+  struct Warned {
+    std::atomic<bool> already{false};
+  };
+  if (PerProcess<Warned>().already.load()) return;
+  std::vector<std::string> reasons;
+  for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
+    if ((agreement.transports[rank] & Bit(kind)) != 0) {
+      reasons.push_back(absl::StrFormat("rank %d does not offer %s", peer, Name(kind)));
+    } else if (IsExpected(kind, settings)) {
+      const Status usable = CheckRdma(kind, settings);
+      reasons.push_back(
+          absl::StrFormat("%s is unusable: %s", Name(kind),
+                          usable.ok() ? "it was not ready at start-up" : usable.message()));
+    }
+  }
+  if (reasons.empty() || PerProcess<Warned>().already.exchange(true)) return;
+  Log(LogLevel::kWarn, "rank %d falls back to tcp between hosts, because %s", rank,
+      absl::StrJoin(reasons, "; "));
 }
 
 }  // namespace
@@ -67,21 +121,34 @@ StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Setting
     const StatusOr<Machine>& machine = Machine::LocalWithDevices();
     return machine.ok() ? machine->DistanceTo(nic, cpus) : -1;
   };
-  if ((agreement.TransportsOf(rank) & Bit(TransportKind::kTcp)) != 0) {
-    plan.ports = agreement.addresses[rank].port_choice();
-    HCCL_ASSIGN_OR_RETURN(plan.interfaces,
-                          FindInterfaces(agreement.addresses[rank].get(), settings.socket_ifname,
-                                         absl::StrJoin(nics, ",")));
-  }
   return plan;
 }
 
 Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank,
                     const Settings& settings) {
-  const uint8_t kinds = agreement.TransportsOf(rank);
-  if ((kinds & ~Bit(TransportKind::kShm)) == 0) return links.Prepare(kinds, settings);
-  HCCL_ASSIGN_OR_RETURN(const RailPlan plan, PlanRails(agreement, rank, settings));
-  return links.Prepare(kinds, settings, plan);
+  HCCL_RETURN_IF_ERROR(links.Prepare(
+      {.allowed = [&agreement, rank](int peer) { return agreement.TransportsBetween(rank, peer); },
+       .make =
+           [&agreement, rank, &settings, shape = links.shape()](TransportKind kind) {
+             return MakeTransport(kind, shape, agreement, rank, settings);
+           },
+       // An operation must still have time to run on the next transport.
+       .probe_patience = std::min(settings.link_timeout, settings.timeout / 2)}));
+  std::optional<int> over_tcp;  // A peer on another host.
+  for (int peer = 0; peer < agreement.profile.ranks; ++peer) {
+    if (peer == rank) continue;
+    const TransportKind kind = agreement.TransportBetween(rank, peer);
+    // If the pair has another transport, it falls back when it first needs its link.
+    if (const Status made = links.Need(kind);
+        !made.ok() &&
+        (links.TransportsTo(peer) == Bit(kind) || ResultOf(made) == hcclInvalidArgument)) {
+      return WithContext(made, Name(kind));
+    }
+    if (kind == TransportKind::kTcp && !over_tcp && !agreement.topology.SameHost(rank, peer))
+      over_tcp = peer;
+  }
+  if (over_tcp) WarnOfTcp(agreement, rank, *over_tcp, settings);
+  return OkStatus();
 }
 
 }  // namespace hccl

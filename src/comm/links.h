@@ -3,14 +3,17 @@
 
 #include "comm/agreement.h"
 #include "transport/link_set.h"
+#include "transport/rail_plan.h"
 
 namespace hccl {
 
 // What HCCL_TIER_NICS gives each of the fabric's tiers: names with commas between, or nothing.
 StatusOr<std::vector<std::string>> NicsOfTiers(const std::string& setting, const Fabric& fabric);
 
+// TCP's interfaces are not in it.
 StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Settings& settings);
 
+// `agreement` and `settings` must last until the links are closed.
 Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings);
 
 }  // namespace hccl

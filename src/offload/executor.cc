@@ -347,6 +347,11 @@ inline void Executor::Produce(const Piece& piece, std::byte* const* addresses, b
     for (size_t i = 0; i < program_->lanes.size(); ++i) links_.Want(PeerOf(i));
   }
   OpenLane(lane);
+  // A link that has fallen back from shared memory may be the worker's first on a network.
+  if (!may_lend_ && links_.has_network()) {
+    may_lend_ = true;
+    marks_.assign(program_->plan.entries.size(), 0);
+  }
   return lanes_[lane];
 }
 

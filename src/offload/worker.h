@@ -59,6 +59,8 @@ class Worker {
 
   // Any thread may call any of these.
 
+  uint8_t TransportsTo(int peer) const { return links_->TransportsTo(peer); }
+
   // Collectives start in the order of submission, and so do the sends to one peer and the receives
   // from one. It wakes nobody: the caller goes on to wait, or calls Wake.
   void Submit(Launch& launch);

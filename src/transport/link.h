@@ -130,6 +130,8 @@ class Link {
   virtual Status health() = 0;
   // Which rails have failed, while no path works but the link still waits for one.
   virtual Status outage() const { return OkStatus(); }
+  // While it is on trial, another transport may yet take its place, and it gives no warnings.
+  virtual void SetOnTrial(bool /*on_trial*/) {}
   // Everything sent has reached the peer's host, so closing the link loses nothing.
   virtual bool Delivered() = 0;
   // Frames that were sent again, after their path had failed.

@@ -2,19 +2,12 @@
 
 #include <algorithm>
 
+#include "transport/link_probe.h"
 #include "transport/multiplexer.h"
 #include "transport/transports.h"
 
 namespace hccl {
 namespace {
-
-StatusOr<std::unique_ptr<Transport>> MakeTransport(TransportKind kind, const LinkShape& shape,
-                                                   const Settings& settings, const RailPlan& plan) {
-  if (kind == TransportKind::kShm) return MakeShmTransport(shape);
-  if (kind == TransportKind::kTcp) return MakeTcpTransport(shape, settings, plan);
-  if (kind == TransportKind::kOfi) return MakeOfiTransport(shape, settings, plan);
-  return MakeVerbsTransport(shape, settings, plan);
-}
 
 // A shared lane that no run uses is looked at only this often, and only one peer's at a time.
 constexpr size_t kPollsPerLook = 32;
@@ -29,6 +22,7 @@ LinkSet::LinkSet(int rank, int ranks, const LinkShape& shape, std::function<void
     : rank_(rank),
       shape_(shape),
       want_(std::move(want)),
+      transports_to_(ranks),
       lanes_(static_cast<size_t>(ranks) * shape.lanes),
       peers_(ranks) {
   HCCL_CHECK(shape.lanes == kLanesPerLink);
@@ -36,13 +30,10 @@ LinkSet::LinkSet(int rank, int ranks, const LinkShape& shape, std::function<void
 
 LinkSet::~LinkSet() = default;
 
-Status LinkSet::Prepare(uint8_t kinds, const Settings& settings, const RailPlan& plan) {
-  for (size_t i = 0; i < kTransportNames.size(); ++i) {
-    const auto kind = static_cast<TransportKind>(i);
-    if ((kinds & Bit(kind)) == 0) continue;
-    StatusOr<std::unique_ptr<Transport>> transport = MakeTransport(kind, shape_, settings, plan);
-    if (!transport.ok()) return WithContext(transport.status(), Name(kind));
-    Adopt(kind, *std::move(transport));
+Status LinkSet::Prepare(Choices choices) {
+  choices_ = std::move(choices);
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peer != rank_) transports_to_[peer].store(choices_.allowed(peer));
   }
   for (int i = 0; i < shape_.lanes; ++i) {
     HCCL_ASSIGN_OR_RETURN(self_lanes_.emplace_back(), MakeSelfLane(shape_));
@@ -50,6 +41,22 @@ Status LinkSet::Prepare(uint8_t kinds, const Settings& settings, const RailPlan&
   }
   linked_.push_back(rank_);
   return OkStatus();
+}
+
+Status LinkSet::Need(TransportKind kind) {
+  if (Find(kind) != nullptr) return OkStatus();
+  if (!choices_.make) return Closed();
+  Status& unmade = unmade_[static_cast<size_t>(kind)];
+  HCCL_RETURN_IF_ERROR(unmade);
+  StatusOr<std::unique_ptr<Transport>> transport = choices_.make(kind);
+  unmade = transport.status();
+  if (unmade.ok()) Adopt(kind, *std::move(transport));
+  return unmade;
+}
+
+Transport* LinkSet::Find(TransportKind kind) const {
+  const auto found = std::ranges::find(carriers_, kind, &Carrier::kind);
+  return found != carriers_.end() ? found->transport.get() : nullptr;
 }
 
 void LinkSet::Adopt(TransportKind kind, std::unique_ptr<Transport> transport) {
@@ -63,6 +70,7 @@ void LinkSet::Close() {
   multiplexing_.clear();
   for (Peer& peer : peers_) peer = {.wanted = true};
   carriers_.clear();
+  choices_ = {};
   self_lanes_.clear();
 }
 
@@ -165,13 +173,12 @@ bool LinkSet::PrepareToSleep(absl::FunctionRef<void(int)> watch) {
 }
 
 StatusOr<Greeting> LinkSet::Open(int peer, TransportKind kind, bool dialer) {
-  HCCL_CHECK(!peers_[peer].started);
-  for (const Carrier& carrier : carriers_) {
-    if (carrier.kind != kind) continue;
-    HCCL_ASSIGN_OR_RETURN(peers_[peer].link, carrier.transport->OpenTo(peer, dialer));
-    return peers_[peer].link->greeting();
-  }
-  return Closed();
+  Discard(peer);
+  HCCL_RETURN_IF_ERROR(Need(kind));
+  HCCL_ASSIGN_OR_RETURN(peers_[peer].link, Find(kind)->OpenTo(peer, dialer));
+  peers_[peer].kind = kind;
+  peers_[peer].broken = OkStatus();
+  return peers_[peer].link->greeting();
 }
 
 StatusOr<Greeting> LinkSet::Accept(int peer, const Greeting& greeting) {
@@ -185,10 +192,38 @@ Status LinkSet::Start(int peer, Fd socket) {
   Link* link = peers_[peer].link.get();
   if (link == nullptr) return Closed();
   HCCL_RETURN_IF_ERROR(link->Start(std::move(socket)));
-  peers_[peer].started = true;
-  linked_.push_back(peer);
-  for (int i = 0; i < shape_.lanes; ++i) lanes_[peer * shape_.lanes + i] = &link->lane(i);
+  Publish(peer);
   return OkStatus();
+}
+
+Status LinkSet::StartProbe(int peer, Fd socket, bool dialer) {
+  Link* link = peers_[peer].link.get();
+  if (link == nullptr) return Closed();
+  peers_[peer].probe = std::make_unique<LinkProbe>(
+      *link, link->lane(kCreditLane), shape_.slot_bytes, dialer, choices_.probe_patience);
+  return link->Start(std::move(socket));
+}
+
+StatusOr<bool> LinkSet::AdvanceProbe(int peer) {
+  if (peers_[peer].probe == nullptr) return Closed();
+  HCCL_ASSIGN_OR_RETURN(const bool passed, peers_[peer].probe->Advance());
+  if (passed) Publish(peer);
+  return passed;
+}
+
+void LinkSet::Publish(int peer) {
+  Peer& entry = peers_[peer];
+  linked_.push_back(peer);
+  entry.probe.reset();
+  entry.started = true;
+  transports_to_[peer].store(Bit(entry.kind));
+  for (int i = 0; i < shape_.lanes; ++i) lanes_[peer * shape_.lanes + i] = &entry.link->lane(i);
+}
+
+void LinkSet::Discard(int peer) {
+  HCCL_CHECK(!peers_[peer].started);
+  peers_[peer].probe.reset();
+  peers_[peer].link.reset();
 }
 
 Status LinkSet::Health(int peer) {
@@ -217,9 +252,9 @@ Status LinkSet::Register(uint64_t id, std::span<std::byte> region) {
 }
 
 Status LinkSet::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
-  const auto verbs = std::ranges::find(carriers_, TransportKind::kVerbs, &Carrier::kind);
-  if (verbs == carriers_.end()) return Error(hcclInvalidUsage, "no link of this rank uses verbs");
-  return verbs->transport->registry()->RegisterOnDevice(id, region);
+  Transport* verbs = Find(TransportKind::kVerbs);
+  if (verbs == nullptr) return Error(hcclInvalidUsage, "no link of this rank uses verbs");
+  return verbs->registry()->RegisterOnDevice(id, region);
 }
 
 Status LinkSet::Deregister(uint64_t id) {

@@ -1,17 +1,19 @@
 // One worker's transports, and its link to each peer that it has needed.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
 
 #include "base/settings.h"
 #include "transport/link.h"
-#include "transport/rail_plan.h"
 #include "transport/route.h"
 
 namespace hccl {
 
+class LinkProbe;
 class Multiplexer;
 
 class LinkSet {
@@ -20,11 +22,24 @@ class LinkSet {
   LinkSet(int rank, int ranks, const LinkShape& shape, std::function<void(int peer)> want);
   ~LinkSet();
 
-  // Makes the transports of these kinds.
-  Status Prepare(uint8_t kinds, const Settings& settings, const RailPlan& plan = {});
+  struct Choices {
+    // The bits of the transports that may carry the link to a peer.
+    std::function<uint8_t(int peer)> allowed;
+    std::function<StatusOr<std::unique_ptr<Transport>>(TransportKind)> make;
+    std::chrono::milliseconds probe_patience;
+  };
+  Status Prepare(Choices choices);
+  // Makes the transport, unless that has been tried. One that no link needs is never made, since
+  // polling it would slow the others.
+  Status Need(TransportKind kind);
   void Adopt(TransportKind kind, std::unique_ptr<Transport> transport);
   // Destroys all links and transports, which ends their access to the user's memory.
   void Close();
+
+  const LinkShape& shape() const { return shape_; }
+  // The bits of the transports that the link to a peer may use: only one, once it has started. Any
+  // thread may call it.
+  uint8_t TransportsTo(int peer) const { return transports_to_[peer].load(); }
 
   // The data path.
 
@@ -61,6 +76,11 @@ class LinkSet {
   StatusOr<Greeting> Open(int peer, TransportKind kind, bool dialer);
   StatusOr<Greeting> Accept(int peer, const Greeting& greeting);
   Status Start(int peer, Fd socket);
+  // In place of Start. The link starts when AdvanceProbe returns true, as LinkProbe::Advance does.
+  Status StartProbe(int peer, Fd socket, bool dialer);
+  StatusOr<bool> AdvanceProbe(int peer);
+  // Destroys a link that has not started.
+  void Discard(int peer);
   // Records why the peer cannot be reached.
   void MarkBroken(int peer, const Status& why) { peers_[peer].broken = why; }
 
@@ -84,8 +104,10 @@ class LinkSet {
   };
   struct Peer {
     std::unique_ptr<Link> link;
+    std::unique_ptr<LinkProbe> probe;
     std::unique_ptr<Multiplexer> multiplexer;
     Status broken;
+    TransportKind kind = TransportKind::kShm;
     bool wanted = false;
     bool started = false;
   };
@@ -93,6 +115,8 @@ class LinkSet {
   Lane* LinkLane(int peer, int index) const {
     return lanes_[static_cast<size_t>(peer) * kLanesPerLink + index];
   }
+  Transport* Find(TransportKind kind) const;
+  void Publish(int peer);
   Multiplexer* MultiplexerOf(int peer);
   Lane* OpenSharedLane(int peer, Route route, bool sends, bool receives);
   void CloseSharedLane(int peer, Lane& lane, bool sends, bool receives);
@@ -105,6 +129,9 @@ class LinkSet {
   const int rank_;
   const LinkShape shape_;
   const std::function<void(int)> want_;
+  Choices choices_;                                    // Empty once closed.
+  std::array<Status, kTransportNames.size()> unmade_;  // Why a transport could not be made.
+  std::vector<std::atomic<uint8_t>> transports_to_;
   bool has_network_ = false;
   std::vector<Lane*> lanes_;
   std::vector<Carrier> carriers_;

@@ -30,6 +30,8 @@ StatusOr<std::unique_ptr<Transport>> MakeVerbsTransport(const LinkShape& shape,
 StatusOr<std::unique_ptr<Transport>> MakeOfiTransport(const LinkShape& shape,
                                                       const Settings& settings,
                                                       const RailPlan& plan = {});
+// Whether the user asks for libfabric, or the host has a NIC that needs it.
+bool IsOfiWanted(const Settings& settings);
 // Names the provider and the domain that would be used, or fails as MakeOfiTransport would.
 StatusOr<std::string> DescribeOfiProvider(const Settings& settings);
 

@@ -1,8 +1,15 @@
 // Which links are made, and who is let in.
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+#include <array>
 
 #include "failure/jobs.h"
 #include "failure/probes.h"
@@ -72,6 +79,91 @@ TEST(Links, MixByEachRanksSetting) {
       me.rank == 1 ? ExpectLinks(me, 0, 3) : ExpectLinks(me, 2, 1);
     });
   }
+}
+
+// Has the kernel refuse a system call to all threads, as a container's profile may, where the
+// argument has all of these bits.
+void Forbid(uint32_t call, uint32_t argument = 0, uint32_t bits = 0) {
+  std::array<sock_filter, 7> filter = {
+      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4),
+       BPF_STMT(BPF_LD | BPF_W | BPF_ABS,
+                static_cast<uint32_t>(offsetof(seccomp_data, args)) + 8 * argument),
+       BPF_STMT(BPF_ALU | BPF_AND | BPF_K, bits), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, bits, 0, 1),
+       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program = {static_cast<uint16_t>(filter.size()), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program), 0);
+}
+
+int Occurrences(const std::string& text, const std::string& phrase) {
+  int count = 0;
+  for (size_t at = 0; (at = text.find(phrase, at)) != std::string::npos; ++at) ++count;
+  return count;
+}
+
+// In an alltoall, all ranks dial each other at once.
+TEST(Links, FallBackWhereSharedMemoryIsRefused) {
+  Jobs jobs;
+  for (const char* mode : {"auto", "host", "offload"}) {
+    jobs.Start({3, {"shm,tcp", mode}}, [](Rank& me) {
+      setenv("HCCL_DEBUG", "warn", 1);
+      Forbid(SYS_memfd_create);
+      testing::internal::CaptureStderr();
+      me.Join();
+      ExpectLinks(me, 0, 2);
+      const std::string log = testing::internal::GetCapturedStderr();
+      EXPECT_EQ(Occurrences(log, "warning"), 2 - me.rank) << log;
+      EXPECT_EQ(Occurrences(log, "fall back to tcp, because shm failed on rank"), 2 - me.rank);
+      EXPECT_GE(Occurrences(log, "cannot create shared memory"), 2 - me.rank);
+    });
+  }
+  jobs.Start({2, {"shm"}}, [](Rank& me) {
+    Forbid(SYS_memfd_create);
+    me.Join();
+    EXPECT_NE(me.Sum(), hcclSuccess);
+    EXPECT_GT(Occurrences(hcclGetLastError(me.comm), "cannot create shared memory"), 0);
+  });
+}
+
+// Only the sender dials. The other rank may not map the memory that it is passed.
+TEST(Links, FallBackWhereOnlyTheAnswererFails) {
+  Jobs jobs;
+  for (const int sender : {0, 1}) {
+    jobs.Start({2, {"shm,tcp", "host"}}, [&](Rank& me) {
+      if (me.rank != sender) Forbid(SYS_mmap, /*argument=*/3, MAP_SHARED);
+      me.Join();
+      std::vector<int32_t> values(kLarge, me.rank == sender ? 7 : 0);
+      EXPECT_TRUE(Ok(me.rank == sender
+                         ? hcclSend(values.data(), kLarge, hcclInt32, 1 - sender, me.comm, nullptr)
+                         : hcclRecv(values.data(), kLarge, hcclInt32, sender, me.comm, nullptr)));
+      EXPECT_TRUE(values == std::vector<int32_t>(kLarge, 7));
+      ExpectLinks(me, 0, 1);
+    });
+  }
+}
+
+TEST(Links, FallBackWhereUnixSocketsAreRefused) {
+  Jobs().Start({3, {"shm,tcp"}}, [](Rank& me) {
+    me.Join();
+    Forbid(SYS_socket, /*argument=*/0, AF_UNIX);
+    me.Meet();
+    ExpectLinks(me, 0, 2);
+  });
+}
+
+TEST(Links, ToARankThatHasLeftFailWithoutAFallback) {
+  Jobs().Start({2, {"shm,tcp"}}, [](Rank& me) {
+    setenv("HCCL_TIMEOUT", "1h", 1);
+    setenv("HCCL_DEBUG", "warn", 1);
+    me.Join();
+    if (me.rank == 1) return me.Leave();
+    me.AwaitEndOf(1);
+    testing::internal::CaptureStderr();
+    EXPECT_TRUE(Failed(me.Sum(), hcclRemoteError, {"rank 1 has left"}));
+    EXPECT_EQ(Occurrences(testing::internal::GetCapturedStderr(), "fall back"), 0);
+  });
 }
 
 TEST(Links, MixAcrossHosts) {

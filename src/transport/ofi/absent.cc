@@ -3,6 +3,8 @@
 
 namespace hccl {
 
+bool IsOfiWanted(const Settings& /*settings*/) { return false; }
+
 StatusOr<std::string> DescribeOfiProvider(const Settings& /*settings*/) {
   return Error(
       hcclSystemError,

@@ -332,6 +332,8 @@ StatusOr<std::unique_ptr<Transport>> MakeOfiTransport(const LinkShape& shape,
   return ofi::OfiTransport::Make(library, shape, settings, wish);
 }
 
+bool IsOfiWanted(const Settings& settings) { return ofi::WhatIsWanted(settings).ok(); }
+
 StatusOr<std::string> DescribeOfiProvider(const Settings& settings) {
   HCCL_ASSIGN_OR_RETURN(const ofi::Wish wish, ofi::WhatIsWanted(settings));
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());

@@ -350,8 +350,8 @@ void Bond::Warn(const std::string& message) {
     commons_.warnings_since = now;
     commons_.warnings = 0;
   }
-  Log(++commons_.warnings <= kWarningsASecond ? LogLevel::kWarn : LogLevel::kInfo, "rank %d: %s",
-      commons_.plan.rank, message);
+  const bool warns = !quiet_ && ++commons_.warnings <= kWarningsASecond;
+  Log(warns ? LogLevel::kWarn : LogLevel::kInfo, "rank %d: %s", commons_.plan.rank, message);
 }
 
 Status Bond::Outage() const {

@@ -67,6 +67,7 @@ class Bond {
 
   const std::vector<Rail>& peer_rails() const { return peer_; }
   const Fd& socket() const { return side_.socket(); }
+  void set_quiet(bool quiet) { quiet_ = quiet; }
   bool dialer() const { return dialer_; }
   Pair PairOf(int path) const { return paths_[path].pair; }
   uint32_t GenerationOf(int path) const { return paths_[path].generation; }
@@ -148,6 +149,7 @@ class Bond {
   bool started_ = false;
   bool stopped_ = false;
   bool irreplaceable_ = false;
+  bool quiet_ = false;  // Its warnings are only information.
   Clock::time_point pathless_since_;
   Clock::time_point last_waiting_;
   Clock::time_point next_probe_;

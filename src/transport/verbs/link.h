@@ -27,6 +27,7 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   Lane& lane(int index) override { return *lanes_[index]; }
   Status health() override;
   Status outage() const override { return bond_.Outage(); }
+  void SetOnTrial(bool on_trial) override { bond_.set_quiet(on_trial); }
   bool Delivered() override;
   uint64_t retries() const override;
 

@@ -17,6 +17,10 @@ target_link_libraries(verbs_double_front PRIVATE hccl_base)
 
 hccl_test(verbs_test SOURCES double_test.cc port_test.cc rails_test.cc transport_test.cc
           USES hccl_link_conformance verbs_double LABELS memory)
+hccl_test(verbs_fallback_test SOURCES fallback_test.cc USES hccl_test_ranks verbs_double GTest::gmock
+          ${CMAKE_DL_LIBS})
+target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FILE:verbs_double_front>")
+add_dependencies(verbs_fallback_test verbs_double_front)
 hccl_test(verbs_device_test SOURCES device_test.cc USES hccl_link_conformance)
 
 # The figures of docs/rails.md. It is built only when asked for.

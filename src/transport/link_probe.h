@@ -1,0 +1,36 @@
+// Finds out whether a new link carries frames, before anything depends on it.
+//
+// The dialer sends a frame, the answerer sends one back, and the dialer confirms with a third. Only
+// the dialer decides. So if it gives the link up, the answerer cannot have begun to use it.
+#pragma once
+
+#include <optional>
+
+#include "base/running_clock.h"
+#include "transport/link.h"
+
+namespace hccl {
+
+class LinkProbe {
+ public:
+  // The link has started, and nobody else uses `lane` meanwhile.
+  LinkProbe(Link& link, Lane& lane, size_t slot_bytes, bool dialer,
+            RunningClock::duration patience);
+
+  // Returns true once the link may be used, or why it is of no use. The caller polls and flushes
+  // the transport in between.
+  StatusOr<bool> Advance();
+
+ private:
+  bool Step();
+
+  Link& link_;
+  Lane& lane_;
+  const size_t frame_bytes_;
+  const bool dialer_;
+  const RunningClock::duration patience_;
+  int frames_ = 0;  // Sent and received.
+  std::optional<RunningClock::time_point> deadline_;
+};
+
+}  // namespace hccl
