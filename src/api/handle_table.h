@@ -7,6 +7,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "base/process.h"
@@ -89,11 +90,16 @@ class HandleTable {
     return IsHandle(handle) && (handle & kOriginMask) != Origin();
   }
 
-  void ForEach(absl::FunctionRef<void(T&)> visit) {
+  std::vector<Pin> UseAll() {
+    std::vector<Pin> pins;
     for (uint64_t index = 0; index < kCapacity && Find(index) != nullptr; ++index) {
       const uint64_t generation = Find(index)->state.load() >> 32;
-      if (const Pin pin = Use(generation << 32 | Origin() | index)) visit(*pin);
+      if (Pin pin = Use(generation << 32 | Origin() | index)) pins.push_back(std::move(pin));
     }
+    return pins;
+  }
+  void ForEach(absl::FunctionRef<void(T&)> visit) {
+    for (const Pin& pin : UseAll()) visit(*pin);
   }
 
  private:

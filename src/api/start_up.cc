@@ -1,30 +1,20 @@
 #include "api/start_up.h"
 
-#include <cstdlib>
 #include <cstring>
 
+#include "api/exit.h"
 #include "api/memory.h"
 
 namespace hccl {
 namespace {
 
 constexpr uint64_t kUniqueIdMagic = 0x3164696c636368;  // "hcclid1"
-constexpr std::chrono::seconds kDeliveryAtExit{2};
 
 struct UniqueId {
   uint64_t magic;
   Meeting meeting;
 };
 static_assert(sizeof(UniqueId) <= sizeof(hcclUniqueId));
-
-// Many programs never destroy their communicators. Peers that are still finishing the last
-// collective must not take that for a death, and engines must leave the dying buffers alone.
-void LeaveAtExit() {
-  auto& all = PerProcess<Communicators>();
-  all.ForEach([](Communicator& each) { each.AbortIfPending("exited with operations pending"); });
-  const auto deadline = Worker::Clock::now() + kDeliveryAtExit;
-  all.ForEach([&](Communicator& each) { each.SayGoodbye(deadline); });
-}
 
 }  // namespace
 
@@ -61,7 +51,7 @@ Status StartUp(hcclComm_t* comm, uint64_t sequence, std::function<NewCommunicato
   const auto start_up = [comm, make = std::move(make)] {
     HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Communicator> communicator, make());
     if (communicator == nullptr) return OkStatus();
-    [[maybe_unused]] static const int registered = std::atexit(LeaveAtExit);
+    RegisterExitHandler<Communicator>();
     HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
                           PerProcess<Communicators>().Add(std::move(communicator)));
     if (const Communicators::Pin added = PerProcess<Communicators>().Use(handle)) {

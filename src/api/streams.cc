@@ -1,3 +1,4 @@
+#include "api/exit.h"
 #include "api/submit.h"
 
 namespace hccl {
@@ -24,6 +25,7 @@ using namespace hccl;
 hcclResult_t hcclStreamCreate(hcclStream_t* stream) {
   return Enter(__func__, [&] {
     HCCL_RETURN_IF_ERROR(NotNull(stream, "stream"));
+    RegisterExitHandler<Stream>();
     HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
                           PerProcess<Streams>().Add(std::make_unique<Stream>()));
     *stream = HandleOf<hcclStream_t>(handle);

@@ -1,7 +1,7 @@
 // `hccl sim`: predicts a call, or ranks the algorithms over a sweep of sizes.
 #include "absl/strings/str_split.h"
+#include "base/new_file.h"
 #include "cli/call.h"
-#include "cli/new_file.h"
 #include "cli/options.h"
 #include "cli/sim_report.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "comm/capture_ledger.h"
-#include "comm/exposed_memory.h"
 
 namespace hccl {
 namespace {
@@ -19,6 +18,12 @@ bool AreMessagesOfOneQueue(const Graph::Node& a, const Graph::Node& b) {
   const Collective& second = b.launch.program->plan.call;
   return a.worker == b.worker && first.to == second.to && first.from == second.from &&
          TagOf(a.launch.route) == TagOf(b.launch.route);
+}
+
+// As outside a graph, a group orders only collectives among themselves, and so accesses.
+bool AreOrderedInAGroup(const Graph::Node& a, const Graph::Node& b) {
+  return a.launch.operation.index() == b.launch.operation.index() &&
+         IsOneOf<Scalar, Access>(a.launch) && a.worker == b.worker;
 }
 
 // From the first block to the end of the last.
@@ -83,7 +88,11 @@ Status Capture::Add(const Station* station, Launch& launch) {
 
   // Going backwards leaves out each edge that others imply.
   const size_t index = nodes_.size() - 1;
+  node.group_begin = static_cast<uint32_t>(group_);
   for (size_t earlier = index; earlier-- > 0;) {
+    if (earlier >= group_ && !node.previous_in_group && AreOrderedInAGroup(nodes_[earlier], node)) {
+      node.previous_in_group = earlier;
+    }
     if (call.ancestors[earlier] || !MustFollow(index, earlier)) continue;
     node.after.insert(node.after.begin(), static_cast<uint32_t>(earlier));
     call.ancestors |= calls_[earlier].ancestors;
@@ -95,20 +104,12 @@ Status Capture::Add(const Station* station, Launch& launch) {
 bool Capture::MustFollow(size_t later, size_t earlier) const {
   // They would only compete for one link.
   if (AreMessagesOfOneQueue(nodes_[earlier], nodes_[later])) return true;
-  if (earlier >= group_) {
-    // As outside a graph, a group orders only collectives among themselves, and so accesses.
-    const Launch& first = nodes_[earlier].launch;
-    const Launch& second = nodes_[later].launch;
-    if (first.operation.index() != second.operation.index() || !IsOneOf<Scalar, Access>(first) ||
-        nodes_[earlier].worker != nodes_[later].worker) {
-      return false;
-    }
-  }
+  if (earlier >= group_ && !AreOrderedInAGroup(nodes_[earlier], nodes_[later])) return false;
   if (calls_[earlier].precedes_all || calls_[later].follows_all) return true;
   if (later - earlier == kMostAtOnce) return true;
   for (const Range& a : calls_[earlier].ranges) {
     for (const Range& b : calls_[later].ranges) {
-      if ((a.written || b.written) && a.begin < b.end && b.begin < a.end) return true;
+      if ((a.written || b.written) && a.Overlaps(b)) return true;
     }
   }
   return false;
@@ -118,7 +119,7 @@ Capture::Call Capture::Examine(const Launch& launch) {
   Call call;
   const auto touch = [&](const void* start, uint64_t offset, uint64_t bytes, bool written) {
     const uintptr_t begin = reinterpret_cast<uintptr_t>(start) + offset;
-    if (start != nullptr && bytes > 0) call.ranges.push_back({begin, begin + bytes, written});
+    if (start != nullptr && bytes > 0) call.ranges.push_back({{begin, begin + bytes}, written});
   };
   if (const auto* wait = std::get_if<ValueWait>(&launch.operation)) {
     touch(wait->word, 0, sizeof *wait->word, false);
@@ -157,9 +158,8 @@ Capture::Call Capture::Examine(const Launch& launch) {
   if (const auto* scalar = std::get_if<Scalar>(&launch.operation)) {
     touch(scalar->address, 0, size, false);
   }
-  call.follows_all = call.precedes_all = std::ranges::any_of(call.ranges, [](const Range& range) {
-    return ExposedMemory::Get().Overlaps(range.begin, range.end);
-  });
+  call.follows_all = call.precedes_all = std::ranges::any_of(
+      call.ranges, [](const Range& range) { return ExposedMemory::Get().Overlaps(range); });
   return call;
 }
 
@@ -171,6 +171,12 @@ std::shared_ptr<Graph> Capture::Finish(const Station& sequencer) {
   }
   auto graph = std::make_shared<Graph>(std::move(nodes_));
   for (const std::shared_ptr<CaptureLedger>& ledger : ledgers_) ledger->Add(graph);
+  std::vector<ExposedMemory::Range> unordered;
+  for (const Call& call : calls_) {
+    if (call.follows_all && call.precedes_all) continue;
+    unordered.insert(unordered.end(), call.ranges.begin(), call.ranges.end());
+  }
+  ExposedMemory::Get().Watch(graph, std::move(unordered));
   return graph;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "comm/exposed_memory.h"
 #include "comm/station.h"
 #include "offload/graph.h"
 
@@ -34,9 +35,7 @@ class Capture {
   std::shared_ptr<Graph> Finish(const Station& sequencer);
 
  private:
-  struct Range {
-    uintptr_t begin;
-    uintptr_t end;
+  struct Range : ExposedMemory::Range {
     bool written;
   };
   // What the order depends on.

@@ -118,7 +118,12 @@ void Communicator::Welcome(std::span<std::byte> allocation) {
 // A registration that outlived its memory would send the old pages from a new buffer's address.
 Status Communicator::Dismiss(std::span<std::byte> allocation) {
   windows_.Release(allocation);
-  return registrations_.Revoke(allocation);
+  HCCL_RETURN_IF_ERROR(registrations_.Revoke(allocation));
+  const auto is_inside = [&](const void* address) {
+    return address >= allocation.data() && address < allocation.data() + allocation.size();
+  };
+  AbortIfUsing(is_inside, "freed the buffer of a pending operation");
+  return OkStatus();
 }
 
 void Communicator::AdoptTwin(std::unique_ptr<Communicator> twin) {
@@ -227,19 +232,42 @@ void Communicator::Abort(const char* what) {
       [&](Member& member) { member.Fail(Error(hcclAborted, "rank %d %s", rank_, what)); });
 }
 
-void Communicator::AbortIfPending(const char* what) {
-  if (station_.ledger()->HasPendingLaunch() || worker_->HasPendingLaunch()) Abort(what);
-  if (Communicator* twin = twin_.load()) twin->AbortIfPending(what);
+void Communicator::AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what) {
+  bool uses = false;
+  ForEachPending([&](const Launch& launch, Worker::Stage /*stage*/) {
+    uses = uses || launch.UsesMemory(matches);
+  });
+  if (!uses) return;
+  Abort(what);
+  Log(LogLevel::kWarn, "rank %d %s", rank_, what);
+}
+
+bool Communicator::HasPendingWork() {
+  Communicator* twin = twin_.load();
+  return station_.ledger()->HasPendingLaunch() || worker_->HasPendingLaunch() ||
+         (twin != nullptr && twin->HasPendingWork());
+}
+
+void Communicator::ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit) {
+  worker_->ForEachPending(visit);
+  if (Communicator* twin = twin_.load()) twin->ForEachPending(visit);
 }
 
 void Communicator::SayGoodbye(Worker::Clock::time_point deadline) {
   AwaitDelivery(deadline);
+  if (const Status left = worker_->CheckNothingIsLeft(); !left.ok()) {
+    Log(LogLevel::kWarn, "rank %d: a call that returned success was wrong: %s", rank_,
+        left.message());
+    session_->Run([&](Member& member) { member.Fail(left); });
+  }
   observer_.OnExit();
   session_->Run([](Member& member) { member.SayGoodbye(); });
+  const Status exiting = Error(hcclAborted, "the process is exiting");
   if (Communicator* twin = twin_.load()) {
     twin->SayGoodbye(deadline);
-    twin->worker_->Fail(Error(hcclAborted, "the process is exiting"));
+    twin->worker_->Fail(exiting);
   }
+  if (worker_->HasPendingLaunch()) worker_->Fail(exiting);
 }
 
 }  // namespace hccl

@@ -103,8 +103,13 @@ class Communicator final : private DataPlane {
   Status Drain();
   // Fails the communicator on all ranks. `what` completes the sentence "rank 3 ...".
   void Abort(const char* what);
-  void AbortIfPending(const char* what);
-  // Once peers have all that was sent, tells them that the end of this process will be no death.
+  // Aborts it, with a warning, if a pending launch has a buffer at such an address.
+  void AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what);
+  bool HasPendingWork();
+  // Also for one-sided operations.
+  void ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit);
+  // For the exit of the process. Once peers have all that was sent, it logs a mismatch that no call
+  // has noticed, tells them that this rank is leaving on purpose, and fails what is still pending.
   void SayGoodbye(Worker::Clock::time_point deadline);
 
  private:

@@ -1,40 +1,51 @@
 // The memory of all of this process's windows. Peers may read and write it at any time, so no
-// call's buffers show what it depends on.
+// call's buffers show what it depends on, and a graph must keep such calls in their order.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "base/process.h"
 
 namespace hccl {
 
+class Graph;
+
 class ExposedMemory {
  public:
+  struct Range {
+    uintptr_t begin;
+    uintptr_t end;
+
+    bool Overlaps(const Range& other) const {
+      return std::max(begin, other.begin) < std::min(end, other.end);
+    }
+  };
+
   static ExposedMemory& Get() { return PerProcess<ExposedMemory>(); }
 
-  void Add(uint64_t window, std::span<std::byte> memory) {
-    const auto begin = reinterpret_cast<uintptr_t>(memory.data());
-    const std::lock_guard lock(mutex_);
-    ranges_[window] = {begin, begin + memory.size()};
-  }
-  void Remove(uint64_t window) {
-    const std::lock_guard lock(mutex_);
-    ranges_.erase(window);
-  }
-  bool Overlaps(uintptr_t begin, uintptr_t end) {
-    const std::lock_guard lock(mutex_);
-    return std::ranges::any_of(ranges_, [&](const auto& each) {
-      return std::max(begin, each.second.first) < std::min(end, each.second.second);
-    });
-  }
+  void Add(uint64_t window, std::span<std::byte> memory);
+  void Remove(uint64_t window);
+  bool Overlaps(const Range& range);
+  // The graph was ordered as if no window held these. It is told once one does.
+  void Watch(const std::shared_ptr<Graph>& graph, std::vector<Range> ranges);
 
  private:
+  struct Watched {
+    std::weak_ptr<Graph> graph;
+    std::vector<Range> ranges;
+
+    void TellOf(const Range& window) const;
+  };
+
   std::mutex mutex_;
-  std::map<uint64_t, std::pair<uintptr_t, uintptr_t>> ranges_;  // Guarded by mutex_.
+  // The rest is guarded by mutex_.
+  std::map<uint64_t, Range> windows_;
+  std::vector<Watched> watched_;
 };
 
 }  // namespace hccl

@@ -1,7 +1,6 @@
 #include "comm/station.h"
 
 #include <array>
-#include <cstdlib>
 
 #include "base/process.h"
 #include "comm/capture_ledger.h"
@@ -13,17 +12,6 @@ struct Sequencers {
   std::mutex mutex;
   std::array<std::weak_ptr<Station>, 3> by_mode;
 };
-
-// The words that they watch, and the code of their callbacks, are about to go.
-void StopSequencersAtExit() {
-  Sequencers& sequencers = PerProcess<Sequencers>();
-  const std::lock_guard lock(sequencers.mutex);
-  for (const std::weak_ptr<Station>& each : sequencers.by_mode) {
-    if (const std::shared_ptr<Station> sequencer = each.lock()) {
-      sequencer->worker()->Fail(Error(hcclAborted, "the process is exiting"));
-    }
-  }
-}
 
 }  // namespace
 
@@ -53,7 +41,6 @@ Status Station::Staff(const Engine::Options& options) {
 }
 
 StatusOr<std::shared_ptr<Station>> SequencerFor(Mode mode) {
-  [[maybe_unused]] static const int registered = std::atexit(StopSequencersAtExit);
   Sequencers& sequencers = PerProcess<Sequencers>();
   const std::lock_guard lock(sequencers.mutex);
   std::weak_ptr<Station>& slot = sequencers.by_mode[static_cast<size_t>(mode)];
@@ -65,6 +52,17 @@ StatusOr<std::shared_ptr<Station>> SequencerFor(Mode mode) {
   HCCL_RETURN_IF_ERROR(sequencer->Staff({}));
   slot = sequencer;
   return sequencer;
+}
+
+void FailSequencersIf(absl::FunctionRef<bool(Worker&)> must_stop) {
+  Sequencers& sequencers = PerProcess<Sequencers>();
+  const std::lock_guard lock(sequencers.mutex);
+  for (const std::weak_ptr<Station>& each : sequencers.by_mode) {
+    const std::shared_ptr<Station> sequencer = each.lock();
+    if (sequencer != nullptr && must_stop(*sequencer->worker())) {
+      sequencer->worker()->Fail(Error(hcclAborted, "the process is exiting"));
+    }
+  }
 }
 
 }  // namespace hccl

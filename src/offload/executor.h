@@ -87,6 +87,7 @@ class Executor {
   const std::optional<Stray>& stray() const { return stray_; }
   // The peers that the last Advance was held up by.
   std::vector<int> AwaitedPeers() const;
+  bool HasMovedData() const;
   // "entry #2 RECV_REDUCE, iteration 5 of 32", of a subgraph that is held up.
   std::string Position() const;
 

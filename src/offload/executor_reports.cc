@@ -63,6 +63,13 @@ std::vector<int> Executor::AwaitedPeers() const {
   return peers;
 }
 
+bool Executor::HasMovedData() const {
+  if (unfinished_ < program_->plan.subgraphs.size()) return true;
+  return std::ranges::any_of(std::span(cursors_).first(unfinished_), [](const Cursor& each) {
+    return each.batch > 0 || each.turn > 0 || each.entry > each.subgraph.begin;
+  });
+}
+
 std::string Executor::Position() const {
   const auto end = cursors_.begin() + static_cast<ptrdiff_t>(unfinished_);
   const auto held = std::find_if(cursors_.begin(), end,

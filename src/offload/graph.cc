@@ -52,9 +52,11 @@ bool Graph::TryBegin(const Status& earlier, bool blocking) {
   if (std::exchange(in_run_, true)) return false;
   blocking_ = blocking;
   error_ = earlier;
+  finished_ = 0;
   if (!error_.ok()) waits_cancelled_.store(true);
   for (uint32_t index = 0; index < nodes_.size(); ++index) {
     nodes_[index].unfinished = nodes_[index].after.size();
+    nodes_[index].finished = false;
     if (nodes_[index].after.empty()) ready_.push_back(index);
   }
   return true;
@@ -77,10 +79,21 @@ Status Graph::End(bool launched) {
   return std::exchange(error_, OkStatus());
 }
 
+// Groups then finish in turn, so a count shows that the earlier ones have.
+bool Graph::IsHeldByCaptureOrder(const Node& node) const {
+  return keeps_capture_order_.load() &&
+         (finished_ < node.group_begin ||
+          (node.previous_in_group && !nodes_[*node.previous_in_group].finished));
+}
+
 bool Graph::SubmitReady() {
   size_t kept = 0;
   for (const uint32_t index : ready_) {
     Node& node = nodes_[index];
+    if (IsHeldByCaptureOrder(node)) {
+      ready_[kept++] = index;
+      continue;
+    }
     // The node then finds that an earlier launch on its timeline has failed.
     if (!error_.ok() && !node.timeline->has_error()) node.timeline->Fail(node.submitted++, error_);
     Launch launch = node.launch.Again();  // The run keeps the graph alive.
@@ -108,6 +121,8 @@ bool Graph::CollectFinished() {
     Node& node = nodes_[index];
     if (node.timeline->finished() < node.submitted) return false;
     error_.Update(node.timeline->TakeError());
+    node.finished = true;
+    ++finished_;
     for (const uint32_t later : node.before) {
       if (--nodes_[later].unfinished == 0) ready_.push_back(later);
     }

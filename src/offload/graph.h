@@ -7,6 +7,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "offload/worker.h"
@@ -22,6 +23,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
     // Whether an engine must run it, if the graph's caller does not block, and if it does.
     std::array<bool, 2> for_engine{};
     std::vector<uint32_t> after;  // Earlier nodes.
+    // What it would follow outside a graph: all nodes before its group, and perhaps one within it.
+    uint32_t group_begin = 0;
+    std::optional<uint32_t> previous_in_group;
 
    private:
     friend class Graph;
@@ -29,6 +33,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
     Timeline::Lease timeline = Timeline::Take();
     uint64_t submitted = timeline->finished();
     size_t unfinished = 0;  // Of those that it comes after.
+    bool finished = false;  // In this run.
   };
 
   explicit Graph(std::deque<Node> nodes);
@@ -42,6 +47,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // A launch of the whole graph, which keeps it alive.
   Launch MakeLaunch(const Operation& operation);
   void CountLaunches(int added) { launched_.fetch_add(added); }
+  // From now on, nodes overlap no more than their calls would have outside a graph.
+  void KeepCaptureOrder() { keeps_capture_order_.store(true); }
   // Whether a launch or an increment of the trigger has yet to be run.
   bool HasPendingRun();
   Trigger Arm(const uint64_t* trigger, uint64_t* done);
@@ -64,6 +71,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   uint64_t last_trigger() const { return last_trigger_; }
 
  private:
+  bool IsHeldByCaptureOrder(const Node& node) const;
   bool SubmitReady();
   bool CollectFinished();
 
@@ -75,6 +83,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Status error_;
   std::vector<uint32_t> ready_;
   std::vector<uint32_t> running_;
+  size_t finished_ = 0;  // Nodes, in this run.
+  std::atomic<bool> keeps_capture_order_{false};
   std::atomic<bool> waits_cancelled_{false};
   std::atomic<bool> disarming_{false};
   uint64_t last_trigger_ = 0;  // Written before disarming_ is set.

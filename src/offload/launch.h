@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "offload/gate.h"
 #include "offload/program.h"
 #include "offload/timeline.h"
@@ -159,6 +160,9 @@ struct Launch {
     static_cast<BlockLayout&>(table) = *blocks;
     blocks.reset(&table);
   }
+  // Whether any of the program's buffers or words that it has yet to touch starts at such an
+  // address.
+  bool UsesMemory(absl::FunctionRef<bool(const void*)> matches) const;
   // The bits of a collective's signature that its plan does not give.
   uint32_t SignatureFlags() const {
     return (blocks != nullptr && blocks->dynamic ? kDynamicCounts : 0) |

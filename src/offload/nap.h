@@ -1,13 +1,14 @@
 // A store to memory wakes nobody, so a sleeper that waits for one has to look again.
 #pragma once
 
+#include "base/running_clock.h"
 #include "offload/sleep.h"
 
 namespace hccl {
 
 class Naps {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
   static constexpr std::chrono::microseconds kLongest{2000};
   // A GPU stands idle for as long as the engine oversleeps.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/running_clock.h"
 #include "offload/launch.h"
 
 namespace hccl {
@@ -34,7 +35,7 @@ enum class Progress : uint8_t {
 
 class Queue {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
   virtual ~Queue() = default;
 
@@ -45,6 +46,8 @@ class Queue {
   // Tells a sleeper what, besides the links, could let the running task move.
   virtual void Watch(const Task& /*task*/, Sleeper& /*sleeper*/) {}
   virtual std::vector<int> AwaitedPeers(const Task& /*task*/) const { return {}; }
+  // Whether the running task has sent or received any of its data.
+  virtual bool HasMovedData() const { return false; }
   virtual std::string Position() const { return {}; }
 
   const Status& error() const { return error_; }

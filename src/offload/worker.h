@@ -20,7 +20,7 @@ namespace hccl {
 
 class Worker {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
   // A launch that has not moved since an earlier look.
   struct Stall {
@@ -122,6 +122,11 @@ class Worker {
   void WithRecorder(absl::FunctionRef<void(Recorder&)> use);
   // Unlike HasLaunches, it never counts a launch whose end has been seen.
   bool HasPendingLaunch();
+  // A launch that only has to wait for its device's stream counts as started.
+  enum class Stage : uint8_t { kQueued, kStarted, kMovingData };
+  void ForEachPending(absl::FunctionRef<void(const Launch&, Stage)> visit);
+  // As Launch::UsesMemory, for all that are pending.
+  bool UsesMemory(absl::FunctionRef<bool(const void*)> matches);
   // A frame that a finished collective did not take shows that the peer's call differed.
   Status CheckNothingIsLeft();
   // This rank's collective in the place of a peer's, if it is a recent one.

@@ -88,6 +88,30 @@ bool Worker::HasPendingLaunch() {
   return !active_.empty();
 }
 
+void Worker::ForEachPending(absl::FunctionRef<void(const Launch&, Stage)> visit) {
+  if (!HasLaunches()) return;
+  const Exclusive exclusive(*this);
+  AdmitLaunches();
+  for (const Queue* queue : active_) {
+    for (const Task* task = queue->head; task != nullptr; task = task->next) {
+      const Launch& launch = task->launch;
+      if (task == queue->head && queue->running) {
+        visit(launch, queue->HasMovedData() ? Stage::kMovingData : Stage::kStarted);
+      } else {
+        const bool at_gate = launch.gate != nullptr && launch.timeline->finished() >= launch.after;
+        visit(launch, at_gate ? Stage::kStarted : Stage::kQueued);
+      }
+    }
+  }
+}
+
+bool Worker::UsesMemory(absl::FunctionRef<bool(const void*)> matches) {
+  bool uses = false;
+  ForEachPending(
+      [&](const Launch& launch, Stage /*stage*/) { uses = uses || launch.UsesMemory(matches); });
+  return uses;
+}
+
 Status Worker::CheckNothingIsLeft() {
   const Exclusive exclusive(*this);
   links_->Poll();

@@ -181,6 +181,41 @@ TEST_P(Graphs, PassAFailureOnToTheCommunicatorsOfLaterCalls) {
   });
 }
 
+TEST(Graph, KeepsItsOrderForAWindowThatIsRegisteredAfterTheCapture) {
+  std::barrier launched(2);
+  RunRanks(2, [&](Rank& self) {
+    int exposed = 0;
+    int token = 0;
+    // Only the message tells rank 0 that its window has been written.
+    hcclGraph_t graph = Captured([&](hcclStream_t stream) {
+      if (self.rank == 0) {
+        EXPECT_HCCL_OK(hcclRecv(&token, 1, hcclInt, 1, self.comm, stream));
+        EXPECT_HCCL_OK(hcclSend(&exposed, 1, hcclInt, 1, self.comm, stream));
+      } else {
+        EXPECT_HCCL_OK(hcclSend(&token, 1, hcclInt, 0, self.comm, stream));
+        EXPECT_HCCL_OK(hcclRecv(&token, 1, hcclInt, 0, self.comm, stream));
+      }
+    });
+    hcclWindow_t window = nullptr;
+    ASSERT_HCCL_OK(hcclCommWindowRegister(self.comm, &exposed, sizeof exposed, &window, 0));
+    const ScopedStream stream;
+    if (self.rank == 0) {
+      EXPECT_HCCL_OK(hcclGraphLaunch(graph, stream));
+    }
+    launched.arrive_and_wait();
+    if (self.rank == 1) {
+      Pause(20);  // A send that was not held back has left by now.
+      const int value = 42;
+      EXPECT_HCCL_OK(hcclPut(&value, 1, hcclInt, 0, window, 0, self.comm, nullptr));
+      EXPECT_HCCL_OK(hcclFlush(0, self.comm, nullptr));
+      EXPECT_HCCL_OK(hcclGraphLaunch(graph, nullptr));
+      EXPECT_EQ(token, 42);
+    }
+    EXPECT_HCCL_OK(hcclStreamSynchronize(stream));
+    EXPECT_HCCL_OK(hcclGraphDestroy(graph));
+  });
+}
+
 TEST(Graph, KeepsTheOrderOfOnePeersMessagesAndOfCallsOnAWindow) {
   RunRanks(1, {{"HCCL_MODE", "auto"}}, [](Rank& self) {
     std::array<int, 4> values{};

@@ -105,7 +105,7 @@ TEST(AtExit, PendingWorkDoesNotRunOnFreedMemory) {
     if (me.rank == 0) {
       EXPECT_TRUE(Ok(hcclMemFree(buffer)));
     } else {
-      EXPECT_TRUE(Failed(me.Finish(submitted), hcclRemoteError, {"rank 0 exited"}));
+      EXPECT_TRUE(Failed(me.Finish(submitted), hcclRemoteError, {"rank 0 freed the buffer"}));
     }
   });
 }

@@ -148,21 +148,6 @@ TEST(Destroy, GivesUpAtTheTimeout) {
   });
 }
 
-TEST(Exit, WithWorkPendingDoesNotCrashAndTellsThePeer) {
-  Jobs jobs;
-  for (const Way& way : AllWays()) {
-    if (!way.on_stream) continue;
-    jobs.Start({2, way}, [](Rank& me) {
-      me.JoinAndSum();
-      if (me.rank == 0) {
-        EXPECT_TRUE(Ok(hcclBarrier(me.comm, me.stream)));
-      } else {
-        EXPECT_TRUE(Failed(me.AwaitAsyncError(), hcclRemoteError, {"rank 0 exited"}, me.comm));
-      }
-    });
-  }
-}
-
 TEST(Exit, InMidTransferDoesNotCrash) {
   Jobs jobs;
   for (const Way& way : AllWays()) {

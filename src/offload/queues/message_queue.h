@@ -51,6 +51,9 @@ class AnyPeerQueue final : public Queue {
     return Progress::kBlocked;
   }
 
+  // None, until all peers have gone.
+  std::vector<int> AwaitedPeers(const Task& task) const override;
+
  private:
   LinkSet& links_;
   const std::function<bool(int, Route)> taken_;

@@ -14,6 +14,7 @@ class PlanQueue : public Queue {
   std::vector<int> AwaitedPeers(const Task& /*task*/) const final {
     return executor_.AwaitedPeers();
   }
+  bool HasMovedData() const final { return executor_.HasMovedData(); }
   std::string Position() const final { return executor_.Position(); }
 
  protected:

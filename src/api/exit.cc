@@ -1,0 +1,129 @@
+#include "api/exit.h"
+
+#include <list>
+
+#include "api/entry.h"
+#include "base/log.h"
+#include "base/released_memory.h"
+#include "comm/capture_ledger.h"
+
+namespace hccl {
+namespace {
+
+// How long an exit waits for what may never come: a receive's message, or the store to a word.
+constexpr std::chrono::seconds kGracePeriod{2};
+// Looking at the pending launches stops their worker, so it must not happen on every pass.
+constexpr std::chrono::milliseconds kLookPeriod{1};
+
+// No peer's result depends on these, unless they have begun to take its data.
+bool OnlyWaitsForPeer(const Launch& launch) {
+  return std::holds_alternative<SignalWait>(launch.operation) ||
+         (std::holds_alternative<PointToPoint>(launch.operation) &&
+          launch.program->plan.call.to == kNoRank);
+}
+
+// The work that a communicator had when the exit began. Other threads may go on submitting, and
+// their later launches must not hold the exit up.
+class Backlog {
+ public:
+  struct State {
+    bool pending = false;
+    bool needed = false;   // A peer would miss some of it.
+    bool running = false;  // Some launch is under way, which the timeout bounds.
+  };
+
+  explicit Backlog(Communicator& communicator) : communicator_(communicator) {
+    communicator.ForEachPending([&](const Launch& launch, Worker::Stage /*stage*/) {
+      uint64_t& last = last_after_[launch.timeline];
+      last = std::max(last, launch.after);
+    });
+  }
+
+  State Look() {
+    if (!communicator_.error().ok()) return {};
+    has_graph_runs_ = has_graph_runs_ && communicator_.station().ledger()->HasPendingLaunch();
+    State state = {.pending = has_graph_runs_, .needed = has_graph_runs_};
+    communicator_.ForEachPending([&](const Launch& launch, Worker::Stage stage) {
+      state.running |= stage != Worker::Stage::kQueued;
+      const auto last = last_after_.find(launch.timeline);
+      if (last == last_after_.end() || launch.after > last->second) return;
+      state.pending = true;
+      state.needed |= stage == Worker::Stage::kMovingData || !OnlyWaitsForPeer(launch);
+    });
+    return state;
+  }
+
+  const Communicator& communicator() const { return communicator_; }
+
+ private:
+  Communicator& communicator_;
+  HashMap<const Timeline*, uint64_t> last_after_;
+  bool has_graph_runs_ = true;
+};
+
+// All communicators are waited for at once, since a stream may order one's work behind another's.
+void FinishPendingWork(const std::vector<Communicators::Pin>& communicators) {
+  std::list<Backlog> backlogs;
+  for (const Communicators::Pin& each : communicators) backlogs.emplace_back(*each);
+  RunningClock::time_point next_look;
+  RunningClock::time_point deadline = RunningClock::now() + kGracePeriod;
+  const auto done = [&] {
+    const RunningClock::time_point now = RunningClock::now();
+    if (now < next_look) return false;
+    next_look = now + kLookPeriod;
+    Backlog::State all;
+    for (Backlog& backlog : backlogs) {
+      const Backlog::State its = backlog.Look();
+      all = {all.pending || its.pending, all.needed || its.needed, all.running || its.running};
+    }
+    if (all.needed && all.running) deadline = now + kGracePeriod;
+    return !all.pending || now >= deadline;
+  };
+  WaitUntil(done, {.spins = false});
+  for (Backlog& backlog : backlogs) {
+    if (!backlog.Look().needed) continue;
+    Log(LogLevel::kWarn,
+        "rank %d exits without finishing its operations, since their stream or graph waits for a "
+        "word that has not been written",
+        backlog.communicator().rank());
+  }
+}
+
+// Locals of main are gone by now. To go on would send whatever has taken their place.
+void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communicators) {
+  const ReleasedMemory released;
+  const auto is_released = [&](const void* address) { return released.Has(address); };
+  FailSequencersIf([&](Worker& sequencer) { return sequencer.UsesMemory(is_released); });
+  for (const Communicators::Pin& each : communicators) {
+    each->AbortIfUsing(is_released,
+                       "exited with an operation pending whose buffer no longer exists; wait for "
+                       "it before the buffer is freed or main returns");
+  }
+}
+
+struct Exiting {
+  std::atomic<bool> begun{false};
+};
+
+}  // namespace
+
+void LeaveAtExit(int status) {
+  if (PerProcess<Exiting>().begun.exchange(true)) return;
+  const std::vector<Communicators::Pin> communicators = PerProcess<Communicators>().UseAll();
+  if (status == 0) {
+    AbortUsersOfReleasedMemory(communicators);
+    FinishPendingWork(communicators);
+  } else {
+    for (const Communicators::Pin& each : communicators) {
+      if (each->HasPendingWork()) each->Abort("exited with operations pending");
+    }
+  }
+  // The words that sequencers watch, and the code of their callbacks, are about to go.
+  FailSequencersIf([](Worker& /*sequencer*/) { return true; });
+  const RunningClock::time_point now = RunningClock::now();
+  for (const Communicators::Pin& each : communicators) {
+    each->SayGoodbye(now + (status == 0 ? each->timeout() : kGracePeriod));
+  }
+}
+
+}  // namespace hccl
