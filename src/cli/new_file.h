@@ -1,3 +1,0 @@
-#pragma once
-
-#include "base/new_file.h"
