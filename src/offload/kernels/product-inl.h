@@ -22,7 +22,9 @@ namespace hccl::HWY_NAMESPACE {
 template <class Format>
 class FloatProduct {
  public:
-  static void Run(const Reduction& r) {
+  static void Run(const Reduction& given) {
+    const Reduction r =
+        given;  // The compiler must assume that a store to an output changes `given`.
     constexpr hn::ScalableTag<Computed> kFull;
     size_t index = 0;
     for (; r.count - index >= hn::Lanes(kFull); index += hn::Lanes(kFull)) Vector(kFull, r, index);
@@ -41,6 +43,29 @@ class FloatProduct {
 
   template <class D>
   static HWY_INLINE void Vector(D d, const Reduction& r, size_t index) {
+    if (r.partial_inputs != 0 || r.partial_outputs || !TryPlainly(d, r, index)) {
+      WithExponents(d, r, index);
+    }
+  }
+
+  // A plain product is much quicker, and as good unless it goes on from outside the normal range.
+  template <class D>
+  static HWY_INLINE bool TryPlainly(D d, const Reduction& r, size_t index) {
+    auto product = LoadElements<Format>(d, r.inputs[0], index);
+    for (int input = 1; input < r.num_inputs; ++input) {
+      if (input > 1 &&
+          !hn::AllTrue(d, hn::And(hn::IsFinite(product),
+                                  hn::Gt(hn::Abs(product), hn::Set(d, Limits::min()))))) {
+        return false;
+      }
+      product = hn::Mul(product, LoadElements<Format>(d, r.inputs[input], index));
+    }
+    StoreResult(d, r, index, product);
+    return true;
+  }
+
+  template <class D>
+  static HWY_INLINE void WithExponents(D d, const Reduction& r, size_t index) {
     const hn::RebindToSigned<D> di;
     // The last factor is kept apart, so that a subnormal result is rounded only once.
     auto product = hn::Set(d, 1);
@@ -70,8 +95,13 @@ class FloatProduct {
     const auto limit = hn::Set(di, 2 * (kBias - 1));
     exponent = hn::Max(hn::Min(exponent, limit), hn::Neg(limit));
     const auto half = hn::ShiftRight<1>(exponent);
-    const auto result = hn::Mul(hn::Mul(product, PowerOfTwo(d, half)),
-                                hn::Mul(last, PowerOfTwo(d, hn::Sub(exponent, half))));
+    StoreResult(d, r, index,
+                hn::Mul(hn::Mul(product, PowerOfTwo(d, half)),
+                        hn::Mul(last, PowerOfTwo(d, hn::Sub(exponent, half)))));
+  }
+
+  template <class D>
+  static HWY_INLINE void StoreResult(D d, const Reduction& r, size_t index, hn::Vec<D> result) {
     const auto encoded = Format::Encode(d, Canonical(d, result));
     for (int output = 0; output < r.num_outputs; ++output) {
       hn::StoreU(encoded, hn::Rebind<Stored, D>(),
