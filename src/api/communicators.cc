@@ -92,9 +92,14 @@ hcclResult_t hcclCommDestroy(hcclComm_t comm) {
     if (CallGroup::Open() != nullptr && CallGroup::Open()->Uses(*communicator)) {
       return Error(hcclInvalidUsage, "the open group has calls on the communicator; end it first");
     }
+    if (cuda::InUse()) SweepAllStreams();  // Calls on a GPU that has failed would never end.
     Status drained = communicator->Drain();
-    cuda::ReleaseStreamsForGood(*communicator);
+    drained.Update(cuda::ReleaseStreamsForGood(*communicator));
+    const std::function<void(cuda::SweepStreams)> free_gpu_memory =
+        cuda::PrepareToFree(*communicator);
     communicator.Close();
+    communicator = {};
+    if (free_gpu_memory) free_gpu_memory(SweepAllStreams);
     return drained;
   });
 }
@@ -106,7 +111,7 @@ hcclResult_t hcclCommAbort(hcclComm_t comm) {
     if (!usable.ok())
       return comm == nullptr || Communicators::IsHandle(ValueOf(comm)) ? OkStatus() : usable;
     communicator->Abort("aborted the communicator");
-    cuda::ReleaseStreamsForGood(*communicator);
+    cuda::ReleaseStreamsForGood(*communicator).IgnoreError();
     communicator.Close(/*aborted=*/true);
     return OkStatus();
   });
@@ -121,6 +126,7 @@ hcclResult_t hcclCommSetTimeout(hcclComm_t comm, int64_t timeoutMs) {
       return Error(hcclInvalidArgument, "timeoutMs is %d, but must be from 1 to a year", timeoutMs);
     }
     communicator->SetTimeout(timeout);
+    cuda::UpdateTimeout(*communicator);
     return OkStatus();
   });
 }

@@ -1,7 +1,6 @@
 #include "hccl/cuda.h"
 
-#include <cstdlib>
-
+#include "api/exit.h"
 #include "api/memory.h"
 #include "api/submit.h"
 
@@ -18,7 +17,8 @@ Status StreamFromCuda(hcclStream_t* stream, CUstream_st* cuda_stream, unsigned f
   HCCL_ASSIGN_OR_RETURN(
       std::unique_ptr<DeviceStream> device,
       cuda::WrapStream(cuda_stream, {AllocateShared, FreeShared}, /*holds=*/flags != 0));
-  [[maybe_unused]] static const int registered = std::atexit(cuda::ReleaseStreamsAtExit);
+  // CUDA has registered its own teardown by now, so that runs after the pending calls have ended.
+  RegisterExitHandler<DeviceStream>();
   HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
                         PerProcess<Streams>().Add(std::make_unique<Stream>(std::move(device))));
   *stream = HandleOf<hcclStream_t>(handle);
@@ -39,6 +39,12 @@ Status CheckHostMemory(const Launch& launch) {
   if (found == pointers.end()) return OkStatus();
   return Error(hcclInvalidArgument,
                "%p is device memory, which needs a stream from hcclStreamFromCuda", *found);
+}
+
+bool SweepAllStreams() {
+  bool idle = true;
+  PerProcess<Streams>().ForEach([&](Stream& stream) { idle &= stream.SweepDevice(); });
+  return idle;
 }
 
 Status ReturnErrorOf(Communicator& communicator, Status error) {

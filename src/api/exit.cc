@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "api/entry.h"
+#include "api/submit.h"
 #include "base/log.h"
 #include "base/released_memory.h"
 #include "comm/capture_ledger.h"
@@ -61,22 +61,40 @@ class Backlog {
   bool has_graph_runs_ = true;
 };
 
+// Of the communicators that can still deliver something.
+std::chrono::milliseconds LongestTimeout(const std::vector<Communicators::Pin>& communicators) {
+  std::chrono::milliseconds longest{0};
+  for (const Communicators::Pin& each : communicators) {
+    if (each->error().ok()) longest = std::max(longest, each->timeout());
+  }
+  return longest;
+}
+
 // All communicators are waited for at once, since a stream may order one's work behind another's.
 void FinishPendingWork(const std::vector<Communicators::Pin>& communicators) {
   std::list<Backlog> backlogs;
-  for (const Communicators::Pin& each : communicators) backlogs.emplace_back(*each);
+  const auto note_pending = [&] {
+    backlogs.clear();
+    for (const Communicators::Pin& each : communicators) backlogs.emplace_back(*each);
+  };
+  note_pending();
+  const std::function<bool()> may_replay = cuda::WatchForReplays();
+  const RunningClock::time_point gpu_deadline = RunningClock::now() + LongestTimeout(communicators);
   RunningClock::time_point next_look;
   RunningClock::time_point deadline = RunningClock::now() + kGracePeriod;
   const auto done = [&] {
     const RunningClock::time_point now = RunningClock::now();
     if (now < next_look) return false;
     next_look = now + kLookPeriod;
-    Backlog::State all;
+    // A replay's calls become launches only as the GPU reaches them.
+    const bool gpu_is_busy = now < gpu_deadline && may_replay();
+    if (gpu_is_busy) note_pending();
+    Backlog::State all = {.pending = gpu_is_busy};
     for (Backlog& backlog : backlogs) {
       const Backlog::State its = backlog.Look();
       all = {all.pending || its.pending, all.needed || its.needed, all.running || its.running};
     }
-    if (all.needed && all.running) deadline = now + kGracePeriod;
+    if (all.running ? all.needed : gpu_is_busy) deadline = now + kGracePeriod;
     return !all.pending || now >= deadline;
   };
   WaitUntil(done, {.spins = false});
@@ -110,7 +128,9 @@ struct Exiting {
 void LeaveAtExit(int status) {
   if (PerProcess<Exiting>().begun.exchange(true)) return;
   const std::vector<Communicators::Pin> communicators = PerProcess<Communicators>().UseAll();
+  cuda::ReleaseStreamsAtExit();
   if (status == 0) {
+    SweepAllStreams();  // Calls on a GPU that has failed would never end.
     AbortUsersOfReleasedMemory(communicators);
     FinishPendingWork(communicators);
   } else {

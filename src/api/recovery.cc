@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/start_up.h"
+#include "cuda/entry.h"
 
 namespace hccl {
 namespace {
@@ -12,7 +13,11 @@ Status StartRegrouping(hcclComm_t comm, Regrouping::Way way, const std::vector<i
   const auto parent = std::make_shared<Communicators::Pin>();
   HCCL_RETURN_IF_ERROR(Use(comm, *parent));
   HCCL_ASSIGN_OR_RETURN(const Config chosen, ConfigOf(config, (*parent)->ConfigToInherit()));
-  return StartUp(newcomm, ValueOf(comm), [=] { return Regroup(**parent, way, excluded, chosen); });
+  return StartUp(newcomm, ValueOf(comm), [=] {
+    NewCommunicator next = Regroup(**parent, way, excluded, chosen);
+    cuda::MarkErrorRead(**parent);
+    return next;
+  });
 }
 
 }  // namespace

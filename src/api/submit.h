@@ -15,6 +15,8 @@ inline Status CheckRank(int rank, const char* role, const Communicator& communic
 // For a process that uses CUDA: an engine would crash on device memory without a CUDA stream.
 Status CheckHostMemory(const Launch& launch);
 Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stream, Launch& launch);
+// Stream::SweepDevice on all streams. Returns whether all are idle.
+bool SweepAllStreams();
 
 // For a call that returns `error`. If that is the communicator's, the program has now read it.
 [[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
@@ -33,7 +35,7 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t given_stream, const Bind& bind) 
   Launch launch;
   Station* station = &communicator->station();
   HCCL_RETURN_IF_ERROR(bind(*communicator, launch, station));
-  if (cuda::InUse()) [[unlikely]] {
+  if (MayHaveCudaDriver()) [[unlikely]] {
     if (!stream || stream->device() == nullptr) {
       HCCL_RETURN_IF_ERROR(CheckHostMemory(launch));
     } else if (CallGroup::Open() == nullptr) {

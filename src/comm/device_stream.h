@@ -30,6 +30,9 @@ class DeviceStream {
   virtual bool IsCapturing() = 0;
   virtual Status Synchronize() = 0;
   virtual StatusOr<bool> IsIdle() = 0;
+  // Lets go of what the launches that have ended were using, and returns whether all have. If
+  // the device has failed, it fails the rest.
+  virtual bool Sweep() = 0;
   // Whether a launch has failed whose error the program has yet to read, here or from its
   // communicator.
   virtual bool HasUnreadError() = 0;

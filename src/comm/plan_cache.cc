@@ -1,5 +1,6 @@
 #include "comm/plan_cache.h"
 
+#include "base/cuda_presence.h"
 #include "base/log.h"
 
 namespace hccl {
@@ -23,6 +24,7 @@ Status PlanCache::MoveToFront(const Collective& call) {
     programs_.splice(programs_.begin(), programs_, found->second);
     return OkStatus();
   }
+  LookForCudaDriverAgain();
   HCCL_ASSIGN_OR_RETURN(Plan plan, Compile(Select(call, profile_), call, group_, profile_.target));
   // In place, the lines are in the cache already, from being read.
   const BlockCounts blocks = BlocksOf(call, group_.rank(), group_.size());

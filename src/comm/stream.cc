@@ -232,6 +232,12 @@ Status Stream::SynchronizeForReuse() {
   return AwaitLaunches();
 }
 
+bool Stream::SweepDevice() {
+  if (device_ == nullptr) return true;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock.owns_lock() && device_->Sweep();
+}
+
 Status Stream::AwaitLaunches() {
   std::unique_lock lock(mutex_);
   if (capture_ != nullptr) return WaitWhileCapturing();

@@ -39,6 +39,8 @@ class Stream {
   Status SynchronizeForReuse();
   // Empty while launches are pending.
   std::optional<Status> Query();
+  // DeviceStream::Sweep, without waiting. A stream that another thread is using is not idle.
+  bool SweepDevice();
   // Synchronize, after dropping a capture that was not ended.
   Status Drain();
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/cuda_presence.h"
+
 namespace hccl {
 namespace {
 
@@ -24,6 +26,7 @@ constexpr milliseconds kMostPatience{10'000};
 }  // namespace
 
 void Watchdog::Tick(Member& member) {
+  LookForCudaDriverAgain();
   ServeLinks();
   const auto now = Worker::Clock::now();
   if (now - std::exchange(last_tick_, now) > kLongestGap) woken_at_ = now;

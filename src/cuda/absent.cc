@@ -11,7 +11,6 @@ Status Absent() {
 
 }  // namespace
 
-bool internal::IsOnlyOnDevice(const void* /*pointer*/) { return false; }
 Status RequirePinned(const void* /*pointer*/, size_t /*bytes*/, const char* /*what*/) {
   return Absent();
 }
@@ -24,9 +23,14 @@ std::optional<uint64_t> RegisterForGpuDirect(Registrations& /*registrations*/,
   return std::nullopt;
 }
 Status ConnectGpus(Communicator& /*communicator*/, Stream& /*stream*/) { return Absent(); }
+std::function<void(SweepStreams)> PrepareToFree(Communicator& /*communicator*/) { return nullptr; }
+std::function<bool()> WatchForReplays() {
+  return [] { return false; };
+}
 void MarkErrorRead(Communicator& /*communicator*/) {}
 void ReleaseStreams(Communicator& /*communicator*/) {}
-void ReleaseStreamsForGood(Communicator& /*communicator*/) {}
+Status ReleaseStreamsForGood(Communicator& /*communicator*/) { return OkStatus(); }
 void ReleaseStreamsAtExit() {}
+void UpdateTimeout(Communicator& /*communicator*/) {}
 
 }  // namespace hccl::cuda

@@ -85,6 +85,8 @@ class Connector {
 
     HCCL_ASSIGN_OR_RETURN(bool clear, AllSucceeded(prepared));
     if (!clear) return OkStatus();
+    // Again, since the peers have now closed the buffers of earlier communicators.
+    FreeLeftovers(cuda_.context());
     HCCL_ASSIGN_OR_RETURN(clear, AllSucceeded(path_->buffers.Open(cards)));
     if (!clear) return OkStatus();
     communicator_.peer_path() = path_;
@@ -216,6 +218,17 @@ class Connector {
   CUdeviceptr trial_ = 0;  // An input, and then an output.
 };
 
+// The first round closes the peers' buffers, and the second frees this rank's. Its barrier keeps a
+// rank's stream from waiting for a peer that shares its context, and is waiting for the device.
+Status FreeUnusedBuffers(Communicator& communicator, Stream& stream) {
+  stream.SweepDevice();
+  for (int round = 0; round < 2; ++round) {
+    FreeLeftovers(static_cast<CudaStream*>(stream.device())->context());
+    HCCL_RETURN_IF_ERROR(AllGather(communicator, round).status());
+  }
+  return OkStatus();
+}
+
 }  // namespace
 
 Status ConnectGpus(Communicator& communicator, Stream& stream) {
@@ -224,11 +237,21 @@ Status ConnectGpus(Communicator& communicator, Stream& stream) {
     Status status = stream.SynchronizeForReuse();
     const bool unusable = !status.ok();
     if (!unusable) status = Connector(communicator, stream).Connect();
+    const bool gave_up =
+        communicator.peer_path() == nullptr && communicator.settings().cuda_path != CudaPath::kHost;
+    if (status.ok() && gave_up) status = FreeUnusedBuffers(communicator, stream);
     // The other ranks would wait for this one.
     if ((unusable || ResultOf(status) == hcclUnhandledCudaError) && communicator.error().ok()) {
       communicator.Abort("could not connect its GPU");
     }
     return status;
+  }
+  // A later communicator of one host needs the kernel, and this one may have calls pending by then.
+  if (communicator.settings().cuda_kernels &&
+      communicator.settings().cuda_path != CudaPath::kHost) {
+    CUcontext context = static_cast<CudaStream*>(stream.device())->context();
+    const Scope scope(context);
+    if (!HasBlockedStream(Owner::Of(context).id)) LoadKernel(context).IgnoreError();
   }
   if (communicator.rank() == 0) {
     Log(LogLevel::kInfo,

@@ -5,8 +5,6 @@
 namespace hccl::cuda {
 namespace {
 
-// Enough for any one call among a few dozen ranks.
-constexpr uint64_t kFirstStaging = 32 << 20;
 // Once its launches have ended, a stream has only copies left to do, unless something else is
 // stuck.
 constexpr std::chrono::seconds kWaitForCopies{2};
@@ -22,6 +20,7 @@ bool FreeOnceIdle(Owner owner, const std::shared_ptr<Stage>& stage) {
 
 StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds) {
   HCCL_RETURN_IF_ERROR(LoadDriver());
+  cuda_presence.store(CudaPresence::kPresent);
   internal::in_use.store(true, std::memory_order_release);
   return CudaStream::Make(stream, heap, holds);
 }
@@ -52,11 +51,13 @@ Status CudaStream::SetUp() {
   }
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuStreamCreate, &side_, CU_STREAM_NON_BLOCKING));
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING));
-  HCCL_ASSIGN_OR_RETURN(stage_, Stage::Make(heap_));
+  HCCL_ASSIGN_OR_RETURN(stage_, Stage::Make(heap_, /*captured=*/false));
   // A capture has memory of its own, and its stream may never run a call.
   HCCL_ASSIGN_OR_RETURN(const std::optional<CaptureInfo> capture, FindCapture());
   may_be_captured_ = capture.has_value();
-  return stage_->Staging(capture ? 0 : kFirstStaging, settings_.cuda_staging).status();
+  if (capture) return OkStatus();
+  // So that its first call finds a block, unless another stream has taken that by then.
+  return stage_->Staging(1, settings_.cuda_staging, /*group=*/0).status();
 }
 
 CudaStream::~CudaStream() {
@@ -117,6 +118,20 @@ StatusOr<bool> CudaStream::IsIdle() {
   if (result == CUDA_ERROR_NOT_READY) return false;
   HCCL_RETURN_IF_ERROR(Check("cuStreamQuery", result));
   return true;
+}
+
+bool CudaStream::Sweep() {
+  if (!stage_->Sweep()) return true;
+  if (Owner::Of(context()) != owner_) {
+    Break(Error(hcclUnhandledCudaError, "the stream's CUDA context has failed or was reset"));
+    return false;
+  }
+  // A kernel's fault shows on every stream of its context, and the program's own may be gone.
+  const Scope scope(context());
+  const CUresult result = driver().cuStreamQuery(side_);
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
+    Break(Check("cuStreamQuery", result));
+  return false;
 }
 
 StatusOr<CudaStream::Turn> CudaStream::StartGroup(Mode mode) {

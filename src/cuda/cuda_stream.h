@@ -25,6 +25,7 @@ class CudaStream final : public DeviceStream {
   bool IsCapturing() override;
   Status Synchronize() override;
   StatusOr<bool> IsIdle() override;
+  bool Sweep() override;
   bool HasUnreadError() override { return failures_->HasUnread(); }
   Status MarkErrorsRead() override { return failures_->MarkRead(); }
   void Break(const Status& why) override { stage_->Break(why); }

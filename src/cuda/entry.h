@@ -1,10 +1,12 @@
-// What the C interface needs of CUDA. It takes no CUDA header, and absent.cc stands in for the rest
-// of the folder where there is none.
+// What the C interface needs of CUDA. It takes no CUDA header, and absent.cc stands in for the
+// files that do where there is none.
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <optional>
 
+#include "base/cuda_presence.h"
 #include "comm/registrations.h"
 #include "comm/stream.h"
 
@@ -17,12 +19,12 @@ inline std::atomic<bool> in_use{false};
 bool IsOnlyOnDevice(const void* pointer);
 }  // namespace internal
 
-// Until a stream is wrapped, hccl leaves the driver alone, and takes all memory for the host's.
+// Whether a stream has been wrapped.
 inline bool InUse() { return internal::in_use.load(std::memory_order_acquire); }
 
-// Memory that the host cannot touch.
+// Memory that the host cannot touch. This neither loads nor initialises the driver.
 inline bool IsDeviceMemory(const void* pointer) {
-  return pointer != nullptr && InUse() && internal::IsOnlyOnDevice(pointer);
+  return pointer != nullptr && MayHaveCudaDriver() && internal::IsOnlyOnDevice(pointer);
 }
 inline Status RefuseDeviceMemory(const void* pointer, const char* what) {
   if (!IsDeviceMemory(pointer)) return OkStatus();
@@ -46,6 +48,16 @@ struct HostHeap {
 StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds);
 // `stream` has a device.
 Status ConnectGpus(Communicator& communicator, Stream& stream);
+// Calls Stream::SweepDevice on all streams, and returns whether all are idle.
+using SweepStreams = bool (*)();
+// Gives what frees the communicator's GPU memory once the communicator is gone, or null if it has
+// none. That frees nothing while other calls may be pending, since a free waits for the device.
+std::function<void(SweepStreams)> PrepareToFree(Communicator& communicator);
+
+// For the exit. hccl cannot see a graph's replay until the GPU reaches it, so this waits in the
+// background for all the work so far of each GPU that has such graphs. The result says whether one
+// is still busy with it.
+std::function<bool()> WatchForReplays();
 
 // These call no CUDA. See failure_tracker.h.
 
@@ -54,7 +66,10 @@ void MarkErrorRead(Communicator& communicator);
 // The same, and no stream is held for that error any more.
 void ReleaseStreams(Communicator& communicator);
 // The same for a communicator that is about to end, whose graphs may be launched afterwards.
-void ReleaseStreamsForGood(Communicator& communicator);
+// Returns its error if that held a stream, and the program has not read it.
+Status ReleaseStreamsForGood(Communicator& communicator);
 void ReleaseStreamsAtExit();
+// The communicator has a new timeout, which its pending and captured calls follow too.
+void UpdateTimeout(Communicator& communicator);
 
 }  // namespace hccl::cuda

@@ -15,6 +15,7 @@ namespace hccl::cuda {
 
 struct CommunicatorFailures {
   int rank = 0;
+  std::atomic<std::chrono::milliseconds> timeout{};  // Needs no lock.
   uint64_t read_at = 0;
   uint64_t released_at = 0;
   bool logged_hold = false;
@@ -33,6 +34,7 @@ struct Failure {
 };
 
 struct ContextFailures {
+  std::atomic<size_t> pending_calls{0};
   std::list<Failure> unread;
   // A call that was made before a replay's error was read may still be queued behind that replay.
   uint64_t replay_read_at = 0;
@@ -54,7 +56,9 @@ struct AllFailures {
     const std::shared_ptr<Worker>& worker = communicator.station().worker();
     if (const auto found = by_worker.find(worker); found != by_worker.end()) return found->second;
     std::erase_if(by_worker, [](const auto& each) { return each.first.expired(); });
-    auto made = std::make_shared<CommunicatorFailures>(CommunicatorFailures{communicator.rank()});
+    auto made = std::make_shared<CommunicatorFailures>();
+    made->rank = communicator.rank();
+    made->timeout.store(communicator.timeout());
     return by_worker.emplace(worker, std::move(made)).first->second;
   }
 };
@@ -101,36 +105,50 @@ Status FailedReplay(AllFailures& all, ContextFailures& context, uint64_t read_at
   return WithContext(first, "a replay of a CUDA graph on this GPU failed");
 }
 
-void Acknowledge(Communicator& communicator, bool releases, bool ends) {
-  if (!InUse()) return;
+// Returns the error of a stream that it releases, unless that had been read.
+Status Acknowledge(Communicator& communicator, bool releases, bool ends) {
+  if (!InUse()) return OkStatus();
   const bool failed = !communicator.error().ok();
   // The error shows just before the pending launches fail. This waits until they all have.
   communicator.station().worker()->FailIfBroken();
   AllFailures& all = PerProcess<AllFailures>();
   const std::lock_guard lock(all.mutex);
   CommunicatorFailures& state = *all.Of(communicator);
-  if (failed && state.read_at == 0) state.read_at = ++all.clock;
+  const bool was_read = state.read_at != 0;
+  Status unread;
+  if (failed && !was_read) state.read_at = ++all.clock;
   if (releases && (failed || ends) && state.released_at == 0) state.released_at = ++all.clock;
   for (auto& [id, context] : all.by_context) {
     for (Failure& failure : context.unread) {
-      if (releases && failure.communicator.get() == &state) Release(failure);
+      if (!releases || failure.communicator.get() != &state) continue;
+      if (failure.held && !was_read) unread.Update(failure.cause);
+      Release(failure);
     }
     DropHandled(context);
   }
+  return unread;
 }
 
 }  // namespace
 
 void MarkErrorRead(Communicator& communicator) {
-  if (!communicator.error().ok()) Acknowledge(communicator, /*releases=*/false, /*ends=*/false);
+  if (!communicator.error().ok())
+    Acknowledge(communicator, /*releases=*/false, /*ends=*/false).IgnoreError();
+}
+
+void UpdateTimeout(Communicator& communicator) {
+  AllFailures& all = PerProcess<AllFailures>();
+  const std::lock_guard lock(all.mutex);
+  const auto found = all.by_worker.find(communicator.station().worker());
+  if (found != all.by_worker.end()) found->second->timeout.store(communicator.timeout());
 }
 
 void ReleaseStreams(Communicator& communicator) {
-  Acknowledge(communicator, /*releases=*/true, /*ends=*/false);
+  Acknowledge(communicator, /*releases=*/true, /*ends=*/false).IgnoreError();
 }
 
-void ReleaseStreamsForGood(Communicator& communicator) {
-  Acknowledge(communicator, /*releases=*/true, /*ends=*/true);
+Status ReleaseStreamsForGood(Communicator& communicator) {
+  return Acknowledge(communicator, /*releases=*/true, /*ends=*/true);
 }
 
 // The errors stay unread, so the calls behind them fail and send nothing.
@@ -143,10 +161,10 @@ void ReleaseStreamsAtExit() {
   }
 }
 
-bool HasHeldStream(uint64_t context_id) {
+bool HasBlockedStream(uint64_t context_id) {
   const ContextFailures& context = FailuresOfContext(context_id);
   const std::lock_guard lock(PerProcess<AllFailures>().mutex);
-  return std::ranges::any_of(context.unread, &Failure::held);
+  return context.pending_calls.load() > 0 || std::ranges::any_of(context.unread, &Failure::held);
 }
 
 StreamFailures::StreamFailures(uint64_t context_id, bool holds)
@@ -172,11 +190,13 @@ Status StreamFailures::MarkRead() {
 }
 
 FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
-                               std::shared_ptr<StreamFailures> stream, bool captured)
+                               std::shared_ptr<StreamFailures> stream, bool captured,
+                               std::chrono::milliseconds stream_timeout)
     : gate_(gate),
       worker_(*request.station->worker()),
       stream_(std::move(stream)),
-      captured_(captured) {
+      captured_(captured),
+      stream_timeout_(stream_timeout) {
   AllFailures& all = PerProcess<AllFailures>();
   const std::lock_guard lock(all.mutex);
   if (request.communicator != nullptr) communicator_ = all.Of(*request.communicator);
@@ -184,11 +204,20 @@ FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
   // Only a communicator can release a stream, so a word or a callback never holds it.
   const bool holds = stream_->holds_ && communicator_ != nullptr;
   record_.push_back({communicator_, stream_, captured, holds, /*held=*/false, &gate});
+  pending_ = !captured;
+  if (pending_) ++stream_->context_.pending_calls;
   gate.observer = this;
   gate.has_peers = communicator_ != nullptr;
 }
 
+void FailureTracker::NoLongerPending() {
+  if (!pending_) return;
+  pending_ = false;
+  --stream_->context_.pending_calls;
+}
+
 FailureTracker::~FailureTracker() {
+  NoLongerPending();
   if (!gate_.failed()) return;
   const std::lock_guard lock(PerProcess<AllFailures>().mutex);
   for (Failure& failure : stream_->context_.unread) {
@@ -201,6 +230,7 @@ void FailureTracker::OnFailure() {
   const std::lock_guard lock(all.mutex);
   ContextFailures& context = stream_->context_;
   Failure& failure = record_.front();
+  NoLongerPending();
   // A word or a callback that an earlier failure has cancelled has no error of its own to read.
   const bool follows =
       communicator_ == nullptr && std::ranges::count(context.unread, stream_, &Failure::stream) > 0;
@@ -248,6 +278,11 @@ Status FailureTracker::EarlierFailure() const {
     return WithContext(failure.cause, "an earlier call on a CUDA stream of this GPU failed");
   }
   return OkStatus();
+}
+
+// Peers time out first, and can say more.
+std::chrono::milliseconds FailureTracker::timeout() const {
+  return 2 * (communicator_ != nullptr ? communicator_->timeout.load() : stream_timeout_);
 }
 
 void FailureTracker::WarnOfReplay(const Status& cause) {

@@ -40,7 +40,7 @@ class StreamFailures {
 class FailureTracker final : private Gate::Observer {
  public:
   FailureTracker(Gate& gate, const StreamRequest& request, std::shared_ptr<StreamFailures> stream,
-                 bool captured);
+                 bool captured, std::chrono::milliseconds stream_timeout);
   FailureTracker(const FailureTracker&) = delete;
   ~FailureTracker();
 
@@ -48,19 +48,25 @@ class FailureTracker final : private Gate::Observer {
   void WarnOfReplay(const Status& cause);
 
  private:
+  void OnSuccess() override { NoLongerPending(); }
   void OnFailure() override;
   Status EarlierFailure() const override;
+  std::chrono::milliseconds timeout() const override;
+  void NoLongerPending();
 
   Gate& gate_;
   const Worker& worker_;  // Read only when the launch fails, which its worker outlives.
   const std::shared_ptr<StreamFailures> stream_;
   const bool captured_;
+  const std::chrono::milliseconds stream_timeout_;      // For a launch without a communicator.
   std::shared_ptr<CommunicatorFailures> communicator_;  // Null for a word or a callback.
   uint64_t made_at_ = 0;
+  bool pending_ = false;       // Whether the context counts it.
   std::list<Failure> record_;  // Allocated now, so that a failure needs no memory.
 };
 
-// While this is so, anything that waits for the whole device would wait for the program itself.
-bool HasHeldStream(uint64_t context_id);
+// Whether a stream of the context is held, or has a pending call other than a replay. To wait for
+// the whole device could then deadlock, since that stream may depend on the program's next call.
+bool HasBlockedStream(uint64_t context_id);
 
 }  // namespace hccl::cuda

@@ -41,10 +41,8 @@ Status Itinerary::Prepare(std::span<StreamRequest> requests) {
     const bool captured = leg->turn.recording != nullptr;
     if (captured) HCCL_RETURN_IF_ERROR(CheckCapturable(request));
     HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Passage> made, Passage::For(request, captured));
-    made->tracker.emplace(made->gate, request, leg->stream->failures(), captured);
-    // Peers time out first, and can say more.
-    made->gate.timeout = 2 * (request.communicator != nullptr ? request.communicator->timeout()
-                                                              : leg->stream->settings().timeout);
+    made->tracker.emplace(made->gate, request, leg->stream->failures(), captured,
+                          leg->stream->settings().timeout);
     HCCL_ASSIGN_OR_RETURN(Passage* const passage,
                           leg->turn.stage->Admit(std::move(made), leg->turn.group));
     members_.push_back({&request, leg, passage, PhaseOf(request), CountEarlierMessages(request)});
@@ -142,7 +140,8 @@ Status Itinerary::Accommodate(const Leg& leg) {
                  FormatBytes(bytes), FormatBytes(limit));
   }
   const Scope scope(leg.stream->context());
-  HCCL_ASSIGN_OR_RETURN(std::byte* const staging, leg.turn.stage->Staging(bytes, limit));
+  HCCL_ASSIGN_OR_RETURN(std::byte* const staging,
+                        leg.turn.stage->Staging(bytes, limit, leg.turn.group));
   for (const Member& member : members_) {
     if (member.leg == &leg) member.passage->Place(staging + member.offset, member.request->launch);
   }
@@ -163,6 +162,8 @@ Status Itinerary::Commit(absl::FunctionRef<Status()> ring) {
 Status Itinerary::Enqueue() {
   failure_ = EnqueueCalls();
   if (!failure_.ok()) {
+    // The streams may now end the group before the launches do.
+    for (const Leg& leg : legs_) ReserveStaging(leg.turn.stage->progress());
     // At once, since the stream may be waiting for these launches with its queue full.
     for (const Member& member : members_) member.passage->gate.Break(failure_);
   }

@@ -7,6 +7,16 @@
 #include "base/process.h"
 
 namespace hccl::cuda {
+namespace {
+
+void FreeOnceClosed(const std::shared_ptr<PeerBuffers::Export>& buffer) {
+  FreeLater(buffer->owner, [buffer] {
+    if (!buffer->importers.AllHaveClosed()) return FreeOnceClosed(buffer);
+    driver().cuMemFree(buffer->address);
+  });
+}
+
+}  // namespace
 
 struct PeerBuffers::Allocation {
   // A process cannot open its own handles, so its ranks find each other's memory here.
@@ -16,20 +26,33 @@ struct PeerBuffers::Allocation {
     std::map<CUdeviceptr, std::weak_ptr<Allocation>> by_address;
   };
 
-  Allocation(Owner by, CUdeviceptr start) : owner(by), address(start) {}
+  Allocation(Owner owner, CUdeviceptr address) {
+    buffer->owner = owner;
+    buffer->address = address;
+  }
   Allocation(const Allocation&) = delete;
   ~Allocation() {
-    FreeLater(owner, [start = address] { driver().cuMemFree(start); });
+    FreeOnceClosed(buffer);
+    buffer->unused.store(true);
   }
 
-  Owner owner;
-  CUdeviceptr address;
+  const std::shared_ptr<Export> buffer = std::make_shared<Export>();
 };
 
 PeerBuffers::~PeerBuffers() {
   FreeLater(owner_, [opened = std::move(opened_)] {
-    for (const CUdeviceptr address : opened) driver().cuIpcCloseMemHandle(address);
+    for (const Import& each : opened) {
+      driver().cuIpcCloseMemHandle(each.address);
+      each.connection->Close();
+    }
   });
+}
+
+std::vector<std::weak_ptr<const PeerBuffers::Export>> PeerBuffers::Exports() const {
+  std::vector<std::weak_ptr<const Export>> exports;
+  exports.reserve(allocations_.size());
+  for (const auto& allocation : allocations_) exports.emplace_back(allocation->buffer);
+  return exports;
 }
 
 Status PeerBuffers::Allocate(size_t spare, Card& card) {
@@ -42,6 +65,7 @@ Status PeerBuffers::Allocate(size_t spare, Card& card) {
     std::erase_if(registry.by_address, [](const auto& each) { return each.second.expired(); });
     registry.by_address[card.address] = allocations_.back();
   }
+  HCCL_ASSIGN_OR_RETURN(card.exporter, allocations_.back()->buffer->importers.Listen());
   return HCCL_CUDA(cuIpcGetMemHandle, &card.handle, card.address);
 }
 
@@ -51,9 +75,10 @@ Status PeerBuffers::Open(const std::vector<Card>& cards) {
     CUdeviceptr& address = addresses_.emplace_back(card.address);
     if (&card == &cards[rank_]) continue;
     if (card.process != registry.process) {
+      HCCL_ASSIGN_OR_RETURN(Fd connection, ConnectToExporter(card.exporter));
       HCCL_RETURN_IF_ERROR(
           HCCL_CUDA(cuIpcOpenMemHandle, &address, card.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
-      opened_.push_back(address);
+      opened_.push_back({address, std::make_shared<Fd>(std::move(connection))});
       continue;
     }
     if (card.context == context()) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "cuda/importers.h"
 #include "cuda/pinned.h"
 
 namespace hccl::cuda {
@@ -17,6 +18,14 @@ class PeerBuffers {
     CUcontext context;
     CUdeviceptr address;
     CUipcMemHandle handle;
+    Address exporter;  // See importers.h.
+  };
+  // A buffer of this process's, from its allocation until it is freed.
+  struct Export {
+    Owner owner;
+    CUdeviceptr address = 0;
+    std::atomic<bool> unused{false};  // By this process's ranks.
+    Importers importers;              // Only the thread that frees it uses this.
   };
 
   static constexpr size_t kBytes = 96 << 20;
@@ -31,14 +40,20 @@ class PeerBuffers {
 
   CUcontext context() const { return owner_.context; }
   CUdeviceptr Of(int rank) const { return addresses_[rank]; }
+  // This rank's, and those of the process's other ranks.
+  std::vector<std::weak_ptr<const Export>> Exports() const;
 
  private:
   struct Allocation;
+  struct Import {
+    CUdeviceptr address;
+    std::shared_ptr<Fd> connection;  // To the exporter. Shared, since a deferred call is copied.
+  };
 
   const Owner owner_;
   const int rank_;
   std::vector<CUdeviceptr> addresses_;
-  std::vector<CUdeviceptr> opened_;
+  std::vector<Import> opened_;
   // Those of this process's ranks. A peer's stream may still write to one after a failure.
   std::vector<std::shared_ptr<Allocation>> allocations_;
 };

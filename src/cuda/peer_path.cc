@@ -15,6 +15,8 @@ constexpr uint64_t kBytesPerThread = 16;
 // The first keeps the next call, which may be on another stream, out of the buffers. A peer that
 // fails while it waits there lets its stream run on into them, so the second shows that none did.
 constexpr uint64_t kClosingBarriers = 2;
+// An estimate of where the peer path's bandwidth makes up for its further barriers.
+constexpr uint64_t kLeastFloatBytes = 256 << 10;
 
 static_assert(Fold::kMostOperands == kMaxOperands && PeerPath::kMostRanks <= kMaxOperands);
 
@@ -131,6 +133,8 @@ bool PeerPath::Takes(const Collective& call) const {
   if (choice != CudaPath::kAuto) return choice == CudaPath::kPeer;
   const BlockCounts blocks = BlocksOf(call, call.root, barrier_.ranks);
   const uint64_t bytes = call.count * SizeOf(call.type) * std::max(blocks.input, blocks.output);
+  // The paths combine floats in different orders, and timings differ from run to run.
+  if (reduces && IsFloat(call.type)) return bytes >= kLeastFloatBytes;
   return costs.Predict(reduces, true, bytes) < costs.Predict(reduces, false, bytes);
 }
 

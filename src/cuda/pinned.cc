@@ -5,6 +5,7 @@
 #include "base/parse.h"
 #include "base/process.h"
 #include "cuda/failure_tracker.h"
+#include "cuda/residence.h"
 
 namespace hccl::cuda {
 namespace {
@@ -48,10 +49,14 @@ void PinnedMemory::Spare::operator()(PinnedMemory* memory) const {
   leftovers.spares.emplace_back(memory);
 }
 
-StatusOr<Pinned> Pin(size_t bytes, HostHeap heap) {
+StatusOr<Owner> Owner::Current() {
   CUcontext context = nullptr;
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuCtxGetCurrent, &context));
-  const Owner owner = Owner::Of(context);
+  return Of(context);
+}
+
+StatusOr<Pinned> Pin(size_t bytes, HostHeap heap) {
+  HCCL_ASSIGN_OR_RETURN(const Owner owner, Owner::Current());
   if (Pinned spare = TakeSpare(bytes, owner)) return spare;
 
   // The memory is ours and not the driver's, so engines can use it even once a context is gone.
@@ -68,16 +73,28 @@ StatusOr<Pinned> Pin(size_t bytes, HostHeap heap) {
   return WithContext(status, "cannot pin " + FormatBytes(bytes));
 }
 
+Status RequirePinned(const void* pointer, size_t bytes, const char* what) {
+  HCCL_RETURN_IF_ERROR(LoadDriver());
+  if (ResidenceOf(pointer) == Residence::kPinned && bytes <= UINTPTR_MAX - AddressOf(pointer) &&
+      ResidenceOf(static_cast<const std::byte*>(pointer) + (bytes - 1)) == Residence::kPinned) {
+    return OkStatus();
+  }
+  return Error(hcclInvalidArgument,
+               "%s, %d bytes at %p, must be pinned host memory, from cudaHostAlloc or "
+               "cudaHostRegister",
+               what, bytes, pointer);
+}
+
 void FreeLater(Owner owner, std::function<void()> free) {
   Leftovers& leftovers = PerProcess<Leftovers>();
   const std::lock_guard lock(leftovers.mutex);
   leftovers.frees.push_back({owner, std::move(free)});
 }
 
-void FreeLeftovers(CUcontext context) {
+bool FreeLeftovers(CUcontext context) {
   const Scope scope(context);
   const Owner now = Owner::Of(context);
-  if (HasHeldStream(now.id)) return;
+  if (HasBlockedStream(now.id)) return false;
   Leftovers& leftovers = PerProcess<Leftovers>();
   std::unique_lock lock(leftovers.mutex);
   const auto spares =
@@ -92,6 +109,7 @@ void FreeLeftovers(CUcontext context) {
   for (const Deferred& deferred : frees) {
     if (deferred.owner == now) deferred.free();
   }
+  return true;
 }
 
 }  // namespace hccl::cuda

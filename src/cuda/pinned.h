@@ -13,6 +13,7 @@ namespace hccl::cuda {
 // A context in one of its lives. cudaDeviceReset keeps the handle, but not the id or the resources.
 struct Owner {
   static Owner Of(CUcontext context) { return {context, IdOf(context).value_or(0)}; }
+  static StatusOr<Owner> Current();
   bool operator==(const Owner&) const = default;
 
   CUcontext context = nullptr;
@@ -38,7 +39,8 @@ StatusOr<Pinned> Pin(size_t bytes, HostHeap heap);
 // Any thread may call it. `free` runs with the context current, or never if that has been reset.
 void FreeLater(Owner owner, std::function<void()> free);
 // Does that, and frees the spare pinned memory, for this context alone: another may have a stream
-// that waits for a call which the caller has yet to make. It frees nothing while a stream is held.
-void FreeLeftovers(CUcontext context);
+// that waits for a call which the caller has yet to make. For that reason it also frees nothing,
+// and returns false, while this one has a pending call or a held stream.
+bool FreeLeftovers(CUcontext context);
 
 }  // namespace hccl::cuda

@@ -1,12 +1,41 @@
 #include "cuda/recording.h"
 
+#include <map>
+
+#include "base/process.h"
 #include "comm/capture_ledger.h"
 
 namespace hccl::cuda {
+namespace {
+
+struct RecordingCounts {
+  std::mutex mutex;
+  std::map<std::pair<CUcontext, uint64_t>, size_t> by_context;  // With the context's id.
+};
+
+}  // namespace
+
+std::vector<Owner> Recording::Contexts() {
+  RecordingCounts& counts = PerProcess<RecordingCounts>();
+  const std::lock_guard lock(counts.mutex);
+  std::vector<Owner> contexts;
+  for (const auto& [owner, count] : counts.by_context) {
+    if (count > 0) contexts.push_back({owner.first, owner.second});
+  }
+  return contexts;
+}
+
+Recording::Recording(std::unique_ptr<Stage> stage, Owner owner)
+    : owner_(owner), stage_(std::move(stage)) {
+  RecordingCounts& counts = PerProcess<RecordingCounts>();
+  const std::lock_guard lock(counts.mutex);
+  ++counts.by_context[{owner_.context, owner_.id}];
+}
 
 StatusOr<std::shared_ptr<Recording>> Recording::AttachTo(CUgraph graph, HostHeap heap, Mode mode) {
-  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Stage> stage, Stage::Make(heap));
-  const auto recording = std::make_shared<Recording>(std::move(stage));
+  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Stage> stage, Stage::Make(heap, /*captured=*/true));
+  HCCL_ASSIGN_OR_RETURN(const Owner owner, Owner::Current());
+  const auto recording = std::make_shared<Recording>(std::move(stage), owner);
   HCCL_ASSIGN_OR_RETURN(recording->sequencer_, SequencerFor(mode));
   Launch launch = {.operation = Watching{recording.get()}};
   HCCL_RETURN_IF_ERROR(recording->carrier_.Submit(*recording->sequencer_, launch));
@@ -33,6 +62,9 @@ Recording::~Recording() {
   WaitUntil([&] { return timeline_->finished() >= submitted_; },
             {.spins = false, .event = &timeline_->advanced()});
   timeline_->TakeError().IgnoreError();
+  RecordingCounts& counts = PerProcess<RecordingCounts>();
+  const std::lock_guard lock(counts.mutex);
+  --counts.by_context[{owner_.context, owner_.id}];
 }
 
 Status Recording::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
@@ -86,6 +118,26 @@ bool Recording::Submit(const Call& call) {
 void Recording::Abandon() {
   const std::lock_guard lock(mutex_);
   for (const Call& call : calls_) call.launch.gate->Fail();
+}
+
+// On threads, since CUDA has no way to ask whether a whole context is idle, or to bound the wait.
+std::function<bool()> WatchForReplays() {
+  const auto busy = std::make_shared<std::atomic<int>>(0);
+  for (const Owner& owner : Recording::Contexts()) {
+    if (Owner::Of(owner.context) != owner) continue;
+    ++*busy;
+    StatusOr<std::thread> thread = StartThread("hccl-exit", [busy, owner] {
+      driver().cuCtxSetCurrent(owner.context);
+      driver().cuCtxSynchronize();
+      --*busy;
+    });
+    if (thread.ok()) {
+      thread->detach();
+    } else {
+      --*busy;
+    }
+  }
+  return [busy] { return busy->load() > 0; };
 }
 
 }  // namespace hccl::cuda

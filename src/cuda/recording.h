@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <mutex>
+#include <vector>
 
 #include "cuda/stage.h"
 #include "offload/watcher.h"
@@ -15,7 +16,10 @@ class Recording final : private Watcher {
   // It lasts as long as `graph`, the graphs made from it, and their launches.
   static StatusOr<std::shared_ptr<Recording>> AttachTo(CUgraph graph, HostHeap heap, Mode mode);
 
-  explicit Recording(std::unique_ptr<Stage> stage) : stage_(std::move(stage)) {}
+  // The contexts that have one, and so may have a capture open or a replay pending.
+  static std::vector<Owner> Contexts();
+
+  Recording(std::unique_ptr<Stage> stage, Owner owner);
   // The driver runs it on a thread that all of its callbacks share. So it calls no CUDA, and waits
   // only for a pass of the engines, which never wait for CUDA.
   ~Recording();
@@ -37,6 +41,7 @@ class Recording final : private Watcher {
   void Abandon() override;
   bool Submit(const Call& call);
 
+  const Owner owner_;
   const std::unique_ptr<Stage> stage_;
   std::mutex mutex_;
   std::deque<Call> calls_;  // Guarded by mutex_.

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/inherited_settings.h"
 #include "base/log.h"
 #include "comm/registrations.h"
 #include "cuda/driver/driver.h"
@@ -13,6 +14,10 @@ namespace {
 
 // A dma-buf holds whole pages of the host's size.
 StatusOr<Fd> ExportPages(std::span<std::byte> region, uint64_t offset, uint64_t page) {
+  const auto allowed = NcclVariables().Find("NCCL_DMABUF_ENABLE");
+  if (allowed && TranslateNumber(allowed->text).text == "0") {
+    return Error(hcclInvalidUsage, "%s forbids it", allowed->source);
+  }
   int fd = -1;
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(
       cuMemGetHandleForAddressRange, &fd, AddressOf(region.data()) - offset,

@@ -1,33 +1,77 @@
 #include "cuda/residence.h"
 
-#include "cuda/driver/driver.h"
+#include <dlfcn.h>
+#include <link.h>
+
+#include <array>
+
+#include "absl/strings/match.h"
+#include "base/fd.h"
 #include "cuda/entry.h"
 
 namespace hccl::cuda {
+namespace {
 
-Residence ResidenceOf(const void* pointer) {
-  if (pointer == nullptr) return Residence::kPageable;
-  // Both stay 0 for memory that CUDA does not know.
-  unsigned type = 0;
-  unsigned managed = 0;
-  std::array asked = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
-  std::array<void*, 2> answers = {&type, &managed};
-  driver().cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), AddressOf(pointer));
-  if (managed != 0) return Residence::kManaged;
-  if (type == CU_MEMORYTYPE_DEVICE) return Residence::kDevice;
-  return type == CU_MEMORYTYPE_HOST ? Residence::kPinned : Residence::kPageable;
+// cuPointerGetAttributes and its constants. They are declared here so that a build without CUDA's
+// headers recognises device memory too.
+using GetAttributes = int (*)(unsigned count, int* attributes, void** answers,
+                              unsigned long long address);
+constexpr int kMemoryTypeAttribute = 2;
+constexpr int kIsManagedAttribute = 8;
+constexpr unsigned kHostMemoryType = 1;
+constexpr unsigned kDeviceMemoryType = 2;
+
+// It only looks: to initialise the driver would leave the program's forked children without CUDA.
+GetAttributes FindInLoadedDriver() {
+  // Before dlopen, which would search the file system for a library that is not loaded.
+  const auto is_driver = [](dl_phdr_info* library, size_t /*size*/, void* /*data*/) {
+    return absl::StrContains(library->dlpi_name, "libcuda.so") ? 1 : 0;
+  };
+  bool loaded = false;
+  // This holds forks off, since a child would inherit the loader's lock.
+  Fd::Receive([&] {
+    loaded = dl_iterate_phdr(is_driver, nullptr) != 0;
+    return -1;
+  });
+  if (!loaded) return nullptr;
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (library == nullptr) return nullptr;
+  return reinterpret_cast<GetAttributes>(dlsym(library, "cuPointerGetAttributes"));
 }
 
-Status RequirePinned(const void* pointer, size_t bytes, const char* what) {
-  HCCL_RETURN_IF_ERROR(LoadDriver());
-  if (ResidenceOf(pointer) == Residence::kPinned && bytes <= UINTPTR_MAX - AddressOf(pointer) &&
-      ResidenceOf(static_cast<const std::byte*>(pointer) + (bytes - 1)) == Residence::kPinned) {
-    return OkStatus();
+GetAttributes PointerQuery() {
+  static std::atomic<GetAttributes> known{nullptr};
+  GetAttributes query = known.load();
+  if (query != nullptr) return query;
+  query = FindInLoadedDriver();
+  if (query != nullptr) {
+    known.store(query);
+    cuda_presence.store(CudaPresence::kPresent);
+  } else {
+    CudaPresence unknown = CudaPresence::kUnknown;
+    cuda_presence.compare_exchange_strong(unknown, CudaPresence::kAbsent);
   }
-  return Error(hcclInvalidArgument,
-               "%s, %d bytes at %p, must be pinned host memory, from cudaHostAlloc or "
-               "cudaHostRegister",
-               what, bytes, pointer);
+  return query;
+}
+
+}  // namespace
+
+#ifdef __clang__
+[[clang::no_sanitize("function")]]  // The driver's own declaration has an enum for the int.
+#endif
+Residence
+ResidenceOf(const void* pointer) {
+  const GetAttributes query = pointer != nullptr ? PointerQuery() : nullptr;
+  if (query == nullptr) return Residence::kPageable;
+  // Both stay 0 for memory that CUDA does not know, and before the driver is initialised.
+  unsigned type = 0;
+  unsigned managed = 0;
+  std::array asked = {kMemoryTypeAttribute, kIsManagedAttribute};
+  std::array<void*, 2> answers = {&type, &managed};
+  query(asked.size(), asked.data(), answers.data(), reinterpret_cast<uintptr_t>(pointer));
+  if (managed != 0) return Residence::kManaged;
+  if (type == kDeviceMemoryType) return Residence::kDevice;
+  return type == kHostMemoryType ? Residence::kPinned : Residence::kPageable;
 }
 
 bool internal::IsOnlyOnDevice(const void* pointer) {

@@ -6,20 +6,23 @@ namespace hccl::cuda {
 namespace {
 
 constexpr size_t kLeastPinned = 64 << 10;
+// Enough for any one call among a few dozen ranks.
+constexpr size_t kLeastShared = 32 << 20;
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Stage>> Stage::Make(HostHeap heap) {
-  std::unique_ptr<Stage> stage(new Stage(heap));
+StatusOr<std::unique_ptr<Stage>> Stage::Make(HostHeap heap, bool captured) {
+  std::unique_ptr<Stage> stage(new Stage(heap, captured));
   HCCL_ASSIGN_OR_RETURN(const Place place, stage->TakeWords());
   stage->progress_ = &place.words->reached;
   stage->progress_on_device_ = place.on_device;
   return stage;
 }
 
-StatusOr<std::byte*> Stage::Staging(size_t bytes, size_t limit) {
+StatusOr<std::byte*> Stage::Staging(size_t bytes, size_t limit, uint64_t group) {
   if (bytes == 0) return nullptr;
-  bytes = std::min(std::bit_ceil(std::max(bytes, kLeastPinned)), limit);
+  bytes = std::min(std::bit_ceil(std::max(bytes, captured_ ? kLeastPinned : kLeastShared)), limit);
+  if (!captured_) return BorrowStaging(progress_, group, bytes, heap_);
   if (staging_.empty() || staging_.back()->bytes.size() < bytes) {
     HCCL_ASSIGN_OR_RETURN(Pinned larger, Pin(bytes, heap_));
     staging_.push_back(std::move(larger));

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cuda/passage.h"
-#include "cuda/pinned.h"
+#include "cuda/staging_pool.h"
 
 namespace hccl::cuda {
 
@@ -14,9 +14,12 @@ class Stage {
  public:
   // These need the stream's context to be current.
 
-  static StatusOr<std::unique_ptr<Stage>> Make(HostHeap heap);
-  // At least the lesser of the two. It allocates only to grow.
-  StatusOr<std::byte*> Staging(size_t bytes, size_t limit);
+  static StatusOr<std::unique_ptr<Stage>> Make(HostHeap heap, bool captured);
+  // A stream's stage must be idle, or its context gone.
+  ~Stage() { ReturnStaging(progress_); }
+
+  // At least the lesser of `bytes` and `limit`, for that group.
+  StatusOr<std::byte*> Staging(size_t bytes, size_t limit, uint64_t group);
   // Gives the passage its words, and keeps it for as long as that group may run.
   StatusOr<Passage*> Admit(std::unique_ptr<Passage> passage, uint64_t group);
 
@@ -41,12 +44,13 @@ class Stage {
     uint64_t group;
   };
 
-  explicit Stage(HostHeap heap) : heap_(heap) {}
+  Stage(HostHeap heap, bool captured) : heap_(heap), captured_(captured) {}
   StatusOr<Place> TakeWords();
   void Vacate(const Passage& passage);
 
   const HostHeap heap_;
-  // The last is the largest. Earlier groups may still be using the others.
+  const bool captured_;
+  // A capture's own, since a replay may come at any time. The last is the largest.
   std::vector<Pinned> staging_;
   std::vector<Pinned> pages_;
   std::vector<Place> vacant_;

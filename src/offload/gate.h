@@ -37,13 +37,16 @@ class Gate {
     uint64_t slot_bytes = 0;
   };
 
-  // Decides what a failure does to the device's later work. Workers call it.
+  // Is told how the launch ends, and decides what a failure does to the device's later work.
   class Observer {
    public:
+    virtual void OnSuccess() = 0;
     // It calls Open, now or once the stream is released.
     virtual void OnFailure() = 0;
     // An unread error of work that may have written this launch's input.
     virtual Status EarlierFailure() const = 0;
+    // For the stream to reach the launch.
+    virtual std::chrono::milliseconds timeout() const = 0;
 
    protected:
     ~Observer() = default;
@@ -56,8 +59,7 @@ class Gate {
   Observer* observer = nullptr;
   bool has_peers = true;  // Otherwise it runs after an earlier failure too, and passes that on.
   Segments segments;
-  std::chrono::milliseconds timeout{0};  // For the stream to reach the launch.
-  bool between_gpus = false;             // The launch only paces the stream, which moves the data.
+  bool between_gpus = false;  // The launch only paces the stream, which moves the data.
   // The launch's buffers are the device's own. It runs once, and until it has ended or failed,
   // the leases keep them registered.
   bool on_device = false;
@@ -70,9 +72,7 @@ class Gate {
     return __atomic_load_n(&words->reached, __ATOMIC_ACQUIRE) > segment &&
            (segment > 0 || !has_peers || EarlierFailure().ok());
   }
-  Status EarlierFailure() const {
-    return observer != nullptr ? observer->EarlierFailure() : OkStatus();
-  }
+  Status EarlierFailure() const { return observer->EarlierFailure(); }
   void Pass() {
     naps_.Reset();
     waiting_since_ = {};
@@ -81,13 +81,14 @@ class Gate {
   // The gate may be gone as soon as either has done its work.
   void End() {
     if (on_device) leases = {};
+    observer->OnSuccess();
     __atomic_store_n(&words->reached, 0, __ATOMIC_RELAXED);
     Pass();
   }
   void Fail() {
     if (failed_.exchange(true)) return;
     if (on_device) leases = {};
-    observer != nullptr ? observer->OnFailure() : Open();
+    observer->OnFailure();
   }
 
   // Why there is no use in waiting on, if there is none.
@@ -97,6 +98,7 @@ class Gate {
     if (has_peers) HCCL_RETURN_IF_ERROR(EarlierFailure());
     const RunningClock::time_point now = RunningClock::now();
     if (waiting_since_ == RunningClock::time_point()) waiting_since_ = now;
+    const std::chrono::milliseconds timeout = observer->timeout();
     if (now - waiting_since_ < timeout) return OkStatus();
     return Error(hcclTimeout, "the CUDA stream has not reached it in %.1f s: earlier work is stuck",
                  std::chrono::duration<double>(timeout).count());

@@ -25,10 +25,8 @@ TEST(CudaFailure, ADeathReleasesTheStreamWhichServesTheSurvivors) {
                                    gpu.stream) == hcclSuccess;
       }
       EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
-      hcclResult_t error = hcclSuccess;
-      EXPECT_HCCL_OK(hcclCommGetAsyncError(self.comm, &error));
-      EXPECT_EQ(error, hcclRemoteError);
 
+      // Recovery counts as reading the error.
       hcclComm_t rest = nullptr;
       ASSERT_HCCL_OK(hcclCommRecover(self.comm, &rest, nullptr));
       int32_t* value = gpu.Holding<int32_t>({self.rank + 1});
@@ -85,11 +83,11 @@ TEST(CudaFailure, AStuckStreamIsNamedAndDoesNotHoldUpTheEnd) {
     EXPECT_HCCL_ERROR(hcclStreamSynchronize(gpu.stream), hcclTimeout, "");
   });
   OnGpus(1, {}, [](Rank& self, Gpu& gpu) {
-    ASSERT_HCCL_OK(hcclCommSetTimeout(self.comm, 100));
     const Latch latch(gpu);
     ASSERT_HCCL_OK(hcclBarrier(self.comm, gpu.stream));
+    ASSERT_HCCL_OK(hcclCommSetTimeout(self.comm, 100));  // It reaches the pending call.
     EXPECT_HCCL_ERROR(hcclCommDestroy(std::exchange(self.comm, nullptr)), hcclTimeout,
-                      "the CUDA stream has not reached it");
+                      "the CUDA stream has not reached it in 0.2 s");
     latch.Open();
     EXPECT_HCCL_ERROR(hcclStreamSynchronize(gpu.stream), hcclTimeout, "");
   });
@@ -113,6 +111,53 @@ TEST(CudaFailure, ADriverErrorInMidCallFailsEveryRank) {
   }
 }
 
+TEST(CudaFailure, AFaultOfTheGpuDoesNotHoldUpTheEnd) {
+  if (!OnDouble()) GTEST_SKIP() << "only the mock can fake a fault";
+  OnGpus(1, {}, [](Rank& self, Gpu& gpu) {
+    const Latch latch(gpu);
+    ASSERT_HCCL_OK(hcclBarrier(self.comm, gpu.stream));
+    {
+      const ScopedEnvironment fault(Variables{{"CUDA_DOUBLE_FAIL", "cuStreamQuery:1"}});
+      EXPECT_HCCL_ERROR(hcclCommDestroy(std::exchange(self.comm, nullptr)), hcclUnhandledCudaError,
+                        "cuStreamQuery");
+    }
+    latch.Open();
+    EXPECT_EQ(hcclStreamSynchronize(gpu.stream), hcclUnhandledCudaError);
+  });
+}
+
+TEST(CudaStaging, IsSharedByStreamsThatTakeTurnsButNotByThoseThatOverlap) {
+  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  OnGpus(1, {}, [](Rank& self, Gpu& first) {
+    hcclComm_t other = nullptr;
+    ASSERT_HCCL_OK(hcclCommSplit(self.comm, 0, 0, &other, nullptr));
+    const auto copy = [](int32_t* values, hcclComm_t comm, const Gpu& gpu) {
+      EXPECT_HCCL_OK(hcclAllReduce(values, values + 1, 1, hcclInt32, hcclSum, comm, gpu.stream));
+    };
+    constexpr int kStreams = 8;
+    const uint64_t before = CallsOf("cuMemHostRegister");
+    std::deque<Gpu> gpus;
+    for (int32_t i = 0; i < kStreams; ++i) {
+      int32_t* values = gpus.emplace_back(0).Holding<int32_t>({i, -1});
+      copy(values, self.comm, gpus.back());
+      EXPECT_EQ(gpus.back().Read(values + 1, 1)[0], i);
+    }
+    // Each has pinned only the page of its gates.
+    EXPECT_EQ(CallsOf("cuMemHostRegister") - before, kStreams);
+
+    int32_t* late = first.Holding<int32_t>({7, -1});
+    int32_t* early = gpus[0].Holding<int32_t>({8, -1});
+    const Latch latch(first);
+    copy(late, other, first);
+    copy(early, self.comm, gpus[0]);
+    EXPECT_EQ(CallsOf("cuMemHostRegister") - before, kStreams + 1);
+    latch.Open();
+    EXPECT_EQ(first.Read(late + 1, 1)[0], 7);
+    EXPECT_EQ(gpus[0].Read(early + 1, 1)[0], 8);
+    EXPECT_HCCL_OK(hcclCommDestroy(other));
+  });
+}
+
 TEST(CudaLeftovers, OfOneGpuAreNotFreedWithAnothersStream) {
   InProcesses(1, {}, [](int /*index*/) {
     if (!OnDouble()) return;
@@ -127,6 +172,29 @@ TEST(CudaLeftovers, OfOneGpuAreNotFreedWithAnothersStream) {
     std::ignore = Gpu(1).context;  // It would wait for the latch, if it freed for both.
     latch.Open();
     EXPECT_CUDA_OK(cuGraphDestroy(graph));
+  });
+}
+
+TEST(CudaLeftovers, AreNotFreedWhileAReceiveWaitsForTheCallersNextCall) {
+  if (!OnDouble()) GTEST_SKIP() << "real streams may share a queue of the device";
+  OnGpus(2, {{"HCCL_TIMEOUT", "10s"}, {"HCCL_CUDA_PATH", "peer"}}, [](Rank& self, Gpu& gpu) {
+    const Gpu receiver(self.rank);
+    int32_t* values = gpu.Holding<int32_t>({self.rank + 1, 0});
+    const auto connect_and_end = [&] {
+      hcclComm_t comm = nullptr;
+      ASSERT_HCCL_OK(hcclCommSplit(self.comm, 0, 0, &comm, nullptr));
+      EXPECT_HCCL_OK(hcclCommConnectGpus(comm, gpu.stream));
+      EXPECT_HCCL_OK(hcclCommDestroy(comm));
+    };
+    connect_and_end();  // The first loads the kernel.
+    const int peer = 1 - self.rank;
+    ASSERT_HCCL_OK(hcclRecv(values + 1, 1, hcclInt32, peer, self.comm, receiver.stream));
+    connect_and_end();
+    connect_and_end();
+    std::ignore = Gpu(self.rank).context;
+    ASSERT_HCCL_OK(hcclSend(values, 1, hcclInt32, peer, self.comm, gpu.stream));
+    EXPECT_EQ(receiver.Read(values + 1, 1)[0], peer + 1);
+    EXPECT_HCCL_OK(hcclStreamSynchronize(gpu.stream));
   });
 }
 

@@ -202,6 +202,18 @@ TEST(HeldStream, GoesOnOnlyWhenItIsReleased) {
   });
 }
 
+TEST(HeldStream, HasItsUnreadErrorReturnedByTheDestroyThatReleasesIt) {
+  OnGpus(2, {}, [](Rank& self, Gpu& /*gpu*/) {
+    Gpu gpu(self.rank, HCCL_STREAM_HOLD_ON_FAILURE);
+    const Doomed doomed(self, gpu);
+    doomed.Receive();
+    doomed.Fail();
+    if (self.rank == 1) return;
+    EXPECT_HCCL_ERROR(hcclCommDestroy(doomed.comm), hcclRemoteError, "rank 1 aborted");
+    DropError(gpu);
+  });
+}
+
 TEST(HeldStream, PassesNothingOnFromCallsThatWereMadeBeforeItsRelease) {
   OnGpus(2, {}, [](Rank& self, Gpu& /*gpu*/) {
     Gpu gpu(self.rank, self.rank == 0 ? HCCL_STREAM_HOLD_ON_FAILURE : 0);

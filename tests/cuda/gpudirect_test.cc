@@ -285,6 +285,7 @@ TEST_F(GpuDirect, FallsBackToTheHostAndSaysWhy) {
   // The first such call is the payload's own.
   stages({{"CUDA_DOUBLE_FAIL", "cuMemGetHandleForAddressRange:2"}},
          "cuMemGetHandleForAddressRange.*nvidia-peermem");
+  stages({{"NCCL_DMABUF_ENABLE", "0"}}, "NCCL_DMABUF_ENABLE forbids it.*nvidia-peermem");
   nics_[0].takes_dma_buf = false;
   stages({}, "not supported.*nvidia-peermem");
   library_.reg_dmabuf_mr = nullptr;

@@ -88,12 +88,13 @@ void InProcesses(int count, const Variables& settings, const std::function<void(
     int status = 0;
     ASSERT_EQ(waitpid(child, &status, 0), child);
     // No test's process is killed but by itself.
-    EXPECT_TRUE(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL))
+    EXPECT_TRUE(status == 0 || WEXITSTATUS(status) == kIntendedError ||
+                (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL))
         << "status " << status << " with " << testing::PrintToString(settings);
   }
 }
 
-void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&, Gpu&)>& body) {
+void InRankProcesses(int ranks, const Variables& settings, const std::function<void(Rank&)>& body) {
   struct Meeting {
     std::atomic<bool> open;
     hcclUniqueId id;
@@ -106,13 +107,20 @@ void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&
       meeting->open.store(true);
     }
     while (!meeting->open.load()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    Gpu gpu(rank);
     Rank self = {rank, ranks, nullptr};
     ASSERT_HCCL_OK(hcclCommInitRank(&self.comm, ranks, meeting->id, rank));
-    body(self, gpu);
+    body(self);
     EXPECT_HCCL_OK(hcclCommDestroy(self.comm));
   });
   munmap(meeting, sizeof(Meeting));
+}
+
+void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&, Gpu&)>& body) {
+  InRankProcesses(ranks, settings, [&](Rank& self) {
+    Gpu gpu(self.rank);
+    body(self, gpu);
+    EXPECT_HCCL_OK(hcclCommDestroy(std::exchange(self.comm, nullptr)));
+  });
 }
 
 void InOneThread(int ranks, const Variables& settings,

@@ -100,8 +100,13 @@ class Latch {
   uint64_t* word_ = nullptr;
 };
 
+// An exit status by which such a process does not fail its test.
+inline constexpr int kIntendedError = 42;
+
 // The test's own process never starts the driver, which would not survive the fork.
 void InProcesses(int count, const Variables& settings, const std::function<void(int)>& body);
+// Each has a rank of one communicator, which is made before any call of CUDA.
+void InRankProcesses(int ranks, const Variables& settings, const std::function<void(Rank&)>& body);
 void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&, Gpu&)>& body);
 // One thread has all the ranks, each on a GPU of its own if there are enough.
 void InOneThread(int ranks, const Variables& settings,

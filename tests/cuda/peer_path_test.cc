@@ -82,6 +82,50 @@ TEST(PeerPath, IsChosenAlikeOnAllRanks) {
   });
 }
 
+TEST(PeerPath, IsChosenForFloatsWhateverTheTimings) {
+  OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
+    ASSERT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
+    for (const DataType type : {DataType::kBfloat16, DataType::kFloat32}) {
+      const size_t least = (256 << 10) / SizeOf(type);
+      EXPECT_FALSE(GoesBetweenGpus({Kind::kAllReduce, least - 1, type}, self, gpu));
+      EXPECT_TRUE(GoesBetweenGpus({Kind::kAllReduce, least, type}, self, gpu));
+    }
+  });
+}
+
+// The mock aborts a process that frees a buffer which another has open.
+TEST(PeerPath, FreesItsBufferOnceThePeersHaveClosedIt) {
+  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  OnGpus(2, kPeer, [](Rank& self, Gpu& gpu) {
+    const auto connected = [&] {
+      hcclComm_t comm = nullptr;
+      EXPECT_HCCL_OK(hcclCommSplit(self.comm, 0, 0, &comm, nullptr));
+      EXPECT_HCCL_OK(hcclCommConnectGpus(comm, gpu.stream));
+      return comm;
+    };
+    const auto allocated = [] { return CallsOf("cuMemAlloc") - CallsOf("cuMemFree"); };
+    EXPECT_HCCL_OK(hcclCommDestroy(connected()));
+    EXPECT_EQ(allocated(), 0);
+
+    // Rank 1 keeps the next one open, while rank 0 makes a call that frees what it can.
+    hcclComm_t aborted = connected();
+    EXPECT_HCCL_OK(hcclBarrier(self.comm, gpu.stream));
+    EXPECT_HCCL_OK(hcclStreamSynchronize(gpu.stream));
+    if (self.rank == 0) {
+      EXPECT_HCCL_OK(hcclCommAbort(aborted));
+      std::ignore = Gpu(0).context;
+      EXPECT_EQ(CallsOf("cuIpcCloseMemHandle"), 2);
+      EXPECT_EQ(allocated(), 1);
+    }
+    EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr));
+    EXPECT_HCCL_OK(hcclCommAbort(aborted));
+    hcclComm_t next = connected();
+    EXPECT_EQ(allocated(), 1);
+    EXPECT_HCCL_OK(hcclCommDestroy(next));
+    EXPECT_EQ(allocated(), 0);
+  });
+}
+
 TEST(PeerPath, LaunchesNoKernelIfThatIsForbidden) {
   OnGpus(2, With(kPeer, {{"HCCL_CUDA_KERNELS", " Off"}}), [](Rank& self, Gpu& gpu) {
     ASSERT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
@@ -103,6 +147,7 @@ TEST(PeerPath, FallsBackToTheHostAndSaysWhy) {
       EXPECT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
       const std::string log = testing::internal::GetCapturedStderr();
       EXPECT_EQ(log.find(obstacle.second) != std::string::npos, self.rank == 0) << log;
+      EXPECT_EQ(CallsOf("cuMemFree"), obstacle.second == "cuMemAlloc" ? 0 : 1);
       EXPECT_FALSE(GoesBetweenGpus({Kind::kAllReduce, 1000}, self, gpu));
     });
   }

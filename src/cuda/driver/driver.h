@@ -23,6 +23,7 @@ namespace hccl::cuda {
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
   X(cuCtxGetDevice)                    \
+  X(cuCtxSynchronize)                  \
   X(cuCtxGetId)                        \
   X(cuCtxEnablePeerAccess)             \
   X(cuPointerGetAttributes)            \

@@ -1,5 +1,6 @@
 // Allocations. Device addresses are mapped with no access, and a second mapping holds their data.
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -101,6 +102,9 @@ void Free(CUdeviceptr start, Region::Kind kind) {
   Quiesce(*RegionAt(start, kind).context);
   Region& region = RegionAt(start, kind);
   if (--region.references > 0) return;
+  if (kind == Region::kDevice && flock(region.file, LOCK_EX | LOCK_NB) != 0) {
+    Fault("memory was freed while another process has it open by CUDA IPC");
+  }
   Unmap(region);
   Global<Regions>().erase(start);
 }
@@ -306,6 +310,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigne
     const bool alive = file >= 0 && InodeOf(file) == handle.inode;
     if (!alive && file >= 0) close(file);
     Require(alive, CUDA_ERROR_INVALID_HANDLE);
+    flock(file, LOCK_SH);  // Until it is closed, so that its exporter can tell.
     Region& region = AddMappedRegion(Region::kImported, handle.bytes, file);
     region.device = handle.device;
     *address = region.start;
