@@ -180,6 +180,11 @@ hcclResult_t hcclStreamCreate(hcclStream_t* stream);
 hcclResult_t hcclStreamSynchronize(hcclStream_t stream);
 /* The same without waiting: hcclInProgress while work is pending. */
 hcclResult_t hcclStreamQuery(hcclStream_t stream);
+/* While `paused` is not 0, the stream's operations do not time out, as suits a receive that is
+   posted long before its message. A peer that dies or leaves still fails them. If only such
+   receives are pending, and have no data yet, hcclCommDestroy fails them and does not wait. Any
+   thread may call it. */
+hcclResult_t hcclStreamPauseTimeout(hcclStream_t stream, int paused);
 /* Waits for the stream's work, and frees the stream. */
 hcclResult_t hcclStreamDestroy(hcclStream_t stream);
 /* Holds the stream's later work back until `*word` is at least `value`. */

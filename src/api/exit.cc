@@ -17,9 +17,7 @@ constexpr std::chrono::milliseconds kLookPeriod{1};
 
 // No peer's result depends on these, unless they have begun to take its data.
 bool OnlyWaitsForPeer(const Launch& launch) {
-  return std::holds_alternative<SignalWait>(launch.operation) ||
-         (std::holds_alternative<PointToPoint>(launch.operation) &&
-          launch.program->plan.call.to == kNoRank);
+  return std::holds_alternative<SignalWait>(launch.operation) || launch.IsReceive();
 }
 
 // The work that a communicator had when the exit began. Other threads may go on submitting, and
@@ -48,7 +46,9 @@ class Backlog {
       const auto last = last_after_.find(launch.timeline);
       if (last == last_after_.end() || launch.after > last->second) return;
       state.pending = true;
-      state.needed |= stage == Worker::Stage::kMovingData || !OnlyWaitsForPeer(launch);
+      if (stage != Worker::Stage::kMovingData && OnlyWaitsForPeer(launch)) return;
+      state.needed = true;
+      launch.timeline->set_timeout_paused(false);  // The timeout must bound the wait.
     });
     return state;
   }

@@ -57,6 +57,16 @@ hcclResult_t hcclStreamQuery(hcclStream_t stream) {
   return pending ? hcclInProgress : result;
 }
 
+hcclResult_t hcclStreamPauseTimeout(hcclStream_t stream, int paused) {
+  return Enter(__func__, [&] {
+    HCCL_RETURN_IF_ERROR(NotNull(stream, "stream"));
+    Streams::Pin pin;
+    HCCL_RETURN_IF_ERROR(Use(stream, pin));
+    pin->PauseTimeout(paused != 0);
+    return OkStatus();
+  });
+}
+
 hcclResult_t hcclStreamDestroy(hcclStream_t stream) {
   return Enter(__func__, [&] {
     if (stream == nullptr || Streams::IsInherited(ValueOf(stream))) return OkStatus();

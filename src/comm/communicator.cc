@@ -206,7 +206,16 @@ Status Communicator::Drain() {
   // An earlier error has been reported by the launches that it failed.
   if (!error().ok()) return OkStatus();
   CaptureLedger& graphs = *station_.ledger();
-  if (graphs.HasPendingLaunch() || worker_->HasPendingLaunch()) {
+  // A paused receive may have been posted in vain. Dropping it spares the peers an abort.
+  bool needed = graphs.HasPendingLaunch();
+  worker_->ForEachPending([&](const Launch& launch, Worker::Stage stage) {
+    needed |= !launch.IsReceive() || stage == Worker::Stage::kMovingData ||
+              !launch.timeline->timeout_paused();
+  });
+  if (needed) {
+    worker_->ForEachPending([](const Launch& launch, Worker::Stage /*stage*/) {
+      launch.timeline->set_timeout_paused(false);
+    });
     // The watchdog bounds this wait.
     WaitUntil([&] { return !graphs.HasPendingLaunch() && !worker_->HasLaunches(); },
               station_.WaitStyle(/*blocking=*/false));

@@ -43,6 +43,7 @@ class Stream {
   bool SweepDevice();
   // Synchronize, after dropping a capture that was not ended.
   Status Drain();
+  void PauseTimeout(bool paused) { timeline_->set_timeout_paused(paused); }
 
   // In between, launches are recorded, and not run.
   Status BeginCapture();

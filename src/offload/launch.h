@@ -144,6 +144,9 @@ struct Launch {
   // No caller is bound to run it, so an engine must.
   bool for_engine = false;
 
+  bool IsReceive() const {
+    return std::holds_alternative<PointToPoint>(operation) && program->plan.call.to == kNoRank;
+  }
   // The same operation, for another run. It owns nothing, so this launch must outlast it.
   Launch Again() const {
     return {.program = {std::shared_ptr<void>(), program.get()},

@@ -24,6 +24,7 @@ Timeline::Lease Timeline::Take() {
 }
 
 void Timeline::Recycle::operator()(Timeline* timeline) const {
+  timeline->set_timeout_paused(false);
   Spares& spares = PerProcess<Spares>();
   const std::lock_guard lock(spares.mutex);
   spares.timelines.push_back(timeline);

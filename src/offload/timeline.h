@@ -26,6 +26,9 @@ class Timeline {
   uint64_t finished() const { return finished_.load(); }
   bool has_error() const { return has_error_.load(); }
   Event& advanced() { return advanced_; }
+  // Only the watchdog reads this flag, and it orders nothing.
+  bool timeout_paused() const { return timeout_paused_.load(std::memory_order_relaxed); }
+  void set_timeout_paused(bool paused) { timeout_paused_.store(paused, std::memory_order_relaxed); }
 
   void Finish() {
     finished_.fetch_add(1);
@@ -57,6 +60,7 @@ class Timeline {
   alignas(64) std::atomic<uint64_t> finished_{0};
   std::atomic<bool> failed_early_{false};
   std::atomic<bool> has_error_{false};  // Set before the failed launch is counted.
+  std::atomic<bool> timeout_paused_{false};
   Event advanced_;
 
   std::mutex mutex_;

@@ -22,6 +22,14 @@ std::vector<Worker::Stall> Worker::FindStalls(Clock::time_point now) {
       queue->last_moved = now;
       continue;
     }
+    // A launch behind the head waits for it, so one whose time runs is enough. A paused stall is
+    // still reported, so that a broken link is found.
+    const Task* timed = queue->head;
+    while (timed != nullptr && timed->launch.timeline != nullptr &&
+           timed->launch.timeline->timeout_paused()) {
+      timed = timed->next;
+    }
+    if (timed == nullptr) queue->last_moved = now;
     stalls.push_back(StallOf(*queue, now));
   }
   return stalls;
