@@ -15,6 +15,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hccl import _exit, _futures, _interfaces
+
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
@@ -69,22 +71,15 @@ def _create(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
             "hccl: HCCL_MODE=host starts no engines, so futures would never complete; "
             "use auto or offload"
         )
-    _follow_gloo_interface()
     _let_outsiders_skip_splits()
-    _leave_with_child(os.getpid())
+    _futures.wrap_methods(native)
+    _exit.note_exit_codes()
+    _exit.leave_with_forked_child(native, os.getpid())
     # A group of our own carries the backend from C++ to Python.
     carrier = dist.ProcessGroup(store, rank, size)
-    native.attach(carrier.boxed(), timeout // timedelta(milliseconds=1))
+    with _interfaces.following_gloo():
+        native.attach(carrier.boxed(), timeout // timedelta(milliseconds=1))
     return carrier._get_backend(torch.device("cpu"))
-
-
-def _follow_gloo_interface() -> None:
-    """Keeps a job that was set up for Gloo on the network that it used."""
-    names = os.environ.get("GLOO_SOCKET_IFNAME", "").strip()
-    if names and not any(
-        os.environ.get(f"{x}_SOCKET_IFNAME", "").strip() for x in ("HCCL", "NCCL")
-    ):
-        os.environ["HCCL_SOCKET_IFNAME"] = f"={names}"
 
 
 def _let_outsiders_skip_splits() -> None:
@@ -98,22 +93,6 @@ def _let_outsiders_skip_splits() -> None:
         Backend.perform_nocolor_split = lambda _backend, _device: None  # type: ignore[attr-defined]
 
 
-@functools.cache
-def _leave_with_child(_pid: int) -> None:
-    """multiprocessing ends a forked child with os._exit, which peers would take for a death."""
-    import multiprocessing.util
-
-    import torch.distributed as dist
-
-    def leave() -> None:
-        _prepare_to_exit()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-    if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
-        multiprocessing.util.Finalize(None, leave, exitpriority=0)
-
-
 def _prepare_to_exit() -> None:
     if operators.cache_info().currsize > 0:
-        operators().prepare_to_exit()
+        operators().prepare_to_exit(_exit.is_failing())

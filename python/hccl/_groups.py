@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hccl import _backend
+from hccl import _backend, _store
 
 if TYPE_CHECKING:
     from torch import device
-    from torch.distributed import ProcessGroup, Store
-
-_STORE_PATIENCE_SECONDS = 10
+    from torch.distributed import ProcessGroup
 
 
 class Counters(NamedTuple):
@@ -27,13 +24,13 @@ class Counters(NamedTuple):
 
 def counters(group: ProcessGroup | None = None, peer: int | None = None) -> Counters:
     """The counters of the whole group, or of the link to `peer`, which is a rank in the group."""
-    handle = _or_default(group).boxed()
+    handle = _carry_backend(_or_default(group))
     return Counters(*_backend.operators().counters(handle, peer))
 
 
 def failed_ranks(group: ProcessGroup | None = None) -> list[int]:
     """The ranks in the group that died, left or were given up, as ``shrink_group`` takes them."""
-    handle = _or_default(group).boxed()
+    handle = _carry_backend(_or_default(group))
     return list(_backend.operators().failed_ranks(handle))
 
 
@@ -52,12 +49,13 @@ def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
         raise dist.DistBackendError("hccl: no rank of the group has failed")
     is_default = group == dist.group.WORLD
     members = dist.get_process_group_ranks(group)
-    devices = [each for each in group._device_types if group._get_backend(each).name() == "hccl"]
+    backends = _backends(group)
+    # A wrapper's checks run on Gloo, which does not shrink. Not every PyTorch's passes a shrink on.
+    for each, backend in backends.items():
+        if group._get_backend(each) is not backend:
+            group._register_backend(each, group.BackendType.UNDEFINED, backend)
     while True:
-        # shrink_group connects to the store anew, although the shrunk group has no need of it.
-        name, store = c10d._world.pg_map[group]
-        if not _answers(store):
-            c10d._world.pg_map[group] = (name, dist.HashStore())
+        _store.set_aside_if_lost(group)
         try:
             shrunk: ProcessGroup = c10d.shrink_group(failed, group, c10d.SHRINK_ABORT)
             break
@@ -65,13 +63,41 @@ def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
             tried, failed = failed, failed_ranks(group)
             if failed == tried or group.rank() in failed:
                 raise
-    _serve_too(shrunk, devices)
+    _serve_too(shrunk, list(backends))
     # shrink_group takes ranks in the group for global ones, and keeps the default group's old ones.
     kept = [member for rank, member in enumerate(members) if rank not in failed]
     c10d._world.pg_group_ranks[shrunk] = {
         rank if is_default else member: rank for rank, member in enumerate(kept)
     }
+    if is_default:
+        # If yet another rank fails, the group's next call says so on all survivors.
+        with contextlib.suppress(dist.DistError):
+            _store.replace_if_lost(shrunk)
     return shrunk
+
+
+def _backends(group: ProcessGroup) -> dict[device, Any]:
+    """The group's hccl backends, out of wrappers such as that of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    found = {}
+    for each in group._device_types:
+        backend: Any = group._get_backend(each)
+        while hasattr(backend, "wrapped_pg"):
+            backend = backend.wrapped_pg
+        if backend.name() == "hccl":
+            found[each] = backend
+    return found
+
+
+def _carry_backend(group: ProcessGroup) -> Any:
+    """A group of our own carries the backend from Python to C++."""
+    import torch
+    import torch.distributed as dist
+
+    carrier = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    carrier.bound_device_id = group.bound_device_id  # Registering gives it to the backend.
+    if backend := next(iter(_backends(group).values()), None):
+        carrier._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, backend)
+    return carrier.boxed()
 
 
 def _serve_too(group: ProcessGroup, devices: list[device]) -> None:
@@ -91,18 +117,3 @@ def _or_default(group: ProcessGroup | None) -> ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"hccl: {group!r} is not a process group that this rank belongs to")
     return group
-
-
-def _answers(store: Store) -> bool:
-    """Asks from another thread, since a store whose host is frozen blocks its caller."""
-    answered = threading.Event()
-
-    def ask() -> None:
-        with contextlib.suppress(RuntimeError):
-            store.check(["hccl/probe"])
-            answered.set()
-
-    asker = threading.Thread(target=ask, daemon=True)
-    asker.start()
-    asker.join(_STORE_PATIENCE_SECONDS)
-    return answered.is_set()

@@ -3,11 +3,13 @@
 They are forked, so that PyTorch is imported once. The test process itself never makes a group.
 """
 
+import faulthandler
 import functools
 import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -30,6 +32,9 @@ def run_ranks(body, ranks, *, timeout=PATIENCE, backend="hccl", exit_codes=None)
     def main(rank, folder, report):
         try:
             torch.set_num_threads(1)
+            # Some ranks are meant to abort.
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             store = dist.FileStore(f"{folder}/store")
             if backend is None:
                 body(rank, ranks, store)

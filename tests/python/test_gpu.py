@@ -9,6 +9,7 @@ import inspect
 import os
 import threading
 from datetime import timedelta
+from signal import SIGABRT
 
 import hccl
 import pytest
@@ -41,11 +42,17 @@ needs_gpu = pytest.mark.skipif(GPUS == 0, reason="there is no GPU")
 needs_libnccl = pytest.mark.skipif(not LIBNCCL, reason="HCCL_TEST_LIBNCCL is not set")
 
 
-def on_gpus(ranks, *, timeout=PATIENCE, bind=False, **options):
-    """Makes a test of body(rank, ranks), in a group that has made no call."""
+def on_gpus(ranks, *, timeout=PATIENCE, bind=False, handling=None, **options):
+    """Makes a test of body(rank, ranks), in a group that has made no call.
+
+    `handling` is the value of TORCH_NCCL_ASYNC_ERROR_HANDLING.
+    """
 
     def decorate(body):
         def main(library, rank, ranks, store):
+            os.environ.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
+            if handling is not None:
+                os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = handling
             if library:
                 stand_in.install(library, rank % 2)
             else:
@@ -246,7 +253,102 @@ def test_groups_with_a_device_id(rank, ranks):
     dist.barrier()
 
 
-@on_gpus(3, exit_codes=[0, 0, 7])
+@on_gpus(2)
+def test_messages_with_different_tags_hold_up_no_other(rank, ranks):
+    connect()
+    late, tensor = torch.zeros(3).cuda(), torch.zeros(3).cuda()
+    pending = dist.irecv(late, 1, tag=0) if rank == 0 else None
+    # There are more tags than PyTorch's pool has streams.
+    for tag in range(1, 41):
+        (dist.send if rank else dist.recv)(tensor.fill_(tag * rank), 1 - rank, tag=tag)
+        assert tensor.cpu().sum() == 3 * tag
+    if rank == 1:
+        dist.send(tensor, 0, tag=0)
+    else:
+        pending.wait()
+        assert late.cpu().sum() == 120
+
+
+def lose_rank_1_in_a_step(rank):
+    """Returns the sum that rank 1 never adds to, and a copy that is enqueued behind it."""
+    connect()
+    tensor, copy = torch.ones(9).cuda(), torch.zeros(9).cuda()
+    if rank == 1:
+        await_signal("submitted")
+        os._exit(7)
+    work = dist.all_reduce(tensor, async_op=True)
+    work.wait()
+    copy.copy_(tensor)
+    signal("submitted")
+    return work, copy
+
+
+@on_gpus(2, exit_codes=[-SIGABRT, 7])
+def test_by_default_a_failure_ends_the_process_before_its_output_is_used(rank, ranks):
+    _, copy = lose_rank_1_in_a_step(rank)
+    copy.cpu()
+
+
+@on_gpus(2, handling="1", exit_codes=[-SIGABRT, 7])
+def test_destroying_a_failed_group_does_not_release_its_output(rank, ranks):
+    work, _ = lose_rank_1_in_a_step(rank)
+    eventually(work.is_completed)
+    dist.destroy_process_group()
+    os._exit(0)
+
+
+@on_gpus(2, exit_codes=[-SIGABRT, 0])
+def test_an_abort_for_a_timeout_ends_the_process_too(rank, ranks):
+    connect()
+    if rank == 1:
+        eventually(hccl.failed_ranks)
+        return
+    dist.all_reduce(torch.ones(9).cuda(), async_op=True)
+    dist.group.WORLD.monitored_barrier(timedelta(milliseconds=50))
+
+
+@on_gpus(2, exit_codes=[-SIGABRT, 7])
+def test_a_failed_replay_ends_the_process(rank, ranks):
+    tensor, graph = torch.ones(9).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    graph.replay()
+    torch.cuda.synchronize()
+    if rank == 1:
+        await_signal("replayed")
+        os._exit(7)
+    graph.replay()
+    signal("replayed")
+    tensor.cpu()
+
+
+@on_gpus(2, exit_codes=[0, 7])
+def test_a_failure_that_finds_no_work_on_the_gpu_is_only_raised(rank, ranks):
+    connect()
+    tensor = torch.ones(9).cuda()
+    if rank == 1:
+        await_signal("idle")
+        os._exit(7)
+    signal("idle")
+    eventually(hccl.failed_ranks)
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        dist.all_reduce(tensor)
+    assert tensor.cpu().sum() == 9
+
+
+@on_gpus(2, handling="0", exit_codes=[0, 7])
+def test_without_handling_the_stream_is_held_until_the_script_recovers(rank, ranks):
+    work, _ = lose_rank_1_in_a_step(rank)
+    for wait in (dist.barrier, lambda: work.wait(timedelta(seconds=PATIENCE))):
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            wait()
+    assert not torch.cuda.current_stream().query()
+    hccl.drop_failed_ranks()
+    dist.all_reduce(tensor := torch.ones(9).cuda())
+    assert tensor.cpu().sum() == 9
+
+
+@on_gpus(3, handling="2", exit_codes=[0, 0, 7])
 def test_a_dead_peer_releases_the_stream_and_survivors_go_on(rank, ranks):
     connect()
     if rank == 2:
@@ -265,7 +367,7 @@ def test_a_dead_peer_releases_the_stream_and_survivors_go_on(rank, ranks):
         assert_equal(tensor.cpu(), total(2, 9))
 
 
-@on_gpus(2)
+@on_gpus(2, handling="2")
 def test_a_timeout_is_raised(rank, ranks):
     connect()
     if rank == 1:
@@ -278,7 +380,7 @@ def test_a_timeout_is_raised(rank, ranks):
     signal("over")
 
 
-@on_gpus(2)
+@on_gpus(2, handling="0")
 def test_a_failure_outlives_its_group(rank, ranks):
     connect()
     if rank == 1:

@@ -3,6 +3,7 @@ import os
 import threading
 import time
 from datetime import timedelta
+from signal import SIGCONT, SIGSTOP
 
 import hccl
 import pytest
@@ -74,13 +75,40 @@ def test_bad_settings(rank, ranks, store, variable, value, message):
         dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
 
 
+@pytest.mark.parametrize(
+    ("gloos", "nccls", "followed"),
+    [("lo", "", "=lo"), ("lo,lo", "stale0", "=lo,lo"), ("stale0", "lo", None), ("x", "lo", None)],
+)
 @on_ranks(2, backend=None)
-def test_tcp_on_the_interface_named_for_gloo(rank, ranks, store):
+def test_tcp_on_the_interface_named_for_gloo(rank, ranks, store, gloos, nccls, followed):
     del os.environ["HCCL_SOCKET_IFNAME"]
+    os.environ.update(GLOO_SOCKET_IFNAME=gloos, NCCL_SOCKET_IFNAME=nccls)
     os.environ.update(HCCL_TRANSPORT="tcp", HCCL_MODE="offload")
+    torch.cuda.device_count = lambda: 0
     dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
-    assert os.environ["HCCL_SOCKET_IFNAME"] == "=lo"
-    assert total(1) == 2
+    assert total(1) == total(1, dist.new_group()) == 2
+    assert os.environ.get("HCCL_SOCKET_IFNAME") == followed
+
+
+@on_ranks(1, backend=None)
+def test_an_error_names_gloos_variable_and_a_corrected_one_is_followed(rank, ranks, store):
+    del os.environ["HCCL_SOCKET_IFNAME"]
+    os.environ["GLOO_SOCKET_IFNAME"] = "stale0"
+    with pytest.raises(DistBackendError, match='"stale0"; GLOO_SOCKET_IFNAME') as error:
+        dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
+    assert "HCCL_" not in str(error.value)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
+
+
+@on_ranks(1, backend=None)
+def test_each_group_has_a_random_token(rank, ranks, store):
+    ids = []
+    for _ in range(2):
+        hccl._backend._create(store, rank, ranks, timedelta(seconds=60)).shutdown()
+        ids.append(store.get("hccl/v1/1/id"))
+    # A port has 2 bytes, and a token 32.
+    assert sum(a != b for a, b in zip(*ids, strict=True)) > 24
 
 
 @on_ranks(2)
@@ -148,6 +176,25 @@ def test_a_wait_that_times_out_can_be_repeated(rank, ranks):
     assert tensor == 2
 
 
+@on_ranks(2)
+def test_a_stop_of_the_process_counts_toward_no_timeout(rank, ranks):
+    timeout = timedelta(seconds=2)
+    dist.all_gather_object(processes := [None] * ranks, os.getpid())
+    if rank == 1:
+        await_signal("submitted")
+        os.kill(processes[0], SIGSTOP)
+        time.sleep(timeout.total_seconds() + 0.2)
+        os.kill(processes[0], SIGCONT)
+        time.sleep(0.1)
+        assert total(1) == 2
+        return
+    options = dist.AllreduceOptions()
+    options.timeout = timeout
+    work = dist.group.WORLD.allreduce([torch.tensor(1)], options)
+    threading.Timer(0.05, signal, ["submitted"]).start()
+    work.wait(timeout)
+
+
 @on_ranks(3)
 def test_a_monitored_barrier_names_the_absent_rank(rank, ranks):
     dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
@@ -193,6 +240,22 @@ def test_destroying_finishes_collectives_and_gives_up_receives(rank, ranks):
     if receive is not None:
         with pytest.raises(DistBackendError):
             receive.wait()
+
+
+@on_ranks(2)
+def test_giving_up_a_receive_loses_no_send(rank, ranks):
+    if rank == 1:
+        await_signal("destroyed")
+        dist.recv(tensor := torch.tensor(0), 0)
+        assert tensor == 5
+        return
+    store = dist.distributed_c10d._get_default_store()
+    future = dist.irecv(torch.ones(1), 1).get_future()
+    dist.isend(torch.tensor(5), 1)
+    dist.destroy_process_group()
+    store.set("destroyed", "")
+    with pytest.raises(DistBackendError, match="destroyed"):
+        future.wait()
 
 
 @on_ranks(2)

@@ -21,8 +21,18 @@ def test_the_interpreter_exits_cleanly(tmp_path):
     result = python(JOBS / "exits.py", tmp_path)
     codes = json.loads(result.stdout)
     assert codes.pop("one_rank_fails") == [3, 4]
-    assert list(codes.values()) == [[0, 0]] * 7, result.stderr
+    assert list(codes.values()) == [[0, 0]] * 8, result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_only_a_normal_exit_delivers_pending_work(tmp_path):
+    result = python(JOBS / "pending_at_exit.py", tmp_path)
+    outcomes = json.loads(result.stdout)
+    delivered = ["returns", "exits_with_0", "catches_an_exit", "has_callbacks", "forked_returns"]
+    expected = {name: [0, "delivered"] for name in delivered}
+    expected |= {name: [1, "failed"] for name in ["raises", "forked_raises"]}
+    expected |= {name: [3, "failed"] for name in ["exits_with_3", "raises_system_exit"]}
+    assert outcomes == expected, result.stderr
 
 
 def test_the_recommendation_model_learns_alike_on_both_backends():

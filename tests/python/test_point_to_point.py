@@ -1,3 +1,6 @@
+import time
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,3 +65,30 @@ def test_a_pending_receive_holds_up_nothing(rank, ranks):
     assert not work.is_completed()
     signal("checked")
     assert_equal(work.get_future().wait(), [values(0, 3)])
+
+
+@on_ranks(2)
+def test_the_time_of_a_message_runs_from_its_wait(rank, ranks):
+    patient, impatient = timedelta(seconds=60), timedelta(milliseconds=200)
+    dist.barrier()
+    if rank == 1:
+        await_signal("outlived")
+        dist.recv(torch.ones(1 << 24), 0)
+        dist.send(torch.ones(3), 0)
+        await_signal("timed out")
+        return
+    works = [dist.irecv(tensor := torch.zeros(3), 1), dist.isend(torch.ones(1 << 24), 1)]
+    dist.group.WORLD.set_timeout(impatient)
+    time.sleep(1)
+    dist.group.WORLD.set_timeout(patient)
+    signal("outlived")
+    for work in works:
+        work.wait()
+    assert tensor.sum() == 3
+
+    # The second waits for the first, which nobody waits for.
+    dist.group.WORLD.set_timeout(impatient)
+    works = [dist.irecv(tensor, 1) for _ in range(2)]
+    with pytest.raises(dist.DistBackendError, match="timeout"):
+        works[1].wait()
+    signal("timed out")

@@ -8,7 +8,7 @@ import hccl
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import CHECKOUT, PATIENCE, assert_equal, await_signal, on_ranks, run_ranks
+from ranks import CHECKOUT, PATIENCE, assert_equal, await_signal, eventually, on_ranks, run_ranks
 from ranks import signal as announce
 from torch.distributed.distributed_c10d import SHRINK_ABORT, shrink_group
 
@@ -21,7 +21,7 @@ def total(value, group=None):
     return tensor.item()
 
 
-def lose(rank, victim, group=None):
+def lose(rank, victim, group=None, error=dist.DistBackendError):
     """The victim dies once all have got here, and the others run into that."""
     if rank == victim:
         for other in dist.get_process_group_ranks(group or dist.group.WORLD):
@@ -29,7 +29,7 @@ def lose(rank, victim, group=None):
                 await_signal(f"{other} is ready to lose {victim}")
         os.kill(os.getpid(), signal.SIGKILL)
     announce(f"{dist.get_rank()} is ready to lose {victim}")
-    with pytest.raises(dist.DistBackendError):
+    with pytest.raises(error):
         total(1, group)
 
 
@@ -59,6 +59,22 @@ def test_shrink_group_after_a_death(rank, ranks):
     shrink_group([1], shrink_flags=SHRINK_ABORT)
     assert (dist.get_rank(), dist.get_world_size()) == (rank // 2, 2)
     assert total(rank + 1) == 4
+
+
+@on_ranks(2, backend=None, exit_codes=[0, KILLED])
+def test_recovery_under_pytorchs_debugging_wrapper(rank, ranks, store):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks)
+    assert hasattr(dist.group.WORLD._get_backend(torch.device("cpu")), "wrapped_pg")
+    assert total(1) == 2
+    assert hccl.counters().operations == 1 and hccl.failed_ranks() == []
+    with pytest.raises(dist.DistBackendError, match="another backend"):
+        hccl.failed_ranks(dist.new_group(backend="gloo"))
+    # It is the wrapper's check, on Gloo, that runs into the death.
+    lose(rank, 1, error=RuntimeError)
+    eventually(lambda: hccl.failed_ranks() == [1])
+    hccl.drop_failed_ranks()
+    assert (dist.get_world_size(), total(5)) == (1, 5)
 
 
 @on_ranks(3)
@@ -113,6 +129,7 @@ def test_the_example_ends_as_if_undisturbed(victim):
         copies = [torch.empty_like(weights) for _ in range(2)]
         dist.all_gather(copies, weights)
         assert_equal(*copies)
+        assert total(1, dist.new_group()) == total(1, dist.new_group(backend="gloo")) == 2
 
     with listener:
         run_ranks(body, 3, backend=None, exit_codes=[KILLED * (r == victim) for r in range(3)])

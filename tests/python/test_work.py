@@ -169,3 +169,15 @@ def test_tensors_that_share_memory_are_summed_once(rank, ranks):
     tensor = torch.ones(6)
     dist.group.WORLD.allreduce_coalesced([tensor, tensor, tensor[2:]]).wait()
     assert_equal(tensor, torch.full((6,), 2.0))
+
+
+@on_ranks(1)
+def test_a_forked_child_may_use_tensors_in_library_memory(rank, ranks):
+    tensor = hccl.empty(1000).fill_(3)
+    if (child := os.fork()) == 0:
+        read = int(tensor[-1])
+        tensor.fill_(4)
+        del tensor
+        os._exit(read + int(hccl.empty(5).fill_(2).sum()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 13
+    assert_equal(tensor, torch.full((1000,), 3.0))

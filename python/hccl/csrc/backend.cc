@@ -40,7 +40,7 @@ Backend::Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks
       options_(c10::make_intrusive<Options>("hccl", timeout)),
       collectives_(rank, ranks),
       communicator_(std::move(communicator)) {
-  StopAtExit(communicator_, completer_, gpu_);
+  AddGroup({communicator_, completer_, sequencer_, gpu_});
   init();
 }
 
@@ -58,11 +58,16 @@ template <typename CallOptions>
 Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& options) {
   std::optional<Timeout> timeout;
   if (options.timeout != c10d::kUnsetTimeout) timeout = options.timeout;
-  // A future's callback may wait for the future of a collective that it starts, as PowerSGD's do.
-  // The thread that would complete it is the callback's own.
-  const bool blocks = (!options.asyncOp && !timeout) || completer_->IsThisThread();
+  const Position position = PlaceCollective(operation);
+  // In a callback that may run on the group's thread, the collective ends before the call returns.
+  // So its own callbacks run at once, and in the same order on all ranks.
+  const Origin* const callback = CurrentCallback();
+  const bool blocks = (!options.asyncOp && !timeout) || completer_->IsThisThread() ||
+                      sequencer_->HasTurn() || (callback != nullptr && callback->sequencer);
+  const bool on_gpu = operation.buffers.device().is_cuda();
+  if (on_gpu || blocks) AwaitTurn(position);
   Handle handle;
-  if (operation.buffers.device().is_cuda()) {
+  if (on_gpu) {
     handle = RunOnGpu(std::move(operation), options.asyncOp);
   } else if (blocks) {
     const auto work = c10::make_intrusive<Work>(rank_, collectives_made_, std::move(operation));
@@ -71,16 +76,48 @@ Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& o
     // In that context PyTorch keeps the handle, and later waits on it.
     if (options.asyncOp || c10d::allow_inflight_collective_as_graph_input()) handle = work;
   } else {
-    handle = Start(std::move(operation), timeout);
+    handle = Start(std::move(operation), position, timeout);
   }
   ++collectives_made_;
   return handle;
 }
 
-c10::intrusive_ptr<Work> Backend::Start(Operation operation, std::optional<Timeout> timeout) {
+// A forked child must not wait for the parent's queue.
+void Backend::AwaitTurn(Position position) {
+  if (sequencer_->MayPass()) return;
+  CheckUsable();
+  sequencer_->AwaitTurn(position);
+}
+
+Position Backend::PlaceCollective(Operation& operation) {
+  const Origin* const callback = CurrentCallback();
+  if (callback == nullptr) return Sequencer::NextPosition();
+  if (callback->sequencer == sequencer_) return callback->position;
+  // Callbacks of CUDA futures run as they are attached, so they need no check.
+  if (operation.buffers.device().is_cpu()) PrependOrderCheck(operation);
+  if (callback->sequencer != nullptr) callback->sequencer->AwaitTurn(callback->position);
+  if (!order_checker_.AdmitCollective(callback->position)) {
+    FailOutOfOrder(
+        "a future's callback started a collective after a callback that was attached later had "
+        "started one, and other ranks may have the opposite order. Wait for the first callback "
+        "before attaching the second");
+  }
+  return callback->sequencer != nullptr ? callback->position : Sequencer::NextPosition();
+}
+
+// Peers must not go on as if the order were right.
+void Backend::FailOutOfOrder(const std::string& reason) {
+  communicator_->Abort(reason, hcclMismatch);
+  HCCL_FAIL("hccl: ", reason);
+}
+
+c10::intrusive_ptr<Work> Backend::Start(Operation operation, std::optional<Position> position,
+                                        std::optional<Timeout> timeout) {
   CheckUsable();
   auto work = c10::make_intrusive<Work>(rank_, collectives_made_, std::move(operation));
-  work->Start(communicator_, completer_, timeout);
+  work->Bind(communicator_, completer_, timeout);
+  if (position && CurrentCallback() == nullptr) work->OrderCallbacks(sequencer_, *position);
+  position ? sequencer_->Submit(*position, work) : work->Start();
   if (const auto batch = batches_.find(this); batch != batches_.end()) {
     batch->second.on_cpu.push_back(work);
   }
@@ -102,11 +139,18 @@ Backend::Handle Backend::RunOnGpu(Operation operation, bool on_side_stream) {
 }
 
 Backend::Handle Backend::RunPointToPoint(Operation operation) {
+  CheckUsable();
+  if (!order_checker_.AdmitMessage(operation)) {
+    FailOutOfOrder(
+        c10::str("a future's callback started ", operation.title, " for rank ", operation.peer,
+                 " and tag ", operation.tag,
+                 " after a later one of the same peer and tag, so the messages would change "
+                 "places. Give the callback a tag of its own, or wait for it first"));
+  }
   const c10::Device device = operation.buffers.device();
   if (!device.is_cuda()) return Start(std::move(operation));
   const auto batch = batches_.find(this);
   if (batch == batches_.end()) return RunOnGpu(std::move(operation), /*on_side_stream=*/true);
-  CheckUsable();
   c10::intrusive_ptr<GpuWork>& work = batch->second.last_on_gpu;
   if (!work || !work->Add(operation)) {
     work = c10::make_intrusive<GpuWork>(rank_, collectives_made_, gpu_, gpu_->SideStream(device),
@@ -155,6 +199,7 @@ c10d::ErrorType Backend::getError() {
 
 void Backend::waitForPendingWorks() {
   CheckUsable();
+  sequencer_->AwaitTurn(Sequencer::NextPosition());
   for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) work->AwaitEnd();
   gpu_->Fence()();
 }
@@ -167,35 +212,14 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 // It does not wait for the GPU, whose streams may hold the work of other groups.
 void Backend::abort() {
   if (communicator_->inherited()) return;
+  gpu_->HandleFailure();
   communicator_->Abort("the process group was aborted");
+  sequencer_->Open();
   for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) work->AwaitEnd();
 }
 
-// Peers may need the pending collectives and sends. A receive may have been posted in vain.
 void Backend::shutdown() {
-  if (communicator_->inherited()) return;
-  const auto receives = [](const c10::intrusive_ptr<Work>& work) {
-    const c10d::OpType type = work->retrieveOpType();
-    return type == c10d::OpType::RECV || type == c10d::OpType::RECVANYSOURCE;
-  };
-  for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) {
-    if (!receives(work)) work->AwaitEnd();
-  }
-  const Completer::Clock::time_point deadline = After(kGrace);
-  for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) {
-    if (receives(work) && !work->AwaitEnd(deadline)) {
-      communicator_->Abort("the process group was destroyed with a receive pending");
-    }
-    work->AwaitEnd();
-  }
-  completer_->Retire();
-  // A call on a GPU has no handle to fail if it blocks, and the last has no later call to do so.
-  // The grace lets a call that is timing out find its culprit.
-  if (gpu_->used() &&
-      (gpu_->AwaitIdle(After(options_->timeout)) || gpu_->AwaitIdle(After(kGrace)))) {
-    communicator_->WarnOfUnseenFailure();
-  }
-  communicator_->Destroy();
+  if (!communicator_->inherited()) ShutDown({communicator_, completer_, sequencer_, gpu_});
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -221,6 +245,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
     HCCL_REQUIRE(rank >= 0 && rank < size_, "rank ", rank,
                  " cannot be excluded: the ranks are 0 to ", size_ - 1);
   }
+  CheckUsable();
+  gpu_->HandleFailure();
+  // A shrink that does not abort comes after the group's earlier collectives.
+  if (flags == HCCL_SHRINK_DEFAULT) sequencer_->Drain();
   const Timeout timeout = (options ? options : options_)->timeout;
   auto shrunk = std::make_shared<Communicator>(
       communicator(), std::vector<int>(excluded.begin(), excluded.end()), flags, timeout);
@@ -242,9 +270,9 @@ Backend::Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opt
 
 Backend::Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   const at::Tensor& tensor = Only(tensors);
-  return RunCollective(tensor.is_sparse() ? SparseAllReduce(tensor, options.reduceOp, rank_, size_,
-                                                            collectives_made_)
-                                          : collectives_.AllReduce(tensors, options.reduceOp),
+  return RunCollective(tensor.is_sparse()
+                           ? SparseAllReduce(tensor, options.reduceOp, rank_, size_, sparse_sums_)
+                           : collectives_.AllReduce(tensors, options.reduceOp),
                        options);
 }
 
@@ -344,9 +372,16 @@ Backend::Handle Backend::barrier(const c10d::BarrierOptions& options) {
   // later.
   const std::function<void()> await_gpu = gpu_->Fence();
   if (!options.asyncOp) await_gpu();
-  operation.conclude = [await_gpu, earlier = completer_->Pending()] {
+  // The barrier may be queued behind others, which are pending only once it starts.
+  const auto earlier = std::make_shared<std::vector<c10::intrusive_ptr<Work>>>();
+  operation.rounds[0] = [earlier, completer = completer_, own = std::move(operation.rounds[0])](
+                            hcclComm_t comm, hcclStream_t stream) {
+    *earlier = completer->Pending();
+    return own(comm, stream);
+  };
+  operation.conclude = [await_gpu, earlier] {
     await_gpu();
-    for (const c10::intrusive_ptr<Work>& work : earlier) {
+    for (const c10::intrusive_ptr<Work>& work : *earlier) {
       if (!c10d::isP2POp(work->retrieveOpType())) work->AwaitEnd();
     }
   };

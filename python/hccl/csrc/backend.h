@@ -3,8 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "callbacks.h"
 #include "collectives.h"
-#include "completer.h"
 #include "gpu_work.h"
 
 namespace hccl::pytorch {
@@ -91,7 +91,12 @@ class Backend : public c10d::Backend {
  private:
   template <typename CallOptions>
   Handle RunCollective(Operation operation, const CallOptions& options);
-  c10::intrusive_ptr<Work> Start(Operation operation, std::optional<Timeout> timeout = {});
+  void AwaitTurn(Position position);
+  Position PlaceCollective(Operation& operation);
+  [[noreturn]] void FailOutOfOrder(const std::string& reason);
+  // Only a collective has a position.
+  c10::intrusive_ptr<Work> Start(Operation operation, std::optional<Position> position = {},
+                                 std::optional<Timeout> timeout = {});
   Handle RunOnGpu(Operation operation, bool on_side_stream);
   Handle RunPointToPoint(Operation operation);
   void CheckUsable() const;
@@ -100,7 +105,11 @@ class Backend : public c10d::Backend {
   const Collectives collectives_;
   const std::shared_ptr<Communicator> communicator_;
   const std::shared_ptr<Completer> completer_ = std::make_shared<Completer>();
+  const std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>(completer_);
   const std::shared_ptr<GpuQueue> gpu_ = std::make_shared<GpuQueue>(communicator_);
+  OrderChecker order_checker_;
+  const std::shared_ptr<std::atomic<uint64_t>> sparse_sums_ =
+      std::make_shared<std::atomic<uint64_t>>(0);
   std::atomic<uint64_t> collectives_made_ = 0;
 
   // The work since startCoalescing. Like the coalescing manager, it belongs to one thread.

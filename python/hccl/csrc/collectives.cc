@@ -408,6 +408,7 @@ Operation Collectives::Barrier() const {
 Operation Collectives::Send(const at::Tensor& tensor, int peer, int tag) const {
   Operation operation(OpType::SEND, "hccl:send", {tensor});
   operation.peer = peer;
+  operation.tag = tag;
   operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Element(tensor),
                        length = tensor.numel()](hcclComm_t comm, hcclStream_t stream) {
     return hcclSendTagged(from, element.Count(length), element.type, peer, tag, comm, stream);
@@ -421,6 +422,7 @@ Operation Collectives::Receive(const at::Tensor& tensor, std::optional<int> peer
                       peer ? "hccl:recv" : "hccl:recvAnySource", {tensor});
   HCCL_REQUIRE(peer || !tensor.is_cuda(), "a receive into a CUDA tensor must name its source");
   operation.peer = peer.value_or(HCCL_ANY_PEER);
+  operation.tag = tag;
   if (!tensor.is_cuda()) operation.source = std::make_shared<int>(operation.peer);
   operation.rounds = {[=, into = operation.buffers.Output(tensor), element = Element(tensor),
                        length = tensor.numel(), from = operation.peer,

@@ -29,7 +29,15 @@ Communicator::~Communicator() {
 }
 
 void Communicator::Throw(hcclResult_t result, const std::string& sentence) {
-  if (result != hcclInvalidArgument && result != hcclInvalidUsage) failure_seen_ = true;
+  // That call is PrependOrderCheck's.
+  if (result == hcclMismatch && sentence.find("allreduce(13 uint16, bxor)") != std::string::npos) {
+    HCCL_FAIL(
+        "hccl: a future's callback started a collective on one rank where another rank made a "
+        "different call. Unless the future is that of a collective of the same group, start the "
+        "collective in a callback on all ranks, and wait for the callback before the group's next "
+        "call. The library said: ",
+        sentence);
+  }
   if (result == hcclTimeout) {
     HCCL_FAIL(sentence, ". In PyTorch, the process group's timeout takes HCCL_TIMEOUT's place");
   }
@@ -58,14 +66,6 @@ std::exception_ptr Communicator::Failure() {
   } catch (const c10::Error&) {
     return std::current_exception();
   }
-}
-
-void Communicator::WarnOfUnseenFailure() {
-  hcclResult_t error = hcclSuccess;
-  hcclCommGetAsyncError(handle_, &error);
-  if (error == hcclSuccess || error == hcclAborted || failure_seen_) return;
-  TORCH_WARN("hccl: the group had failed, so its last results on the GPU may be undefined: ",
-             hcclGetLastError(handle_));
 }
 
 std::vector<int> Communicator::FailedRanks() {
@@ -111,19 +111,35 @@ void Communicator::RemoveTimeout(Timeout timeout) {
   ApplyTimeout();
 }
 
+Timeout Communicator::timeout() {
+  const std::lock_guard lock(mutex_);
+  return LongestTimeout();
+}
+
+Timeout Communicator::LongestTimeout() const {
+  if (added_timeouts_.empty()) return Bounded(timeout_);
+  return std::max(Bounded(timeout_), Bounded(*added_timeouts_.rbegin()));
+}
+
 void Communicator::ApplyTimeout() {
-  Timeout longest = Bounded(timeout_);
-  if (!added_timeouts_.empty()) longest = std::max(longest, Bounded(*added_timeouts_.rbegin()));
   // It fails only on a communicator that is gone, which the next operation reports.
-  hcclCommSetTimeout(handle_, longest.count());
+  hcclCommSetTimeout(handle_, LongestTimeout().count());
 }
 
 void Communicator::Abort(const std::string& reason, hcclResult_t cause) {
+  std::function<void(const std::string&)> handler;
   if (const std::lock_guard lock(mutex_); abort_reason_.empty()) {
     abort_reason_ = reason;
     abort_cause_ = cause;
+    if (cause != hcclAborted) handler = before_failing_;
   }
+  if (handler) handler(reason);
   hcclCommAbort(handle_);
+}
+
+void Communicator::BeforeFailing(std::function<void(const std::string&)> handler) {
+  const std::lock_guard lock(mutex_);
+  before_failing_ = std::move(handler);
 }
 
 void Communicator::Destroy() {

@@ -5,26 +5,16 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <chrono>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "clock.h"
+
 namespace hccl::pytorch {
-
-using Timeout = std::chrono::milliseconds;
-
-// Scripts say "never" with timedelta.max or 0, and the library takes up to a year.
-inline Timeout Bounded(Timeout timeout) {
-  constexpr Timeout kYear = std::chrono::hours(8760);
-  return timeout.count() > 0 ? std::min(timeout, kYear) : kYear;
-}
-
-inline std::chrono::steady_clock::time_point After(Timeout timeout) {
-  return std::chrono::steady_clock::now() + Bounded(timeout);
-}
 
 class Communicator {
  public:
@@ -46,7 +36,6 @@ class Communicator {
   hcclResult_t state();
   // The same as an exception, or null.
   std::exception_ptr Failure();
-  void WarnOfUnseenFailure();
   std::vector<int> FailedRanks();
 
   // Each pending operation has a stream to itself, so that it can be awaited apart from the others.
@@ -55,26 +44,31 @@ class Communicator {
 
   // The library has one timeout for all operations. It is the longest of the group's and of those
   // that pending operations have asked for.
+  Timeout timeout();
   void SetTimeout(Timeout timeout);
   void AddTimeout(Timeout timeout);
   void RemoveTimeout(Timeout timeout);
 
-  // Fails pending and later operations. They report the first `reason` given.
+  // Fails pending and later operations. They report the first `reason` given. A `cause` says that
+  // the abort is for a failure, and not the application's wish.
   void Abort(const std::string& reason, hcclResult_t cause = hcclAborted);
+  // The handler is told the reason of each abort for a failure, before any operation fails.
+  void BeforeFailing(std::function<void(const std::string&)> handler);
   void Destroy();
 
  private:
   [[noreturn]] void Throw(hcclResult_t result, const std::string& sentence);
+  Timeout LongestTimeout() const;
   void ApplyTimeout();
 
   const pid_t process_ = getpid();
   hcclComm_t handle_ = nullptr;
-  std::atomic<bool> failure_seen_ = false;
   std::mutex mutex_;
   // The rest is guarded by mutex_.
   std::vector<hcclStream_t> idle_streams_;
   Timeout timeout_;
   std::multiset<Timeout> added_timeouts_;
+  std::function<void(const std::string&)> before_failing_;
   std::string abort_reason_;
   hcclResult_t abort_cause_ = hcclSuccess;
   // What state() and Failure() were when the handle was destroyed.

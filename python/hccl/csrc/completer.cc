@@ -3,15 +3,32 @@
 #include <ATen/Parallel.h>
 #include <pthread.h>
 
-#include <thread>
-
 namespace hccl::pytorch {
 
 void Completer::Prepare() {
   const std::lock_guard lock(mutex_);
-  if (has_thread_ || retiring_) return;
-  std::thread([self = shared_from_this()] { self->Run(); }).detach();
-  has_thread_ = true;
+  if (thread_ == std::thread::id()) StartThread();
+}
+
+void Completer::StartThread() {
+  if (stopped_) return;
+  std::thread thread([self = shared_from_this()] { self->Run(); });
+  thread_ = thread.get_id();
+  ++threads_;
+  thread.detach();
+}
+
+void Completer::Post(std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  tasks_.push_back(std::move(task));
+  if (thread_ == std::thread::id()) StartThread();
+  wake_.notify_one();
+}
+
+void Completer::ReplaceThisThread() {
+  if (running_ == nullptr) return;
+  const std::lock_guard lock(running_->mutex_);
+  if (running_->thread_ == std::this_thread::get_id()) running_->StartThread();
 }
 
 uint64_t Completer::Add(c10::intrusive_ptr<Work> work, std::optional<Timeout> timeout) {
@@ -77,9 +94,11 @@ void Completer::Retire() {
   wake_.notify_one();
 }
 
-void Completer::AwaitRetirement(Clock::time_point deadline) {
+bool Completer::Stop(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  stopped_.wait_until(lock, deadline, [&] { return !has_thread_; });
+  stopped_ = true;
+  wake_.notify_one();
+  return Clock::WaitUntil(thread_ended_, lock, deadline, [&] { return threads_ == 0; });
 }
 
 void Completer::Run() {
@@ -94,8 +113,15 @@ void Completer::Run() {
     work.reset();
     lock.lock();
   };
-  while (!retiring_ || !pending_.empty()) {
-    if (!ended_.empty()) {
+  const std::thread::id self = std::this_thread::get_id();
+  while (thread_ == self && !stopped_ && (!retiring_ || !pending_.empty() || !tasks_.empty())) {
+    if (!tasks_.empty()) {
+      std::function<void()> task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      std::exchange(task, nullptr)();
+      lock.lock();
+    } else if (!ended_.empty()) {
       const auto found = pending_.find(ended_.front());
       ended_.pop_front();
       if (found != pending_.end() && !found->second.left_to_caller) {
@@ -104,14 +130,15 @@ void Completer::Run() {
     } else if (deadlines_.empty()) {
       wake_.wait(lock);
     } else if (const auto [deadline, ticket] = *deadlines_.begin(); Clock::now() < deadline) {
-      wake_.wait_until(lock, deadline);
+      wake_.wait_for(lock, Clock::SleepFor(deadline));
     } else {
       deadlines_.erase(deadlines_.begin());
       call(ticket, &Work::Expire);
     }
   }
-  has_thread_ = false;
-  stopped_.notify_all();
+  if (thread_ == self) thread_ = {};
+  --threads_;
+  thread_ended_.notify_all();
 }
 
 }  // namespace hccl::pytorch

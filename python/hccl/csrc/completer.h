@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
+#include <thread>
 
 #include "work.h"
 
@@ -12,10 +13,10 @@ namespace hccl::pytorch {
 
 class Completer : public std::enable_shared_from_this<Completer> {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // Starts the thread, unless it has been started.
   void Prepare();
+  // Has the thread run `task`.
+  void Post(std::function<void()> task);
   // Keeps the work alive until Remove, and returns its ticket.
   uint64_t Add(c10::intrusive_ptr<Work> work, std::optional<Timeout> timeout);
   void Remove(uint64_t ticket);
@@ -27,11 +28,16 @@ class Completer : public std::enable_shared_from_this<Completer> {
   // Oldest first.
   std::vector<c10::intrusive_ptr<Work>> Pending();
   bool IsThisThread() const { return running_ == this; }
+  // For a callback that is about to wait. If it is on a completer's thread, a new thread takes over
+  // the other work, and this one ends with the callback.
+  static void ReplaceThisThread();
 
   // The thread ends once nothing is pending. Nobody joins it, since the last owner of a group may
   // hold the GIL, which the thread may need.
   void Retire();
-  void AwaitRetirement(Clock::time_point deadline);
+  // Ends the thread for good, and waits for the callbacks that are running. What is pending stays
+  // so, with its memory, unless somebody waits for it. Returns false at the deadline.
+  bool Stop(Clock::time_point deadline);
 
  private:
   struct Entry {
@@ -41,20 +47,25 @@ class Completer : public std::enable_shared_from_this<Completer> {
   };
 
   void Announce(uint64_t ticket);
+  void StartThread();
   void Run();
 
-  static inline thread_local const Completer* running_ = nullptr;
+  static inline thread_local Completer* running_ = nullptr;
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::condition_variable stopped_;
+  std::condition_variable thread_ended_;
   // The rest is guarded by mutex_.
   std::map<uint64_t, Entry> pending_;
   std::set<std::pair<Clock::time_point, uint64_t>> deadlines_;
   std::deque<uint64_t> ended_;
   uint64_t next_ticket_ = 0;
-  bool has_thread_ = false;
+  std::deque<std::function<void()>> tasks_;
+  // The thread that takes new work. The others of `threads_` have been replaced.
+  std::thread::id thread_;
+  int threads_ = 0;
   bool retiring_ = false;
+  bool stopped_ = false;
 };
 
 }  // namespace hccl::pytorch

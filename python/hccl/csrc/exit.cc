@@ -1,44 +1,95 @@
 #include "exit.h"
 
+#include <algorithm>
+
 namespace hccl::pytorch {
 namespace {
 
-struct Group {
-  pid_t process;
-  std::weak_ptr<Communicator> communicator;
-  std::weak_ptr<Completer> completer;
-  std::weak_ptr<GpuQueue> gpu;
-};
+constexpr char kExiting[] = "the interpreter is exiting";
 
-std::mutex groups_mutex;
-std::vector<Group> groups;
+bool IsReceive(const c10::intrusive_ptr<Work>& work) {
+  const c10d::OpType type = work->retrieveOpType();
+  return type == c10d::OpType::RECV || type == c10d::OpType::RECVANYSOURCE;
+}
+
+// A receive may have been posted in vain, so it has only until the deadline.
+void AwaitReceives(const Group& group, Clock::time_point deadline, bool only_with_futures) {
+  for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) {
+    if (IsReceive(work) && (!only_with_futures || work->NeedsCompleter())) work->AwaitEnd(deadline);
+  }
+}
+
+// The grace lets a call that is timing out find its culprit.
+bool AwaitGpu(const Group& group) {
+  return group.gpu == nullptr ||
+         group.gpu->AwaitIdle(After(group.communicator->timeout() + kGrace));
+}
+
+// Returns whether there was any, whose callbacks may have started more.
+bool AwaitWorkOfInterpreter(const Group& group) {
+  bool any = group.sequencer->HasCallsOrCallbacks();
+  if (any) group.sequencer->Drain();
+  for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) {
+    if (IsReceive(work) || !work->NeedsCompleter()) continue;
+    work->AwaitEnd();
+    any = true;
+  }
+  return any;
+}
+
+void AwaitAllButReceives(const Group& group) {
+  for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) {
+    if (!IsReceive(work)) work->AwaitEnd();
+  }
+}
+
+// A callback that does not return may be waiting for work, which this thread must then end.
+void StopCallbacks(const Group& group, bool failing) {
+  if (group.completer->Stop(After(kGrace))) return;
+  if (!failing) AwaitAllButReceives(group);
+  for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) {
+    group.communicator->Abort(kExiting);
+    work->AwaitEnd();
+  }
+  group.completer->Stop(After(failing ? kGrace : group.communicator->timeout()));
+}
 
 }  // namespace
 
-void StopAtExit(std::weak_ptr<Communicator> communicator, std::weak_ptr<Completer> completer,
-                std::weak_ptr<GpuQueue> gpu) {
-  const std::lock_guard lock(groups_mutex);
-  std::erase_if(groups, [](const Group& group) { return group.completer.expired(); });
-  groups.push_back({getpid(), std::move(communicator), std::move(completer), std::move(gpu)});
+void ShutDown(const Group& group) {
+  group.sequencer->Drain();
+  AwaitAllButReceives(group);
+  if (!AwaitGpu(group)) {
+    group.communicator->Abort("the process group was destroyed with work pending on the GPU",
+                              hcclTimeout);
+  }
+  group.gpu->HandleFailure();
+  AwaitReceives(group, After(kGrace), /*only_with_futures=*/false);
+  // The library drops paused receives. An abort would fail a peer that has yet to take a message.
+  const std::vector<c10::intrusive_ptr<Work>> left = group.completer->Pending();
+  for (const c10::intrusive_ptr<Work>& work : left) work->PauseTimeout(true);
+  group.completer->Retire();
+  group.communicator->Destroy();
+  for (const c10::intrusive_ptr<Work>& work : left) work->AwaitEnd();
 }
 
-void PrepareToExit() {
-  std::unique_lock lock(groups_mutex);
-  const std::vector<Group> all = groups;
-  lock.unlock();
-  const Completer::Clock::time_point deadline = After(kGrace);
-  for (const Group& group : all) {
-    const std::shared_ptr<Completer> completer = group.completer.lock();
-    if (completer == nullptr || group.process != getpid()) continue;
-    const std::shared_ptr<GpuQueue> gpu = group.gpu.lock();
-    const bool gpu_is_busy = gpu != nullptr && !gpu->AwaitIdle(deadline);
-    completer->Retire();
-    completer->AwaitRetirement(deadline);
-    const std::shared_ptr<Communicator> communicator = group.communicator.lock();
-    if (communicator != nullptr && (gpu_is_busy || !completer->Pending().empty())) {
-      communicator->Abort("the interpreter is exiting");
+void PrepareToExit(bool failing) {
+  const std::vector<Group> groups = LiveGroups();
+  if (!failing) {
+    while (std::ranges::count_if(groups, AwaitWorkOfInterpreter) > 0) continue;
+    // CUDA's runtime may end before the library's handler runs.
+    std::ranges::for_each(groups, AwaitGpu);
+    const Clock::time_point deadline = After(kGrace);
+    for (const Group& group : groups) AwaitReceives(group, deadline, /*only_with_futures=*/true);
+  }
+  for (const Group& group : groups) {
+    const bool gpu_is_busy = group.gpu != nullptr && !group.gpu->AwaitIdle(Clock::now());
+    if (group.gpu != nullptr && !failing) group.gpu->HandleFailure();
+    if (gpu_is_busy || group.sequencer->HoldsCalls()) {
+      group.communicator->Abort(kExiting);
     }
-    completer->AwaitRetirement(After(kGrace));
+    StopCallbacks(group, failing);
+    group.sequencer->Open();
   }
 }
 

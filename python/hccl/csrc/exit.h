@@ -1,19 +1,19 @@
-// Stops the completers' threads before the interpreter ends. After that, Python kills a thread that
-// asks for the GIL, which aborts the process.
+// How a group's pending work ends, when the group is destroyed or the interpreter exits.
 #pragma once
 
-#include "completer.h"
-#include "gpu_queue.h"
+#include "groups.h"
 
 namespace hccl::pytorch {
 
-void StopAtExit(std::weak_ptr<Communicator> communicator, std::weak_ptr<Completer> completer,
-                std::weak_ptr<GpuQueue> gpu);
+// Peers may need the pending collectives and sends, so it waits for them, up to the timeout.
+void ShutDown(const Group& group);
 
-// Gives pending work a moment to end, and aborts the groups in which it does not.
-void PrepareToExit();
-
-// How long work that may never end can delay an exit or the destruction of its group.
-constexpr std::chrono::seconds kGrace{2};
+// Stops the completers' threads before the interpreter ends. After that, Python kills a thread that
+// asks for the GIL, which aborts the process.
+//
+// Python does not always know its exit status yet. So this waits only for work that needs the
+// interpreter or a thread of ours, and only unless `failing`. The rest keeps its memory, and is
+// left to the library's exit handler, which is told the status.
+void PrepareToExit(bool failing);
 
 }  // namespace hccl::pytorch

@@ -18,8 +18,7 @@ GpuWork::GpuWork(int rank, uint64_t number, std::shared_ptr<GpuQueue> queue, c10
       stream_(stream),
       origin_(CurrentStream(stream.device())),
       future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                       std::vector{stream.device()})),
-      end_(stream.device_type()) {
+                                                       std::vector{stream.device()})) {
   Add(operation);
 }
 
@@ -50,8 +49,7 @@ void GpuWork::Launch() {
   if (std::exchange(launched_, true)) return;
   std::exception_ptr error;
   try {
-    queue_->Submit(operations_, stream_);
-    end_.record(stream_);
+    end_ = queue_->Submit(operations_, stream_);
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -68,9 +66,12 @@ void GpuWork::Launch() {
 
 bool GpuWork::isCompleted() {
   const std::lock_guard lock(launch_mutex_);
-  if (!launched_ || !end_.query()) return false;
-  succeeded_ = succeeded_ || queue_->communicator().state() == hcclSuccess;
-  return true;
+  if (!launched_) return false;
+  const bool ended = end_ == nullptr || end_->query();
+  // The stream of work that has failed may be held, and never reach the event.
+  const bool failed = queue_->communicator().state() != hcclSuccess;
+  succeeded_ = succeeded_ || (ended && !failed);
+  return ended || failed;
 }
 
 // A stream cannot say which of its operations failed, so work that was not seen to succeed shares
@@ -85,10 +86,9 @@ bool GpuWork::wait(Timeout timeout) {
   Launch();
   if (timeout != kNoTimeout) {
     for (const auto deadline = After(timeout); !isCompleted();) {
-      HCCL_REQUIRE(std::chrono::steady_clock::now() < deadline, "the wait for ", title_,
-                   " on rank ", rank_, " timed out after ", timeout.count(),
-                   " ms; the operation is still pending");
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
+      HCCL_REQUIRE(Clock::now() < deadline, "the wait for ", title_, " on rank ", rank_,
+                   " timed out after ", timeout.count(), " ms; the operation is still pending");
+      std::this_thread::sleep_for(kGpuPollPeriod);
     }
   }
   synchronize();
@@ -102,7 +102,7 @@ void GpuWork::synchronize() {
   std::vector<Operation> done;  // Freeing a tensor can take the GIL, so it outlives the lock.
   {
     const std::lock_guard lock(launch_mutex_);
-    end_.block(current);
+    if (end_ != nullptr) end_->block(current);
     // The allocator gives freed memory to later work of the stream that it came from.
     if (current == origin_) done.swap(operations_);
   }

@@ -50,7 +50,7 @@ class GpuWork : public c10d::Work {
   // The rest is guarded by launch_mutex_. The operations hold the memory until it is safe to free.
   std::vector<Operation> operations_;
   std::vector<at::Tensor> results_;
-  c10::Event end_;
+  std::shared_ptr<c10::Event> end_;  // Null until the launch has succeeded.
   bool launched_ = false;
   bool succeeded_ = false;
 };

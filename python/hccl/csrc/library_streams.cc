@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <vector>
 
 #include "driver.h"
@@ -43,11 +44,30 @@ KeptStreams& kept_streams = *new KeptStreams;
 
 }  // namespace
 
-LibraryStream LibraryStreamFor(const c10::Stream& stream) {
+OnFailure FailurePolicy() {
+  static const OnFailure policy = [] {
+    switch (c10d::getCvarInt({"TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"}, 3)) {
+      case 0:
+        return OnFailure::kHold;
+      case 2:
+        return OnFailure::kRelease;
+      default:
+        return OnFailure::kEndProcess;
+    }
+  }();
+  return policy;
+}
+
+bool IsCapturing(const c10::Stream& stream) {
   auto* const native = static_cast<CUstream_st*>(stream.native_handle());
   // CUDA's runtime gives a new thread its context only with the first call that needs one.
   if (native == nullptr) c10::Event(stream.device_type()).record(stream);
-  const bool capturing = IsCapturing(native);
+  return IsCapturing(native);
+}
+
+LibraryStream LibraryStreamFor(const c10::Stream& stream) {
+  auto* const native = static_cast<CUstream_st*>(stream.native_handle());
+  const bool capturing = IsCapturing(stream);
   const KeptStreams::Key key(stream.device_index(), native,
                              capturing ? std::nullopt : std::optional(StreamId(native)));
   // Freed after the lock is gone, since that may wait for another thread's call.
@@ -60,7 +80,10 @@ LibraryStream LibraryStreamFor(const c10::Stream& stream) {
       evicted.push_back(kept_streams.TakeOldest());
     }
     hcclStream_t made = nullptr;
-    if (hcclStreamFromCuda(&made, native) != hcclSuccess) HCCL_FAIL(hcclGetLastError(nullptr));
+    const unsigned flags = FailurePolicy() == OnFailure::kRelease ? 0 : HCCL_STREAM_HOLD_ON_FAILURE;
+    if (hcclStreamFromCudaWithFlags(&made, native, flags) != hcclSuccess) {
+      HCCL_FAIL(hcclGetLastError(nullptr));
+    }
     found = entries.emplace(key, KeptStreams::Entry{{made, hcclStreamDestroy}}).first;
   }
   found->second.last_use = ++kept_streams.uses;

@@ -9,6 +9,7 @@ namespace hccl::pytorch {
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) {
   CheckUsable();
+  sequencer_->AwaitTurn(Sequencer::NextPosition());
   const Timeout timeout =
       options.timeout != c10d::kUnsetTimeout ? options.timeout : options_->timeout;
   const at::Tensor nothing = at::empty({0}, at::kByte);
@@ -39,7 +40,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_fo
     HCCL_FAIL(message);
   };
   if (timeout.count() <= 0) fail("Rank 0 timed out in monitoredBarrier after 0 ms");
-  const Completer::Clock::time_point deadline = After(timeout);
+  const Clock::time_point deadline = After(timeout);
   std::vector<c10::intrusive_ptr<Work>> arrivals;
   for (int peer = 1; peer < size_; ++peer) arrivals.push_back(receive(peer));
   std::vector<int> absent;

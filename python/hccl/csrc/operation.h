@@ -30,8 +30,9 @@ struct Operation {
   std::function<void()> conclude;
 
   std::vector<at::Tensor> results;
-  // That of a send or a receive.
+  // Those of a send or a receive.
   int peer = HCCL_ANY_PEER;
+  int tag = 0;
   // Where a receive on the CPU leaves the sender's rank.
   std::shared_ptr<int> source;
 };

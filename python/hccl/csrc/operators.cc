@@ -71,6 +71,30 @@ at::Tensor Empty(at::IntArrayRef shape, at::ScalarType type) {
                                    type, std::nullopt);
 }
 
+// The rest serves _futures.py, which knows a group by the id of its sequencer, or 0 for none.
+
+// Gives the position of a callback that is being attached, and whether that is inside another.
+std::tuple<int64_t, bool> PlaceCallback() {
+  return {Sequencer::NextPosition(), CurrentCallback() != nullptr};
+}
+
+// Operators that take futures have no unboxed form.
+void FindOrigin(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const Origin origin = OriginOf(torch::jit::pop(*stack).toFuture());
+  torch::jit::push(*stack, origin.sequencer ? origin.sequencer->id() : 0, origin.position);
+}
+
+void QueueCallback(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const Future gate = torch::jit::pop(*stack).toFuture();
+  const Future parent = torch::jit::pop(*stack).toFuture();
+  const Position position = torch::jit::pop(*stack).toInt();
+  if (const auto sequencer = FindSequencer(torch::jit::pop(*stack).toInt())) {
+    sequencer->AddCallback(position, parent, gate);
+  } else {
+    parent->addCallback([gate](auto&) { gate->markCompleted(); });
+  }
+}
+
 }  // namespace
 
 TORCH_LIBRARY(open_hccl, library) {
@@ -79,6 +103,19 @@ TORCH_LIBRARY(open_hccl, library) {
   library.def("empty", Empty);
   library.def("failed_ranks", FailedRanksOf);
   library.def("prepare_to_exit", PrepareToExit);
+
+  library.def("place_callback", PlaceCallback);
+  library.def("origin_of(Future(t) future) -> (int, int)",
+              torch::CppFunction::makeFromBoxedFunction<FindOrigin>());
+  library.def("queue_callback(int group, int position, Future(t) parent, Future(t) gate) -> ()",
+              torch::CppFunction::makeFromBoxedFunction<QueueCallback>());
+  library.def("enter_callback", [](int64_t group, int64_t position) {
+    EnterCallback({FindSequencer(group), position});
+  });
+  library.def("leave_callback", LeaveCallback);
+  library.def("prepare_to_wait", [](int64_t group, int64_t position) {
+    PrepareToWait({FindSequencer(group), position});
+  });
 }
 
 }  // namespace hccl::pytorch

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <thread>
 
+#include "clock.h"
 #include "error.h"
 
 namespace hccl::pytorch {
@@ -44,8 +45,6 @@ class Noticeboard {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   std::string IdKey() const { return c10::str("hccl/v1/", ranks_, "/id"); }
   std::string Key(const Bytes& id, const char* what) const {
     return c10::str(IdKey(), "/", std::hash<std::string>()({id.begin(), id.end()}), "/", what);
@@ -55,7 +54,8 @@ class Noticeboard {
   bool Pause() const {
     using std::chrono_literals::operator""ms;
     const Clock::duration waited = Clock::now() - started_;
-    std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 8, 1ms, 500ms));
+    const auto until = Clock::now() + std::clamp<Clock::duration>(waited / 8, 1ms, 500ms);
+    while (Clock::now() < until) std::this_thread::sleep_for(Clock::SleepFor(until));
     return waited < timeout_;
   }
 

@@ -12,8 +12,9 @@ namespace {
 
 class SparseSum {
  public:
-  SparseSum(const at::Tensor& tensor, int rank, int ranks, int tag)
-      : tensor_(tensor), rank_(rank), tag_(tag), headers_(ranks) {
+  SparseSum(const at::Tensor& tensor, int rank, int ranks,
+            std::shared_ptr<std::atomic<uint64_t>> started)
+      : tensor_(tensor), rank_(rank), started_(std::move(started)), headers_(ranks) {
     const BelowAutograd guard;
     const at::Tensor mine = tensor.coalesce();
     own_indices_ = mine._indices().t().contiguous();
@@ -24,6 +25,7 @@ class SparseSum {
   }
 
   hcclResult_t GatherHeaders(hcclComm_t comm, hcclStream_t stream) {
+    tag_ = kFirstSparseTag + static_cast<int>((*started_)++ % kSparseTags);
     return hcclAllGather(&headers_[rank_], headers_.data(), sizeof(Header) / sizeof(int64_t),
                          hcclInt64, comm, stream);
   }
@@ -84,7 +86,8 @@ class SparseSum {
 
   const at::Tensor tensor_;
   const int rank_;
-  const int tag_;
+  const std::shared_ptr<std::atomic<uint64_t>> started_;
+  int tag_ = 0;
   std::vector<Header> headers_;
   // Each has a row for an entry.
   at::Tensor own_indices_, own_values_, indices_, values_;
@@ -93,11 +96,10 @@ class SparseSum {
 }  // namespace
 
 Operation SparseAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int rank, int ranks,
-                          uint64_t number) {
+                          std::shared_ptr<std::atomic<uint64_t>> started) {
   HCCL_REQUIRE(tensor.is_cpu(), "sparse tensors must be on the CPU, not on ", tensor.device());
   HCCL_REQUIRE(op.op_ == c10d::ReduceOp::SUM, "sparse tensors can only be summed");
-  const auto sum =
-      std::make_shared<SparseSum>(tensor, rank, ranks, kFirstSparseTag + number % kSparseTags);
+  const auto sum = std::make_shared<SparseSum>(tensor, rank, ranks, std::move(started));
   Operation operation(c10d::OpType::_ALLREDUCE_SPARSE, "hccl:sparse_all_reduce", {tensor});
   operation.rounds = {std::bind_front(&SparseSum::GatherHeaders, sum),
                       std::bind_front(&SparseSum::Exchange, sum)};

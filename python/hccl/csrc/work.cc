@@ -1,8 +1,6 @@
 #include "work.h"
 
-#include <thread>
-
-#include "completer.h"
+#include "callbacks.h"
 #include "error.h"
 
 namespace hccl::pytorch {
@@ -21,6 +19,7 @@ Work::Work(int rank, uint64_t number, Operation operation)
       title_(operation.title),
       source_(operation.source),
       results_(std::move(operation.results)),
+      has_later_rounds_(operation.rounds.size() > 1),
       operation_(std::move(operation)) {}
 
 void Work::RunToEnd(Communicator& communicator) {
@@ -32,21 +31,52 @@ void Work::RunToEnd(Communicator& communicator) {
   finish();
 }
 
-void Work::Start(std::shared_ptr<Communicator> communicator, std::shared_ptr<Completer> completer,
-                 std::optional<Timeout> timeout) {
-  const std::lock_guard lock(advance_mutex_);
-  completer->Prepare();
-  stream_ = communicator->BorrowStream();
-  const hcclResult_t result = operation_->rounds[next_round_++](communicator->handle(), stream_);
-  if (result != hcclSuccess) communicator->ReturnStream(stream_);
-  communicator->Check(result);
-
+void Work::Bind(std::shared_ptr<Communicator> communicator, std::shared_ptr<Completer> completer,
+                std::optional<Timeout> timeout) {
   abortable_ = communicator_ = std::move(communicator);
   completer_ = std::move(completer);
   timeout_ = timeout;
+}
+
+void Work::OrderCallbacks(std::shared_ptr<Sequencer> sequencer, Position position) {
+  sequencer_ = std::move(sequencer);
+  position_ = position;
+}
+
+void Work::Start() {
+  const std::lock_guard lock(advance_mutex_);
+  completer_->Prepare();
+  stream_ = communicator_->BorrowStream();
+  const hcclResult_t result = operation_->rounds[next_round_++](communicator_->handle(), stream_);
+  if (result != hcclSuccess) communicator_->ReturnStream(stream_);
+  communicator_->Check(result);
+
+  if (c10d::isP2POp(opType_)) {
+    hcclStreamPauseTimeout(stream_, 1);
+    message_stream_ = stream_;
+  }
   if (timeout_) communicator_->AddTimeout(*timeout_);
   ticket_ = completer_->Add(c10::intrusive_ptr<Work>::reclaim_copy(this), timeout_);
+  started_ = true;
   completer_->Watch(ticket_, stream_);
+}
+
+void Work::StartOrFail() try { Start(); } catch (const std::exception&) {
+  if (communicator_->state() == hcclTimeout) outcome_ = c10d::WorkResult::TIMEOUT;
+  operation_.reset();
+  communicator_.reset();
+  finish(std::current_exception());
+  DeliverWaiting();
+}
+
+void Work::PauseTimeout(bool paused) {
+  const std::lock_guard lock(mutex_);
+  if (message_stream_ != nullptr) hcclStreamPauseTimeout(message_stream_, paused ? 1 : 0);
+}
+
+bool Work::NeedsCompleter() {
+  const std::lock_guard lock(mutex_);
+  return has_later_rounds_ || (future_ && sequencer_ == nullptr);
 }
 
 void Work::Follow(const std::vector<c10::intrusive_ptr<Work>>& parts) {
@@ -78,6 +108,7 @@ void Work::Expire() {
 }
 
 void Work::Advance(bool to_end) {
+  PauseTimeout(false);
   std::unique_lock lock(advance_mutex_);
   if (!operation_) return;
   std::exception_ptr error;
@@ -92,6 +123,9 @@ void Work::Advance(bool to_end) {
   } catch (const std::exception&) {
     error = std::current_exception();
     if (communicator_->state() == hcclTimeout) outcome_ = c10d::WorkResult::TIMEOUT;
+  }
+  if (const std::lock_guard guard(mutex_); message_stream_ != nullptr) {
+    hcclStreamPauseTimeout(std::exchange(message_stream_, nullptr), 0);
   }
   communicator_->ReturnStream(stream_);
   if (timeout_) communicator_->RemoveTimeout(*timeout_);
@@ -109,7 +143,10 @@ void Work::DeliverWaiting() {
   // Later ones find the work completed, and are delivered by their makers.
   const Future future = std::exchange(undelivered_future_, {});
   const Future verdict = std::exchange(undelivered_verdict_, {});
+  const std::optional<Position> delivery = std::exchange(delivery_, {});
   lock.unlock();
+  std::optional<Sequencer::Turn> turn;
+  if (delivery) turn.emplace(*sequencer_, *delivery);
   Deliver(future, verdict);
 }
 
@@ -123,22 +160,27 @@ void Work::Deliver(const Future& future, const Future& verdict) {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
-  // A callback may wait for it, and runs on the thread that would otherwise complete it.
-  if (completer_ != nullptr && completer_->IsThisThread() && !isCompleted()) {
-    std::thread([self = c10::intrusive_ptr<Work>::reclaim_copy(this)] {
-      self->AwaitEnd();
-    }).detach();
+  PauseTimeout(false);  // A wait for the future might not be seen.
+  // A callback in C++ may wait for it, and runs on the thread that would otherwise complete it.
+  if (completer_ != nullptr && CurrentCallback() == nullptr && !isCompleted()) {
+    Completer::ReplaceThisThread();
   }
   std::unique_lock lock(mutex_);
   if (future_) return future_;
-  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-  if (!completed_) return undelivered_future_ = future_;
+  future_ = sequencer_ != nullptr
+                ? MakeOrderedFuture({sequencer_, position_})
+                : c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  if (!completed_) {
+    if (sequencer_ != nullptr) delivery_ = sequencer_->AddDelivery();
+    return undelivered_future_ = future_;
+  }
   lock.unlock();
   Deliver(future_, {});
   return future_;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  PauseTimeout(false);
   std::unique_lock lock(mutex_);
   if (verdict_) return verdict_;
   verdict_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
@@ -149,9 +191,13 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
 }
 
 void Work::AwaitEnd() {
-  if (completer_ != nullptr && !isCompleted()) {
-    completer_->Leave(ticket_);
-    Advance(/*to_end=*/true);
+  if (!isCompleted()) {
+    if (started_) {
+      completer_->Leave(ticket_);
+      Advance(/*to_end=*/true);
+    } else {
+      PrepareToWait({sequencer_, position_});
+    }
   }
   std::unique_lock lock(mutex_);
   cv_.wait(lock, [&] { return completed_; });
@@ -161,9 +207,10 @@ void Work::AwaitEnd() {
   if (future) future->wait();
 }
 
-bool Work::AwaitEnd(std::chrono::steady_clock::time_point deadline) {
+bool Work::AwaitEnd(Clock::time_point deadline) {
+  if (!isCompleted()) PrepareToWait({sequencer_, position_});
   std::unique_lock lock(mutex_);
-  return cv_.wait_until(lock, deadline, [&] { return completed_; });
+  return Clock::WaitUntil(cv_, lock, deadline, [&] { return completed_; });
 }
 
 bool Work::wait(Timeout timeout) {

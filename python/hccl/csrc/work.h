@@ -9,16 +9,27 @@
 namespace hccl::pytorch {
 
 class Completer;
+class Sequencer;
+
+using Future = c10::intrusive_ptr<c10::ivalue::Future>;
+// The place of a call or a callback in the order of the program.
+using Position = int64_t;
 
 class Work : public c10d::Work {
  public:
   Work(int rank, uint64_t number, Operation operation);
 
-  // One of these is called, once. They throw if the library refuses the operation.
+  // Says where Start runs the work. `timeout` is the operation's own, if it has one.
+  void Bind(std::shared_ptr<Communicator> communicator, std::shared_ptr<Completer> completer,
+            std::optional<Timeout> timeout);
+  // Has `sequencer` order the callbacks of the work's future.
+  void OrderCallbacks(std::shared_ptr<Sequencer> sequencer, Position position);
+
+  // One of these four is called, once. The first two throw if the library refuses the operation.
   void RunToEnd(Communicator& communicator);
-  // `timeout` is the operation's own, if it has one.
-  void Start(std::shared_ptr<Communicator> communicator, std::shared_ptr<Completer> completer,
-             std::optional<Timeout> timeout);
+  void Start();
+  // For work whose call has returned. A refusal becomes its error.
+  void StartOrFail();
   // Ends the work when all `parts` have ended.
   void Follow(const std::vector<c10::intrusive_ptr<Work>>& parts);
 
@@ -26,9 +37,14 @@ class Work : public c10d::Work {
   void RoundEnded();
   void Expire();
 
+  // As in Gloo, the time of a send or a receive runs only once somebody waits for it.
+  void PauseTimeout(bool paused);
+  // Whether more remains than the library does by itself: further rounds, or a message's future.
+  bool NeedsCompleter();
+
   // These two throw no error of the operation's. The second returns whether it has ended.
   void AwaitEnd();
-  bool AwaitEnd(std::chrono::steady_clock::time_point deadline);
+  bool AwaitEnd(Clock::time_point deadline);
 
   bool wait(Timeout timeout) override;
   int sourceRank() const override;
@@ -41,8 +57,6 @@ class Work : public c10d::Work {
   bool hasFutureResult() const { return true; }
 
  private:
-  using Future = c10::intrusive_ptr<c10::ivalue::Future>;
-
   void Advance(bool to_end);
   void DeliverWaiting();
   void Deliver(const Future& future, const Future& verdict);
@@ -51,11 +65,16 @@ class Work : public c10d::Work {
   const char* const title_;
   const std::shared_ptr<int> source_;
   std::vector<at::Tensor> results_;
-  // Set by Start.
+  const bool has_later_rounds_;
+  // Set by Bind and OrderCallbacks.
   std::weak_ptr<Communicator> abortable_;
   std::shared_ptr<Completer> completer_;
   std::optional<Timeout> timeout_;
+  std::shared_ptr<Sequencer> sequencer_;
+  Position position_ = 0;
+  // Start sets the ticket, and then the flag.
   uint64_t ticket_ = 0;
+  std::atomic<bool> started_ = false;
 
   // Held while the work is advanced, since a stream reports its error only once.
   std::mutex advance_mutex_;
@@ -65,11 +84,14 @@ class Work : public c10d::Work {
   hcclStream_t stream_ = nullptr;
   size_t next_round_ = 0;
 
+  // Guarded by mutex_. It is stream_, while a send or a receive is on it.
+  hcclStream_t message_stream_ = nullptr;
   // Guarded by mutex_, and made on demand.
   Future future_;
   Future verdict_;
   Future undelivered_future_;
   Future undelivered_verdict_;
+  std::optional<Position> delivery_;  // The sequencer's entry for undelivered_future_.
   // What a failure counts as. Set before the work ends.
   c10d::WorkResult outcome_ = c10d::WorkResult::COMM_ERROR;
 };

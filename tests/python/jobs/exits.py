@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 
 import torch
@@ -33,6 +34,19 @@ def callbacks_running(rank):
 def receive_pending(rank):
     dist.irecv(torch.ones(1), 1 - rank).get_future().add_done_callback(lambda _: None)
     dist.barrier()
+
+
+def callback_waits_in_vain(rank):
+    waiting = threading.Event()
+
+    def wait(_):
+        waiting.set()
+        dist.irecv(torch.ones(1), 1 - rank, tag=1).get_future().wait()
+
+    dist.irecv(torch.ones(1), 1 - rank).get_future().then(wait)
+    dist.barrier()
+    dist.send(torch.ones(1), 1 - rank)
+    waiting.wait()
 
 
 def used_in_exit_handler(rank):
@@ -68,7 +82,7 @@ def returns_while_its_peer_works(rank):
 ways = [idle, destroyed, callbacks_running, receive_pending, used_in_exit_handler, one_rank_fails]
 folder = tempfile.mkdtemp(dir=sys.argv[1])
 started = {}
-for way in [*ways, child_exits]:
+for way in [*ways, callback_waits_in_vain, child_exits]:
     for rank in range(2):
         if (child := os.fork()) == 0:
             store = dist.FileStore(f"{folder}/{way.__name__}")

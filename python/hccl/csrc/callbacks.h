@@ -1,0 +1,55 @@
+// What the backend knows of Python's callbacks, which _futures.py reports as they are attached and
+// run.
+//
+// A callback is *ordered* if its future is that of a collective which the application started, or
+// comes from one by `then`. It then has a position in that group's Sequencer. Any other callback,
+// such as that of a receive, runs at a time that may differ between the ranks. Holding calls back
+// for it could deadlock, as could holding back those of another group. So there the order is
+// checked, and not made.
+#pragma once
+
+#include "sequencer.h"
+
+namespace hccl::pytorch {
+
+// The entry of a Sequencer that completes a future. Without a sequencer, none does.
+struct Origin {
+  std::shared_ptr<Sequencer> sequencer;
+  Position position = 0;
+};
+
+// A future of a list of tensors, which OriginOf knows for as long as it lives.
+Future MakeOrderedFuture(const Origin& origin);
+Origin OriginOf(const Future& future);
+
+// These two surround each callback. An ordered one has a sequencer.
+void EnterCallback(Origin callback);
+void LeaveCallback();
+// The innermost on this thread, or null.
+const Origin* CurrentCallback();
+
+// This thread is about to block until `awaited` has ended, and may be needed for that.
+void PrepareToWait(const Origin& awaited);
+
+// Puts a collective that no application makes before the operation's own. If another rank is at a
+// call of the application's, the library then reports a mismatch, however alike the two calls are.
+void PrependOrderCheck(Operation& operation);
+
+// Finds the calls of one group that come after others which they were to precede.
+class OrderChecker {
+ public:
+  // For a collective in a callback that the group does not order. False if a callback that was
+  // attached later has already started one.
+  bool AdmitCollective(Position callback);
+  // For each send and receive. False for that of an ordered callback, if a later one with the same
+  // peer and tag has been made.
+  bool AdmitMessage(const Operation& operation);
+
+ private:
+  std::mutex mutex_;
+  // The rest is guarded by mutex_.
+  Position last_callback_ = 0;
+  std::map<std::tuple<c10d::OpType, int, int>, Position> last_messages_;
+};
+
+}  // namespace hccl::pytorch

@@ -1,0 +1,24 @@
+// The groups of this process, for the watchdog and for the interpreter's exit.
+#pragma once
+
+#include "gpu_queue.h"
+#include "sequencer.h"
+
+namespace hccl::pytorch {
+
+// The parts of a Backend. Pending work keeps them after the Backend has gone.
+struct Group {
+  std::shared_ptr<Communicator> communicator;
+  std::shared_ptr<Completer> completer;
+  std::shared_ptr<Sequencer> sequencer;
+  // This one may be null.
+  std::shared_ptr<GpuQueue> gpu;
+};
+
+// Keeps none of the parts alive. The thread `hccl-watchdog` runs while any group lives.
+void AddGroup(const Group& group);
+std::vector<Group> LiveGroups();
+// Null if the group has gone.
+std::shared_ptr<Sequencer> FindSequencer(Position id);
+
+}  // namespace hccl::pytorch
