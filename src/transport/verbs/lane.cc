@@ -1,5 +1,6 @@
 #include "transport/verbs/lane.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "transport/verbs/link.h"
@@ -138,6 +139,7 @@ bool VerbsLane::Transmit() {
   }
   if ((incoming_.credits_owed() > 0 || incoming_.receipt_is_urgent()) && !SendReceipt())
     return false;
+  if (audit_due_ != 0 && !SendAudit()) return false;
   int left = unfetched_;
   for (uint64_t number = incoming_.arrived(); left > 0; ++number) {
     Incoming& entry = incoming_[number];
@@ -176,6 +178,31 @@ bool VerbsLane::SendReceipt() {
   }
   incoming_.OnReceiptSent();
   return true;
+}
+
+bool VerbsLane::SendAudit() {
+  QueuePair* queue_pair = link_.PathFor(sizeof audit_);
+  audit_ = {incoming_.receipt(), static_cast<uint32_t>(audit_due_)};
+  if (queue_pair == nullptr ||
+      !queue_pair->SendSmall({index_, Body::kAudit}, std::as_bytes(std::span(&audit_, 1)), {},
+                             /*needed=*/incoming_.receipt_is_urgent())) {
+    return false;
+  }
+  incoming_.OnReceiptSent();
+  audit_due_ = 0;
+  return true;
+}
+
+void VerbsLane::OnAudit(uint32_t frames) {
+  audited_ = std::max<int64_t>(audited_, rails::Widen(frames, incoming_.arrived()));
+}
+
+bool VerbsLane::LacksAuditedFrame() {
+  const uint64_t end = std::min(audited_, incoming_.released() + incoming_.size());
+  for (uint64_t number = incoming_.arrived(); number < end; ++number) {
+    if (incoming_[number].buffer == nullptr) return true;
+  }
+  return false;
 }
 
 bool VerbsLane::Fetch(uint64_t number, Incoming& entry) {

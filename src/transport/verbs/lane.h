@@ -45,6 +45,14 @@ class VerbsLane final : public Lane {
   // A path has failed, perhaps with a receipt on it.
   void RepeatReceipt() { incoming_.Repeat(); }
 
+  // The peer's devices have acknowledged every frame that was sent. This tells the peer so.
+  void StartAudit() {
+    audit_due_ = outgoing_.sent() > outgoing_.acknowledged() ? outgoing_.sent() : 0;
+  }
+  void OnAudit(uint32_t frames);
+  // Whether a frame that a device of this end has acknowledged is not here.
+  bool LacksAuditedFrame();
+
   // Stops waiting to be told where the lent frames that have arrived belong.
   void FetchAll();
   bool reading() const { return reading_ > 0; }
@@ -82,6 +90,7 @@ class VerbsLane final : public Lane {
   void Enqueue(const Label& label, size_t size, size_t body_bytes, RegionUse loan);
   bool Send(uint64_t number, Outgoing& entry);
   bool SendReceipt();
+  bool SendAudit();
   bool Fetch(uint64_t number, Incoming& entry);
   void ResumeFetching();
   void FreeSendBuffer(Buffer*& buffer);
@@ -94,11 +103,14 @@ class VerbsLane final : public Lane {
   Buffer* reserved_ = nullptr;
   bool reserved_small_ = false;  // The last Reserve gave the next entry's own room.
   int buffers_on_the_way_ = 0;
+  uint64_t audit_due_ = 0;  // The count of frames for the next audit, or 0.
+  Audit audit_{};           // Of the batch that is being made.
 
   rails::ReceiveWindow<Incoming> incoming_;
   rails::Receipt lone_receipt_;  // Of the batch that is being made.
   uint64_t heard_of_ = 0;        // One past the latest frame that has come.
   uint64_t overdue_ = 0;         // Lent frames before this one are fetched even if not expected.
+  uint64_t audited_ = 0;         // The count of frames in the peer's audits.
   int unfetched_ = 0;
   int reading_ = 0;
   int uploading_ = 0;

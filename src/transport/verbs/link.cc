@@ -16,6 +16,9 @@ namespace {
 // Of looking at queue pairs that are being connected or drained.
 constexpr std::chrono::milliseconds kTendingPeriod{2};
 
+// An audit may overtake the completions of frames that came by another NIC, but not by this long.
+constexpr std::chrono::seconds kLossWait{1};
+
 std::string NamesOf(const std::vector<rails::Rail>& list) {
   return absl::StrJoin(
       list, ", ", [](std::string* text, const rails::Rail& rail) { *text += rail.name.data(); });
@@ -105,9 +108,29 @@ Status VerbsLink::Start(Fd socket) {
 Status VerbsLink::health() {
   if (broken()) return health_;
   transport_.TakeEvents();
-  bond_.OnWaiting(rails::Clock::now());
+  const rails::Clock::time_point now = rails::Clock::now();
+  bond_.OnWaiting(now);
+  LookForLoss(now);
   transport_.Flush();
   return health_;
+}
+
+void VerbsLink::LookForLoss(rails::Clock::time_point now) {
+  const auto lacks_frame = [this] {
+    return std::ranges::any_of(lanes_, [](const auto& lane) { return lane->LacksAuditedFrame(); });
+  };
+  if (lacks_frame()) transport_.TakeCompletions();
+  if (!lacks_frame()) return lacking_since_.reset();
+  if (!lacking_since_) lacking_since_ = now;
+  if (now - *lacking_since_ < kLossWait) return;
+  Break(Error(hcclRemoteError, "a NIC acknowledged data and failed before it had stored it"));
+}
+
+void VerbsLink::TendAudit() {
+  confirming_ = !AllAcknowledged();
+  if (confirming_) return;
+  auditing_ = false;
+  for (const auto& lane : lanes_) lane->StartAudit();
 }
 
 bool VerbsLink::Delivered() {
@@ -172,6 +195,8 @@ Device& VerbsLink::DeviceOn(int rail) const { return transport_.device(devices_[
 bool VerbsLink::Flush() {
   if (loopback_.busy()) loopback_.Transmit();
   if (broken()) return flush_scheduled_ = false;
+  if (auditing_) [[unlikely]]
+    TendAudit();
   waits_for_room_ = false;
   for (const auto& lane : lanes_) waits_for_room_ |= !lane->Transmit();
   // The buffer that it lacks may be freed by another link's completion.
@@ -233,12 +258,18 @@ StatusOr<bool> VerbsLink::Dispatch(const ibv_wc& completion, Buffer* buffer) {
   }
   if (body == Body::kProbe) return false;
   rails::Receipt receipt;
-  if (body < Body::kBytes || body > Body::kReceipt || completion.byte_len < sizeof receipt) {
+  if (body < Body::kBytes || body > Body::kAudit ||
+      completion.byte_len < (body == Body::kAudit ? sizeof(Audit) : sizeof receipt)) {
     return Error(hcclRemoteError, "the peer sent a malformed message");
   }
   std::memcpy(&receipt, buffer->message, sizeof receipt);
   HCCL_RETURN_IF_ERROR(lanes_[index]->OnReceipt(receipt));
-  if (body == Body::kReceipt) return false;
+  if (body == Body::kAudit) {
+    Audit audit{};
+    std::memcpy(&audit, buffer->message, sizeof audit);
+    lanes_[index]->OnAudit(audit.frames);
+  }
+  if (body == Body::kReceipt || body == Body::kAudit) return false;
   return lanes_[index]->OnFrame(body, buffer, completion.byte_len);
 }
 
@@ -250,7 +281,7 @@ void VerbsLink::OnCompleted(QueuePair& queue_pair, const ibv_wc& completion) {
   if (queue_pair.path() == QueuePair::kLoopback) return;
   if (succeeded && !bond_.IsUp(queue_pair.path())) bond_.Up(queue_pair.path());
   if (confirming_ && AllAcknowledged()) confirming_ = false;
-  if (waits_for_room_ || confirming_) ScheduleFlush();
+  if (waits_for_room_ || confirming_ || auditing_) ScheduleFlush();
 }
 
 void VerbsLink::Run(const QueuePair::Errand& errand, bool succeeded) {
@@ -345,6 +376,7 @@ void VerbsLink::Drop(int path) {
   if (path >= std::ssize(paths_) || paths_[path] == nullptr) return;
   if (paths_[path]->has_sent()) {
     for (const auto& lane : lanes_) lane->RepeatReceipt();
+    auditing_ = true;
   }
   Retire(std::move(paths_[path]));
 }
@@ -366,7 +398,7 @@ void VerbsLink::Tick(rails::Clock::time_point now) {
     if (outcome) outcome->ok() ? OnConnected(queue_pair) : OnQueuePairFailed(queue_pair, *outcome);
   }
   if (!draining_.empty()) DestroyDrained(now);
-  if (loopback_.busy()) ScheduleFlush();
+  if (loopback_.busy() || auditing_) ScheduleFlush();
   if (tending || !draining_.empty()) hub_.commons.alarm.RingBy(now + kTendingPeriod);
 }
 

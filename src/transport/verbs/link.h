@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/link.h"
@@ -83,6 +84,8 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   void Post(QueuePair& queue_pair);
   void DestroyDrained(rails::Clock::time_point now);
   bool AllAcknowledged() const;
+  void TendAudit();
+  void LookForLoss(rails::Clock::time_point now);
 
   StatusOr<bool> Dispatch(const ibv_wc& completion, Buffer* buffer);
   void OnFailure(QueuePair& queue_pair, const ibv_wc& completion);
@@ -103,6 +106,8 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   bool fetch_scheduled_ = false;
   bool waits_for_room_ = false;
   bool confirming_ = false;
+  bool auditing_ = false;  // A path has failed, and the lanes have yet to start their audits.
+  std::optional<rails::Clock::time_point> lacking_since_;
   bool delivered_at_break_ = false;
   bool trusted_ = true;  // No message has been refused, so the next may be read.
 };

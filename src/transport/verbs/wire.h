@@ -32,6 +32,7 @@ enum class Body : uint16_t {
   kReference,
   kReceipt,  // The message is a Receipt alone.
   kProbe,    // Its bytes, if any, mean nothing.
+  kAudit,    // The message is an Audit.
 };
 
 struct Tag {
@@ -45,6 +46,13 @@ struct Header {
   Label label;
   uint32_t number;  // The frame's place in its lane, modulo 2^32.
   uint32_t size;
+};
+
+// A device acknowledges a message before it has stored it, and so may die with one that the sender
+// has let go of. After a path has failed, this tells the receiver what it should have.
+struct Audit {
+  rails::Receipt receipt;
+  uint32_t frames;  // How many of the lane's frames the receiver's devices have acknowledged.
 };
 
 // The reader chooses the path, so there is a key for each of the lender's rails. Only those are

@@ -118,6 +118,23 @@ TEST_F(VerbsRails, RailsThatAreWiredCrosswiseAreFound) {
   EXPECT_EQ(Warnings(), "");
 }
 
+TEST_F(VerbsRails, AFrameThatADyingNicAcknowledgedBreaksTheLinkAndDoesNotStallIt) {
+  ASSERT_OK(Connect(RailDevices(2, 2)));
+  for (int device = 0; device < 2; ++device) ASSERT_TRUE(ComesIntoUse(device));
+  PumpAWhile();
+  // The receiver takes it for a probe, and so never has the frame.
+  fake::Tamper([](std::span<std::byte> /*message*/, uint32_t& immediate) {
+    immediate = std::bit_cast<uint32_t>(Tag{.body = Body::kProbe});
+  });
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, 10000));
+  PumpAWhile();
+  ASSERT_OK(answerer.links[0]->health());
+  fake::Cut(2, /*down=*/true);
+  EXPECT_TRUE(PumpUntil([&] { return !answerer.links[0]->health().ok(); }));
+  EXPECT_THAT(answerer.links[0]->health().ToString(),
+              testing::HasSubstr("before it had stored it"));
+}
+
 TEST_F(VerbsRails, ARailThatReachesNothingIsNamed) {
   std::vector devices = RailDevices(2, 2);
   devices[1].network = 1;
