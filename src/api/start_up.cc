@@ -49,6 +49,9 @@ StatusOr<Meeting> MeetingIn(const hcclUniqueId& id) {
 
 Status StartUp(hcclComm_t* comm, uint64_t sequence, std::function<NewCommunicator()> make) {
   const auto start_up = [comm, make = std::move(make)] {
+    // A handler that is first registered while another thread exits would run after the destructors
+    // of shared libraries. This earlier one then takes its place.
+    RegisterExitHandler<Meeting>();
     HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Communicator> communicator, make());
     if (communicator == nullptr) return OkStatus();
     RegisterExitHandler<Communicator>();

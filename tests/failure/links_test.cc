@@ -189,6 +189,51 @@ TEST(Links, MixAcrossHosts) {
   });
 }
 
+// Runs two ranks on two hosts, and expects the lower one to warn once with all of `phrases`.
+void ExpectTcpBetweenHosts(const std::vector<std::pair<const char*, const char*>>& variables,
+                           const std::vector<std::string>& phrases) {
+  Jobs().Start({1}, [&](Rank& /*maker*/) {
+    const TwoHosts hosts;
+    Jobs().Start({2, {""}}, [&](Rank& me) {
+      hosts.MoveInto(me.rank);
+      setenv("HCCL_DEBUG", "warn", 1);
+      for (const auto& [name, value] : variables) setenv(name, value, 1);
+      testing::internal::CaptureStderr();
+      me.Join();
+      ExpectLinks(me, 0, 1);
+      const std::string log = testing::internal::GetCapturedStderr();
+      if (me.rank != 0) return;
+      EXPECT_EQ(Occurrences(log, "warning"), 1) << log;
+      for (const std::string& phrase : phrases) EXPECT_GT(Occurrences(log, phrase), 0) << log;
+    });
+  });
+}
+
+TEST(Links, WarnOfTcpWhereRdmaWasExpected) {
+  if (!TwoHosts::ArePossible()) {
+    GTEST_SKIP() << "this user may not make network namespaces joined by a veth pair";
+  }
+  ExpectTcpBetweenHosts({{"HCCL_IB_HCA", "=absent"}}, {"falls back to tcp", "verbs is unusable"});
+  ExpectTcpBetweenHosts({{"HCCL_IB_HCA", "=absent"}, {"HCCL_TRANSPORT", "verbs,tcp"}},
+                        {"verbs is unusable"});
+}
+
+#if __has_include(<rdma/fabric.h>)
+TEST(Links, FallBackFromAProviderThatCannotBeUsed) {
+  if (!TwoHosts::ArePossible()) {
+    GTEST_SKIP() << "this user may not make network namespaces joined by a veth pair";
+  }
+  ExpectTcpBetweenHosts({{"FI_PROVIDER", "absent"}, {"NCCL_IB_DISABLE", "1"}},
+                        {"ofi is unusable", "FI_PROVIDER=absent"});
+  // It opens on each host's loopback, from which it cannot reach the other.
+  ExpectTcpBetweenHosts({{"FI_PROVIDER", "tcp"},
+                         {"FI_TCP_IFACE", "lo"},
+                         {"NCCL_IB_DISABLE", "1"},
+                         {"HCCL_LINK_TIMEOUT", "1s"}},
+                        {"fall back to tcp, because ofi failed"});
+}
+#endif
+
 TEST(Links, DoNotNeedRoomInDevShm) {
   if (!Shell("unshare -Urm mount -t tmpfs none /dev/shm")) {
     GTEST_SKIP() << "this user may not make mount namespaces";

@@ -1,9 +1,8 @@
 #include "transport/ofi/endpoint.h"
 
 #include <rdma/fi_cm.h>
-#include <unistd.h>
 
-#include <cstdlib>
+#include <optional>
 #include <random>
 #include <utility>
 #include <vector>
@@ -12,7 +11,8 @@
 #include "base/process.h"
 #include "transport/memlock.h"
 #include "transport/ofi/neighbours.h"
-#include "transport/ofi/process_guard.h"
+#include "transport/ofi/scoped_variable.h"
+#include "transport/ofi/shm_files.h"
 #include "transport/ofi/sockets.h"
 
 namespace hccl::ofi {
@@ -30,21 +30,6 @@ int MakeObject(Owned<T>& owner, const Call& call) {
   return result;
 }
 
-// When verbs;ofi_rxm closes a connection that has a message unread, it posts a receive on the queue
-// pair that it has just freed (libfabric 1.14 to 2.6). A shared receive queue avoids that crash,
-// and only the environment can ask for one. Unlike setenv, this frees nothing that a thread may be
-// reading.
-void AskForSharedReceiveQueue() {
-  if (std::getenv("FI_OFI_RXM_USE_SRX") != nullptr) return;
-  static char entry[] = "FI_OFI_RXM_USE_SRX=1";
-  static std::vector<char*>* variables = nullptr;
-  variables = new std::vector<char*>{entry};
-  for (char** each = environ; each != nullptr && *each != nullptr; ++each)
-    variables->push_back(*each);
-  variables->push_back(nullptr);
-  __atomic_store_n(&environ, variables->data(), __ATOMIC_RELEASE);
-}
-
 }  // namespace
 
 uint64_t RandomNumber() {
@@ -55,13 +40,21 @@ uint64_t RandomNumber() {
 StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Library& library, Info info) {
   std::unique_ptr<Endpoint> endpoint(new Endpoint(library, std::move(info)));
   const ProcessGuard guard;
-  if (endpoint->IsOf("verbs;ofi_rxm")) AskForSharedReceiveQueue();
+  HCCL_RETURN_IF_ERROR(guard.CheckNotExiting());
+  // When verbs;ofi_rxm closes a connection that has a message unread, it posts a receive on the
+  // queue pair that it has just freed (libfabric 1.14 to 2.6). A shared receive queue avoids that
+  // crash.
+  std::optional<ScopedVariable> shared_queue;
+  if (endpoint->IsOf("verbs;ofi_rxm")) shared_queue.emplace(guard, "FI_OFI_RXM_USE_SRX=1");
   HCCL_RETURN_IF_ERROR(endpoint->OpenObjects());
   HCCL_RETURN_IF_ERROR(endpoint->ReadAddress());
   if (endpoint->IsOf("shm")) {
+    endpoint->objects_->shm_file = LockShmFile(endpoint->address_);
+    RemoveAbandonedShmFiles();
     PerProcess<Neighbours>().Add(endpoint->address_);
     endpoint->has_neighbours_ = true;
   }
+  endpoint->CloseSocketsOnExec();
   return endpoint;
 }
 
@@ -84,6 +77,11 @@ Status Endpoint::OpenObjects() {
   HCCL_RETURN_IF_ERROR(make("fi_endpoint", made.endpoint, [&](fid_ep** out) {
     return fi_endpoint(made.domain.get(), info_.get(), out, nullptr);
   }));
+  if (IsOf("shm")) {
+    std::string name = NewShmAddress();
+    HCCL_RETURN_IF_ERROR(
+        Check(library_, "fi_setname", fi_setname(&get()->fid, name.data(), name.size() + 1)));
+  }
   HCCL_RETURN_IF_ERROR(Check(library_, "fi_ep_bind", fi_ep_bind(get(), &made.addresses->fid, 0)));
   HCCL_RETURN_IF_ERROR(
       Check(library_, "fi_ep_bind", fi_ep_bind(get(), &completions()->fid, FI_TRANSMIT | FI_RECV)));
@@ -127,10 +125,19 @@ Status Endpoint::ReadAddress() {
 // with the end of the socket.
 bool Endpoint::InterruptReads() {
   if (!IsOf("tcp;ofi_rxm") || library_.version() >= FI_VERSION(1, 18)) return false;
-  std::vector<std::string> addresses;
-  for (const auto& [address, peer] : peers_) addresses.push_back(address);
-  ShutDownCallsTo(addresses);
+  ShutDownCallsTo(PeerAddresses());
   return true;
+}
+
+std::vector<std::string> Endpoint::PeerAddresses() const {
+  std::vector<std::string> addresses;
+  addresses.reserve(peers_.size());
+  for (const auto& [address, peer] : peers_) addresses.push_back(address);
+  return addresses;
+}
+
+void Endpoint::CloseSocketsOnExec() const {
+  if (IsOf("tcp;ofi_rxm") || IsOf("tcp")) SetCloseOnExec(address_, PeerAddresses());
 }
 
 // When tcp closes, it leaks the connections whose handshake is under way. Those that have ended, it
@@ -143,6 +150,7 @@ bool Endpoint::TurnCallersAway() {
 
 void Endpoint::Close() {
   if (closed()) return;
+  const auto lock = LockLibrary();
   // EFA keeps a registration while a receive uses it, and cxi an endpoint while one is bound to it.
   if (!has_neighbours_ && get() != nullptr) {
     fid_ep* endpoint = objects_->endpoint.release();
@@ -151,9 +159,11 @@ void Endpoint::Close() {
   for (const auto& [key, registration] : registrations_) registration->object.reset();
   if (has_neighbours_) PerProcess<Neighbours>().Retire(address_, std::move(objects_));
   objects_.reset();
+  if (has_neighbours_) RemoveAbandonedShmFiles();
 }
 
 StatusOr<fi_addr_t> Endpoint::Resolve(const std::string& address) {
+  const auto lock = LockLibrary();
   if (has_neighbours_ && !PerProcess<Neighbours>().Join(address_, address)) {
     return Error(hcclRemoteError, "the peer has closed its endpoint");
   }
@@ -173,6 +183,7 @@ StatusOr<fi_addr_t> Endpoint::Resolve(const std::string& address) {
 }
 
 StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, uint64_t access) {
+  const auto lock = LockLibrary();
   const size_t key_bytes = info_->domain_attr->mr_key_size;
   const uint64_t largest_key =
       UINT64_MAX >> (key_bytes > 0 && key_bytes < 8 ? 64 - 8 * key_bytes : 1);
@@ -204,6 +215,9 @@ StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, ui
   return added;
 }
 
-void Endpoint::Deregister(const Registration* registration) { registrations_.erase(registration); }
+void Endpoint::Deregister(const Registration* registration) {
+  const auto lock = LockLibrary();
+  registrations_.erase(registration);
+}
 
 }  // namespace hccl::ofi

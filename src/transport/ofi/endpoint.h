@@ -8,7 +8,9 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "base/fd.h"
 #include "transport/ofi/library.h"
 #include "transport/ofi/wire.h"
 
@@ -41,6 +43,8 @@ class Endpoint {
   // the reads that are under way to end, or until the second returns false.
   bool InterruptReads();
   bool TurnCallersAway();
+  // Covers the connections that the provider has made so far.
+  void CloseSocketsOnExec() const;
   bool closed() const { return objects_ == nullptr; }
 
   const Library& library() const { return library_; }
@@ -61,6 +65,7 @@ class Endpoint {
 
  private:
   struct Objects {
+    Fd shm_file;
     Owned<fid_fabric> fabric;
     Owned<fid_domain> domain;
     Owned<fid_av> addresses;
@@ -72,6 +77,7 @@ class Endpoint {
   Status OpenObjects();
   Status OpenCompletions();
   Status ReadAddress();
+  std::vector<std::string> PeerAddresses() const;
   bool IsOf(absl::string_view provider) const { return provider == info_->fabric_attr->prov_name; }
   bool HasMode(int mode) const { return (info_->domain_attr->mr_mode & mode) != 0; }
 

@@ -7,6 +7,7 @@ namespace hccl::ofi {
 
 StatusOr<Library> LoadLibrary() {
   const ProcessGuard guard;
+  HCCL_RETURN_IF_ERROR(guard.CheckNotExiting());
   StatusOr<SharedLibrary> file = SharedLibrary::Open("libfabric.so.1");
   if (!file.ok()) {
     return WithContext(file.status(),

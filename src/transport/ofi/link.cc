@@ -204,6 +204,7 @@ void OfiLink::OnMessage(const Header& header, Buffer* buffer, size_t body_bytes)
     if (!trusted_) Break(taken);
   }
   if (!trusted_) buffer->GiveBack();
+  if (messages_received_ == 0) transport_.NoteConnection();
   if (++messages_received_ % kMessagesBetweenSocketReads == 0 &&
       transport_.endpoint().wait_fd() < 0) {
     ReadSocket();
@@ -212,6 +213,7 @@ void OfiLink::OnMessage(const Header& header, Buffer* buffer, size_t body_bytes)
 
 void OfiLink::OnCompleted(Buffer* buffer, const Status& outcome) {
   --requests_;
+  if (!std::exchange(has_completed_, true)) transport_.NoteConnection();
   const bool read = buffer->use == Buffer::Use::kRead;
   // The shm provider reads a peer's memory without its leave, even after it has closed the link and
   // put the memory to other use. So a read counts only if the peer is still there afterwards.

@@ -73,7 +73,8 @@ class OfiLink final : public Link {
   bool peer_needs_bell_ = false;
   bool bell_is_due_ = false;
   bool flush_scheduled_ = false;
-  bool trusted_ = true;  // No message has been refused.
+  bool trusted_ = true;         // No message has been refused.
+  bool has_completed_ = false;  // Any request.
   int requests_ = 0;
   uint64_t messages_received_ = 0;
   uint64_t bytes_read_ = 0;

@@ -1,22 +1,62 @@
 #include "transport/ofi/process_guard.h"
 
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+
 #include "base/process.h"
 
 namespace hccl::ofi {
 namespace {
 
 struct GuardTurn {
-  std::mutex mutex;
+  std::recursive_mutex mutex;  // A provider may itself call exit().
+  // The thread that has called exit(), and the same once it destroys libraries. Guarded by mutex.
+  std::thread::id exiting;
+  std::thread::id destroying;
 };
+
+// It runs before the destructors of all shared libraries.
+void AwaitGuardAtExit() {
+  GuardTurn& turn = PerProcess<GuardTurn>();
+  const std::lock_guard lock(turn.mutex);
+  turn.exiting = std::this_thread::get_id();
+}
+
+// libfabric is loaded after hccl, and the loader then destroys it later too.
+[[gnu::destructor]] void KeepThreadsOutOfLibrary() {
+  GuardTurn& turn = PerProcess<GuardTurn>();
+  const std::lock_guard lock(turn.mutex);
+  turn.destroying = std::this_thread::get_id();
+}
 
 }  // namespace
 
-ProcessGuard::ProcessGuard() : lock_(PerProcess<GuardTurn>().mutex) {
+std::unique_lock<std::recursive_mutex> LockLibrary() {
+  GuardTurn& turn = PerProcess<GuardTurn>();
+  std::unique_lock lock(turn.mutex);
+  if (turn.destroying != std::thread::id() && turn.destroying != std::this_thread::get_id()) {
+    // It is bounded, in case a late exit handler waits for this thread.
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::seconds(10));
+    lock.lock();
+  }
+  return lock;
+}
+
+ProcessGuard::ProcessGuard() : lock_(LockLibrary()) {
+  [[maybe_unused]] static const int registered = std::atexit(AwaitGuardAtExit);
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &blocked_);
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &handlers_[i]);
   has_cpus_ = sched_getaffinity(0, sizeof cpus_, &cpus_) == 0;
+}
+
+Status ProcessGuard::CheckNotExiting() const {
+  const std::thread::id exiting = PerProcess<GuardTurn>().exiting;
+  if (exiting == std::thread::id() || exiting == std::this_thread::get_id()) return OkStatus();
+  return Error(hcclSystemError, "the process is exiting");
 }
 
 ProcessGuard::~ProcessGuard() {

@@ -9,21 +9,32 @@
 #include <csignal>
 #include <mutex>
 
+#include "base/status.h"
+
 namespace hccl::ofi {
 
+// For calls that use libfabric's tables of the whole process. Once the process's exit has reached
+// the destructors of shared libraries, among them libfabric's, other threads wait here for it to
+// end.
+std::unique_lock<std::recursive_mutex> LockLibrary();
+
 // Blocks signals, which new threads inherit, and then puts the handlers and the CPU mask back as
-// they were. There is one at a time in a process, and they do not nest.
+// they were. One thread of a process holds it at a time.
 class ProcessGuard {
  public:
   ProcessGuard();
   ProcessGuard(const ProcessGuard&) = delete;
   ~ProcessGuard();
 
+  // libfabric frees its providers as the process exits. So exit() waits for the guard, and from
+  // then on this fails on every other thread, which must then leave libfabric alone.
+  Status CheckNotExiting() const;
+
  private:
   // Only those that providers take, since another thread may be installing a handler meanwhile.
   static constexpr std::array kSignals = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
 
-  std::lock_guard<std::mutex> lock_;
+  std::unique_lock<std::recursive_mutex> lock_;
   std::array<struct sigaction, kSignals.size()> handlers_{};
   sigset_t blocked_{};
   cpu_set_t cpus_{};

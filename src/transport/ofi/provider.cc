@@ -7,12 +7,13 @@
 #include <cstring>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/name_filter.h"
-#include "transport/ofi/process_guard.h"
+#include "transport/ofi/scoped_variable.h"
 
 namespace hccl::ofi {
 namespace {
@@ -58,25 +59,31 @@ std::string DeviceOf(const fi_info& info) {
   return std::string(absl::StripSuffix(info.domain_attr->name, "-rdm"));
 }
 
-// Null if the entry will do.
-const char* ObjectionTo(const fi_info& info, const Settings& settings, const Wish& wish) {
+// Empty if the entry will do.
+std::string ObjectionTo(const fi_info& info, const Settings& settings, const Wish& wish) {
   // It sends one packet at most, though it states the limit of RMA. Its device is also in "efa".
   if (info.fabric_attr->name != nullptr && std::strcmp(info.fabric_attr->name, "efa-direct") == 0) {
     return "the fabric efa-direct cannot carry a frame";
   }
-  if (CoreOf(info) == "shm") {
-    return wish.other_hosts ? "it cannot reach other hosts" : nullptr;
+  if (CoreOf(info) == "shm") return wish.other_hosts ? "it cannot reach other hosts" : "";
+  // These drive the same NICs as the verbs transport.
+  if (const std::string& ban = settings.forbidden_by[static_cast<size_t>(TransportKind::kVerbs)];
+      !ban.empty() && FilterAdmits("=verbs,mlx,ucx,psm3", CoreOf(info))) {
+    return ban + " forbids it";
   }
+  const auto left_out_by = [&](const char* name) {
+    return settings.VariableOf(name) + " leaves it out";
+  };
   const std::string domain = DeviceOf(info);
   if (!UsesSockets(info)) {
-    return FilterAdmits(settings.ib_hca, domain, 1) ? nullptr : "HCCL_IB_HCA leaves it out";
+    return FilterAdmits(settings.ib_hca, domain, 1) ? "" : left_out_by("HCCL_IB_HCA");
   }
-  if (!FilterAdmits(settings.socket_ifname, domain)) return "HCCL_SOCKET_IFNAME leaves it out";
+  if (!FilterAdmits(settings.socket_ifname, domain)) return left_out_by("HCCL_SOCKET_IFNAME");
   const sockaddr_in6* ipv6 = Ipv6AddressOf(info);
   if (settings.socket_family == (ipv6 != nullptr ? AF_INET : AF_INET6)) {
-    return "HCCL_SOCKET_FAMILY leaves it out";
+    return left_out_by("HCCL_SOCKET_FAMILY");
   }
-  return ipv6 != nullptr && IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr) ? "it is link-local" : nullptr;
+  return ipv6 != nullptr && IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr) ? "it is link-local" : "";
 }
 
 // Among one provider's entries, lower is better.
@@ -137,6 +144,15 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
   const uint32_t version =
       std::min<uint32_t>(loaded, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
   const ProcessGuard guard;
+  HCCL_RETURN_IF_ERROR(guard.CheckNotExiting());
+  // On a kernel that needs help with a fork, efa aborts a process that forks unless it is told of
+  // that as it starts. It refuses to be told so together with huge pages.
+  std::optional<ScopedVariable> fork_safe;
+  static bool started = false;
+  if (!std::exchange(started, true) && !EnvironmentValue("FI_EFA_USE_HUGE_PAGE") &&
+      !EnvironmentValue("RDMAV_HUGEPAGES_SAFE")) {
+    fork_safe.emplace(guard, "FI_EFA_FORK_SAFE=1");
+  }
   fi_info* first = nullptr;
   const int result = library.getinfo(version, nullptr, nullptr, 0,
                                      MakeHints(library, wish.provider).get(), &first);
@@ -151,7 +167,7 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
   std::vector<const fi_info*> usable;
   std::string refusal;
   for (const fi_info* info = first; info != nullptr; info = info->next) {
-    if (const char* objection = ObjectionTo(*info, settings, wish)) {
+    if (const std::string objection = ObjectionTo(*info, settings, wish); !objection.empty()) {
       refusal = absl::StrFormat("it offers %s, but %s", Describe(*info), objection);
     } else if (usable.empty() ||
                std::strcmp(info->fabric_attr->prov_name, usable[0]->fabric_attr->prov_name) == 0) {

@@ -31,20 +31,26 @@ bool Listens(int fd) {
   return getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length) == 0 && listens != 0;
 }
 
-// Returns how many there were.
-int ShutDown(absl::FunctionRef<bool(int fd)> is_wanted) {
+void ForEachDescriptor(absl::FunctionRef<void(int fd)> visit) {
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc/self/fd"), closedir);
-  if (folder == nullptr) return 0;
-  int count = 0;
+  if (folder == nullptr) return;
   while (const dirent* entry = readdir(folder.get())) {
     int fd = -1;
-    if (!absl::SimpleAtoi(entry->d_name, &fd) || !is_wanted(fd)) continue;
+    if (absl::SimpleAtoi(entry->d_name, &fd)) visit(fd);
+  }
+}
+
+// Returns how many there were.
+int ShutDown(absl::FunctionRef<bool(int fd)> is_wanted) {
+  int count = 0;
+  ForEachDescriptor([&](int fd) {
+    if (!is_wanted(fd)) return;
     // Another thread may close it meanwhile, and reuse the number.
     const Fd copy = Fd::Receive([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
-    if (!is_wanted(copy.get())) continue;
+    if (!is_wanted(copy.get())) return;
     shutdown(copy.get(), SHUT_RDWR);
     ++count;
-  }
+  });
   return count;
 }
 
@@ -63,6 +69,15 @@ bool ShutDownCallers(const std::string& address) {
 
 void ShutDownCallsTo(const std::vector<std::string>& addresses) {
   ShutDown([&](int fd) { return IsAmong(fd, getpeername, addresses); });
+}
+
+void SetCloseOnExec(const std::string& address, const std::vector<std::string>& peers) {
+  ForEachDescriptor([&](int fd) {
+    if (fcntl(fd, F_GETFD) == 0 &&
+        (IsAmong(fd, getsockname, {&address, 1}) || IsAmong(fd, getpeername, peers))) {
+      fcntl(fd, F_SETFD, FD_CLOEXEC);
+    }
+  });
 }
 
 }  // namespace hccl::ofi

@@ -158,7 +158,18 @@ bool OfiTransport::Poll() {
     FlushLinks();
   }
   if (moved) naps_ = 0;
+  if (has_new_connection_) [[unlikely]]
+    TendNewConnections();
   return moved;
+}
+
+// It looks at every descriptor of the process, so connections that come together share one look.
+void OfiTransport::TendNewConnections() {
+  constexpr std::chrono::milliseconds kPeriod{50};
+  if (Alarm::Clock::now() < next_tending_) return;
+  has_new_connection_ = false;
+  endpoint_->CloseSocketsOnExec();
+  next_tending_ = Alarm::Clock::now() + kPeriod;
 }
 
 bool OfiTransport::TakeCompletions() {

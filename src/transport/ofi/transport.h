@@ -50,6 +50,8 @@ class OfiTransport final : public Transport {
   void ScheduleFlush(OfiLink& link) { scheduled_.push_back(&link); }
   // Has the next Poll call FetchAll on every link.
   void ScheduleFetch() { fetch_scheduled_ = true; }
+  // The provider may have made a connection.
+  void NoteConnection() { has_new_connection_ = true; }
   void CountRead() { ++reads_; }
   Status Watch(int fd, uint64_t source);
   void StopWatching(int fd);
@@ -74,6 +76,7 @@ class OfiTransport final : public Transport {
   void OnLossFromUnknownPeer(const Status& cause);
   bool TakeEvents();
   void PlanNap();
+  void TendNewConnections();
 
   const std::unique_ptr<Endpoint> endpoint_;
   const std::string name_;
@@ -93,6 +96,8 @@ class OfiTransport final : public Transport {
   std::vector<OfiLink*> scheduled_;
   bool fetch_scheduled_ = false;
   bool moved_in_flush_ = false;
+  bool has_new_connection_ = false;
+  Alarm::Clock::time_point next_tending_;
   Status failure_;
 
   Fd epoll_;

@@ -69,6 +69,13 @@ TEST(OfiChoice, SaysWhyNoneWillDo) {
   EXPECT_EQ(Choice({.version = FI_VERSION(1, 12)}), "efa on rdmap0s6-rdm in efa");
 }
 
+TEST(OfiChoice, ObeysAVariableThatForbidsRdmaNics) {
+  Settings settings;
+  settings.forbidden_by[static_cast<size_t>(TransportKind::kVerbs)] = "NCCL_IB_DISABLE=1";
+  EXPECT_THAT(Choice({.offers = {{"verbs;ofi_rxm", "f", "mlx5_0"}}}, settings),
+              testing::HasSubstr("NCCL_IB_DISABLE=1 forbids it"));
+}
+
 TEST(OfiChoice, IsWantedOnlyWhenAskedForOrOnItsOwnHardware) {
   std::string sysfs = testing::TempDir() + "hccl-sysfs-XXXXXX";
   ASSERT_NE(mkdtemp(sysfs.data()), nullptr);

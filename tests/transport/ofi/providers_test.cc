@@ -1,13 +1,17 @@
 // The system's libfabric: the conformance suite, and what it may not do to the process.
+#include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "transport/conformance.h"
+#include "transport/ofi/scoped_variable.h"
 #include "transport/ofi/transport.h"
 
 namespace hccl::ofi {
@@ -145,6 +149,92 @@ TEST(SystemLibfabric, TcpKeepsNoSocketOfAHandshakeThatIsUnderWay) {
   ASSERT_TRUE(Eventually([&] { return sockets_there() == 2; }));
   transport->reset();
   EXPECT_EQ(sockets_there(), 0);
+}
+
+TEST(SystemLibfabric, TcpLeavesNoNetworkSocketToAProgramThatIsStarted) {
+  const auto inheritable = [] {
+    int count = 0;
+    for (int fd = 0; fd < 1024; ++fd) {
+      sockaddr_storage address{};
+      socklen_t length = sizeof address;
+      count += getsockname(fd, reinterpret_cast<sockaddr*>(&address), &length) == 0 &&
+               address.ss_family == AF_INET && fcntl(fd, F_GETFD) == 0;
+    }
+    return count;
+  };
+  const int before = inheritable();
+  LinkPair pair;
+  ASSERT_OK(pair.Create(RealProvider("tcp", "tcp;ofi_rxm"), {}));
+  ASSERT_TRUE(pair.Send(pair.dialer.lane(), 0, 8));
+  ASSERT_TRUE(pair.Receive(pair.answerer.lane(), 0, 8));
+  EXPECT_TRUE(Eventually([&] {
+    pair.PumpAWhile();
+    return inheritable() == before;
+  }));
+}
+
+TEST(SystemLibfabric, ShmFilesOfAKilledProcessAreRemoved) {
+  const auto file_of = [](Transport& transport) {
+    const std::string address = static_cast<OfiTransport&>(transport).endpoint().address();
+    return "/dev/shm/" + std::string(address.c_str() + address.find("://") + 3);
+  };
+  const auto living = MakeOn("shm", {});
+  ASSERT_OK(living.status());
+  std::array<int, 2> report{};
+  ASSERT_EQ(pipe(report.data()), 0);
+  const pid_t child = fork();
+  if (child == 0) {
+    const auto doomed = MakeOn("shm", {});
+    const std::string file = doomed.ok() ? file_of(**doomed) : "";
+    if (std::filesystem::exists(file)) dprintf(report[1], "%s", file.c_str());
+    raise(SIGKILL);
+  }
+  close(report[1]);
+  ASSERT_EQ(waitpid(child, nullptr, 0), child);
+  std::array<char, 256> abandoned{};
+  ASSERT_GT(read(report[0], abandoned.data(), abandoned.size() - 1), 0);
+  close(report[0]);
+  ASSERT_OK(MakeOn("shm", {}).status());
+  EXPECT_FALSE(std::filesystem::exists(abandoned.data()));
+  EXPECT_TRUE(std::filesystem::exists(file_of(**living)));
+}
+
+TEST(SystemLibfabric, ItsSettingsAreInTheEnvironmentOnlyForAWhile) {
+  const ProcessGuard guard;
+  for (const bool provider_sets_one : {false, true, false}) {
+    {
+      const ScopedVariable variable(guard, "HCCL_TEST_SCOPED=1");
+      if (provider_sets_one) setenv("HCCL_TEST_OTHER", "1", 1);
+      EXPECT_EQ(EnvironmentValue("HCCL_TEST_SCOPED"), "1");
+    }
+    EXPECT_EQ(EnvironmentValue("HCCL_TEST_SCOPED"), std::nullopt);
+    const ScopedVariable users_own(guard, "FI_TCP_IFACE=other");
+    EXPECT_EQ(EnvironmentValue("FI_TCP_IFACE"), "lo");
+  }
+  EXPECT_EQ(EnvironmentValue("HCCL_TEST_OTHER"), "1");
+  unsetenv("HCCL_TEST_OTHER");
+}
+
+// The status is 0 only if exit() has waited for a thread in libfabric, and keeps the next one out.
+[[noreturn]] void ExitWhileAnotherThreadIsInLibfabric() {
+  static std::atomic<int> stage{0};
+  std::atexit([] {
+    if (stage != 2) _exit(1);
+    std::thread([] { _exit(MakeOn("tcp;ofi_rxm", {}).ok() ? 2 : 0); }).join();
+  });
+  std::thread([] {
+    const ProcessGuard guard;
+    stage = 1;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    stage = 2;
+  }).detach();
+  while (stage == 0) std::this_thread::yield();
+  std::exit(3);
+}
+
+TEST(SystemLibfabric, IsNotFreedAtExitUnderAThreadThatSetsUp) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(ExitWhileAnotherThreadIsInLibfabric(), testing::ExitedWithCode(0), "");
 }
 
 // This provider reads a peer's memory with no regard to keys.
