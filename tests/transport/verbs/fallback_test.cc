@@ -63,6 +63,12 @@ TEST_F(VerbsFallback, WhereActivePortsCannotReachEachOther) {
   EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic0:1"));
 }
 
+TEST_F(VerbsFallback, WhereNoneOfSeveralRailsWorks) {
+  fake::Install({nic_, fake::RoceDevice("nic1", 2)});
+  for (const int device : {0, 1}) fake::Cut(device);
+  EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic1:1"));
+}
+
 TEST_F(VerbsFallback, WhereASwitchDropsFullPackets) {
   nic_.switch_mtu = 1024;
   fake::Install({nic_});

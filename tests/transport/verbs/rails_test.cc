@@ -1,5 +1,6 @@
 // Verbs links on several rails of the double: finding them, striping, and failing over.
 #include <optional>
+#include <thread>
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
@@ -133,6 +134,19 @@ TEST_F(VerbsRails, AFrameThatADyingNicAcknowledgedBreaksTheLinkAndDoesNotStallIt
   EXPECT_TRUE(PumpUntil([&] { return !answerer.links[0]->health().ok(); }));
   EXPECT_THAT(answerer.links[0]->health().ToString(),
               testing::HasSubstr("before it had stored it"));
+}
+
+TEST_F(VerbsRails, TimeForWhichTheProcessIsStoppedIsNoPartOfAnOutage) {
+  settings.link_timeout = std::chrono::seconds(1);
+  ASSERT_OK(Connect(RailDevices(1, 1)));
+  ASSERT_TRUE(traffic->Run(10));
+  fake::Cut(0, /*down=*/true);
+  ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
+  // No thread reads the clock meanwhile, which is all that shows of a stop.
+  std::this_thread::sleep_for(std::chrono::milliseconds(1100));
+  fake::Mend(0);
+  EXPECT_TRUE(traffic->Run(10));
+  EXPECT_EQ(dialer.links[0]->health(), OkStatus());
 }
 
 TEST_F(VerbsRails, ARailThatReachesNothingIsNamed) {
