@@ -13,6 +13,17 @@ case_own_name_is_loopback() {
     -b 64K -e 64K -n 1 -w 0 -c 1
 }
 
+# As in Kubernetes, no host knows rank 0's name until rank 0 is running.
+case_late_name() {
+  {
+    until on n1 ss -Hltn | grep -q :29501; do sleep 0.05; done
+    sleep 1 # The others have looked it up in vain by now.
+    echo "10.8.0.1 master" | tee -a /run/n?.hosts >/dev/null
+  } &
+  MASTER_ADDR=master HCCL_SOCKET_IFNAME=eth0 expect "a name that resolves late" succeeds \
+    "$RIGHT" -- spread 2 "${ALLREDUCE[@]}"
+}
+
 # Until the job is over, it calls each of n1's listeners and sends HTTP, or nothing.
 probe_while() {
   # shellcheck disable=SC2016 # The prober expands these.
@@ -36,8 +47,16 @@ test_network() {
     probe_while spread 4 "${ALLREDUCE[@]}"
   FAULT="export HCCL_SOCKET_IFNAME=lo" expect "loopback is not offered to another host" fails \
     'rank 2 cannot start: .*only loopback.* 10.8.0.1:29501' -- spread 4 "${ALLREDUCE[@]}"
-  MASTER_ADDR=n9 expect "a name that nobody knows" fails 'MASTER_ADDR: cannot resolve "n9"' -- \
-    spread 2 "${ALLREDUCE[@]}"
+  HCCL_TIMEOUT=3s MASTER_ADDR=n9 expect "a name that nobody knows" fails \
+    'MASTER_ADDR: cannot resolve "n9"' -- spread 2 "${ALLREDUCE[@]}"
+  case_late_name
+  # shellcheck disable=SC2016 # Each rank expands it.
+  KUBERNETES_SERVICE_HOST=10.8.0.9 expect "only rank 0 is told localhost, as by Kubeflow" succeeds \
+    "$RIGHT" -- spread 3 sh -c '[ "$RANK" != 0 ] || MASTER_ADDR=localhost; exec "$@"' - "${ALLREDUCE[@]}"
+  on_all nft 'add table ip service; add chain ip service out { type nat hook output priority 0; };
+    add rule ip service out ip daddr 10.8.0.99 dnat to 10.8.0.1' 2>/dev/null &&
+    MASTER_ADDR=10.8.0.99 HCCL_SOCKET_IFNAME=eth0 expect "an address that is forwarded to rank 0" \
+      succeeds "$RIGHT" -- spread 3 "${ALLREDUCE[@]}"
 
   name_hosts 10.8.0.
   expect "own name unresolvable" succeeds "$RIGHT" -- spread 5 "${ALLREDUCE[@]}"
@@ -94,6 +113,12 @@ test_mpirun() {
     sh -c '"$@" >/dev/null && "$@" >/dev/null && "$@"' - "${ALLREDUCE[@]}"
   HCCL_TIMEOUT=3s expect "a rank that never calls" fails 'not all ranks called' -- \
     on n1 "${MPIRUN[@]}" -n 1 -H n1 "${ALLREDUCE[@]}" : -n 1 -H n2 sleep 60
+  RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost expect "stale variables of torchrun's" succeeds \
+    'Rank +2 .* on n2' -- on n1 "${MPIRUN[@]}" -H n1:2,n2 -n 3 "${ALLREDUCE[@]}"
+  expect "only PMIx's variables" succeeds 'Rank +2 .* on n2' -- on n1 "${MPIRUN[@]}" -H n1:2,n2 \
+    -n 3 env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE "${ALLREDUCE[@]}"
+  expect "hccl run inside" succeeds 'Rank +2 ' -- \
+    on n1 "${MPIRUN[@]}" -H n1,n2 -n 2 hccl run -n 3 "${ALLREDUCE[@]}"
   # As if Open MPI had been built with a PMIx of its own.
   expect "without PMIx" succeeds "$RIGHT" -- \
     on n1 "${MPIRUN[@]}" -H n1:2,n2:2 -n 4 env PMIX_VERSION=other "${ALLREDUCE[@]}"
@@ -104,6 +129,43 @@ test_mpirun() {
     ip route add default dev early0'
   expect "rank 0's default route leads nowhere" succeeds "$RIGHT" -- \
     on n1 "${MPIRUN[@]}" -H n2,n3 -n 2 "${ALLREDUCE[@]}"
+}
+
+test_mpiexec() {
+  need mpiexec.hydra
+  local how order three='Rank +2 ' far=(-launcher rsh -launcher-exec /run/bin/remote -iface eth0 -hosts)
+  local ways=(-genvall) built='' bin
+  bin=$(dirname "$(command -v mpiexec.hydra)")
+  # Intel MPI has no -pmi-port, and its run-time package no compiler.
+  if mpiexec.hydra -help 2>&1 | grep -q -- -pmi-port; then ways+=(-pmi-port); fi
+  if "$bin/mpicc" "$parts/../../tests/control/beside_mpi.c" \
+    -I "$parts/../../include" -L "$BUILD/lib" -Wl,-rpath,"$BUILD/lib:$bin/../lib" -lhccl -o /run/beside_mpi; then
+    built=1
+  fi
+  for how in "${ways[@]}"; do
+    expect "$how: one host, with a wrapper" succeeds "$RIGHT" "$three" -- \
+      on n1 mpiexec.hydra "$how" -n 3 timeout 60 "${ALLREDUCE[@]}"
+    # shellcheck disable=SC2016 # Each rank expands it.
+    expect "$how: programs one after another" succeeds "$three" -- \
+      on n1 mpiexec.hydra "$how" -n 3 sh -c '"$@" >/dev/null && "$@"' - "${ALLREDUCE[@]}"
+    expect "$how: each rank in a PID namespace" succeeds "$three" -- \
+      on n1 mpiexec.hydra "$how" -n 3 unshare --pid --fork --mount-proc "${ALLREDUCE[@]}"
+    RANK=0 WORLD_SIZE=1 expect "$how: several hosts" succeeds "$RIGHT" "$three.* on n4" -- \
+      on n1 mpiexec.hydra "$how" "${far[@]}" n2,n3,n4 -ppn 1 -n 3 "${ALLREDUCE[@]}"
+    for order in ${built:+before after}; do
+      FI_PROVIDER=tcp FI_TCP_IFACE=eth0 UCX_NET_DEVICES=eth0 expect "$how: hccl starts $order MPI" \
+        succeeds -- on n1 mpiexec.hydra "$how" "${far[@]}" n1,n2 -ppn 2 -n 3 /run/beside_mpi "$order"
+    done
+  done
+  HCCL_TIMEOUT=3s expect "a rank that never calls" fails 'not all ranks called' -- \
+    on n1 mpiexec.hydra "${far[@]}" n1,n2 -ppn 1 -n 1 "${ALLREDUCE[@]}" : -n 1 sleep 5
+  command -v mpiexec.gforker >/dev/null || return 0
+  # shellcheck disable=SC2016 # Each rank expands it.
+  expect "gforker" succeeds "$RIGHT" "$three" -- \
+    on n1 mpiexec.gforker -n 3 sh -c '"$@" >/dev/null && "$@"' - "${ALLREDUCE[@]}"
+  for order in ${built:+before after}; do
+    expect "gforker: hccl starts $order MPI" succeeds -- on n1 mpiexec.gforker -n 3 /run/beside_mpi "$order"
+  done
 }
 
 # on_two_nodes TORCHRUN-ARGUMENT...
@@ -172,19 +234,55 @@ END
   missing "a Slurm that starts"
 }
 
+# /run/slurm/tmp is each host's own, and a SLURM_CONF that names no socket hides MUNGE.
+case_slurm_secrets() {
+  local apart=(env -C /run/slurm/tmp HOME=/run/slurm/tmp) no_munge=(env SLURM_CONF=/dev/null)
+  expect "hosts that share only MUNGE" succeeds "$RIGHT" -- \
+    on n1 srun -N 2 -n 4 "${apart[@]}" "${ALLREDUCE[@]}"
+  expect "only the working folder" succeeds "$RIGHT" -- \
+    on n1 srun -N 2 "${apart[@]}" "${no_munge[@]}" env -C /run/tmp "${ALLREDUCE[@]}"
+  expect "only PMIx" succeeds "$RIGHT" -- \
+    on n1 srun --mpi=pmix -N 2 "${apart[@]}" "${no_munge[@]}" "${ALLREDUCE[@]}"
+  HCCL_TIMEOUT=3s expect "nothing" fails 'export one secret HCCL_TOKEN' -- \
+    on n1 srun -N 2 "${apart[@]}" "${no_munge[@]}" "${ALLREDUCE[@]}"
+  # Before rank 1 starts, another user runs the same program with the same variables.
+  # shellcheck disable=SC2016 # Each rank expands it.
+  expect "another user is not admitted" succeeds "$RIGHT" 'rank 1 cannot prove.*Unauthorized' -- \
+    on n1 srun -N 2 sh -c '[ "$SLURM_PROCID" = 0 ] ||
+      setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; exec "$@"' - "${ALLREDUCE[@]}"
+  expect "no key is left behind" succeeds '!hccl-key' -- ls -A "$HOME" /run/tmp
+}
+
 test_slurm() {
   need slurmctld slurmd srun sbatch munged mpirun
+  export HOME=/run/home && mkdir "$HOME"
   start_slurm
   expect "srun" succeeds "$RIGHT" 'Rank +7 .* on n4' -- on n1 srun -N 4 -n 8 "${ALLREDUCE[@]}"
   expect "srun, cyclic and from another host" succeeds "$RIGHT" 'Rank +2 .* on n3' -- \
     on n1 srun -w 'n[3-4]' -n 4 -m cyclic "${ALLREDUCE[@]}"
   expect "srun --mpi=pmix" succeeds "$RIGHT" -- on n1 srun --mpi=pmix -N 2 "${ALLREDUCE[@]}"
+  expect "srun --mpi=pmi2" succeeds "$RIGHT" -- on n1 srun --mpi=pmi2 -N 2 "${ALLREDUCE[@]}"
+  expect "a heterogeneous job" succeeds "$RIGHT" 'Rank +0 .* on n3' 'Rank +2 .* on n2' -- \
+    on n1 srun -n 1 -w n3 "${ALLREDUCE[@]}" : -n 2 -w n2 "${ALLREDUCE[@]}"
+  expect "a heterogeneous step" succeeds "$RIGHT" 'Rank +2 ' -- \
+    on n1 salloc -w 'n[3-4]' -n 8 srun -N 1 -n 1 "${ALLREDUCE[@]}" : -N 1 -n 2 "${ALLREDUCE[@]}"
+  expect "rank 0 is not on the first host" succeeds "$RIGHT" 'Rank +0 .* on n3' -- \
+    on n1 srun -m arbitrary -w n3,n2,n3 -n 3 "${ALLREDUCE[@]}"
+  MASTER_ADDR=n2 expect "MASTER_ADDR, with no port and no task there" succeeds "$RIGHT" -- \
+    on n1 salloc -w 'n[2-4]' srun -N 2 -n 2 -r 1 "${ALLREDUCE[@]}"
+  RANK=0 WORLD_SIZE=1 expect "stale variables of torchrun's" succeeds 'Rank +2 ' -- \
+    on n1 srun -N 2 -n 3 "${ALLREDUCE[@]}"
+  expect "hccl run inside" succeeds 'Rank +2 ' -- on n1 srun -N 2 hccl run -n 3 "${ALLREDUCE[@]}"
+  case_slurm_secrets
   expect "two steps at once" succeeds "$RIGHT" -- on n1 salloc -N 2 -n 4 sh -c \
     'srun --exact -n 2 "$@" & srun --exact -n 2 "$@" && wait $!' - "${ALLREDUCE[@]}"
   expect "mpirun in an allocation" succeeds "$RIGHT" 'on n3' -- on n1 salloc -w 'n[2-3]' \
     mpirun --allow-run-as-root --bind-to none "${ALLREDUCE[@]}"
   expect "hccl doctor" succeeds '4 ranks, 4 measurements: 0 errors' -- \
     on n1 srun -N 4 hccl doctor --min-bandwidth 1Mb/s
+  name_hosts none- 127.0.1.1
+  HCCL_SOCKET_IFNAME=eth0 expect "nodes that only Slurm knows" succeeds "$RIGHT" -- \
+    on n1 srun -w 'n[2-3]' "${ALLREDUCE[@]}"
   # The first host finds the job's network by the route to another.
   name_hosts 10.8.1. 127.0.1.1
   on_all ip link set eth0 mtu 1400
@@ -254,6 +352,7 @@ test_doctor() {
 test_quick() {
   case_own_name_is_loopback
   if command -v mpirun >/dev/null; then case_mpirun_elsewhere; fi
+  case_late_name
   case_token_is_secret spread 2
   case_port_down
 }

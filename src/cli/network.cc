@@ -47,7 +47,7 @@ StatusOr<Network> ImagineNetwork(const NetworkOptions& options, bool obey_hccl_a
                         CountOr("--ranks", options.ranks, described ? 0 : kUsualRanks));
   HCCL_ASSIGN_OR_RETURN(int per_host, CountOr("--ranks-per-host", options.ranks_per_host, 0));
   if (!transport && (settings.transports != 0 || !described)) {
-    unsigned allowed = settings.transports != 0 ? settings.transports : ~0U;
+    unsigned allowed = settings.AllowedTransports();
     if ((described || (per_host != 0 && per_host < ranks)) && allowed != Bit(TransportKind::kShm)) {
       allowed &= ~Bit(TransportKind::kShm);
     }

@@ -1,5 +1,7 @@
 #include "comm/startup.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/process.h"
@@ -7,6 +9,7 @@
 #include "control/launcher.h"
 #include "control/own_address.h"
 #include "control/rendezvous.h"
+#include "control/sealed_key.h"
 
 namespace hccl {
 namespace {
@@ -23,7 +26,8 @@ struct Application {
 StatusOr<std::vector<std::string>> Meet(Session& session, const Meeting& meeting,
                                         const StatusOr<std::string>& card) {
   StatusOr<std::vector<std::string>> rows = session.Join(card);
-  if (!rows.ok()) LingerForRendezvous(meeting, kLingerAfterFailure);
+  if (!rows.ok() && ResultOf(rows.status()) != hcclAborted)
+    LingerForRendezvous(meeting, kLingerAfterFailure);
   return rows;
 }
 
@@ -41,7 +45,14 @@ NewCommunicator Join(Approach approach, const Config& config, const Communicator
   if (approach.ranks == 1 && !approach.meeting.opens_late) {
     HCCL_RETURN_IF_ERROR(arrival.card.status());
   }
-  if (watched != nullptr) arrival.session->SetCancellation([watched] { return watched->error(); });
+  if (watched != nullptr || config.abort_flag != nullptr) {
+    arrival.session->SetCancellation([watched, flag = config.abort_flag, rank = approach.rank] {
+      if (flag != nullptr && __atomic_load_n(flag, __ATOMIC_RELAXED) != 0) {
+        return Error(hcclAborted, "rank %d aborted its start-up", rank);
+      }
+      return watched != nullptr ? watched->error() : OkStatus();
+    });
+  }
   HCCL_ASSIGN_OR_RETURN(const auto rows, Meet(*arrival.session, approach.meeting, arrival.card));
   std::vector<Card> cards;
   for (absl::string_view row : rows) cards.push_back(Take<Card>(row).value_or(Card{}));
@@ -125,9 +136,15 @@ NewCommunicator JoinJobFromEnvironment() {
   };
   Settings settings;
   ReadSettingsInto(settings).IgnoreError();  // JoinMeeting reports it.
-  HCCL_ASSIGN_OR_RETURN(const LaunchedJob job,
+  SetLogLevel(settings.log_level);
+  HCCL_ASSIGN_OR_RETURN(LaunchedJob job,
                         JobFromEnvironment(settings, PerProcess<Rounds>().count++));
-  if (job.rank == 0) HCCL_RETURN_IF_ERROR(OpenRendezvous(job.meeting));
+  std::optional<SealedKey> sealed;
+  if (job.opens && job.meeting.sealed) {
+    if (getentropy(&job.meeting.key, sizeof(MeetingKey)) != 0) return SystemError("getentropy");
+    sealed.emplace(job.meeting);
+  }
+  if (job.opens) HCCL_RETURN_IF_ERROR(OpenRendezvous(job.meeting, sealed ? sealed->bytes() : ""));
   if (settings.spares > 0) return JoinWithSpares(job, settings.spares);
   return JoinMeeting(job.meeting, job.rank, job.ranks, {});
 }

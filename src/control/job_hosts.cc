@@ -1,7 +1,10 @@
 #include "control/job_hosts.h"
 
 #include <algorithm>
+#include <cstdio>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
@@ -38,6 +41,26 @@ void AppendAddressesOf(const std::string& host, int family, std::vector<Address>
 
 std::string FirstSlurmHost(absl::string_view list) { return SlurmHostAtEnd(list, false); }
 std::string LastSlurmHost(absl::string_view list) { return SlurmHostAtEnd(list, true); }
+
+// Slurm's library has no stable ABI, so its command is asked.
+std::optional<std::string> AddressOfSlurmNode(const std::string& node) {
+  const auto harmless = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("-_.", c);
+  };
+  if (!EnvironmentValue("SLURM_JOB_ID") || !std::ranges::all_of(node, harmless))
+    return std::nullopt;
+  // The name has no character that a shell would act on.
+  FILE* command = popen(("scontrol show node -- " + node + " 2>/dev/null").c_str(), "re");
+  if (command == nullptr) return std::nullopt;
+  std::array<char, 4096> text{};
+  const size_t length = std::fread(text.data(), 1, text.size(), command);
+  pclose(command);
+  for (absl::string_view field :
+       absl::StrSplit(absl::string_view(text.data(), length), absl::ByAnyChar(" \n"))) {
+    if (absl::ConsumePrefix(&field, "NodeAddr=")) return std::string(field);
+  }
+  return std::nullopt;
+}
 
 // "1828519936.0;tcp://10.0.0.1,172.17.0.1:50281;tcp6://[fd00::1]:50282".
 std::vector<Address> AddressesOfMpirun(int family) {

@@ -1,6 +1,7 @@
 // What launchers' variables say about the hosts of a job.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace hccl {
 // Of "gpu[07-09,12],login1", gpu07 and login1.
 std::string FirstSlurmHost(absl::string_view list);
 std::string LastSlurmHost(absl::string_view list);
+
+// The address or host name that Slurm has for a node of this job, whose own name need not resolve.
+std::optional<std::string> AddressOfSlurmNode(const std::string& node);
 
 // The addresses of the host on which mpirun itself runs. Only Open MPI 4 and earlier give them.
 std::vector<Address> AddressesOfMpirun(int family);

@@ -1,230 +1,259 @@
 #include "control/launcher.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <climits>
-#include <limits>
+#include <atomic>
 #include <optional>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/parse.h"
+#include "base/process.h"
 #include "control/interfaces.h"
 #include "control/job_hosts.h"
-#include "control/own_address.h"
+#include "control/launcher_variables.h"
+#include "control/meeting_place.h"
+#include "control/munge.h"
+#include "control/pmi.h"
 #include "control/pmix.h"
 
 namespace hccl {
 namespace {
 
-using Names = std::vector<const char*>;
-
-constexpr char kOpenMpi[] = "Open MPI";
-
-struct Launcher {
-  const char* name;
-  Names present;  // All of these are set. The first is the rank.
-  Names ranks;    // The first of these that is set.
-  Names local_ranks;
-  Names identity;  // Together they tell one job from another.
-};
-
-// The innermost first: torchrun and mpirun are often started by srun.
-std::vector<Launcher> Launchers() {
-  return {
-      {"hccl run", {"HCCL_RANK"}, {"HCCL_NRANKS"}, {"HCCL_LOCAL_NRANKS"}, {}},
-      {"torchrun",
-       {"RANK", "WORLD_SIZE"},
-       {"WORLD_SIZE"},
-       {"LOCAL_WORLD_SIZE"},
-       {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
-      {kOpenMpi,
-       {"OMPI_COMM_WORLD_RANK"},
-       {"OMPI_COMM_WORLD_SIZE"},
-       {"OMPI_COMM_WORLD_LOCAL_SIZE"},
-       {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"}},
-      {"MPICH", {"PMI_RANK", "MPI_LOCALNRANKS"}, {"PMI_SIZE"}, {"MPI_LOCALNRANKS"}, {}},
-      // A batch script has SLURM_PROCID too, but is not a step.
-      {"srun",
-       {"SLURM_PROCID", "SLURM_STEP_ID"},
-       {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
-       {},
-       {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"}},
-  };
-}
-
-bool IsSet(const char* name) { return EnvironmentValue(name).has_value(); }
-
-StatusOr<int> ReadInteger(const Names& names, int min, int max) {
-  const auto name = std::find_if(names.begin(), names.end(), IsSet);
-  if (name == names.end()) return Error(hcclInvalidArgument, "%s is not set", names[0]);
-  const StatusOr<int64_t> value = ParseInteger(*EnvironmentValue(*name), min, max);
-  if (!value.ok()) return WithContext(value.status(), *name);
-  return static_cast<int>(*value);
-}
-
-std::optional<Launcher> FindLauncher() {
-  for (const Launcher& launcher : Launchers()) {
-    if (std::ranges::all_of(launcher.present, IsSet)) return launcher;
-  }
-  return std::nullopt;
-}
-
-// Without the meeting.
-StatusOr<LaunchedJob> ReadPlace(const Launcher& launcher) {
-  LaunchedJob job;
-  HCCL_ASSIGN_OR_RETURN(job.ranks, ReadInteger(launcher.ranks, 1, std::numeric_limits<int>::max()));
-  HCCL_ASSIGN_OR_RETURN(job.rank, ReadInteger({launcher.present[0]}, 0, job.ranks - 1));
-  return job;
-}
-
 uint64_t Hash(absl::string_view purpose, absl::string_view text) {
   return std::hash<std::string>()(absl::StrCat(purpose, " ", text));
 }
 
-bool OnOneHost(const Launcher& launcher, int ranks) {
-  if (launcher.local_ranks.empty()) return EnvironmentValue("SLURM_STEP_NUM_NODES") == "1";
-  return ranks == 1 || ReadInteger(launcher.local_ranks, 1, ranks).value_or(0) == ranks;
+// Containers that share the host's network share its Unix sockets, and yet repeat its process ids.
+std::string NameOfProcess(pid_t process) {
+  struct stat pid_namespace {};
+  stat("/proc/self/ns/pid", &pid_namespace);
+  return absl::StrFormat("%x-%d", static_cast<uint32_t>(pid_namespace.st_ino), process);
 }
 
-bool IsOwnName(absl::string_view host) {
-  std::array<char, HOST_NAME_MAX + 1> own{};
-  gethostname(own.data(), own.size() - 1);
-  const auto first_label = [](absl::string_view name) { return name.substr(0, name.find('.')); };
-  return absl::EqualsIgnoreCase(first_label(host), first_label(own.data())) ||
-         EnvironmentValue("SLURMD_NODENAME") == host;
-}
+// The size of a job whose launcher tells it only through its store.
+struct SizeFromStore {
+  std::atomic<int> ranks{0};
+};
 
-// For the ranks on rank 0's host, where it is not known which address the others will call.
-StatusOr<Address> PlaceOnThisHost(uint16_t port, const Settings& settings) {
-  HCCL_ASSIGN_OR_RETURN(const Address address, InterfaceAddress(settings));
-  return address.IsLoopback() ? address.WithPort(port)
-                              : address.WithPort(port).OnAllInterfaces(settings.socket_family);
-}
+// Works out where one launcher's ranks meet. Every rank must come to the same choice by itself.
+class JobFinder {
+ public:
+  using Kind = Launcher::Kind;
 
-// What a host makes of its own name says little about what others do: it may get 127.0.1.1, or
-// nothing, or all of its addresses.
-StatusOr<Address> PlaceAt(const HostAndPort& place, const Settings& settings) {
-  const StatusOr<std::vector<Address>> found = Address::OfHost(place.host, settings.socket_family);
-  if (!found.ok()) {
-    return IsOwnName(place.host) ? PlaceOnThisHost(place.port, settings) : found.status();
+  JobFinder(const Launcher& launcher, const Settings& settings, uint32_t round)
+      : launcher_(launcher),
+        settings_(settings),
+        round_(round),
+        identity_(settings.token + launcher.JobName()) {}
+
+  StatusOr<LaunchedJob> Find() {
+    HCCL_ASSIGN_OR_RETURN(job_.ranks, CountRanks());
+    HCCL_ASSIGN_OR_RETURN(job_.rank, launcher_.Rank(job_.ranks));
+    job_.opens = job_.rank == 0;
+    HCCL_ASSIGN_OR_RETURN(job_.meeting.address, FindPlace());
+    job_.meeting.opens_late = true;
+    for (size_t i = 0; i < job_.meeting.token.size(); ++i) {
+      job_.meeting.token[i] = Hash(absl::StrCat("token ", round_, " ", i), identity_);
+    }
+    // A Unix socket serves only its own user anyway. The ranks of other launchers may not all know
+    // that they are in a Slurm job, so they leave it to the rendezvous.
+    const bool guessable =
+        settings_.token.empty() && !used_store_ && job_.meeting.address.family() != AF_UNIX;
+    job_.meeting.sealed =
+        guessable &&
+        (launcher_.kind == Kind::kSrun ||
+         (job_.opens && launcher_.kind != Kind::kHccl && EnvironmentValue("SLURM_JOB_ID")));
+    return job_;
   }
-  const bool literal = place.host.find_first_not_of("0123456789.") == std::string::npos ||
-                       absl::StrContains(place.host, ":") ||
-                       absl::StartsWithIgnoreCase(place.host, "localhost");
-  const bool in_doubt = found->size() > 1 ? std::any_of(found->begin(), found->end(), IsOwnAddress)
-                                          : found->front().IsLoopback();
-  if (literal || !in_doubt) return found->front().WithPort(place.port);
-  return PlaceOnThisHost(place.port, settings);
-}
 
-// By default it is below the ports that Linux hands out by itself.
-uint16_t PortOfJob(const std::string& identity, const Settings& settings) {
-  const bool any = settings.first_port == 0;
-  const uint64_t count = any ? 10000 : settings.last_port - settings.first_port + 1;
-  return (any ? 20000 : settings.first_port) + Hash("port", identity) % count;
-}
-
-// Without PMIx, the only host that all ranks know is mpirun's.
-StatusOr<Address> PlaceBesideMpirun(const std::vector<Address>& addresses, uint16_t port,
-                                    const Settings& settings) {
-  if (RunsBesideMpirun()) return PlaceOnThisHost(port, settings);
-  HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> interfaces,
-                        AllowedInterfaces("", settings.socket_family));
-  const std::vector<Attachment> own(interfaces.begin(), interfaces.end());
-  std::vector<Attachment> theirs;
-  theirs.reserve(addresses.size());
-  for (const Address& each : addresses) theirs.push_back({each});
-  const Address* chosen = AddressToCall(theirs, own);
-  return (chosen != nullptr ? *chosen : addresses[0]).WithPort(port);
-}
-
-// PMIx also gives the job a random secret, which is added to `identity`.
-StatusOr<Address> NetworkMeetingPlace(const Launcher& launcher, const LaunchedJob& job,
-                                      const Settings& settings, std::string& identity) {
-  const auto locate = [&](const StatusOr<HostAndPort>& place,
-                          const char* source) -> StatusOr<Address> {
-    StatusOr<Address> address = place.ok() ? PlaceAt(*place, settings) : place.status();
-    if (!address.ok()) return WithContext(address.status(), source);
-    return address;
-  };
-  if (!settings.comm_id.empty()) return locate(SplitHostAndPort(settings.comm_id), "HCCL_COMM_ID");
-  const uint16_t own_port = PortOfJob(identity, settings);
-  if (const auto master = EnvironmentValue("MASTER_ADDR")) {
-    // PyTorch's store has the port itself.
-    HCCL_ASSIGN_OR_RETURN(const int store, ReadInteger({"MASTER_PORT"}, 1, 65534));
-    const bool allowed = settings.first_port == 0 ||
-                         (store + 1 >= settings.first_port && store < settings.last_port);
-    return locate(SplitHostAndPort(absl::StrCat(*master, ":", allowed ? store + 1 : own_port)),
-                  "MASTER_ADDR");
-  }
-  const auto nodes = EnvironmentValue("SLURM_STEP_NODELIST");
-  if (nodes && launcher.local_ranks.empty()) {
-    return locate(HostAndPort{FirstSlurmHost(*nodes), own_port}, "SLURM_STEP_NODELIST");
-  }
-  std::string why;
-  if (absl::string_view(launcher.name) == kOpenMpi) {
+ private:
+  StatusOr<KeyValueStore*> ConnectToStore() const {
+    if (launcher_.kind == Kind::kPmi && !EnvironmentValue("PMI_FD") &&
+        !EnvironmentValue("PMI_PORT") && EnvironmentValue("PMIX_RANK")) {
+      return ConnectToPmix(/*same_version=*/false);
+    }
+    if (launcher_.kind == Kind::kPmi) return ConnectToPmi(settings_.timeout);
     // Open MPI 4 may have a PMIx of its own built in. A second client in one process is best
     // avoided.
-    const std::vector<Address> mpirun = AddressesOfMpirun(settings.socket_family);
-    const Status usable = CheckPmix(/*same_version=*/!mpirun.empty());
-    if (usable.ok()) {
-      HCCL_ASSIGN_OR_RETURN(const PmixMeeting meeting, MeetThroughPmix(settings, job.ranks));
-      identity += meeting.secret;
-      return meeting.address;
-    }
-    if (!mpirun.empty() && (job.rank != 0 || RunsBesideMpirun())) {
-      return PlaceBesideMpirun(mpirun, own_port, settings);
-    }
-    why = absl::StrCat(" (", usable.message(), ")");
+    return ConnectToPmix(/*same_version=*/!AddressesOfMpirun(settings_.socket_family).empty());
   }
-  return Error(hcclInvalidUsage,
-               "%s does not say where rank 0 runs%s; set HCCL_COMM_ID to host:port on rank 0's "
-               "host, or use hcclCommInitFromMpi",
-               launcher.name, why);
-}
 
-Meeting MeetingOf(const Address& address, const std::string& identity, uint32_t round) {
-  Meeting meeting = {.address = address, .opens_late = true};
-  for (size_t i = 0; i < meeting.token.size(); ++i) {
-    meeting.token[i] = Hash(absl::StrCat("token ", round, " ", i), identity);
+  StatusOr<int> CountRanks() const {
+    if (launcher_.GivesRanks() || (launcher_.kind != Kind::kPmi && launcher_.kind != Kind::kPmix)) {
+      return launcher_.Ranks();
+    }
+    const StatusOr<KeyValueStore*> store = ConnectToStore();
+    if (!store.ok()) {
+      return Error(hcclInvalidUsage,
+                   "%s is set, but the launcher does not say how many ranks there are (%s); %s",
+                   launcher_.RankVariable(), store.status().message(), kHowToDescribeAJob);
+    }
+    return PerProcess<SizeFromStore>().ranks = (*store)->ranks();
   }
-  return meeting;
-}
+
+  StatusOr<Address> FindPlace() {
+    if (!settings_.comm_id.empty()) {
+      return Locate(SplitHostAndPort(settings_.comm_id), "HCCL_COMM_ID");
+    }
+    if (launcher_.OnOneHost(job_.ranks) && NameJobOnThisHost()) return UnixPlace();
+
+    // The store comes before MASTER_ADDR, which may be stale or missing on some hosts.
+    Status no_store;
+    if (PrefersStore()) {
+      const StatusOr<KeyValueStore*> store = ConnectToStore();
+      if (store.ok()) return PlaceFromStore(**store);
+      no_store = store.status();
+    }
+    const std::optional<std::string> master = EnvironmentValue("MASTER_ADDR");
+    const std::optional<std::string> nodes = EnvironmentValue("SLURM_STEP_NODELIST");
+    if (launcher_.kind == Kind::kSrun && nodes) return PlaceInStep(FirstSlurmHost(*nodes), master);
+    if (master) return PlaceAtMaster(*master);
+    const std::vector<Address> mpirun = AddressesOfMpirun(settings_.socket_family);
+    if (launcher_.kind == Kind::kOpenMpi && !mpirun.empty() &&
+        (job_.rank != 0 || RunsBesideMpirun())) {
+      return PlaceBesideMpirun(mpirun);
+    }
+    return Error(hcclInvalidUsage,
+                 "%s does not say where rank 0 runs%s; set HCCL_COMM_ID to host:port on rank 0's "
+                 "host, or use hcclCommInitFromMpi",
+                 launcher_.name, no_store.ok() ? "" : absl::StrCat(" (", no_store.message(), ")"));
+  }
+
+  // srun's own variables leave the store to MPI. In a container, though, where MUNGE is out of
+  // reach, PMIx may be the only way to share a secret.
+  bool PrefersStore() const {
+    if (launcher_.kind == Kind::kSrun) {
+      return settings_.token.empty() && EnvironmentValue("PMIX_RANK") && !EncodeWithMunge("").ok();
+    }
+    return launcher_.kind != Kind::kHccl && launcher_.kind != Kind::kTorch;
+  }
+
+  // Completes the identity so that no other job on this host has it. False if that cannot be done.
+  bool NameJobOnThisHost() {
+    if (launcher_.kind == Kind::kTorch) {
+      for (const char* name : {"MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"}) {
+        if (const auto value = EnvironmentValue(name)) absl::StrAppend(&identity_, " ", *value);
+      }
+    }
+    if (job_.ranks == 1) {
+      absl::StrAppend(&identity_, " alone in ", NameOfProcess(getpid()));
+    } else if (launcher_.kind == Kind::kPmi ? launcher_.JobName().empty() : identity_.empty()) {
+      const pid_t launcher = launcher_.Origin().process;
+      if (launcher == 0 && launcher_.kind == Kind::kPmi) return false;
+      absl::StrAppend(&identity_, " started by ", launcher != 0 ? NameOfProcess(launcher) : "");
+    }
+    return true;
+  }
+
+  // The name is public, so it shows only a little of the identity's hash.
+  Address UnixPlace() const {
+    return Address::Unix(absl::StrFormat("hccl-%012x-%d", Hash("name", identity_) >> 16, round_));
+  }
+
+  StatusOr<Address> PlaceFromStore(KeyValueStore& store) {
+    HCCL_ASSIGN_OR_RETURN(const StoreMeeting meeting, MeetThroughStore(store, settings_));
+    identity_.append(meeting.secret.begin(), meeting.secret.end());
+    used_store_ = true;
+    return meeting.address.value_or(UnixPlace());
+  }
+
+  StatusOr<Address> Locate(const StatusOr<HostAndPort>& place, const char* source) const {
+    StatusOr<Address> address =
+        place.ok() ? PlaceAt(*place, job_.opens, settings_) : place.status();
+    if (!address.ok()) return WithContext(address.status(), source);
+    return address;
+  }
+
+  // By default it is below the ports that Linux hands out by itself.
+  uint16_t PortOfJob() const {
+    const bool any = settings_.first_port == 0;
+    const uint64_t count = any ? 10000 : settings_.last_port - settings_.first_port + 1;
+    return (any ? 20000 : settings_.first_port) + Hash("port", identity_) % count;
+  }
+
+  // PyTorch's store has MASTER_PORT itself.
+  StatusOr<uint16_t> PortAfterMaster() {
+    const std::optional<std::string> text = EnvironmentValue("MASTER_PORT");
+    if (!text) {
+      if (launcher_.kind == Kind::kTorch)
+        identity_ += EnvironmentValue("SLURM_JOB_ID").value_or("");
+      if (!identity_.empty()) return PortOfJob();
+      return Error(hcclInvalidArgument, "MASTER_ADDR is set, but MASTER_PORT is not");
+    }
+    const StatusOr<int64_t> store = ParseInteger(*text, 1, UINT16_MAX);
+    if (!store.ok()) return WithContext(store.status(), "MASTER_PORT");
+    const int64_t last = settings_.first_port == 0 ? UINT16_MAX : settings_.last_port;
+    const bool allowed = *store + 1 >= settings_.first_port && *store < last;
+    return allowed ? static_cast<uint16_t>(*store + 1) : PortOfJob();
+  }
+
+  StatusOr<Address> PlaceAtMaster(const std::string& master) {
+    HCCL_ASSIGN_OR_RETURN(const uint16_t port, PortAfterMaster());
+    // Kubeflow may tell the master's pod "localhost", and the others its name.
+    if (IsLoopbackName(master) && EnvironmentValue("KUBERNETES_SERVICE_HOST")) {
+      return PlaceOnThisHost(port, settings_);
+    }
+    return Locate(SplitHostAndPort(absl::StrCat(master, ":", port)), "MASTER_ADDR");
+  }
+
+  // The step's first host need not have rank 0, so its first task opens the rendezvous. Batch
+  // scripts set MASTER_ADDR to the allocation's first host, which may have no task of this step.
+  // Any other name is followed, since it may choose a network.
+  StatusOr<Address> PlaceInStep(const std::string& first,
+                                const std::optional<std::string>& master) {
+    if (master && *master != first && !IsLoopbackName(*master) &&
+        *master != FirstSlurmHost(EnvironmentValue("SLURM_JOB_NODELIST").value_or(""))) {
+      return PlaceAtMaster(*master);
+    }
+    const std::optional<std::string> node = EnvironmentValue("SLURMD_NODENAME");
+    const std::optional<std::string> local_rank = EnvironmentValue("SLURM_LOCALID");
+    if (node && local_rank) job_.opens = node == first && local_rank == "0";
+    HCCL_ASSIGN_OR_RETURN(const uint16_t port, master ? PortAfterMaster() : PortOfJob());
+    return Locate(HostAndPort{first, port}, "SLURM_STEP_NODELIST");
+  }
+
+  // Without PMIx, the only host that all ranks know is mpirun's.
+  StatusOr<Address> PlaceBesideMpirun(const std::vector<Address>& addresses) const {
+    if (RunsBesideMpirun()) return PlaceOnThisHost(PortOfJob(), settings_);
+    HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> interfaces,
+                          AllowedInterfaces("", settings_.socket_family));
+    const std::vector<Attachment> own(interfaces.begin(), interfaces.end());
+    std::vector<Attachment> theirs;
+    theirs.reserve(addresses.size());
+    for (const Address& each : addresses) theirs.push_back({each});
+    const Address* chosen = AddressToCall(theirs, own);
+    return (chosen != nullptr ? *chosen : addresses[0]).WithPort(PortOfJob());
+  }
+
+  const Launcher& launcher_;
+  const Settings& settings_;
+  const uint32_t round_;
+  std::string identity_;  // What the token, and by default the port, are made from.
+  bool used_store_ = false;
+  LaunchedJob job_;
+};
 
 }  // namespace
 
 std::pair<int, int> PlaceInJob() {
-  const std::optional<Launcher> launcher = FindLauncher();
+  const std::optional<Launcher> launcher = FindLauncher().value_or(std::nullopt);
   if (!launcher) return {0, 0};
-  const StatusOr<LaunchedJob> job = ReadPlace(*launcher);
-  return job.ok() ? std::pair(job->rank, job->ranks) : std::pair(0, 0);
+  const int ranks = launcher->GivesRanks() ? launcher->Ranks().value_or(0)
+                                           : PerProcess<SizeFromStore>().ranks.load();
+  const StatusOr<int> rank = launcher->Rank(ranks);
+  return rank.ok() ? std::pair(*rank, ranks) : std::pair(0, 0);
 }
 
 StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t round) {
-  const std::optional<Launcher> launcher = FindLauncher();
-  if (!launcher) {
-    const std::string name = absl::StrFormat("hccl-alone-%d-%d", getpid(), round);
-    return LaunchedJob{.meeting = MeetingOf(Address::Unix(name), name, round)};
-  }
-  HCCL_ASSIGN_OR_RETURN(LaunchedJob job, ReadPlace(*launcher));
-  std::string identity = settings.token;
-  for (const char* name : launcher->identity) {
-    if (const auto value = EnvironmentValue(name)) absl::StrAppend(&identity, " ", *value);
-  }
-
-  Address address;
-  if (settings.comm_id.empty() && OnOneHost(*launcher, job.ranks)) {
-    if (identity.empty()) identity = absl::StrCat("children of ", getppid());
-    // The name is public, so it shows only a little of the identity's hash.
-    address = Address::Unix(absl::StrFormat("hccl-%012x-%d", Hash("name", identity) >> 16, round));
-  } else {
-    HCCL_ASSIGN_OR_RETURN(address, NetworkMeetingPlace(*launcher, job, settings, identity));
-  }
-  job.meeting = MeetingOf(address, identity, round);
-  return job;
+  HCCL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, FindLauncher());
+  if (launcher) return JobFinder(*launcher, settings, round).Find();
+  const std::string name = absl::StrFormat("hccl-alone-%s-%d", NameOfProcess(getpid()), round);
+  return LaunchedJob{
+      .opens = true,
+      .meeting = {
+          .address = Address::Unix(name), .token = {Hash("token", name)}, .opens_late = true}};
 }
 
 }  // namespace hccl

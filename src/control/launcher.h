@@ -9,10 +9,11 @@ namespace hccl {
 struct LaunchedJob {
   int rank = 0;
   int ranks = 1;
+  bool opens = false;  // Whether this process is the one that opens the rendezvous.
   Meeting meeting;
 };
 
-// Knows hccl run, torchrun, Open MPI, MPICH and Slurm. Under none of them, the job is this process.
+// With no sign of a launcher, the job is this process. It may be collective over the job.
 // `round` counts the process's earlier calls, so that each has a token of its own.
 StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t round);
 

@@ -1,18 +1,15 @@
 #include "control/pmix.h"
 
-#include <unistd.h>
-
 #include <condition_variable>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <optional>
 
 #include "absl/strings/match.h"
 #include "base/process.h"
+#include "base/running_clock.h"
 #include "base/shared_library.h"
-#include "control/interfaces.h"
-#include "control/message.h"
-#include "control/own_address.h"
 
 namespace hccl {
 namespace pmix {
@@ -32,6 +29,7 @@ struct Value {
       size_t size;
     } bytes;
     bool flag;
+    uint32_t uint32;
     std::array<uint64_t, 3> largest{};
   };
 };
@@ -41,6 +39,7 @@ struct Info {
   Value value;
 };
 constexpr uint16_t kBool = 1;
+constexpr uint16_t kUint32 = 14;
 constexpr uint16_t kByteObject = 27;
 constexpr uint8_t kGlobal = 3;
 constexpr uint32_t kAllRanks = UINT32_MAX - 1;
@@ -79,154 +78,112 @@ StatusOr<Library> Load(int scope) {
 }
 
 constexpr char kKey[] = "hccl.host.v1";
-constexpr size_t kMostAddresses = 32;
-// Below the ports that Linux hands out by itself, which a rank's own calls might take meanwhile.
-constexpr PortChoice kQuietPorts = {20000, 29999};
 
-// What a rank publishes, followed by its Attachments. With none, an error's text follows instead.
-struct Notice {
-  uint64_t host = 0;
-  std::array<char, 32> secret{};  // This and the port are only rank 0's.
-  uint32_t port = 0;
-  uint32_t addresses = 0;
-};
-struct Host {
-  Notice notice;
-  std::vector<Attachment> addresses;
-};
+class Client final : public KeyValueStore {
+ public:
+  Status Connect() {
+    // Its plug-ins look for its symbols in the global scope.
+    HCCL_ASSIGN_OR_RETURN(library_, Load(RTLD_GLOBAL));
+    HCCL_RETURN_IF_ERROR(library_.Check("PMIx_Init", library_.init(&self_, nullptr, 0)));
+    initialized_ = true;
+    everyone_ = {self_.job, kAllRanks};
+    HCCL_ASSIGN_OR_RETURN(const OwnedValue size, Get(everyone_, "pmix.job.size"));
+    if (size->type != kUint32) return Error(hcclSystemError, "PMIx does not give the job's size");
+    ranks_ = static_cast<int>(size->uint32);
+    return OkStatus();
+  }
 
-StatusOr<std::string> WriteNotice(const Settings& settings, bool first) {
-  HCCL_ASSIGN_OR_RETURN(std::vector<LocalInterface> interfaces, AllowedInterfaces(settings));
-  interfaces.resize(std::min(interfaces.size(), kMostAddresses));
-  Notice notice = {.host = HostKey({}), .addresses = static_cast<uint32_t>(interfaces.size())};
-  if (first) {
-    if (getentropy(notice.secret.data(), notice.secret.size()) != 0) {
-      return SystemError("getentropy");
+  void Finalize() {
+    if (std::exchange(initialized_, false)) library_.finalize(nullptr, 0);
+  }
+
+  // A later MPI_Init fails on a library before version 5 that has been shut down once, and on one
+  // of version 5 that is still up.
+  void Release() override {
+    const absl::string_view version = library_.version();  // "OpenPMIx 4.2.2 (PMIx Standard: ...".
+    const size_t digit = version.find_first_of("0123456789");
+    if (digit != absl::string_view::npos && std::strtol(&version[digit], nullptr, 10) >= 5)
+      Finalize();
+  }
+
+  // Servers cache values, and leave a rank that has once finalized out of later fences.
+  std::string FileForLaterPrograms() const override {
+    const std::optional<std::string> folder = EnvironmentValue("PMIX_SERVER_TMPDIR");
+    const std::string job = EnvironmentValue("PMIX_SERVER_URI2").value_or("") + self_.job.data();
+    return folder ? absl::StrFormat("%s/hccl-%x-%d", *folder, std::hash<std::string>()(job), rank())
+                  : "";
+  }
+
+  int rank() const override { return static_cast<int>(self_.rank); }
+  int ranks() const override { return ranks_; }
+
+  Status Exchange(const std::string& bytes, std::chrono::milliseconds timeout) override {
+    std::string copy = bytes;
+    Value value = {.type = kByteObject};
+    value.bytes = {copy.data(), copy.size()};
+    HCCL_RETURN_IF_ERROR(library_.Check("PMIx_Put", library_.put(kGlobal, kKey, &value)));
+    HCCL_RETURN_IF_ERROR(library_.Check("PMIx_Commit", library_.commit()));
+
+    collect_.value.type = kBool;
+    collect_.value.flag = true;
+    const auto end = [](int result, void* context) {
+      auto* self = static_cast<Client*>(context);
+      const std::lock_guard lock(self->mutex_);
+      self->fence_result_ = result;
+      self->fence_ended_.notify_one();
+    };
+    const int begun = library_.fence(&everyone_, 1, &collect_, 1, end, this);
+    if (begun == kDoneAtOnce) return OkStatus();
+    HCCL_RETURN_IF_ERROR(library_.Check("PMIx_Fence", begun));
+    std::unique_lock lock(mutex_);
+    if (!RunningClock::WaitUntil(fence_ended_, lock, RunningClock::now() + timeout,
+                                 [&] { return fence_result_.has_value(); })) {
+      return Error(hcclTimeout, "PMIx_Fence timed out");
     }
-    const PortChoice allowed = {settings.first_port, settings.last_port};
-    HCCL_ASSIGN_OR_RETURN(const Fd trial,
-                          interfaces[0]
-                              .address.OnAllInterfaces(settings.socket_family)
-                              .WithPortChoice(allowed.first != 0 ? allowed : kQuietPorts)
-                              .Listen());
-    HCCL_ASSIGN_OR_RETURN(const Address bound, Address::OfSocket(trial.get()));
-    notice.port = bound.port();
+    return library_.Check("PMIx_Fence", *fence_result_);
   }
-  std::string bytes = BytesOf(notice);
-  for (const Attachment& each : interfaces) bytes += BytesOf(each);
-  return bytes;
-}
 
-// It lasts as long as the process, since a fence that timed out may still end.
-struct Fence {
-  Process everyone;
-  Info collect = {.key = {"pmix.collect"}};
-  std::mutex mutex;
-  std::condition_variable ended;
-  std::optional<int> result;
+  StatusOr<std::string> Read(int rank) override {
+    HCCL_ASSIGN_OR_RETURN(const OwnedValue value,
+                          Get({self_.job, static_cast<uint32_t>(rank)}, kKey));
+    return value->type == kByteObject ? std::string(value->bytes.data, value->bytes.size) : "";
+  }
+
+ private:
+  using OwnedValue = std::shared_ptr<Value>;
+
+  StatusOr<OwnedValue> Get(const Process& process, const char* key) const {
+    Value* value = nullptr;
+    HCCL_RETURN_IF_ERROR(
+        library_.Check("PMIx_Get", library_.get(&process, key, nullptr, 0, &value)));
+    return OwnedValue(value, [](Value* owned) {
+      if (owned->type == kByteObject) std::free(owned->bytes.data);
+      std::free(owned);
+    });
+  }
+
+  Library library_{};
+  bool initialized_ = false;
+  Process self_;
+  int ranks_ = 0;
+  // A fence that timed out may still end, so what it uses lasts as long as the process.
+  Process everyone_;
+  Info collect_ = {.key = {"pmix.collect"}};
+  std::mutex mutex_;
+  std::condition_variable fence_ended_;
+  std::optional<int> fence_result_;
 };
 
-Status Publish(const Library& library, const Process& self, std::string notice,
-               std::chrono::milliseconds timeout) {
-  Value value = {.type = kByteObject};
-  value.bytes = {notice.data(), notice.size()};
-  HCCL_RETURN_IF_ERROR(library.Check("PMIx_Put", library.put(kGlobal, kKey, &value)));
-  HCCL_RETURN_IF_ERROR(library.Check("PMIx_Commit", library.commit()));
-
-  Fence& fence = PerProcess<Fence>();
-  fence.everyone = {self.job, kAllRanks};
-  fence.collect.value.type = kBool;
-  fence.collect.value.flag = true;
-  const auto end = [](int result, void* context) {
-    auto* over = static_cast<Fence*>(context);
-    const std::lock_guard lock(over->mutex);
-    over->result = result;
-    over->ended.notify_one();
-  };
-  const int begun = library.fence(&fence.everyone, 1, &fence.collect, 1, end, &fence);
-  if (begun == kDoneAtOnce) return OkStatus();
-  HCCL_RETURN_IF_ERROR(library.Check("PMIx_Fence", begun));
-  std::unique_lock lock(fence.mutex);
-  if (!fence.ended.wait_for(lock, timeout, [&] { return fence.result.has_value(); })) {
-    return Error(hcclTimeout, "not all ranks called hcclCommInitFromEnv within %g s (HCCL_TIMEOUT)",
-                 std::chrono::duration<double>(timeout).count());
-  }
-  return library.Check("PMIx_Fence", *fence.result);
-}
-
-StatusOr<Host> ReadNotice(const Library& library, const Process& process) {
-  Value* value = nullptr;
-  HCCL_RETURN_IF_ERROR(library.Check("PMIx_Get", library.get(&process, kKey, nullptr, 0, &value)));
-  std::string copy;
-  if (value->type == kByteObject) {
-    copy.assign(value->bytes.data, value->bytes.size);
-    std::free(value->bytes.data);
-  }
-  std::free(value);
-  absl::string_view bytes = copy;
-  Host host = {Take<Notice>(bytes).value_or(Notice{})};
-  if (host.notice.addresses == 0) {
-    return Error(hcclRemoteError, "rank %d cannot start: %s", process.rank, bytes);
-  }
-  while (const auto each = Take<Attachment>(bytes)) host.addresses.push_back(*each);
-  if (host.addresses.size() != host.notice.addresses) {
-    return Error(hcclInvalidUsage, "the ranks run different builds of hccl");
-  }
-  return host;
-}
-
-// Every rank reads the same notices, and so comes to the same address.
-StatusOr<PmixMeeting> Choose(const Library& library, const Process& self, int ranks) {
-  HCCL_ASSIGN_OR_RETURN(const Host first, ReadNotice(library, {self.job, 0}));
-  const Address* address = &first.addresses[0].address;
-  for (uint32_t rank = ranks - 1; rank > 0; --rank) {
-    HCCL_ASSIGN_OR_RETURN(const Host other, ReadNotice(library, {self.job, rank}));
-    if (other.notice.host == first.notice.host) continue;
-    address = AddressToCall(first.addresses, other.addresses);
-    if (address != nullptr) break;
-    std::string tried;
-    for (const Attachment& each : first.addresses) tried += " " + each.address.Host();
-    return Error(hcclInvalidUsage,
-                 "rank %d can call none of rank 0's addresses:%s; check HCCL_SOCKET_IFNAME", rank,
-                 tried);
-  }
-  return PmixMeeting{address->WithPort(first.notice.port),
-                     {first.notice.secret.begin(), first.notice.secret.end()}};
-}
-
-// mpirun fails a process that never finalizes. It cannot be done sooner, because Open MPI does not
-// start on a library that has been shut down once.
-void FinalizeAtExit(const Library& library) {
-  struct Session {
-    int (*finalize)(const Info*, size_t) = nullptr;  // A forked child has none.
-  };
-  PerProcess<Session>().finalize = library.finalize;
-  std::atexit([] {
-    if (auto* finalize = std::exchange(PerProcess<Session>().finalize, nullptr))
-      finalize(nullptr, 0);
-  });
-}
-
-StatusOr<PmixMeeting> Meet(const Settings& settings, int ranks) {
-  // Its plug-ins look for its symbols in the global scope.
-  HCCL_ASSIGN_OR_RETURN(const Library library, Load(RTLD_GLOBAL));
-  Process self;
-  HCCL_RETURN_IF_ERROR(library.Check("PMIx_Init", library.init(&self, nullptr, 0)));
-  FinalizeAtExit(library);
-  // A rank with a fault of its own takes part all the same, so that nobody waits for it.
-  const StatusOr<std::string> notice = WriteNotice(settings, self.rank == 0);
-  Status status = Publish(
-      library, self, notice.value_or(BytesOf(Notice{}) + std::string(notice.status().message())),
-      settings.timeout);
-  StatusOr<PmixMeeting> meeting = status.ok() ? Choose(library, self, ranks) : status;
-  if (!meeting.ok() && !notice.ok()) return notice.status();
-  return meeting;
-}
+struct Once {
+  std::once_flag flag;
+  Client client;
+  Status status;
+};
 
 }  // namespace
 }  // namespace pmix
 
-Status CheckPmix(bool same_version) {
+StatusOr<KeyValueStore*> ConnectToPmix(bool same_version) {
   if (!EnvironmentValue("PMIX_NAMESPACE") || !EnvironmentValue("PMIX_RANK")) {
     return Error(hcclSystemError, "it offers no PMIx server");
   }
@@ -236,17 +193,14 @@ Status CheckPmix(bool same_version) {
     return Error(hcclSystemError, "its PMIx is %s, but libpmix.so.2 is %s", server,
                  library.version());
   }
-  return OkStatus();
-}
-
-StatusOr<PmixMeeting> MeetThroughPmix(const Settings& settings, int ranks) {
-  struct Once {
-    std::once_flag flag;
-    StatusOr<PmixMeeting> meeting;
-  };
-  Once& once = PerProcess<Once>();
-  std::call_once(once.flag, [&] { once.meeting = pmix::Meet(settings, ranks); });
-  return once.meeting;
+  pmix::Once& once = PerProcess<pmix::Once>();
+  std::call_once(once.flag, [&] {
+    once.status = once.client.Connect();
+    // mpirun fails a process that never finalizes.
+    std::atexit([] { PerProcess<pmix::Once>().client.Finalize(); });
+  });
+  HCCL_RETURN_IF_ERROR(once.status);
+  return &once.client;
 }
 
 }  // namespace hccl

@@ -1,6 +1,7 @@
 #include "control/registrant.h"
 
 #include "control/rendezvous.h"
+#include "control/sealed_key.h"
 
 namespace hccl {
 namespace {
@@ -33,12 +34,15 @@ void Registrant::Begin() {
 
 void Registrant::Call() {
   const auto spent = std::chrono::duration_cast<milliseconds>(EventLoop::Clock::now() - begun_);
-  const std::string registration = BytesOf(Registration{
-      HCCL_VERSION_CODE, identity_.ranks, (identity_.timeout - spent).count(), contact_});
+  const std::string registration =
+      BytesOf(key_) + BytesOf(Registration{HCCL_VERSION_CODE, identity_.ranks,
+                                           (identity_.timeout - spent).count(), contact_});
   connection_ = Connection::Dial(loop_, identity_.meeting.address, identity_.meeting.token);
   connection_->SetHandlers(IfAlive(this, &Registrant::OnMessage),
                            IfAlive(this, &Registrant::OnEnd));
-  if (card_.ok()) {
+  if (AwaitsKey()) {
+    connection_->Send(MessageType::kRegister);
+  } else if (card_.ok()) {
     connection_->Send(MessageType::kRegister, registration + *card_);
   } else {
     connection_->Send(MessageType::kDecline, registration + EncodeError(card_.status()));
@@ -57,6 +61,9 @@ void Registrant::Announce(const Status& error) {
 
 void Registrant::OnMessage(const Connection::Ptr& connection, Message& message) {
   absl::string_view body = message.body;
+  // The rendezvous declines a caller who lacks the key, and says how to get it.
+  if (message.type == MessageType::kDecline) return OnSealedKey(body);
+  if (AwaitsKey()) return;  // Whoever answers so has not proved to be this user.
   if (message.type == MessageType::kParent) {
     registered_ = true;
     const Contact parent = Take<Contact>(body).value_or(Contact{});
@@ -67,6 +74,18 @@ void Registrant::OnMessage(const Connection::Ptr& connection, Message& message) 
   } else if (message.type == MessageType::kFailure) {
     handlers_.fail(DecodeError(body));
   }
+}
+
+void Registrant::OnSealedKey(absl::string_view sealed) {
+  std::exchange(connection_, nullptr)->Detach();
+  const StatusOr<MeetingKey> key = Unseal(sealed, identity_.meeting.token);
+  if (!key.ok()) {
+    return handlers_.fail(WithContext(
+        key.status(),
+        absl::StrFormat("rank %d cannot prove that it is the job's user", identity_.rank)));
+  }
+  key_ = *key;
+  Call();
 }
 
 void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {

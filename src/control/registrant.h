@@ -42,6 +42,8 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   void OnMessage(const Connection::Ptr& connection, Message& message);
   void OnEnd(const Connection::Ptr& connection, const Status& why);
   bool ShouldCallAgain(bool was_connected);
+  void OnSealedKey(absl::string_view sealed);
+  bool AwaitsKey() const { return identity_.meeting.sealed && key_ == MeetingKey{}; }
   void Expire();
 
   EventLoop& loop_;
@@ -53,6 +55,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   EventLoop::Clock::time_point last_call_ = EventLoop::Clock::time_point::max();
   std::chrono::milliseconds retry_delay_{1};
   Connection::Ptr connection_;
+  MeetingKey key_ = identity_.meeting.key;
   bool registered_ = false;
 };
 

@@ -16,39 +16,79 @@ namespace {
 constexpr std::chrono::milliseconds kWaitForNeighbours{450};
 
 class Rendezvous;
+class Dispatcher;
+
+using MeetingId = std::pair<Token, MeetingKey>;
 
 struct Directory {
   std::mutex mutex;
   std::condition_variable closed;
-  std::map<Token, std::shared_ptr<Rendezvous>> open;
+  std::map<MeetingId, std::shared_ptr<Rendezvous>> open;
   std::pair<Token, Status> last_to_give_up;
+  // By the address that was asked for. Only the control thread uses it.
+  std::map<std::string, std::weak_ptr<Dispatcher>> shared_dispatchers;
+};
+
+std::shared_ptr<Rendezvous> FindRendezvous(const MeetingId& id) {
+  Directory& directory = PerProcess<Directory>();
+  const std::lock_guard lock(directory.mutex);
+  const auto found = directory.open.find(id);
+  return found != directory.open.end() ? found->second : nullptr;
+}
+
+// Listens for as long as a rendezvous holds it, and hands each caller to the one whose key it has.
+class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
+ public:
+  Dispatcher(std::shared_ptr<EventLoop> loop, const Token& token, std::string sealed_key)
+      : loop_(std::move(loop)), token_(token), sealed_key_(std::move(sealed_key)) {}
+
+  Status Listen(const Address& address) {
+    HCCL_ASSIGN_OR_RETURN(
+        listener_, Listener::Open(*loop_, address, token_, IfAlive(this, &Dispatcher::OnArrival),
+                                  IfAlive(this, &Dispatcher::GiveUp)));
+    loop_->WhenOutOfMemory(weak_from_this(), [this] {
+      shared_from_this()->GiveUp(Error(hcclSystemError, "its process is out of memory"));
+    });
+    return OkStatus();
+  }
+
+  const std::shared_ptr<EventLoop>& loop() const { return loop_; }
+  const Token& token() const { return token_; }
+  const Address& address() const { return listener_->address(); }
+
+ private:
+  void OnArrival(const Connection::Ptr& connection, Message& message);
+  void GiveUp(const Status& why);
+
+  const std::shared_ptr<EventLoop> loop_;
+  const Token token_;
+  const std::string sealed_key_;
+  std::shared_ptr<Listener> listener_;
 };
 
 class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
  public:
-  Rendezvous(std::shared_ptr<EventLoop> loop, const Token& token)
-      : loop_(std::move(loop)), token_(token) {}
-
-  StatusOr<Address> Listen(const Address& address) {
-    HCCL_ASSIGN_OR_RETURN(
-        listener_, Listener::Open(*loop_, address, token_, IfAlive(this, &Rendezvous::OnArrival),
-                                  IfAlive(this, &Rendezvous::GiveUp)));
-    loop_->WhenOutOfMemory(weak_from_this(), [this] {
-      GiveUp(Error(hcclSystemError, "its process is out of memory"));
-    });
-    return listener_->address();
-  }
+  Rendezvous(std::shared_ptr<Dispatcher> dispatcher, const MeetingKey& key)
+      : loop_(dispatcher->loop()),
+        id_(dispatcher->token(), key),
+        dispatcher_(std::move(dispatcher)) {}
 
   void Close() {
-    listener_.reset();
+    dispatcher_.reset();
     Directory& directory = PerProcess<Directory>();
     const std::lock_guard lock(directory.mutex);
-    directory.open.erase(token_);
+    directory.open.erase(id_);
     directory.closed.notify_all();
   }
 
- private:
+  void GiveUp(const Status& error) {
+    Fail(error);
+    Close();
+  }
+
+  // The key has been taken from the front of the message.
   void OnArrival(const Connection::Ptr& connection, Message& message) {
+    if (dispatcher_ == nullptr) return;  // All ranks have come, but the listener serves others.
     absl::string_view body = message.body;
     const Registration arrival = Take<Registration>(body).value_or(Registration{});
     visitors_[connection] = arrival.contact;
@@ -73,6 +113,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     rows_[arrival.contact.rank] = BytesOf(arrival.contact) + std::string(body);
   }
 
+ private:
   Status Check(const Registration& arrival) const {
     const int rank = arrival.contact.rank;
     if (arrival.version != HCCL_VERSION_CODE) {
@@ -99,7 +140,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     if (++attached_ < first_.ranks) return;
 
     // No rank may hear of success while the address is taken: its next meeting may be there too.
-    listener_.reset();
+    dispatcher_.reset();
     std::string table = BytesOf<uint64_t>(rows_.begin()->second.size());
     for (const auto& [rank, row] : rows_) table += row;
     top_->Send(MessageType::kTable, table);
@@ -107,7 +148,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
 
   void OnEnd(const Connection::Ptr& connection, const Status& /*why*/) {
     const auto visitor = visitors_.extract(connection);
-    if (listener_ == nullptr && connection == top_) return Close();
+    if (dispatcher_ == nullptr && connection == top_) return Close();
     if (!visitor) return;
     Fail(Error(hcclRemoteError, "rank %d died (%s) during start-up", visitor.mapped().rank,
                visitor.mapped().Whereabouts()));
@@ -137,21 +178,13 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     CloseIfAllWereTold();
   }
 
-  void GiveUp(const Status& why) {
-    Fail(WithContext(why, "the rendezvous"));
-    Close();
-    Directory& directory = PerProcess<Directory>();
-    const std::lock_guard lock(directory.mutex);
-    directory.last_to_give_up = {token_, error_};
-  }
-
   void CloseIfAllWereTold() {
     if (callers_ >= most_ranks_) Close();
   }
 
   const std::shared_ptr<EventLoop> loop_;
-  const Token token_;
-  std::shared_ptr<Listener> listener_;
+  const MeetingId id_;
+  std::shared_ptr<Dispatcher> dispatcher_;
   std::map<Connection::Ptr, Contact> visitors_;
   Connection::Ptr top_;  // The first to arrive, which stays connected.
   Registration first_;
@@ -164,43 +197,89 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   Status error_;
 };
 
-StatusOr<Address> Open(const Address& address, const Token& token) {
-  HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
-  StatusOr<Address> bound;
-  loop->Run([&] {
-    const auto rendezvous = std::make_shared<Rendezvous>(loop, token);
-    bound = rendezvous->Listen(address);
-    Directory& directory = PerProcess<Directory>();
-    const std::lock_guard lock(directory.mutex);
-    if (bound.ok()) directory.open[token] = rendezvous;
-  });
-  return bound;
+void Dispatcher::OnArrival(const Connection::Ptr& connection, Message& message) {
+  const MeetingKey key = Take<MeetingKey>(message.body).value_or(MeetingKey{});
+  if (const auto rendezvous = FindRendezvous({token_, key})) {
+    rendezvous->OnArrival(connection, message);
+  } else if (!sealed_key_.empty()) {
+    connection->Send(MessageType::kDecline, sealed_key_);
+  }
+}
+
+// It is not known whose callers were turned away, so every rendezvous on this listener fails.
+void Dispatcher::GiveUp(const Status& why) {
+  const Status error = WithContext(why, "the rendezvous");
+  Directory& directory = PerProcess<Directory>();
+  std::unique_lock lock(directory.mutex);
+  directory.last_to_give_up = {token_, error};
+  for (;;) {
+    const auto next = directory.open.lower_bound({token_, {}});
+    if (next == directory.open.end() || next->first.first != token_) return;
+    const std::shared_ptr<Rendezvous> rendezvous = next->second;
+    lock.unlock();
+    rendezvous->GiveUp(error);
+    lock.lock();
+  }
+}
+
+// On the loop.
+void AddRendezvous(const std::shared_ptr<Dispatcher>& dispatcher, const MeetingKey& key) {
+  const auto rendezvous = std::make_shared<Rendezvous>(dispatcher, key);
+  Directory& directory = PerProcess<Directory>();
+  const std::lock_guard lock(directory.mutex);
+  directory.open[{dispatcher->token(), key}] = rendezvous;
+}
+
+// On the loop.
+StatusOr<std::shared_ptr<Dispatcher>> SharedDispatcher(const std::shared_ptr<EventLoop>& loop,
+                                                       const Address& address) {
+  auto& shared = PerProcess<Directory>().shared_dispatchers;
+  std::erase_if(shared, [](const auto& each) { return each.second.expired(); });
+  std::weak_ptr<Dispatcher>& place = shared[BytesOf(address)];
+  if (std::shared_ptr<Dispatcher> existing = place.lock()) return existing;
+  Token token;
+  if (getentropy(token.data(), sizeof(token)) != 0) return SystemError("getentropy");
+  auto dispatcher = std::make_shared<Dispatcher>(loop, token, "");
+  HCCL_RETURN_IF_ERROR(dispatcher->Listen(address));
+  place = dispatcher;
+  return dispatcher;
 }
 
 }  // namespace
 
 StatusOr<Meeting> OpenRendezvous(const Address& address) {
   Meeting meeting;
-  if (getentropy(meeting.token.data(), sizeof(Token)) != 0) return SystemError("getentropy");
-  HCCL_ASSIGN_OR_RETURN(meeting.address, Open(address.WithAnyPort(), meeting.token));
+  if (getentropy(meeting.key.data(), sizeof(MeetingKey)) != 0) return SystemError("getentropy");
+  HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
+  Status status;
+  loop->Run([&] {
+    const auto dispatcher = SharedDispatcher(loop, address.WithAnyPort());
+    status = dispatcher.status();
+    if (!status.ok()) return;
+    meeting.address = (*dispatcher)->address();
+    meeting.token = (*dispatcher)->token();
+    AddRendezvous(*dispatcher, meeting.key);
+  });
+  HCCL_RETURN_IF_ERROR(status);
   return meeting;
 }
 
-Status OpenRendezvous(const Meeting& meeting) {
-  return Open(meeting.address, meeting.token).status();
+Status OpenRendezvous(const Meeting& meeting, const std::string& sealed_key) {
+  HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
+  Status status;
+  loop->Run([&] {
+    const auto dispatcher = std::make_shared<Dispatcher>(loop, meeting.token, sealed_key);
+    status = dispatcher->Listen(meeting.address);
+    if (status.ok()) AddRendezvous(dispatcher, meeting.key);
+  });
+  return status;
 }
 
 void CloseRendezvous(const Meeting& meeting) {
   const StatusOr<std::shared_ptr<EventLoop>> loop = EventLoop::Get();
   if (!loop.ok()) return;  // An open rendezvous holds the loop.
   (*loop)->Run([&] {
-    Directory& directory = PerProcess<Directory>();
-    std::unique_lock lock(directory.mutex);
-    const auto found = directory.open.find(meeting.token);
-    if (found == directory.open.end()) return;
-    const std::shared_ptr<Rendezvous> rendezvous = found->second;
-    lock.unlock();
-    rendezvous->Close();
+    if (const auto rendezvous = FindRendezvous({meeting.token, meeting.key})) rendezvous->Close();
   });
 }
 
@@ -214,7 +293,9 @@ Status FailureOfOwnRendezvous(const Meeting& meeting) {
 void LingerForRendezvous(const Meeting& meeting, std::chrono::milliseconds longest) {
   Directory& directory = PerProcess<Directory>();
   std::unique_lock lock(directory.mutex);
-  directory.closed.wait_for(lock, longest, [&] { return !directory.open.contains(meeting.token); });
+  RunningClock::WaitUntil(directory.closed, lock, RunningClock::now() + longest, [&] {
+    return !directory.open.contains({meeting.token, meeting.key});
+  });
 }
 
 }  // namespace hccl

@@ -6,15 +6,17 @@
 #pragma once
 
 #include <chrono>
+#include <string>
 
 #include "control/meeting.h"
 
 namespace hccl {
 
-// Opens one on a free port of `address`, with a new token.
+// Opens one on a free port of `address`, with a new key. All that wait on one address share a
+// listener, since a unique id may be used at any later time or never.
 StatusOr<Meeting> OpenRendezvous(const Address& address);
-// Opens one exactly as given.
-Status OpenRendezvous(const Meeting& meeting);
+// Opens one exactly as given. A caller who lacks its key is sent `sealed_key`, if there is one.
+Status OpenRendezvous(const Meeting& meeting, const std::string& sealed_key);
 
 // Gives up a rendezvous of this process's that nobody is going to be told of.
 void CloseRendezvous(const Meeting& meeting);

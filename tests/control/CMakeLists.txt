@@ -9,6 +9,11 @@ if(NOT HCCL_SANITIZE)
     add_executable(beside_mpi beside_mpi.c)
     target_link_libraries(beside_mpi PRIVATE hccl::hccl MPI::MPI_C)
   endif()
+  add_executable(print_rank print_rank.c)
+  target_link_libraries(print_rank PRIVATE hccl::hccl)
+  add_test(NAME launchers_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launchers_test.sh
+                                       $<TARGET_FILE:print_rank> $<TARGET_FILE:hccl_cli>)
+  set_tests_properties(launchers_test PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
   add_test(NAME cluster_test COMMAND ${PROJECT_SOURCE_DIR}/scripts/test-cluster quick)
   set_tests_properties(cluster_test PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
                                                ENVIRONMENT BUILD=${PROJECT_BINARY_DIR})

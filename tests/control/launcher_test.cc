@@ -53,16 +53,47 @@ TEST(Launcher, OnOneHostRanksMeetOffTheNetwork) {
   EXPECT_EQ(Summary(kSlurm), "5/6 at @");
 }
 
+// These seem to be set at one level. tests/control/launchers_test.sh has real nestings.
 TEST(Launcher, TheInnermostCounts) {
   EXPECT_EQ(Summary(kSlurm + kOpenMpi), "3/4 at @");
-  EXPECT_EQ(Summary(kSlurm + kOpenMpi + kTorch), "2/3 at @");
+  EXPECT_EQ(Summary(kSlurm + kOpenMpi + kTorch + Variables{"WORLD_SIZE=8", "LOCAL_WORLD_SIZE=8"}),
+            "2/8 at @");
   EXPECT_EQ(Summary(kSlurm + kTorch + kHccl), "1/2 at @");
 }
 
-TEST(Launcher, StrayVariablesAreNoJob) {
-  EXPECT_EQ(Summary({"SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=77"}), "0/1 at @");
-  EXPECT_EQ(Summary({"RANK=3"}), "0/1 at @");
-  EXPECT_EQ(Summary({"HCCL_RANK=", "HCCL_NRANKS=4"}), "0/1 at @");
+TEST(Launcher, StaleVariablesOfTorchrunDoNotSplitAJob) {
+  for (const char* size : {"WORLD_SIZE=1", "WORLD_SIZE=2"}) {
+    EXPECT_EQ(Summary(kOpenMpi + Variables{"RANK=0", size}), "3/4 at @");
+    EXPECT_EQ(Summary(kMpich + Variables{"RANK=0", size}), "4/5 at @");
+    EXPECT_EQ(Summary(kSlurm + Variables{"RANK=0", size}), "5/6 at @");
+  }
+}
+
+TEST(Launcher, AShellOrScriptInAnAllocationIsNoJob) {
+  const Variables batch = {"SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=77"};
+  EXPECT_EQ(Summary(batch), "0/1 at @");
+  EXPECT_EQ(Summary(batch + Variables{"SLURM_STEP_ID=4294967290"}), "0/1 at @");
+  EXPECT_EQ(Summary({"RANK=captain", "WORLD_SIZE=", "HCCL_NRANKS=1"}), "0/1 at @");
+  EXPECT_EQ(Summary({"PMIX_RANK=0", "PMIX_NAMESPACE=singleton.host.7"}), "0/1 at @");
+}
+
+TEST(Launcher, PartOfAJobsVariablesIsAnErrorThatSaysWhatToSet) {
+  for (const Variables& signs : std::vector<Variables>{{"PMIX_RANK=0"},
+                                                       {"PMI_RANK=0", "PALS_RANKID=0"},
+                                                       {"PMI_ID=0"},
+                                                       {"RANK=0"},
+                                                       {"WORLD_SIZE=2"},
+                                                       {"HCCL_NRANKS=4"},
+                                                       {"SLURM_PROCID=1"},
+                                                       {"JOB_COMPLETION_INDEX=0"}}) {
+    const std::string message = Summary(signs);
+    ExpectIn(message, signs[0].substr(0, signs[0].find('=')).c_str());
+    ExpectIn(message, "set HCCL_RANK, HCCL_NRANKS");
+    EXPECT_EQ(Summary(signs + Variables{"HCCL_RANK=0", "HCCL_NRANKS=1"}), "0/1 at @");
+  }
+  ExpectIn(Summary({"PMI_RANK=1", "PMI_SIZE=3"}), "set HCCL_COMM_ID");
+  EXPECT_EQ(Summary({"PALS_RANKID=1", "PMI_SIZE=3", "PALS_LOCAL_SIZE=3", "PALS_APID=a"}),
+            "1/3 at @");
 }
 
 TEST(Launcher, CommIdComesFirst) {
@@ -86,6 +117,37 @@ TEST(Launcher, SlurmMeetsOnTheFirstNode) {
                                         std::string("SLURM_STEP_NODELIST=") + nodes}),
              "5/6 at 127.0.0.7:2");
   }
+}
+
+TEST(Launcher, TheFirstTaskOnSlurmsFirstNodeOpensTheRendezvous) {
+  const Variables step = kSlurm + Variables{"SLURM_STEP_NUM_NODES=2", "SLURM_LOCALID=0",
+                                            "SLURM_STEP_NODELIST=127.0.0.[7-8]"};
+  const LaunchedJob first =
+      Read(step + Variables{"SLURMD_NODENAME=127.0.0.7", "SLURM_SRUN_COMM_PORT=1"}).value();
+  const LaunchedJob zero = Read(step + Variables{"SLURMD_NODENAME=127.0.0.8", "SLURM_PROCID=0",
+                                                 "SLURM_SRUN_COMM_PORT=2"})
+                               .value();
+  EXPECT_TRUE(first.opens);
+  EXPECT_FALSE(zero.opens);
+  EXPECT_EQ(first.meeting.token, zero.meeting.token);
+  EXPECT_EQ(first.meeting.address.ToString(), zero.meeting.address.ToString());
+}
+
+TEST(Launcher, UnderSrunMasterAddrNeedsNoPortAndMayBeStale) {
+  const Variables step =
+      kSlurm + Variables{"SLURM_STEP_NUM_NODES=2", "SLURM_JOB_NODELIST=192.0.2.[1-8]",
+                         "SLURM_STEP_NODELIST=192.0.2.[7-8]"};
+  ExpectIn(Summary(step + Variables{"MASTER_ADDR=192.0.2.99"}), "at 192.0.2.99:2");
+  ExpectIn(Summary(step + Variables{"MASTER_ADDR=192.0.2.1"}), "at 192.0.2.7:2");
+  ExpectIn(Summary(step + Variables{"MASTER_ADDR=localhost", "MASTER_PORT=80"}), "at 192.0.2.7:81");
+}
+
+TEST(Launcher, TorchrunsHostsNeedNotAgreeOnRankZerosNameOrOnRestarts) {
+  const Variables hosts = kTorch + Variables{"LOCAL_WORLD_SIZE=1", "MASTER_PORT=29500"};
+  EXPECT_EQ(Read(hosts + Variables{"MASTER_ADDR=127.0.0.1", "TORCHELASTIC_RESTART_COUNT=1"})
+                ->meeting.token,
+            Read(hosts + Variables{"MASTER_ADDR=127.0.0.2", "TORCHELASTIC_RESTART_COUNT=0"})
+                ->meeting.token);
 }
 
 TEST(Launcher, ReadsBothEndsOfSlurmsList) {

@@ -7,6 +7,9 @@
 #include <future>
 
 #include "control/connection.h"
+#include "control/environment.h"
+#include "control/sealed_key.h"
+#include "support/scratch_folder.h"
 
 namespace hccl {
 namespace {
@@ -30,7 +33,7 @@ Status Register(const Meeting& meeting, int version) {
         },
         [&](const Connection::Ptr& /*ended*/, const Status& why) { answer.set_value(why); });
     connection->Send(MessageType::kRegister,
-                     BytesOf(Registration{version, 1, 60'000, {.rank = 0}}));
+                     BytesOf(meeting.key) + BytesOf(Registration{version, 1, 60'000, {.rank = 0}}));
   });
   Status status = answer.get_future().get();
   loop->Run([&] { connection.reset(); });
@@ -52,6 +55,37 @@ TEST(Rendezvous, EveryWordOfTheTokenCounts) {
     EXPECT_EQ(ResultOf(Register(nearly, HCCL_VERSION_CODE)), hcclRemoteError);
   }
   EXPECT_EQ(Register(meeting, HCCL_VERSION_CODE), OkStatus());
+}
+
+TEST(Rendezvous, EveryWordOfTheKeyCounts) {
+  const Meeting meeting = OpenOnLoopback();
+  for (size_t word = 0; word < meeting.key.size(); ++word) {
+    Meeting nearly = meeting;
+    nearly.key[word] ^= 1;
+    EXPECT_EQ(ResultOf(Register(nearly, HCCL_VERSION_CODE)), hcclRemoteError);
+  }
+  EXPECT_EQ(Register(meeting, HCCL_VERSION_CODE), OkStatus());
+}
+
+TEST(Rendezvous, AKeyIsUnsealedOnlyFromAPrivateFileForItsOwnMeeting) {
+  const test::ScratchFolder home;
+  ClearJobVariables();
+  SetVariables({"HOME=" + home.path()});
+  const Meeting meeting = {.token = {1, 2, 3, 4}, .key = {0x1122334455667788, 6}};
+  {
+    const SealedKey sealed(meeting);
+    EXPECT_EQ(sealed.bytes().find(BytesOf(meeting.key[0])), std::string::npos);
+    // Without the credential of a MUNGE that this host may run, and without the working folder.
+    const std::string name = sealed.bytes().substr(0, sizeof(uint64_t));
+    const std::string file = home.Files("hccl-key").at(0);
+    std::filesystem::remove(std::filesystem::path(file).filename());
+    EXPECT_EQ(Unseal(name, meeting.token).value(), meeting.key);
+    EXPECT_FALSE(Unseal(name, {1, 2, 3, 5}).ok());
+    std::filesystem::permissions(file, std::filesystem::perms::others_write,
+                                 std::filesystem::perm_options::add);
+    EXPECT_FALSE(Unseal(name, meeting.token).ok());
+  }
+  EXPECT_TRUE(home.Files().empty());
 }
 
 TEST(Rendezvous, AdmitsNobodyOnceClosed) {

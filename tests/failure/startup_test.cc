@@ -2,11 +2,13 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
 #include <thread>
 
 #include "control/environment.h"
 #include "failure/jobs.h"
 #include "failure/probes.h"
+#include "support/scratch_folder.h"
 
 namespace hccl::failure {
 namespace {
@@ -165,6 +167,40 @@ TEST(StartUp, AnIdServesOnce) {
   });
 }
 
+TEST(StartUp, UnusedIdsShareOneSocketAndStayGood) {
+  Jobs().Start({1}, [](Rank& me) {
+    std::vector<hcclUniqueId> ids(200);
+    ASSERT_TRUE(Ok(hcclGetUniqueId(ids.data())));
+    const std::set<int> with_one = Descriptors();
+    for (size_t i = 1; i < ids.size(); ++i) ASSERT_TRUE(Ok(hcclGetUniqueId(&ids[i])));
+    EXPECT_EQ(Descriptors(), with_one);
+    for (const int i : {100, 0}) {
+      ASSERT_TRUE(Ok(hcclCommInitRank(&me.comm, 1, ids[i], 0)));
+      me.Leave();
+      EXPECT_TRUE(Failed(hcclCommInitRank(&me.comm, 1, ids[i], 0), hcclRemoteError, {"used up"}));
+    }
+  });
+}
+
+TEST(StartUp, AnAbortEndsItAtOnceAndALateRankLearnsWhy) {
+  Jobs().Start({3}, [](Rank& me) {
+    me.Id();
+    if (me.rank != 1) {
+      me.Meet();
+      EXPECT_TRUE(Failed(me.TryJoin(), hcclRemoteError, {"rank 1"}));
+      return me.Meet();
+    }
+    int aborted = 0;
+    hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
+    config.abortFlag = &aborted;
+    std::thread aborter([&] { __atomic_store_n(&aborted, 1, __ATOMIC_RELAXED); });
+    EXPECT_TRUE(Failed(me.TryJoin(&config), hcclAborted, {"rank 1 aborted its start-up"}));
+    aborter.join();
+    me.Meet();
+    me.Meet();
+  });
+}
+
 TEST(StartUp, AMadeUpIdIsRefused) {
   Jobs().Start({1}, [](Rank& me) {
     for (const int fill : {0, 0x5a, 0xff}) {
@@ -269,6 +305,34 @@ TEST(Launchers, AJobCanTryAgainAfterAFailure) {
     EXPECT_NE(hcclCommInitFromEnv(&me.comm), hcclSuccess);
     unsetenv("HCCL_ENGINES");
     JoinFromEnvironmentAndSum(me);
+  });
+}
+
+// The stranger has all of the job's variables, and lacks only its user's folders.
+TEST(Launchers, KnowingASlurmStepsIdentityAdmitsNobody) {
+  const ReservedPort port;
+  const test::ScratchFolder users;
+  const test::ScratchFolder strangers;
+  Jobs().Start({3}, [&](Rank& me) {
+    const bool stranger = me.rank == 2;
+    const std::string& home = (stranger ? strangers : users).path();
+    ASSERT_EQ(chdir(home.c_str()), 0);
+    // A MUNGE on this host would vouch for the stranger, who is the same user here.
+    std::ofstream(home + "/slurm.conf") << "AuthInfo=socket=" << home << "/no-munge\n";
+    SetVariables({"HOME=" + home, "SLURM_CONF=" + home + "/slurm.conf", "SLURM_JOB_ID=7",
+                  "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=2", "SLURM_STEP_NUM_NODES=2",
+                  "SLURM_STEP_NODELIST=127.0.0.[1-2]", "MASTER_ADDR=127.0.0.1",
+                  "MASTER_PORT=" + std::to_string(port.number() - 1),
+                  "SLURM_PROCID=" + std::to_string(std::min(me.rank, 1))});
+    me.Meet();
+    if (stranger) {
+      EXPECT_TRUE(Failed(hcclCommInitFromEnv(&me.comm), hcclInvalidUsage, {"HCCL_TOKEN"}));
+      return;
+    }
+    if (me.rank == 1) me.AwaitEndOf(2);
+    ASSERT_TRUE(Ok(hcclCommInitFromEnv(&me.comm)));
+    ASSERT_TRUE(Ok(hcclBarrier(me.comm, nullptr)));
+    EXPECT_TRUE(users.Files("hccl-key").empty());
   });
 }
 

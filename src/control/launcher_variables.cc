@@ -1,0 +1,170 @@
+#include "control/launcher_variables.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "base/parse.h"
+#include "base/settings.h"
+
+namespace hccl {
+namespace {
+
+// Where the ancestry cannot tell which is the innermost, the first is.
+std::vector<Launcher> KnownLaunchers() {
+  using Kind = Launcher::Kind;
+  return {
+      {Kind::kHccl, "hccl run", {"HCCL_RANK"}, {}, {"HCCL_NRANKS"}, {"HCCL_LOCAL_NRANKS"}, {}},
+      // MASTER_ADDR may differ between hosts, and so may TORCHELASTIC_RESTART_COUNT.
+      {Kind::kTorch,
+       "torchrun",
+       {"RANK", "JOB_COMPLETION_INDEX"},
+       {"WORLD_SIZE"},
+       {"WORLD_SIZE"},
+       {"LOCAL_WORLD_SIZE"},
+       {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+      {Kind::kOpenMpi,
+       "Open MPI",
+       {"OMPI_COMM_WORLD_RANK"},
+       {},
+       {"OMPI_COMM_WORLD_SIZE"},
+       {"OMPI_COMM_WORLD_LOCAL_SIZE"},
+       {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"}},
+      // Hydra, of MPICH and Intel MPI.
+      {Kind::kPmi,
+       "mpiexec",
+       {"PMI_ID", "PMI_RANK"},
+       {"MPI_LOCALNRANKS"},
+       {"PMI_SIZE"},
+       {"MPI_LOCALNRANKS"},
+       {}},
+      // A batch script has SLURM_PROCID too, but is not a step. Each component of a heterogeneous
+      // step has a SLURM_SRUN_COMM_PORT of its own.
+      {Kind::kSrun,
+       "srun",
+       {"SLURM_PROCID"},
+       {"SLURM_STEP_ID", "SLURM_STEPID"},
+       {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
+       {},
+       {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_RESTART_COUNT"}},
+      // Such as gforker, Flux and Cray's PALS. srun sets these too, and PMIx's.
+      {Kind::kPmi,
+       "the PMI launcher",
+       {"PMI_ID", "PMI_RANK", "PALS_RANKID"},
+       {},
+       {"PMI_SIZE"},
+       {"PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"},
+       {"PALS_APID", "PMI_SHARED_SECRET"}},
+      {Kind::kPmix, "the PMIx launcher", {"PMIX_RANK"}, {}, {}, {}, {"PMIX_NAMESPACE"}},
+  };
+}
+
+// Null if none is set.
+const char* FirstThatIsSet(const Launcher::Names& names) {
+  const auto found = std::ranges::find_if(
+      names, [](const char* name) { return EnvironmentValue(name).has_value(); });
+  return found != names.end() ? *found : nullptr;
+}
+
+StatusOr<int> ReadNumber(const Launcher::Names& names, int min, int max) {
+  const char* name = FirstThatIsSet(names);
+  if (name == nullptr) return Error(hcclInvalidArgument, "%s is not set", names[0]);
+  const StatusOr<int64_t> value = ParseInteger(*EnvironmentValue(name), min, max);
+  if (!value.ok()) return WithContext(value.status(), name);
+  return static_cast<int>(*value);
+}
+
+constexpr int kAnyCount = std::numeric_limits<int>::max();
+
+bool IsPresent(const Launcher& launcher) {
+  if (FirstThatIsSet(launcher.rank) == nullptr) return false;
+  if (launcher.kind == Launcher::Kind::kPmix) {
+    // Open MPI sets these in a process that calls MPI_Init under no launcher.
+    return EnvironmentValue("OMPI_MCA_ess") != "singleton" &&
+           !EnvironmentValue("PMIX_NAMESPACE").value_or("").starts_with("singleton");
+  }
+  if (launcher.also_set.empty()) return true;
+  const char* also = FirstThatIsSet(launcher.also_set);
+  if (also == nullptr || launcher.kind != Launcher::Kind::kSrun) return also != nullptr;
+  // The highest numbers are for steps that are no job, such as salloc's interactive shell.
+  constexpr int64_t kFirstSpecialStep = 0xfffffff0;
+  return !ParseInteger(*EnvironmentValue(also), kFirstSpecialStep, UINT32_MAX).ok();
+}
+
+// A variable that only a process of a larger job should have, or null.
+const char* SignOfAJob() {
+  for (const char* rank : {"RANK", "JOB_COMPLETION_INDEX", "MV2_COMM_WORLD_RANK", "ALPS_APP_PE",
+                           "FLUX_TASK_RANK", "JSM_NAMESPACE_RANK", "MP_CHILD", "HOROVOD_RANK"}) {
+    if (ReadNumber({rank}, 0, kAnyCount).ok()) return rank;
+  }
+  if (ReadNumber({"SLURM_PROCID"}, 1, kAnyCount).ok()) return "SLURM_PROCID";
+  for (const char* size : {"HCCL_NRANKS", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    if (ReadNumber({size}, 2, kAnyCount).ok()) return size;
+  }
+  return FirstThatIsSet({"PMI_FD", "PMI_PORT"});
+}
+
+}  // namespace
+
+StatusOr<int> Launcher::Ranks() const { return ReadNumber(ranks, 1, kAnyCount); }
+StatusOr<int> Launcher::Rank(int job_ranks) const { return ReadNumber(rank, 0, job_ranks - 1); }
+const char* Launcher::RankVariable() const { return FirstThatIsSet(rank); }
+bool Launcher::GivesRanks() const { return FirstThatIsSet(ranks) != nullptr; }
+
+bool Launcher::OnOneHost(int job_ranks) const {
+  if (job_ranks == 1) return true;
+  if (kind == Kind::kSrun) return EnvironmentValue("SLURM_STEP_NUM_NODES") == "1";
+  return FirstThatIsSet(local_ranks) != nullptr &&
+         ReadNumber(local_ranks, job_ranks, job_ranks).ok();
+}
+
+std::string Launcher::JobName() const {
+  std::string values;
+  for (const char* variable : identity) {
+    if (const auto value = EnvironmentValue(variable)) absl::StrAppend(&values, " ", *value);
+  }
+  return values;
+}
+
+VariablesOrigin Launcher::Origin() const {
+  Names all;
+  for (const Names* names : {&rank, &also_set, &ranks, &identity}) {
+    all.insert(all.end(), names->begin(), names->end());
+  }
+  return OriginOf(all);
+}
+
+StatusOr<std::optional<Launcher>> FindLauncher() {
+  std::vector<Launcher> found = KnownLaunchers();
+  std::erase_if(found, [](const Launcher& each) { return !IsPresent(each); });
+  if (found.empty()) {
+    const char* sign = SignOfAJob();
+    if (sign == nullptr) return std::nullopt;
+    return Error(hcclInvalidUsage,
+                 "%s=%s shows that this process is part of a job, but no launcher's variables give "
+                 "both its rank and the number of ranks; %s",
+                 sign, *EnvironmentValue(sign), kHowToDescribeAJob);
+  }
+  if (found.size() == 1) return found[0];
+
+  // Images and scripts leave RANK=0 and WORLD_SIZE=1 behind, and programs set them as defaults.
+  std::erase_if(found, [](const Launcher& each) {
+    return each.kind == Launcher::Kind::kTorch && each.Ranks().value_or(0) == 1 &&
+           !EnvironmentValue("TORCHELASTIC_RUN_ID");
+  });
+  std::vector<Launcher> innermost;
+  int fewest_wrappers = kAnyCount;
+  for (const Launcher& each : found) {
+    const int wrappers = each.Origin().wrappers;
+    if (wrappers < fewest_wrappers) innermost.clear();
+    fewest_wrappers = std::min(fewest_wrappers, wrappers);
+    if (wrappers == fewest_wrappers) innermost.push_back(each);
+  }
+  // A launcher passes its own environment on to other hosts, where stale variables then seem to
+  // begin together with its own. RANK is stale if it cannot number all of that launcher's ranks.
+  const bool stale = innermost.size() > 1 && innermost[0].kind == Launcher::Kind::kTorch &&
+                     innermost[0].Ranks().value_or(0) < innermost[1].Ranks().value_or(0);
+  return innermost[stale ? 1 : 0];
+}
+
+}  // namespace hccl

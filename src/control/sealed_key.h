@@ -1,0 +1,32 @@
+// Passes a meeting's random key to the other processes of the same user, over a connection that
+// anybody may open. srun gives its tasks no secret, but it leaves them ways to share one: MUNGE,
+// the home folder and the working folder. The key is sealed in each, and a caller needs only one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "control/meeting.h"
+
+namespace hccl {
+
+class SealedKey {
+ public:
+  explicit SealedKey(const Meeting& meeting);
+  SealedKey(const SealedKey&) = delete;
+  SealedKey& operator=(const SealedKey&) = delete;
+  // Removes the files, so it must last until the meeting is over.
+  ~SealedKey();
+
+  // What anybody may be told.
+  const std::string& bytes() const { return bytes_; }
+
+ private:
+  std::string bytes_;
+  std::vector<std::string> files_;
+};
+
+// The key in `bytes`, if this user sealed it for the meeting with `token`.
+StatusOr<MeetingKey> Unseal(absl::string_view bytes, const Token& token);
+
+}  // namespace hccl
