@@ -32,11 +32,13 @@ void Registrant::Begin() {
   Call();
 }
 
-void Registrant::Call() {
+Registration Registrant::MakeRegistration() const {
   const auto spent = std::chrono::duration_cast<milliseconds>(EventLoop::Clock::now() - begun_);
-  const std::string registration =
-      BytesOf(key_) + BytesOf(Registration{HCCL_VERSION_CODE, identity_.ranks,
-                                           (identity_.timeout - spent).count(), contact_});
+  return {HCCL_VERSION_CODE, identity_.ranks, (identity_.timeout - spent).count(), contact_};
+}
+
+void Registrant::Call() {
+  const std::string registration = BytesOf(key_) + BytesOf(MakeRegistration());
   connection_ = Connection::Dial(loop_, identity_.meeting.address, identity_.meeting.token);
   connection_->SetHandlers(IfAlive(this, &Registrant::OnMessage),
                            IfAlive(this, &Registrant::OnEnd));
@@ -92,8 +94,10 @@ void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {
   const Status cause = FailureOfOwnRendezvous(identity_.meeting);
   if (!cause.ok()) return handlers_.fail(cause);
   if (ResultOf(why) != hcclRemoteError) {
-    return handlers_.fail(
-        WithContext(why, absl::StrFormat("rank %d cannot call the rendezvous", identity_.rank)));
+    const Status error =
+        WithContext(why, absl::StrFormat("rank %d cannot call the rendezvous", identity_.rank));
+    DeclineAtOwnRendezvous(identity_.meeting, MakeRegistration(), error);
+    return handlers_.fail(error);
   }
   if (ShouldCallAgain(connection->connected())) {
     loop_.After(retry_delay_, IfAlive(this, &Registrant::Call));

@@ -38,6 +38,7 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   void Announce(const Status& error);
 
  private:
+  Registration MakeRegistration() const;
   void Call();
   void OnMessage(const Connection::Ptr& connection, Message& message);
   void OnEnd(const Connection::Ptr& connection, const Status& why);

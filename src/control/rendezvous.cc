@@ -95,12 +95,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     connection->SetHandlers(IfAlive(this, &Rendezvous::OnMessage),
                             IfAlive(this, &Rendezvous::OnEnd));
     if (!error_.ok()) connection->Send(MessageType::kFailure, EncodeError(error_));
-    most_ranks_ = std::max(most_ranks_, arrival.ranks);
-    if (callers_++ == 0) {
-      first_ = arrival;
-      loop_->After(std::chrono::milliseconds(arrival.timeout_ms),
-                   IfAlive(this, &Rendezvous::Expire));
-    }
+    CountCaller(arrival);
     if (message.type == MessageType::kDecline) Fail(DecodeError(body));
     Fail(Check(arrival));
     if (!error_.ok()) return CloseIfAllWereTold();
@@ -113,7 +108,20 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     rows_[arrival.contact.rank] = BytesOf(arrival.contact) + std::string(body);
   }
 
+  void DeclineFromThisProcess(const Registration& caller, const Status& error) {
+    CountCaller(caller);
+    Fail(error);
+    CloseIfAllWereTold();
+  }
+
  private:
+  void CountCaller(const Registration& caller) {
+    most_ranks_ = std::max(most_ranks_, caller.ranks);
+    if (callers_++ > 0) return;
+    first_ = caller;
+    loop_->After(std::chrono::milliseconds(caller.timeout_ms), IfAlive(this, &Rendezvous::Expire));
+  }
+
   Status Check(const Registration& arrival) const {
     const int rank = arrival.contact.rank;
     if (arrival.version != HCCL_VERSION_CODE) {
@@ -281,6 +289,13 @@ void CloseRendezvous(const Meeting& meeting) {
   (*loop)->Run([&] {
     if (const auto rendezvous = FindRendezvous({meeting.token, meeting.key})) rendezvous->Close();
   });
+}
+
+void DeclineAtOwnRendezvous(const Meeting& meeting, const Registration& caller,
+                            const Status& error) {
+  if (const auto rendezvous = FindRendezvous({meeting.token, meeting.key})) {
+    rendezvous->DeclineFromThisProcess(caller, error);
+  }
 }
 
 Status FailureOfOwnRendezvous(const Meeting& meeting) {

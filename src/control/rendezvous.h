@@ -8,7 +8,7 @@
 #include <chrono>
 #include <string>
 
-#include "control/meeting.h"
+#include "control/message.h"
 
 namespace hccl {
 
@@ -20,6 +20,11 @@ Status OpenRendezvous(const Meeting& meeting, const std::string& sealed_key);
 
 // Gives up a rendezvous of this process's that nobody is going to be told of.
 void CloseRendezvous(const Meeting& meeting);
+
+// On the control thread, for a rank that cannot even call, as when it has no descriptor left. If
+// this process holds the meeting's rendezvous, the other ranks get `error` and need not wait.
+void DeclineAtOwnRendezvous(const Meeting& meeting, const Registration& caller,
+                            const Status& error);
 
 // Why the meeting's rendezvous gave up, if it was this process's and could not tell its callers.
 Status FailureOfOwnRendezvous(const Meeting& meeting);
