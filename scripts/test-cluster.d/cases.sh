@@ -134,12 +134,13 @@ test_mpirun() {
 test_mpiexec() {
   need mpiexec.hydra
   local how order three='Rank +2 ' far=(-launcher rsh -launcher-exec /run/bin/remote -iface eth0 -hosts)
-  local ways=(-genvall) built='' bin
+  local ways=(-genvall) built='' bin tree
+  tree=$(dirname "${BASH_SOURCE[0]}")/../..
   bin=$(dirname "$(command -v mpiexec.hydra)")
   # Intel MPI has no -pmi-port, and its run-time package no compiler.
   if mpiexec.hydra -help 2>&1 | grep -q -- -pmi-port; then ways+=(-pmi-port); fi
-  if "$bin/mpicc" "$parts/../../tests/control/beside_mpi.c" \
-    -I "$parts/../../include" -L "$BUILD/lib" -Wl,-rpath,"$BUILD/lib:$bin/../lib" -lhccl -o /run/beside_mpi; then
+  if "$bin/mpicc" "$tree/tests/control/beside_mpi.c" \
+    -I "$tree/include" -L "$BUILD/lib" -Wl,-rpath,"$BUILD/lib:$bin/../lib" -lhccl -o /run/beside_mpi; then
     built=1
   fi
   for how in "${ways[@]}"; do
