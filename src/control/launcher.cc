@@ -70,11 +70,12 @@ class JobFinder {
 
  private:
   StatusOr<KeyValueStore*> ConnectToStore() const {
-    if (launcher_.kind == Kind::kPmi && !EnvironmentValue("PMI_FD") &&
-        !EnvironmentValue("PMI_PORT") && EnvironmentValue("PMIX_RANK")) {
-      return ConnectToPmix(/*same_version=*/false);
+    const bool by_port = absl::string_view(launcher_.RankVariable()) == "PMI_ID";
+    // A launcher may set PMI's variables, and yet serve only PMIx.
+    if (launcher_.kind == Kind::kPmi &&
+        (by_port || EnvironmentValue("PMI_FD") || !EnvironmentValue("PMIX_RANK"))) {
+      return ConnectToPmi(by_port, settings_.timeout);
     }
-    if (launcher_.kind == Kind::kPmi) return ConnectToPmi(settings_.timeout);
     // Open MPI 4 may have a PMIx of its own built in. A second client in one process is best
     // avoided.
     return ConnectToPmix(/*same_version=*/!AddressesOfMpirun(settings_.socket_family).empty());

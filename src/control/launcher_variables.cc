@@ -30,10 +30,11 @@ std::vector<Launcher> KnownLaunchers() {
        {"OMPI_COMM_WORLD_SIZE"},
        {"OMPI_COMM_WORLD_LOCAL_SIZE"},
        {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"}},
-      // Hydra, of MPICH and Intel MPI.
+      // Hydra, of MPICH and Intel MPI. With -pmi-port, any PMI_SIZE is another launcher's.
+      {Kind::kPmi, "mpiexec", {"PMI_ID"}, {"PMI_PORT"}, {}, {"MPI_LOCALNRANKS"}, {}},
       {Kind::kPmi,
        "mpiexec",
-       {"PMI_ID", "PMI_RANK"},
+       {"PMI_RANK"},
        {"MPI_LOCALNRANKS"},
        {"PMI_SIZE"},
        {"MPI_LOCALNRANKS"},
@@ -50,7 +51,7 @@ std::vector<Launcher> KnownLaunchers() {
       // Such as gforker, Flux and Cray's PALS. srun sets these too, and PMIx's.
       {Kind::kPmi,
        "the PMI launcher",
-       {"PMI_ID", "PMI_RANK", "PALS_RANKID"},
+       {"PMI_RANK", "PALS_RANKID"},
        {},
        {"PMI_SIZE"},
        {"PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"},
@@ -101,7 +102,7 @@ const char* SignOfAJob() {
   for (const char* size : {"HCCL_NRANKS", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
     if (ReadNumber({size}, 2, kAnyCount).ok()) return size;
   }
-  return FirstThatIsSet({"PMI_FD", "PMI_PORT"});
+  return FirstThatIsSet({"PMI_ID", "PMI_FD", "PMI_PORT"});
 }
 
 }  // namespace

@@ -83,16 +83,17 @@ bool MpiHasStarted() {
 
 class Client final : public KeyValueStore {
  public:
-  Status Connect(milliseconds timeout) {
+  Status Connect(bool by_port, milliseconds timeout) {
     timeout_ = timeout;
-    if (const auto fd = EnvironmentValue("PMI_FD")) {
-      HCCL_ASSIGN_OR_RETURN(socket_, InheritedSocket(*fd));
+    const char* variable = by_port ? "PMI_PORT" : "PMI_FD";
+    const std::optional<std::string> place = EnvironmentValue(variable);
+    if (!place) return Error(hcclSystemError, "%s is not set", variable);
+    if (by_port) {
+      HCCL_RETURN_IF_ERROR(WithContext(ConnectToPort(*place), variable));
+    } else {
+      HCCL_ASSIGN_OR_RETURN(socket_, InheritedSocket(*place));
       HCCL_RETURN_IF_ERROR(SetPlace(EnvironmentValue("PMI_RANK").value_or(""),
                                     EnvironmentValue("PMI_SIZE").value_or("")));
-    } else if (const auto port = EnvironmentValue("PMI_PORT")) {
-      HCCL_RETURN_IF_ERROR(WithContext(ConnectToPort(*port), "PMI_PORT"));
-    } else {
-      return Error(hcclSystemError, "neither PMI_FD nor PMI_PORT is set");
     }
     HCCL_ASSIGN_OR_RETURN(Fields reply,
                           Ask("init pmi_version=1 pmi_subversion=1", "response_to_init"));
@@ -258,10 +259,10 @@ struct Once {
 }  // namespace
 }  // namespace pmi
 
-StatusOr<KeyValueStore*> ConnectToPmi(std::chrono::milliseconds timeout) {
+StatusOr<KeyValueStore*> ConnectToPmi(bool by_port, std::chrono::milliseconds timeout) {
   pmi::Once& once = PerProcess<pmi::Once>();
   std::call_once(once.flag, [&] {
-    once.status = once.client.Connect(timeout);
+    once.status = once.client.Connect(by_port, timeout);
     std::atexit([] { PerProcess<pmi::Once>().client.Finalize(); });
   });
   HCCL_RETURN_IF_ERROR(once.status);

@@ -9,6 +9,6 @@ namespace hccl {
 // The process's one connection to the launcher, which it may share with an MPI library. Hydra ends
 // the job if a process that has used it ends without saying so, which this does at exit. After that
 // no other program can use PMI_FD. So call this only where nothing else finds the ranks.
-StatusOr<KeyValueStore*> ConnectToPmi(std::chrono::milliseconds timeout);
+StatusOr<KeyValueStore*> ConnectToPmi(bool by_port, std::chrono::milliseconds timeout);
 
 }  // namespace hccl

@@ -27,6 +27,7 @@ done
 expect "0/3 1/3 2/3" env RANK=0 WORLD_SIZE=1 "${mpiexec[@]}" port 3 "$program"
 expect "0/2 1/2" env RANK=0 WORLD_SIZE=8 "${mpiexec[@]}" hydra 2 timeout 60 "$program"
 expect "0/2 1/2" env SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_NTASKS=1 "${mpiexec[@]}" gforker 2 "$program"
+expect "0/3 1/3 2/3" "${mpiexec[@]}" hydra 1 "${mpiexec[@]}" port 3 "$program"
 expect "0/3 1/3 2/3" "$hccl" run -n 1 "${mpiexec[@]}" hydra 3 "$program"
 expect "0/2 0/2 0/2 1/2 1/2 1/2" "${mpiexec[@]}" hydra 3 "$hccl" run -n 2 "$program"
 # shellcheck disable=SC2016 # Each rank expands it.
