@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -44,8 +45,7 @@ void CheckNames(const std::vector<Facts>& all, TransportKind kind, Blames& blame
   if (kind == TransportKind::kTcp) names.insert("lo");
   for (const Facts& facts : all) {
     for (const Rail& rail : facts.rails) {
-      if (rail.kind != kind) continue;
-      names.insert({rail.name, rail.name.substr(0, rail.name.find(':'))});
+      if (rail.kind == kind) names.insert(rail.name);
     }
   }
   for (int rank = 0; rank < std::ssize(all); ++rank) {
@@ -56,11 +56,15 @@ void CheckNames(const std::vector<Facts>& all, TransportKind kind, Blames& blame
     for (const absl::string_view item :
          absl::StrSplit(filter, absl::ByAnyChar(", "), absl::SkipWhitespace())) {
       const auto fits = [&](const std::string& name) {
-        return FilterAdmits(StrCat(exact, item), name);
+        const std::pair<std::string, std::string> fields = absl::StrSplit(name, ':');
+        int port = 0;
+        return kind == TransportKind::kVerbs && absl::SimpleAtoi(fields.second, &port)
+                   ? FilterAdmits(StrCat(exact, item), fields.first, port)
+                   : FilterAdmits(StrCat(exact, item), name);
       };
       if (std::any_of(names.begin(), names.end(), fits)) continue;
       blames.Add({rank}, kWarning, "device",
-                 StrFormat("%s names %s, which no host has", variable, item),
+                 StrFormat("%s names %s, which no host has", all[rank].VariableOf(variable), item),
                  StrCat("check its spelling against ",
                         kind == TransportKind::kVerbs ? "ibv_devinfo" : "ip link"));
     }
@@ -105,7 +109,7 @@ bool IsMissed(const Rail& rail, const Facts& facts, const std::vector<Facts>& al
 }
 
 void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, Blames& blames) {
-  const char* leave_out = FilterOf(rail.kind);
+  const std::string leave_out = all[rank].VariableOf(FilterOf(rail.kind));
   const bool missed = !rail.usable() && IsMissed(rail, all[rank], all);
   if (!rail.up) {
     blames.Add({rank}, missed, "port", rail.name + " is down",

@@ -90,12 +90,17 @@ class Comparison {
         camps[Meaning(text)].push_back(rank);
         as_typed.emplace(Meaning(text), text.empty() ? "not set" : StrCat("\"", text, "\""));
       }
+      std::string variable = name;
+      for (const Facts& facts : ranks_) {
+        if (facts.inherited_from.contains(name)) variable = facts.VariableOf(name);
+      }
       ForMinorities(camps, [&](const Ranks& ranks, const std::string& theirs,
                                const std::string& usual, const std::string& others) {
         blames_.Add(
             ranks, kMustAgree.contains(name), "setting",
-            StrFormat("%s is %s, but %s on %s", name, as_typed[theirs], as_typed[usual], others),
-            "set it alike on all ranks; mpirun passes it to other hosts only with -x " + name);
+            StrFormat("%s is %s, but %s on %s", variable, as_typed[theirs], as_typed[usual],
+                      others),
+            "set it alike on all ranks; mpirun passes it to other hosts only with -x " + variable);
       });
     }
   }

@@ -44,7 +44,8 @@ class Archive {
   }
   void Pass(Facts& f) {
     PassAll(f.host, f.host_key, f.memlock, f.descriptors, f.socket_streams, f.wants_rdma, f.no_rdma,
-            f.ofi_provider, f.rails, f.versions, f.settings, f.bad_settings, f.unknown_variables);
+            f.ofi_provider, f.rails, f.versions, f.settings, f.bad_settings, f.unknown_variables,
+            f.inherited_from);
   }
   void Pass(Measurement& m) { PassAll(m.a, m.b, m.outcome, m.bandwidth, m.latency_ps, m.error); }
 

@@ -51,7 +51,12 @@ struct Facts {
   std::map<std::string, std::string> settings;  // The texts in force, but for secrets.
   std::vector<std::string> bad_settings;        // Error messages.
   std::vector<std::string> unknown_variables;
+  std::map<std::string, std::string> inherited_from;  // As in Settings.
 
+  // The variable through which the user gave the setting `name`.
+  std::string VariableOf(const std::string& name) const {
+    return Settings{.inherited_from = inherited_from}.VariableOf(name);
+  }
   int64_t CountRails(TransportKind kind) const {
     return std::count_if(rails.begin(), rails.end(),
                          [&](const Rail& rail) { return rail.kind == kind; });

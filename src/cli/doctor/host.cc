@@ -177,6 +177,7 @@ Facts ExamineHost(std::vector<std::string>& unusable) {
   Settings settings;
   ReadSettingsInto(settings).IgnoreError();  // ReadVariables reports each bad value.
   ReadVariables(facts, settings, unusable);
+  facts.inherited_from = settings.inherited_from;
   facts.socket_streams = settings.socket_streams;
   ReadRails(facts, settings);
   if (settings.Allows(TransportKind::kOfi)) {

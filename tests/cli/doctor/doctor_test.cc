@@ -115,6 +115,11 @@ TEST_F(DoctorJudges, MissingDevices) {
 TEST_F(DoctorJudges, ANameThatNoHostHas) {
   for (Facts& facts : cluster_.ranks) facts.settings["HCCL_IB_HCA"] = "=mlx5_0:1, MLX5_1,mlx5_9";
   ExpectOnly("warning device all ranks: HCCL_IB_HCA names mlx5_9, which no host", "ibv_devinfo");
+  for (Facts& facts : cluster_.ranks) {
+    facts.settings["HCCL_IB_HCA"] = "=mlx5_0:1:0:0,mlx5_1:2:1:0";
+    facts.inherited_from["HCCL_IB_HCA"] = "NCCL_IB_HCA";
+  }
+  ExpectOnly("warning device all ranks: NCCL_IB_HCA names mlx5_1:2:1:0, which", "ibv_devinfo");
   for (Facts& facts : cluster_.ranks) facts.settings["HCCL_IB_HCA"] = "^mlx5_9";
   odd_.settings["HCCL_SOCKET_IFNAME"] = "eth,lo,eht1";
   ExpectOnly("warning device n2 (rank 2): HCCL_SOCKET_IFNAME names eht1", "ip link");
