@@ -54,9 +54,9 @@ test_network() {
   KUBERNETES_SERVICE_HOST=10.8.0.9 expect "only rank 0 is told localhost, as by Kubeflow" succeeds \
     "$RIGHT" -- spread 3 sh -c '[ "$RANK" != 0 ] || MASTER_ADDR=localhost; exec "$@"' - "${ALLREDUCE[@]}"
   on_all nft 'add table ip service; add chain ip service out { type nat hook output priority 0; };
-    add rule ip service out ip daddr 10.8.0.99 dnat to 10.8.0.1' 2>/dev/null &&
-    MASTER_ADDR=10.8.0.99 HCCL_SOCKET_IFNAME=eth0 expect "an address that is forwarded to rank 0" \
-      succeeds "$RIGHT" -- spread 3 "${ALLREDUCE[@]}"
+    add rule ip service out ip daddr 10.8.0.99 dnat to 10.8.0.1'
+  MASTER_ADDR=10.8.0.99 HCCL_SOCKET_IFNAME=eth0 expect "an address that is forwarded to rank 0" \
+    succeeds "$RIGHT" -- spread 3 "${ALLREDUCE[@]}"
 
   name_hosts 10.8.0.
   expect "own name unresolvable" succeeds "$RIGHT" -- spread 5 "${ALLREDUCE[@]}"
