@@ -1,14 +1,26 @@
 #include "base/log.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
+
+#include "base/write.h"
 
 namespace hccl {
 namespace {
 
 std::atomic<LogLevel> threshold{LogLevel::kWarn};
+
+// A pipe that nobody reads must not hold up the control thread, or else this rank seems frozen.
+bool HasRoomForLine() {
+  constexpr int kPatienceMs = 500;
+  static std::atomic<bool> was_full{false};
+  pollfd error_output = {.fd = STDERR_FILENO, .events = POLLOUT};
+  const bool is_full = poll(&error_output, 1, was_full ? 0 : kPatienceMs) == 0;
+  was_full = is_full;
+  return !is_full;
+}
 
 }  // namespace
 
@@ -18,9 +30,9 @@ bool Logs(LogLevel level) { return level <= threshold.load(std::memory_order_rel
 
 void WriteLog(LogLevel level, const std::string& message) {
   // One write, so that the lines of different ranks do not interleave.
-  const std::string line = absl::StrFormat("hccl[%d]: %s%s\n", getpid(),
-                                           level == LogLevel::kWarn ? "warning: " : "", message);
-  std::fputs(line.c_str(), stderr);
+  const std::string line = FormatText("hccl[%d]: %s%s\n", getpid(),
+                                      level == LogLevel::kWarn ? "warning: " : "", message);
+  if (HasRoomForLine()) WriteAll(STDERR_FILENO, line);
 }
 
 }  // namespace hccl

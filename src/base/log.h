@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 
 namespace hccl {
 
@@ -16,7 +16,7 @@ void WriteLog(LogLevel level, const std::string& message);
 
 template <typename... Args>
 void Log(LogLevel level, const absl::FormatSpec<Args...>& format, const Args&... args) {
-  if (Logs(level)) WriteLog(level, absl::StrFormat(format, args...));
+  if (Logs(level)) WriteLog(level, FormatText(format, args...));
 }
 
 }  // namespace hccl

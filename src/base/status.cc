@@ -42,7 +42,7 @@ Status SystemError(absl::string_view what, int error_number) {
 
 Status WithContext(const Status& status, absl::string_view context) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrFormat("%s: %s", context, status.message())};
+  return {status.code(), FormatText("%s: %s", context, status.message())};
 }
 
 void CheckFailed(const char* condition, const char* file, int line) {

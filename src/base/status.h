@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 #include "hccl/hccl.h"
 
 namespace hccl {
@@ -25,7 +25,7 @@ template <typename... Args>
 [[gnu::cold, gnu::noinline]] Status Error(hcclResult_t result,
                                           const absl::FormatSpec<Args...>& format,
                                           const Args&... args) {
-  return MakeError(result, absl::StrFormat(format, args...));
+  return MakeError(result, FormatText(format, args...));
 }
 
 // An hcclSystemError that reads "<what>: <text of the error number>", with a remedy if one is
