@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/log.h"
+#include "comm/file_task.h"
 #include "comm/trace_writer.h"
 #include "topology/json_file.h"
 
@@ -12,42 +13,52 @@ namespace {
 
 constexpr int kRecordVersion = 1;
 constexpr size_t kOperationsLogged = 4;
+constexpr std::chrono::seconds kFilePatience{10};
+// The control thread waits for a record, and so does the error.
+constexpr std::chrono::seconds kRecordPatience{2};
+
+// Once in a process, since all its records share a folder.
+void WarnOfLostRecord(const Status& status) {
+  static std::atomic<bool> has_warned{false};
+  if (status.ok() || has_warned.exchange(true)) return;
+  Log(LogLevel::kWarn, "%s; the job goes on without its flight recorder", status.message());
+}
 
 std::string JsonLines(const std::vector<std::string>& items) {
   return items.empty() ? "[]" : "[\n    " + absl::StrJoin(items, ",\n    ") + "\n  ]";
 }
 
 std::string FieldsOf(const Tally& tally) {
-  return absl::StrFormat(
-      R"("operations": %d, "bytes_sent": %d, "bytes_received": %d, "retries": %d, )"
-      R"("worst_latency_ns": %d)",
-      tally.operations, tally.bytes_sent, tally.bytes_received, tally.retries, tally.worst_latency);
+  return FormatText(R"("operations": %d, "bytes_sent": %d, "bytes_received": %d, "retries": %d, )"
+                    R"("worst_latency_ns": %d)",
+                    tally.operations, tally.bytes_sent, tally.bytes_received, tally.retries,
+                    tally.worst_latency);
 }
 
 std::string FieldsOf(const Synopsis& operation) {
   std::string fields = R"("operation": )" + JsonString(DescribeInFull(operation));
-  if (operation.number != 0) absl::StrAppendFormat(&fields, R"(, "number": %d)", operation.number);
+  if (operation.number != 0) AppendText(&fields, R"(, "number": %d)", operation.number);
   return fields;
 }
 
 std::string JsonOf(const Recorder::Record& record, int64_t now) {
   std::string fields = FieldsOf(record.operation);
   if (record.begin != 0) {
-    absl::StrAppendFormat(&fields, R"(, "began_ns_ago": %d, "took_ns": %d)", now - record.begin,
-                          record.end - record.begin);
+    AppendText(&fields, R"(, "began_ns_ago": %d, "took_ns": %d)", now - record.begin,
+               record.end - record.begin);
   }
   return "{" + fields + "}";
 }
 
 std::string JsonOf(const Worker::History::Pending& pending, int64_t now) {
-  std::string fields = absl::StrFormat(R"(%s, "state": "%s")", FieldsOf(pending.operation),
-                                       pending.running ? "running" : "queued");
+  std::string fields = FormatText(R"(%s, "state": "%s")", FieldsOf(pending.operation),
+                                  pending.running ? "running" : "queued");
   if (pending.began != 0) {
-    absl::StrAppendFormat(&fields, R"(, "began_ns_ago": %d)", now - pending.began);
+    AppendText(&fields, R"(, "began_ns_ago": %d)", now - pending.began);
   }
   if (pending.running) {
-    absl::StrAppendFormat(&fields, R"(, "waits_for": [%s], "entry": %s)",
-                          absl::StrJoin(pending.peers, ", "), JsonString(pending.entry));
+    AppendText(&fields, R"(, "waits_for": [%s], "entry": %s)", absl::StrJoin(pending.peers, ", "),
+               JsonString(pending.entry));
   }
   return "{" + fields + "}";
 }
@@ -66,23 +77,37 @@ Observer::Observer(Worker& worker, const Settings& settings, const Subject& subj
 Observer::~Observer() {
   if (trace_ == nullptr) return;
   worker_.WithRecorder([](Recorder& recorder) { recorder.TraceTo(nullptr); });
+  OnExit();
 }
 
 Status Observer::Start(uint64_t id) {
   id_ = id;
   // A folder that cannot be written is reported now, and not when it is needed.
   if (!settings_.recorder.empty()) {
-    HCCL_ASSIGN_OR_RETURN(record_folder_, RecordFolder::Open("HCCL_RECORDER", settings_.recorder));
+    const StatusOr<RecordFolder> folder = RunFileTask(kFilePatience, [path = settings_.recorder] {
+      return RecordFolder::Open("HCCL_RECORDER", path);
+    });
+    if (folder.ok()) record_folder_ = *folder;
+    WarnOfLostRecord(folder.status());
   }
   if (!settings_.trace.empty()) {
-    HCCL_ASSIGN_OR_RETURN(const auto folder, RecordFolder::Open("HCCL_TRACE", settings_.trace));
-    HCCL_ASSIGN_OR_RETURN(RecordFolder::File file, folder.Create(FileStem(), kTraceExtension));
-    TraceHeader header = {.communicator = id, .rank = subject_.rank, .ranks = subject_.ranks};
-    host_.copy(header.host.data(), header.host.size() - 1);
-    HCCL_ASSIGN_OR_RETURN(trace_, TraceWriter::Start(std::move(file), header, subject_.name));
-    worker_.WithRecorder([this](Recorder& recorder) { recorder.TraceTo(&trace_->buffer()); });
+    if (const Status status = StartTrace(); !status.ok()) TraceWriter::WarnOfEnd(status);
   }
   started_.store(true);
+  return OkStatus();
+}
+
+Status Observer::StartTrace() {
+  TraceHeader header = {.communicator = id_, .rank = subject_.rank, .ranks = subject_.ranks};
+  host_.copy(header.host.data(), header.host.size() - 1);
+  const auto start = [header, path = settings_.trace, stem = FileStem(),
+                      name = subject_.name]() -> StatusOr<std::unique_ptr<TraceWriter>> {
+    HCCL_ASSIGN_OR_RETURN(const auto folder, RecordFolder::Open("HCCL_TRACE", path));
+    HCCL_ASSIGN_OR_RETURN(RecordFolder::File file, folder.Create(stem, kTraceExtension));
+    return TraceWriter::Start(std::move(file), header, name);
+  };
+  HCCL_ASSIGN_OR_RETURN(trace_, RunFileTask(kFilePatience, start));
+  worker_.WithRecorder([this](Recorder& recorder) { recorder.TraceTo(&trace_->buffer()); });
   return OkStatus();
 }
 
@@ -95,15 +120,20 @@ void Observer::Include(Observer& twin) {
 void Observer::OnFailure(const Status& error) try {
   if (!started_.load() || std::exchange(has_failed_, true)) return;
   if (!record_folder_) return LogTail();
-  if (const Status status = WriteRecord(error); !status.ok()) {
-    Log(LogLevel::kWarn, "rank %d: HCCL_RECORDER: %s", subject_.rank, status.message());
-  }
+  WarnOfLostRecord(WriteRecord(error));
 } catch (const std::bad_alloc&) {
   // The failure itself has yet to reach the callers, and matters more than its record.
 }
 
-void Observer::OnExit() {
-  if (trace_ != nullptr) trace_->Stop();
+void Observer::OnExit() try {
+  if (trace_ == nullptr) return;
+  const Status status = RunFileTask(kFilePatience, [trace = trace_] {
+    trace->Stop();
+    return OkStatus();
+  });
+  if (!status.ok()) TraceWriter::WarnOfEnd(status);
+} catch (const std::bad_alloc&) {
+  // The writer's destructor stops it too.
 }
 
 Tally Observer::Count(std::optional<int> peer) {
@@ -120,9 +150,7 @@ Tally Observer::Count(std::optional<int> peer) {
   return sum;
 }
 
-std::string Observer::FileStem() const {
-  return absl::StrFormat("%08x-rank%d", id_, subject_.rank);
-}
+std::string Observer::FileStem() const { return FormatText("%08x-rank%d", id_, subject_.rank); }
 
 Status Observer::WriteRecord(const Status& error) {
   const Worker::History history = worker_.Recount();
@@ -141,10 +169,10 @@ Status Observer::WriteRecord(const Status& error) {
     for (int peer = 0; peer < subject_.ranks; ++peer) {
       const Tally& link = recorder.link(peer);
       if (link.operations == 0 && link.retries == 0) continue;
-      links.push_back(absl::StrFormat(R"({"peer": %d, %s})", peer, FieldsOf(link)));
+      links.push_back(FormatText(R"({"peer": %d, %s})", peer, FieldsOf(link)));
     }
   });
-  const std::string text = absl::StrFormat(
+  const std::string text = FormatText(
       R"({
   "version": %d,
   "communicator": "%08x",
@@ -167,10 +195,14 @@ Status Observer::WriteRecord(const Status& error) {
       subject_.rank, subject_.ranks, JsonString(host_), getpid(), wall.count(),
       JsonString(error.message()), JsonLines(pending), history.left_out, JsonLines(finished),
       FieldsOf(total), JsonLines(links));
-  HCCL_ASSIGN_OR_RETURN(const RecordFolder::File file, record_folder_->Create(FileStem(), ".json"));
-  HCCL_RETURN_IF_ERROR(file.Append(text));
-  Log(LogLevel::kInfo, "rank %d wrote its last operations to %s", subject_.rank, file.path);
-  return OkStatus();
+  return RunFileTask(
+      kRecordPatience,
+      [folder = *record_folder_, stem = FileStem(), text, rank = subject_.rank]() -> Status {
+        HCCL_ASSIGN_OR_RETURN(const RecordFolder::File file, folder.Create(stem, ".json"));
+        HCCL_RETURN_IF_ERROR(file.Begin(text));
+        Log(LogLevel::kInfo, "rank %d wrote its last operations to %s", rank, file.path);
+        return OkStatus();
+      });
 }
 
 void Observer::LogTail() {

@@ -27,7 +27,8 @@ class Observer {
            const Topology& topology);
   ~Observer();
 
-  // Before any launch. `id` is the communicator's, and the same on all ranks.
+  // Before any launch. `id` is the communicator's, and the same on all ranks. A file that
+  // cannot be written is a warning, here and later.
   Status Start(uint64_t id);
   // The twin's work counts as this communicator's. The twin ends first.
   void Include(Observer& twin);
@@ -41,6 +42,7 @@ class Observer {
 
  private:
   std::string FileStem() const;
+  Status StartTrace();
   Status WriteRecord(const Status& error);
   void LogTail();
 
@@ -53,7 +55,7 @@ class Observer {
   // These are written before started_ is set.
   uint64_t id_ = 0;
   std::optional<RecordFolder> record_folder_;
-  std::unique_ptr<TraceWriter> trace_;
+  std::shared_ptr<TraceWriter> trace_;
   std::atomic<bool> started_{false};
   bool has_failed_ = false;  // The control thread's.
 };

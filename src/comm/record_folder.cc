@@ -5,15 +5,19 @@
 
 #include <filesystem>
 
+#include "base/write.h"
+
 namespace hccl {
 
 Status RecordFolder::File::Append(absl::string_view bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t written = write(fd.get(), bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return SystemError("cannot write " + path);
-    if (written > 0) bytes.remove_prefix(written);
-  }
-  return OkStatus();
+  const int error_number = WriteAll(fd.get(), bytes);
+  return error_number == 0 ? OkStatus() : SystemError("cannot write " + path, error_number);
+}
+
+Status RecordFolder::File::Begin(absl::string_view bytes) const {
+  Status status = Append(bytes);
+  if (!status.ok()) unlink(path.c_str());
+  return status;
 }
 
 StatusOr<RecordFolder> RecordFolder::Open(const char* setting, const std::string& path) {
@@ -23,14 +27,13 @@ StatusOr<RecordFolder> RecordFolder::Open(const char* setting, const std::string
   if (!error) std::filesystem::create_directories(folder.path_, error);
   if (!error && access(folder.path_.c_str(), W_OK | X_OK) == 0) return folder;
   const int number = error ? error.value() : errno;
-  return SystemError(absl::StrFormat("%s: cannot write to the folder \"%s\"", setting, path),
-                     number);
+  return SystemError(FormatText("%s: cannot write to the folder \"%s\"", setting, path), number);
 }
 
 StatusOr<RecordFolder::File> RecordFolder::Create(const std::string& stem,
                                                   const char* extension) const {
   for (int attempt = 1;; ++attempt) {
-    const std::string suffix = attempt > 1 ? absl::StrFormat("-%d", attempt) : "";
+    const std::string suffix = attempt > 1 ? FormatText("-%d", attempt) : "";
     const std::string path = std::filesystem::path(path_) / (stem + suffix + extension);
     bool taken = false;
     StatusOr<Fd> fd = Fd::Open("cannot write " + path, [&] {

@@ -14,6 +14,8 @@ class RecordFolder {
     Fd fd;
 
     Status Append(absl::string_view bytes) const;
+    // The same for the first bytes, without which the file is of no use and is removed.
+    Status Begin(absl::string_view bytes) const;
   };
 
   // Makes it if need be. An error names `setting`.

@@ -19,9 +19,8 @@ std::string NameOfClock(const char* host) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::error_code ignored;
-  return absl::StrFormat("%s %s %s", boot,
-                         std::filesystem::read_symlink("/proc/self/ns/time", ignored).string(),
-                         host);
+  return FormatText("%s %s %s", boot,
+                    std::filesystem::read_symlink("/proc/self/ns/time", ignored).string(), host);
 }
 
 absl::string_view StoredForm(std::span<const TraceEvent> events) {
@@ -41,9 +40,8 @@ StatusOr<std::unique_ptr<TraceWriter>> TraceWriter::Start(RecordFolder::File fil
   header.steady = SteadyNanoseconds();
   header.wall =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  HCCL_RETURN_IF_ERROR(
-      file.Append(std::string(reinterpret_cast<const char*>(&header), sizeof header)
-                      .append(name.data(), name.size())));
+  HCCL_RETURN_IF_ERROR(file.Begin(std::string(reinterpret_cast<const char*>(&header), sizeof header)
+                                      .append(name.data(), name.size())));
   HCCL_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(kBufferBytes));
   auto writer = std::make_unique<TraceWriter>(std::move(file), std::move(memory), most_events);
   HCCL_ASSIGN_OR_RETURN(writer->thread_,
@@ -51,7 +49,13 @@ StatusOr<std::unique_ptr<TraceWriter>> TraceWriter::Start(RecordFolder::File fil
   return writer;
 }
 
-void TraceWriter::Run() {
+void TraceWriter::WarnOfEnd(const Status& why) {
+  static std::atomic<bool> has_warned{false};
+  if (has_warned.exchange(true)) return;
+  Log(LogLevel::kWarn, "%s; tracing stops, and the job goes on", why.message());
+}
+
+void TraceWriter::Run() try {
   for (bool stopping = false; !stopping;) {
     {
       std::unique_lock lock(mutex_);
@@ -60,6 +64,8 @@ void TraceWriter::Run() {
     Flush();
   }
   NoteDropped(beyond_room_);
+} catch (const std::bad_alloc&) {
+  // Only a warning needs memory, and it comes when the file is at its end anyway.
 }
 
 void TraceWriter::Stop() {
@@ -99,7 +105,7 @@ void TraceWriter::Write(std::span<const TraceEvent> events) {
   if (ended_) return;
   const Status status = file_.Append(StoredForm(events));
   ended_ = !status.ok();
-  if (ended_) Log(LogLevel::kWarn, "the timeline ends here: %s", status.message());
+  if (ended_) WarnOfEnd(status);
 }
 
 }  // namespace hccl

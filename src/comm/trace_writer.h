@@ -28,6 +28,8 @@ class TraceWriter {
   TraceBuffer& buffer() { return buffer_; }
   // Writes what the buffer holds, and ends the file.
   void Stop();
+  // Only the first call in a process logs, since all its timelines share a folder.
+  static void WarnOfEnd(const Status& why);
 
  private:
   void Run();

@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "cli/trace.h"
 #include "cli/trace_clocks.h"
+#include "comm/file_task.h"
 #include "comm/trace_writer.h"
 #include "support/ranks.h"
 #include "support/scratch_folder.h"
@@ -118,14 +119,14 @@ TEST(RecordFolder, ReplacesNoFile) {
   EXPECT_EQ(std::filesystem::file_size(scratch.path() + "/a.json"), 5U);
 }
 
-TEST(RecordFolder, ThatCannotBeMadeFailsStartUp) {
-  for (const char* setting : {"HCCL_RECORDER", "HCCL_TRACE"}) {
-    const ScopedEnvironment environment(Variables{{setting, "/dev/null/folder"}});
-    hcclUniqueId id;
-    hcclComm_t comm = nullptr;
-    ASSERT_HCCL_OK(hcclGetUniqueId(&id));
-    EXPECT_HCCL_ERROR(hcclCommInitRank(&comm, 1, id, 0), hcclSystemError, setting);
-  }
+TEST(FileTask, ThatHangsIsLeftBehind) {
+  std::promise<void> answer;
+  const Status status = RunFileTask(std::chrono::milliseconds(20), [hang = answer.get_future()] {
+    hang.wait();
+    return OkStatus();
+  });
+  EXPECT_THAT(std::string(status.message()), HasSubstr("has not answered"));
+  answer.set_value();
 }
 
 TEST(TraceBuffer, DropsEntriesBeforeOperationsAndCountsThem) {
