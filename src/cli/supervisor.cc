@@ -20,11 +20,12 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "base/running_clock.h"
 
 namespace hccl {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Clock = RunningClock;
 
 // Survivors notice a dead peer within this time, and can say so in their own words.
 constexpr std::chrono::milliseconds kGrace{1000};
@@ -89,11 +90,11 @@ sigset_t WatchedSignals() {
   return signals;
 }
 
-// Signal number 0 means that the deadline came first.
+// Signal number 0 means that the deadline has come, or should be looked at again.
 siginfo_t NextSignal(const sigset_t& signals, std::optional<Clock::time_point> deadline) {
   timespec timeout{};
   if (deadline) {
-    const std::chrono::nanoseconds left = std::max(*deadline - Clock::now(), Clock::duration{});
+    const std::chrono::nanoseconds left = Clock::SleepFor(*deadline);
     timeout = {left.count() / std::nano::den, left.count() % std::nano::den};
   }
   siginfo_t event{};
@@ -103,7 +104,10 @@ siginfo_t NextSignal(const sigset_t& signals, std::optional<Clock::time_point> d
 class Supervisor {
  public:
   Supervisor(const sigset_t& watched, int workers, int tolerated)
-      : watched_(watched), workers_(workers), tolerated_(tolerated) {}
+      : watched_(watched),
+        workers_(workers),
+        may_drop_ranks_(tolerated > 0),
+        tolerated_(tolerated) {}
 
   void Start(int ranks, absl::FunctionRef<int(int)> become, const sigset_t& original_mask) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -124,16 +128,17 @@ class Supervisor {
   // Returns the job's exit status once no descendant is left.
   int Wait() {
     while (true) {
-      const siginfo_t event = NextSignal(watched_, deadline_);
+      const siginfo_t event = NextSignal(watched_, deadline_ ? deadline_ : resume_at_);
       if (event.si_signo == SIGCHLD) {
         Reap(event.si_pid);  // Of several that have ended, the signal names the first.
       } else {
         StopOn(event);
       }
       if (!Reap(-1)) return status_;
-      if (!deadline_ && IsOver()) {
+      if (!deadline_ && RanksLeft() == 0) {
         deadline_ = Clock::now() + kGrace;  // For what the ranks left in the background.
       }
+      ResumeTheLast();
       if (deadline_ && Clock::now() >= *deadline_) Escalate();
     }
   }
@@ -141,10 +146,28 @@ class Supervisor {
  private:
   static constexpr pid_t kEnded = 0;
 
-  // A frozen rank that the others have dropped would never end.
-  bool IsOver() const {
-    const auto left = std::ssize(ranks_) - std::count(ranks_.begin(), ranks_.end(), kEnded);
-    return left == std::ssize(frozen_) && left <= tolerated_;
+  ptrdiff_t RanksLeft() const {
+    return std::ssize(ranks_) - std::count(ranks_.begin(), ranks_.end(), kEnded);
+  }
+
+  // A stopped rank that the others have dropped would never end. But it cannot be told from one
+  // that has work left, so it is not killed. Once it runs, it either learns its fate or finishes.
+  void ResumeTheLast() {
+    const bool only_stopped_are_left =
+        RanksLeft() == std::ssize(frozen_) && RanksLeft() < std::ssize(ranks_);
+    if (deadline_ || !may_drop_ranks_ || !only_stopped_are_left) {
+      return resume_at_.reset();
+    }
+    if (!resume_at_) resume_at_ = Clock::now() + kGrace;
+    if (Clock::now() < *resume_at_) return;
+    for (const pid_t pid : std::exchange(frozen_, {})) {
+      absl::FPrintF(
+          stderr,
+          "hccl run: rank %d (pid %d) is stopped and the others have ended, so it is resumed\n",
+          std::find(ranks_.begin(), ranks_.end(), pid) - ranks_.begin(), pid);
+      kill(pid, SIGCONT);
+    }
+    resume_at_.reset();
   }
 
   // Only the first cause counts.
@@ -196,6 +219,10 @@ class Supervisor {
     for (const pid_t pid : Descendants()) {
       if (std::count(ranks_.begin(), ranks_.end(), pid) == 0) targets.push_back(pid);
     }
+    if (status_ == 0 && !terminated_) {
+      absl::FPrintF(stderr,
+                    "hccl run: ending the processes that the ranks left in the background\n");
+    }
     for (const pid_t pid : targets) {
       if (pid != kEnded) kill(pid, terminated_ ? SIGKILL : SIGTERM);
     }
@@ -205,10 +232,12 @@ class Supervisor {
 
   sigset_t watched_;
   const int workers_;  // The ranks that are not spares.
+  const bool may_drop_ranks_;
   int failed_workers_ = 0;
   int tolerated_;  // Still.
   std::vector<pid_t> ranks_;
   std::set<pid_t> frozen_;
+  std::optional<Clock::time_point> resume_at_;
   int status_ = 0;
   std::optional<Clock::time_point> deadline_;  // Of the next escalation, once the job is ending.
   bool terminated_ = false;

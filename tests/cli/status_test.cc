@@ -49,7 +49,11 @@ TEST(Run, ToleratesAsManyLossesAsItIsTold) {
   EXPECT_EQ(run("-n 3 --tolerate 1", two_fail).status, 3);
   EXPECT_EQ(run("-n 2 --spares 2", two_fail).status, 3);
   EXPECT_EQ(run("-n 2 --tolerate 2", "true").status, 2);
-  EXPECT_EQ(run("-n 2 --tolerate 1", "[ $HCCL_RANK = 0 ] || kill -STOP $$").status, 0);
+  const Outcome stopped =
+      run("-n 2 --tolerate 1", "[ $HCCL_RANK = 1 ] || { kill -STOP $$; echo saved; }");
+  EXPECT_EQ(stopped.status, 0);
+  EXPECT_THAT(stopped.output, testing::HasSubstr("so it is resumed\nsaved"));
+  EXPECT_EQ(run("-n 2 --tolerate 1", "[ $HCCL_RANK = 0 ] && kill -STOP $$; exit 3").status, 3);
   EXPECT_EQ(run("-n 1 --spares 1", "echo $HCCL_NRANKS $HCCL_SPARES").output, "2 1\n2 1\n");
 }
 
