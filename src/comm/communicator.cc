@@ -39,8 +39,7 @@ Communicator::Communicator(Membership membership)
                 agreement_.topology),
       station_({worker_}, settings_.mode, membership.room),
       registrations_(*worker_),
-      watchdog_(*worker_, rank_, settings_,
-                (agreement_.TransportsOf(rank_) & ~Bit(TransportKind::kShm)) != 0) {}
+      watchdog_(*worker_, rank_, settings_) {}
 
 Communicator::~Communicator() {
   if (own_twin_ != nullptr) {

@@ -74,6 +74,12 @@ class Communicator final : private DataPlane {
   Registrations& registrations() { return registrations_; }
   // Null unless its GPUs are connected. Only a call that all ranks make together sets it.
   std::shared_ptr<cuda::PeerPath>& peer_path() { return peer_path_; }
+  // The result of an aborting shrink that broke while it started. A retry goes on from there.
+  struct Successor {
+    std::mutex mutex;  // Held throughout a recovery or a shrink.
+    std::unique_ptr<Communicator> communicator;
+  };
+  Successor& successor() { return successor_; }
 
   // These check a call's buffers, set call.in_place, and bind the call's plan to the buffers.
   Status Bind(Collective& call, const void* input, void* output, Launch& launch) {
@@ -145,6 +151,7 @@ class Communicator final : private DataPlane {
   Watchdog watchdog_;
   Windows windows_{*this};
   std::shared_ptr<cuda::PeerPath> peer_path_;
+  Successor successor_;
 
   std::unique_ptr<Communicator> own_twin_;
   std::atomic<Communicator*> twin_{nullptr};  // The same, for any thread.

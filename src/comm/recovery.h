@@ -5,9 +5,12 @@
 
 namespace hccl {
 
-// All the ranks that stay get the same error, or the same communicator. One that fails meanwhile
-// leaves that communicator broken.
+// It never returns one that it knows to be broken. If a rank fails while the new one starts, a
+// recovery goes on without that rank, and a shrink fails so that it can be repeated.
 NewCommunicator Regroup(Communicator& parent, Regrouping::Way way, std::vector<int32_t> excluded,
                         const Config& config);
+
+// Starts a communicator that was assembled from a seating, and recovers it until it works.
+NewCommunicator StartOrRecover(std::unique_ptr<Communicator> communicator);
 
 }  // namespace hccl

@@ -15,11 +15,8 @@ constexpr milliseconds kProbePeriod{1000};
 constexpr milliseconds kWarnAfter{30'000};
 // A peer that failed closes its links. This leaves time for the cause to arrive.
 constexpr int kBrokenTicks = 3;
-constexpr int kMostPolls = 64;
 // Work that keeps moving does not need the control network.
 constexpr milliseconds kStallWithoutControl{2000};
-// A longer gap between ticks means that this process was frozen, which is not the peers' delay.
-constexpr milliseconds kLongestGap{1000};
 constexpr milliseconds kLeastPatience{1000};
 constexpr milliseconds kMostPatience{10'000};
 
@@ -29,19 +26,25 @@ void Watchdog::Tick(Member& member) {
   LookForCudaDriverAgain();
   ServeLinks();
   const auto now = Worker::Clock::now();
-  if (now - std::exchange(last_tick_, now) > kLongestGap) woken_at_ = now;
+  const std::vector<Worker::Stall> stalls = worker_.FindStalls(now);
   const bool probe_is_due = now >= next_probe_;
+  const std::set<int> pathless = WatchPaths(member.prober(), stalls, now);
   bool any_broken = false;
   bool any_old = false;
-  for (Worker::Stall& stall : worker_.FindStalls(now)) {
-    stall.duration = std::min(stall.duration, now - woken_at_);
+  for (const Worker::Stall& stall : stalls) {
     // A rail may take a good part of the link timeout to fail over.
     const bool cut_off = !member.out_of_reach().empty() &&
                          stall.duration >= std::max(kStallWithoutControl, link_timeout_ / 3);
-    const std::optional<Cause> loss = BrokenLink(stall, cut_off);
+    const std::optional<Cause> loss = BrokenLink(stall, cut_off, member.prober());
     any_broken |= loss.has_value();
-    if (stall.collective && (loss || (probe_is_due && stall.duration >= kProbeAfter))) {
-      for (const int peer : stall.peers) member.Ask(peer, {rank_, stall.call});
+    if (loss || (probe_is_due && stall.duration >= kProbeAfter)) {
+      for (const int peer : stall.peers) {
+        if (stall.collective) {
+          member.prober().Ask(peer, Probe{rank_, stall.call});
+        } else if (pathless.contains(peer)) {
+          member.prober().Ask(peer, std::nullopt);
+        }
+      }
       next_probe_ = now + kProbePeriod;
     }
     if (stall.duration >= std::min(kWarnAfter, timeout() / 2)) {
@@ -58,14 +61,39 @@ void Watchdog::Tick(Member& member) {
   warned_ = any_old;
 }
 
+// Returns the awaited peers that are not linked yet, or whose links have no path.
+std::set<int> Watchdog::WatchPaths(Prober& prober, std::span<const Worker::Stall> stalls,
+                                   Worker::Clock::time_point now) {
+  std::set<int> awaited;
+  for (const Worker::Stall& stall : stalls) awaited.insert(stall.peers.begin(), stall.peers.end());
+  prober.KeepOnly(awaited);
+  std::erase_if(outages_, [&](const auto& each) { return !awaited.contains(each.first); });
+  std::set<int> pathless = awaited;
+  if (!awaited.empty()) {
+    worker_.WithLinks([&](LinkSet& links) {
+      for (const int peer : links.linked()) {
+        if (!awaited.contains(peer) || !links.Health(peer).ok()) continue;
+        if (links.Outage(peer).ok()) {
+          outages_.erase(peer);
+          pathless.erase(peer);
+        } else {
+          outages_.try_emplace(peer, now);
+        }
+      }
+    });
+  }
+  std::set<int> lasting;
+  for (const auto& [peer, since] : outages_) {
+    if (now - since >= link_timeout_ / 3) lasting.insert(peer);
+  }
+  prober.SetOutages(std::move(lasting));
+  return pathless;
+}
+
 // Lanes share a connection. If this rank makes no call, a large message that it has yet to receive
 // would fill the connection, and hold up the peer's other work for ever.
 void Watchdog::ServeLinks() {
-  if (!has_network_ || worker_.HasWorkForEngine()) return;
-  worker_.WithLinks([](LinkSet& links) {
-    for (int polls = 0; polls < kMostPolls && links.Poll(); ++polls) links.Flush();
-    links.Flush();
-  });
+  if (!worker_.HasWorkForEngine()) worker_.WithLinks([](LinkSet& links) { links.Serve(); });
 }
 
 // Without an engine, a launch also stands still because its caller is away.
@@ -91,12 +119,19 @@ Cause Watchdog::CauseOf(const Worker::Stall& stall) const {
               std::clamp(timeout() / 10, kLeastPatience, kMostPatience).count())};
 }
 
-std::optional<Cause> Watchdog::BrokenLink(const Worker::Stall& stall, bool cut_off) {
+std::optional<Cause> Watchdog::BrokenLink(const Worker::Stall& stall, bool cut_off,
+                                          const Prober& prober) {
   std::optional<Cause> loss;
   worker_.WithLinks([&](LinkSet& links) {
     for (const int peer : stall.peers) {
       Status health = links.Health(peer);
       if (health.ok() && cut_off) health = links.Outage(peer);
+      // A link has no timeout of its own until it has been made.
+      if (health.ok() && prober.Silence(peer) >= link_timeout_ &&
+          std::count(links.linked().begin(), links.linked().end(), peer) == 0) {
+        health = Error(hcclRemoteError, "its host has not answered for %g s (HCCL_LINK_TIMEOUT)",
+                       std::chrono::duration<double>(link_timeout_).count());
+      }
       if (health.ok()) continue;
       const Status error = Error(hcclRemoteError, "rank %d needs rank %d for %s, but: %s", rank_,
                                  peer, stall.description, health.message());

@@ -4,6 +4,8 @@
 
 #include <atomic>
 #include <chrono>
+#include <map>
+#include <set>
 
 #include "control/member.h"
 #include "offload/worker.h"
@@ -12,12 +14,11 @@ namespace hccl {
 
 class Watchdog {
  public:
-  Watchdog(Worker& worker, int rank, const Settings& settings, bool has_network)
+  Watchdog(Worker& worker, int rank, const Settings& settings)
       : worker_(worker),
         rank_(rank),
         timeout_(settings.timeout),
-        link_timeout_(settings.link_timeout),
-        has_network_(has_network) {}
+        link_timeout_(settings.link_timeout) {}
 
   void Tick(Member& member);
 
@@ -27,18 +28,18 @@ class Watchdog {
 
  private:
   void ServeLinks();
+  std::set<int> WatchPaths(Prober& prober, std::span<const Worker::Stall> stalls,
+                           Worker::Clock::time_point now);
   bool IsStillStalled(const Worker::Stall& stall, Worker::Clock::time_point now);
   Cause CauseOf(const Worker::Stall& stall) const;
-  std::optional<Cause> BrokenLink(const Worker::Stall& stall, bool cut_off);
+  std::optional<Cause> BrokenLink(const Worker::Stall& stall, bool cut_off, const Prober& prober);
 
   Worker& worker_;
   const int rank_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::chrono::milliseconds link_timeout_;
-  const bool has_network_;
-  Worker::Clock::time_point last_tick_;
-  Worker::Clock::time_point woken_at_;
   Worker::Clock::time_point next_probe_;
+  std::map<int, Worker::Clock::time_point> outages_;  // By peer, with when each was first seen.
   int broken_ticks_ = 0;
   bool warned_ = false;
 };

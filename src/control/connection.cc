@@ -1,7 +1,9 @@
 #include "control/connection.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -92,6 +94,11 @@ void Connection::KeepAlive(std::chrono::milliseconds longest_silence) {
   // No probes are sent while anything else is unacknowledged.
   const auto limit = static_cast<unsigned>(std::clamp<int64_t>(seconds, 1, kMostSeconds) * 1000);
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, sizeof(limit));
+}
+
+bool Connection::acknowledged() const {
+  int bytes = 0;
+  return flushed() && ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 && bytes == 0;
 }
 
 Status Connection::Connect(const Address& address) {

@@ -26,6 +26,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     kUnknown,      // The fault is here.
   };
 
+  // A dying process closes a connection once. One that has been given its port closes every one.
+  static constexpr int kClosesOfTheDead = 3;
+
   // Connects, and proves the token. Messages may be sent at once.
   static Ptr Dial(EventLoop& loop, const Address& address, const Token& token);
   static Ptr Dial(EventLoop& loop, const Contact& contact) {
@@ -48,6 +51,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   bool connected() const { return connected_; }
   bool flushed() const { return outgoing_.empty(); }
+  // Whether the other host has all that was sent, even if its process has not read it.
+  bool acknowledged() const;
   Fate fate() const { return fate_; }
 
  private:

@@ -45,9 +45,11 @@ void Council::BeginTerm(const Term& term, const std::string& question) {
   question_ = question;
   in_chair_ = false;
   ticks_ = 0;
+  waits_until_tick_ = 0;
   stated_.reset();
   appeal_.reset();
-  roll_call_ = std::make_shared<RollCall>(loop_, RollCallMessage{topic_, term, -1, question},
+  roll_call_ = std::make_shared<RollCall>(loop_, agenda_.link_timeout,
+                                          RollCallMessage{topic_, term, -1, question},
                                           IfAlive(this, &Council::Report));
   if (outcome_) roll_call_->Announce(*outcome_);
   StartTicking();
@@ -133,7 +135,7 @@ void Council::OnCall(const Connection::Ptr& connection, const RollCallMessage& c
     appeal_.reset();
     roll_call_->Spread(call.share);
   } else if (!outcome_) {
-    return;
+    return TellOutbid(connection);
   }
   const Answer answer = OwnAnswer();
   stated_ = answer.statement;
@@ -152,7 +154,15 @@ void Council::OnWord(const Connection::Ptr& connection, Message& message) {
     appeal_.reset();
     roll_call_->Pulse();
     Restate();
+  } else if (message.type == MessageType::kPulse) {
+    TellOutbid(connection);
   }
+}
+
+// It is repeated at each pulse, so the earlier leader stops waiting if this rank is lost.
+void Council::TellOutbid(const Connection::Ptr& caller) {
+  if (outcome_ || !HasChair() || callers_.at(caller) >= term_) return;
+  caller->Send(MessageType::kAnswer, Pack(Answer{called_as_, Answer::State::kOutbid}));
 }
 
 void Council::OnCallerEnd(const Connection::Ptr& connection, const Status& /*why*/) {
@@ -220,7 +230,11 @@ void Council::Record(const Answer& answer) {
     orphans_.insert(answer.rank);
     return;
   }
-  heard_news_ |= roll_[answer.rank].state == Answer::State::kSilent;
+  if (answer.state == Answer::State::kOutbid) {
+    waits_until_tick_ = ticks_ + kTicksWithoutPulse;
+    return;
+  }
+  heard_news_ |= roll_[answer.rank].state == Answer::State::kSilent && !answer.unreachable;
   orphans_.erase(answer.rank);
   if (roll_[answer.rank].state != Answer::State::kGone) roll_[answer.rank] = answer;
   if (answer.state == Answer::State::kDecided) return Conclude(answer.statement);
@@ -248,7 +262,7 @@ bool Council::CallUnheard() {
 }
 
 void Council::Decide() {
-  if (!in_chair_ || outcome_ || just_woken_ ||
+  if (!in_chair_ || outcome_ || just_woken_ || ticks_ < waits_until_tick_ ||
       std::chrono::steady_clock::now() - last_tick_ > kLongestPause) {
     return;
   }

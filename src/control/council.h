@@ -3,7 +3,8 @@
 // A rank that wants an outcome appeals to the lowest rank that responds. That one takes the chair:
 // it calls the roll, decides from the answers, and announces. If its pulse stops, the others appeal
 // again. A rank that has answered a chair accepts no outcome from an earlier one, and a chair that
-// hears of an outcome adopts it, so that two chairs do not decide differently.
+// hears of an outcome adopts it, so that two chairs do not decide differently. Two ranks that
+// cannot reach each other may both lead. The ranks that reach both tell the earlier one to wait.
 #pragma once
 
 #include <set>
@@ -24,6 +25,7 @@ class Council : public std::enable_shared_from_this<Council> {
   struct Agenda {
     // Whether the ranks insist on an outcome. Otherwise they forget the topic with its chair.
     bool binding = true;
+    std::chrono::milliseconds link_timeout{};
     // Nobody, while this rank cannot know.
     std::function<Summons(const std::string& question)> summon;
     // What this rank has to say, as the chair's `rank`. It is asked again at each pulse.
@@ -61,6 +63,7 @@ class Council : public std::enable_shared_from_this<Council> {
   // Following a chair.
   void OnWord(const Connection::Ptr& connection, Message& message);
   void OnCallerEnd(const Connection::Ptr& connection, const Status& why);
+  void TellOutbid(const Connection::Ptr& caller);
   void Report(const Answer& answer);
   Answer OwnAnswer() const;
 
@@ -98,6 +101,7 @@ class Council : public std::enable_shared_from_this<Council> {
   Roll roll_;
   std::set<int> orphans_;
   size_t width_ = RollCall::kWidth;
+  int waits_until_tick_ = 0;  // For the outcome of a later term.
   bool heard_news_ = false;
   bool will_decide_ = false;
   bool just_woken_ = false;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 namespace hccl {
 namespace {
@@ -35,7 +36,8 @@ class Diagnosis {
     }
     std::erase_if(cause_.peers, [&](int peer) { return !IsRank(peer); });
     // Once ranks have begun to leave, a goodbye may be lost with the rank that heard it.
-    const bool needs_witness = !departed_.empty() || cause_.leaving;
+    goodbyes_may_be_lost_ = !departed_.empty();
+    const bool needs_witness = goodbyes_may_be_lost_ || cause_.leaving;
     if (cause_.kind == Cause::Kind::kFault) departed_.insert(cause_.rank);
     for (const int rank : gone) {
       const bool left = departed_.contains(rank) || (needs_witness && !lost_.contains(rank));
@@ -54,9 +56,10 @@ class Diagnosis {
       Ranks named = dead_;
       std::stable_partition(named.begin(), named.end(),
                             [&](int rank) { return Has(cause_.peers, rank); });
+      const char* ended = goodbyes_may_be_lost_ ? " died or exited" : " died";
       return Verdict{
           hcclRemoteError,
-          NameRanks(named.size() > kMostNamed ? named : dead_, contacts_, " died") + When(), dead_};
+          NameRanks(named.size() > kMostNamed ? named : dead_, contacts_, ended) + When(), dead_};
     }
     if (cause_.kind == Cause::Kind::kFault) return OfFault();
     if (cause_.kind == Cause::Kind::kMismatch) return OfMismatch(elapsed >= kWaitForCalls);
@@ -65,6 +68,7 @@ class Diagnosis {
                      NameRanks(needed, contacts_, " has left") + ", but was needed" + When(),
                      needed};
     }
+    if (std::optional<Verdict> verdict = OfBrokenPaths()) return verdict;
     return cause_.kind == Cause::Kind::kStall ? OfStall() : OfLoss();
   }
 
@@ -112,6 +116,9 @@ class Diagnosis {
     const Ranks culprit = {cause_.rank};
     absl::StrAppend(&verdict.sentence, "; ", NameRanks(culprit, contacts_), " stopped", When());
     if (cause_.leaving || Has(left_, cause_.rank)) verdict.failed = culprit;
+    verdict.suspect = cause_.rank;
+    absl::string_view error = cause_.error;
+    verdict.on_request = Take<int32_t>(error) == hcclAborted;
     return verdict;
   }
 
@@ -149,15 +156,61 @@ class Diagnosis {
     return Verdict{hcclMismatch, sentence};
   }
 
+  // Two ranks that both answer the leader, but have no path to each other, cannot both stay.
+  std::optional<Verdict> OfBrokenPaths() const {
+    std::set<std::pair<int, int>> pairs;
+    for (const auto& [rank, testimony] : testimonies_) {
+      for (const int peer : testimony.unreachable) {
+        if (peer != rank && testimonies_.contains(peer)) pairs.emplace(std::minmax(rank, peer));
+      }
+    }
+    if (pairs.empty() || !silent_.empty()) return std::nullopt;
+    const Ranks first = {pairs.begin()->first, pairs.begin()->second};
+    Ranks dropped;
+    while (!pairs.empty()) {
+      // The rank with the most broken paths goes first, and of several the highest. So where two
+      // hosts are cut off from each other, all the ranks that go are on the same one.
+      std::map<int, int> counts;
+      for (const auto& [low, high] : pairs) {
+        ++counts[low];
+        ++counts[high];
+      }
+      const int worst =
+          std::max_element(counts.rbegin(), counts.rend(), [](const auto& a, const auto& b) {
+            return a.second < b.second;
+          })->first;
+      dropped.push_back(worst);
+      std::erase_if(pairs,
+                    [&](const auto& pair) { return pair.first == worst || pair.second == worst; });
+    }
+    std::sort(dropped.begin(), dropped.end());
+    return Verdict{
+        hcclRemoteError,
+        absl::StrCat(NameRanks(first, contacts_), " cannot reach each other", When(), ", so rank ",
+                     absl::StrJoin(dropped, " and rank "), " cannot stay: ", AsNoticed().sentence),
+        dropped};
+  }
+
+  // Whether the loss is that of a silent rank, or was noticed by one.
+  bool SilenceExplainsLoss() const {
+    Ranks involved = cause_.peers;
+    involved.push_back(cause_.rank);
+    for (const auto& [rank, testimony] : testimonies_) {
+      involved.insert(involved.end(), testimony.unreachable.begin(), testimony.unreachable.end());
+    }
+    return std::find_first_of(involved.begin(), involved.end(), silent_.begin(), silent_.end()) !=
+           involved.end();
+  }
+
   Verdict OfLoss() const {
     Verdict verdict = AsNoticed();
-    if (std::any_of(cause_.peers.begin(), cause_.peers.end(),
-                    [&](int peer) { return Has(silent_, peer); })) {
+    if (SilenceExplainsLoss()) {
       verdict.failed = silent_;
       verdict.sentence = absl::StrCat(NameRanks(silent_, contacts_), " stopped answering", When(),
                                       ": ", verdict.sentence);
     } else if (!cause_.peers.empty()) {
       absl::StrAppend(&verdict.sentence, "; ", NameRanks(cause_.peers, contacts_), " is alive");
+      verdict.suspect = IsRank(cause_.rank) ? std::max(cause_.rank, cause_.peers[0]) : -1;
     }
     return verdict;
   }
@@ -248,6 +301,7 @@ class Diagnosis {
   Ranks left_;
   Ranks silent_;
   bool newly_silent_ = false;
+  bool goodbyes_may_be_lost_ = false;
 };
 
 }  // namespace
@@ -256,6 +310,20 @@ std::optional<Verdict> Diagnose(const Cause& cause, const Roll& roll,
                                 std::span<const Contact> contacts,
                                 std::chrono::milliseconds elapsed) {
   return Diagnosis(cause, roll, contacts).Conclude(elapsed);
+}
+
+Verdict AsSeenBy(int rank, int ranks, Verdict verdict) {
+  Ranks others;
+  const std::set<int> failed(verdict.failed.begin(), verdict.failed.end());
+  for (int each = 0; each < ranks; ++each) {
+    if (!failed.contains(each)) others.push_back(each);
+  }
+  const bool could_go_on = others.size() + (failed.contains(0) ? 0 : 1) > failed.size();
+  if (!failed.contains(rank) || could_go_on) return verdict;
+  verdict.failed = std::move(others);
+  verdict.sentence +=
+      "; the ranks that found this are no majority, so this one gives them up in turn";
+  return verdict;
 }
 
 std::string NameRanks(std::span<const int32_t> ranks, std::span<const Contact> contacts,

@@ -49,13 +49,14 @@ struct Testimony {
   uint64_t queued = 0;      // Further operations.
   std::string counterpart;  // Its call in the place of one that is in dispute.
   Cause cause;
-  std::vector<int32_t> departed;  // Ranks that it knows to have left on purpose.
-  std::vector<int32_t> lost;      // Ranks whose connection it, or a neighbour, has seen end.
+  std::vector<int32_t> departed;     // Ranks that it knows to have left on purpose.
+  std::vector<int32_t> lost;         // Ranks whose connection it, or a neighbour, has seen end.
+  std::vector<int32_t> unreachable;  // Ranks that it needs, and to which it has no network path.
   std::string error;
 
   auto Fields() {
     return std::tie(collectives, last_finished, pending, queued, counterpart, cause, departed, lost,
-                    error);
+                    unreachable, error);
   }
 };
 
@@ -63,16 +64,22 @@ struct Verdict {
   int32_t result = hcclRemoteError;
   std::string sentence;
   std::vector<int32_t> failed;
+  int32_t suspect = -1;     // The live rank to drop if the same keeps happening.
+  bool on_request = false;  // A rank has aborted or replaced the communicator.
 
   static Verdict Of(const Status& error) { return {ResultOf(error), std::string(error.message())}; }
   Status error() const { return MakeError(static_cast<hcclResult_t>(result), sentence); }
-  auto Fields() { return std::tie(result, sentence, failed); }
+  auto Fields() { return std::tie(result, sentence, failed, suspect, on_request); }
 };
 
 // Nothing while more answers are worth waiting for. The roll has a row for each contact.
 std::optional<Verdict> Diagnose(const Cause& cause, const Roll& roll,
                                 std::span<const Contact> contacts,
                                 std::chrono::milliseconds elapsed);
+
+// A side that was cut off may still get its verdict across, as over a path that works one way. If
+// it gives up `rank`, but is too small to go on, then for `rank` it is that side which has failed.
+Verdict AsSeenBy(int rank, int ranks, Verdict verdict);
 
 // "rank 3 died (process 17 on host a) and rank 5 died (...)", with `verb` as " died" or nothing.
 std::string NameRanks(std::span<const int32_t> ranks, std::span<const Contact> contacts,

@@ -14,7 +14,7 @@ Cause CauseIn(const std::string& question) { return Unpack<Cause>(question).valu
 void Inquiry::Open(Cause cause) {
   if (cause.kind == Cause::Kind::kStall) cause.silent_before = silent_at_warning_;
   Note(cause);
-  CouncilFor({}).Convene(Pack(cause_));
+  Inquest().Convene(Pack(cause_));
 }
 
 // The testimony is taken once, since calls that come later are no part of what went wrong.
@@ -28,11 +28,12 @@ void Inquiry::Note(const Cause& cause) {
 
 void Inquiry::Warn(const Cause& stall, EventLoop::Clock::duration stalled) {
   if (opened() || (warned_at_ && EventLoop::Clock::now() - *warned_at_ < stalled)) return;
-  CouncilFor({.kind = Topic::Kind::kWarning, .number = warnings_ + 1}).Convene(Pack(stall));
+  CouncilFor({Topic::Kind::kWarning, peers_.generation, warnings_ + 1}).Convene(Pack(stall));
 }
 
 void Inquiry::Survey(std::function<void(const Roll&)> done) {
   const Topic topic = {.kind = Topic::Kind::kStatus,
+                       .generation = peers_.generation,
                        .number = static_cast<uint64_t>(peers_.rank) << 32 | ++surveys_};
   surveyors_[topic] = std::move(done);
   CouncilFor(topic).TakeChair(Pack(Cause{}));
@@ -56,6 +57,7 @@ Council& Inquiry::CouncilFor(const Topic& topic) {
 Council::Agenda Inquiry::AgendaFor(const Topic& topic) {
   const bool inquest = topic.kind == Topic::Kind::kInquest;
   return {.binding = inquest,
+          .link_timeout = link_timeout_,
           .summon = [this](const std::string& question) { return Summon(CauseIn(question)); },
           .testify =
               [this, inquest](const std::string& question, int /*rank*/) {
@@ -92,6 +94,7 @@ std::string Inquiry::TestifyAtInquest(const Cause& cause) {
   Testimony testimony = at_pause_.value_or(now);
   testimony.counterpart = std::move(now.counterpart);
   testimony.departed = std::move(now.departed);
+  testimony.unreachable = std::move(now.unreachable);
   testimony.lost = {lost_.begin(), lost_.end()};
   if (cause_.kind > cause.kind || cause_.kind == Cause::Kind::kFault) testimony.cause = cause_;
   return Pack(testimony);

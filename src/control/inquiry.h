@@ -17,8 +17,9 @@ class Inquiry {
     std::function<void(const Verdict&)> conclude;
   };
 
-  Inquiry(EventLoop& loop, const Peers& peers, Handlers handlers)
-      : loop_(loop), peers_(peers), handlers_(std::move(handlers)) {}
+  Inquiry(EventLoop& loop, const Peers& peers, std::chrono::milliseconds link_timeout,
+          Handlers handlers)
+      : loop_(loop), peers_(peers), link_timeout_(link_timeout), handlers_(std::move(handlers)) {}
 
   // Pauses this rank's work. The verdict follows.
   void Open(Cause cause);
@@ -30,6 +31,7 @@ class Inquiry {
   void Survey(std::function<void(const Roll&)> done);
 
   Council& CouncilFor(const Topic& topic);
+  Council& Inquest() { return CouncilFor({.generation = peers_.generation}); }
 
  private:
   Council::Agenda AgendaFor(const Topic& topic);
@@ -41,6 +43,7 @@ class Inquiry {
 
   EventLoop& loop_;
   const Peers& peers_;
+  const std::chrono::milliseconds link_timeout_;
   const Handlers handlers_;
   std::map<Topic, std::shared_ptr<Council>> councils_;
 

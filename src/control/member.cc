@@ -11,6 +11,7 @@ namespace hccl {
 namespace {
 
 constexpr std::chrono::milliseconds kTickPeriod{100};
+constexpr std::chrono::minutes kUsefulLife{1};
 
 }  // namespace
 
@@ -23,7 +24,7 @@ Member::Member(EventLoop& loop, const Identity& identity)
       identity_(identity),
       contact_{.rank = identity.rank, .pid = getpid()},
       peers_{.rank = identity.rank},
-      inquiry_(loop, peers_,
+      inquiry_(loop, peers_, identity.link_timeout,
                {.pause =
                     [this] {
                       if (data_plane_ != nullptr) data_plane_->Pause();
@@ -32,7 +33,10 @@ Member::Member(EventLoop& loop, const Identity& identity)
                 .conclude =
                     [this](const Verdict& verdict) {
                       tree_->Tell(MessageType::kVerdict, Pack(verdict));
-                      Conclude(verdict);
+                      const int ranks = static_cast<int>(peers_.contacts.size());
+                      Conclude(failed_.contains(peers_.rank)
+                                   ? verdict
+                                   : AsSeenBy(peers_.rank, ranks, verdict));
                     }}) {
   gethostname(contact_.host.data(), contact_.host.size() - 1);
 }
@@ -48,14 +52,19 @@ std::shared_ptr<Member> Member::Make(EventLoop& loop, const Identity& identity) 
       Tree::Handlers{IfAlive(self, attached), IfAlive(self, &Member::OnGo),
                      IfAlive(self, &Member::OnNews), IfAlive(self, &Member::OnLoss)});
   member->succession_ =
-      std::make_shared<Succession>(loop, member->peers_, IfAlive(self, &Member::OnSeating));
+      std::make_shared<Succession>(loop, member->peers_, identity.link_timeout,
+                                   Succession::Handlers{[self] { return self->GatherEvidence(); },
+                                                        IfAlive(self, &Member::OnSeating)});
+  member->lease_ = std::make_shared<Lease>(loop, member->peers_, identity.link_timeout,
+                                           IfAlive(self, &Member::OnFenced));
+  member->prober_ = std::make_shared<Prober>(loop, member->peers_, identity.link_timeout);
   return member;
 }
 
 Status Member::Listen(const Address& address) {
   loop_.WhenOutOfMemory(weak_from_this(), [this] { OnOutOfMemory(); });
   const auto fail = [](Member& self, const Status& error) {
-    self.Fail(WithContext(error, absl::StrFormat("rank %d", self.peers_.rank)));
+    self.Fail(WithContext(error, FormatText("rank %d", self.peers_.rank)));
   };
   if (getentropy(contact_.token.data(), sizeof(Token)) != 0) return SystemError("getentropy");
   for (const Address& each : {address, Address::Unix("")}) {
@@ -113,6 +122,8 @@ void Member::OnTable(absl::string_view table) {
   peers_.place_count = identity_.ranks;
   peers_.places.resize(identity_.ranks);
   std::iota(peers_.places.begin(), peers_.places.end(), 0);
+  lease_->Begin();
+  lease_->Renew(Lease::Now());
   FinishStage(OkStatus());
 }
 
@@ -124,13 +135,21 @@ void Member::TakeSeat(const Seating& seating, std::shared_ptr<Member> predecesso
   peers_ = {.rank = contact_.rank,
             .generation = seating.generation,
             .spares = seating.spares,
-            .place_count = seating.place_count};
+            .place_count = seating.place_count,
+            .joint_quorum = seating.joint_quorum,
+            .futile_recoveries = seating.futile_recoveries};
   for (const Seated& each : seating.seats) {
     peers_.contacts.push_back(each.contact);
     peers_.contacts.back().rank = static_cast<int>(peers_.places.size());
     peers_.places.push_back(each.place);
   }
   tree_->Plant(peers_);
+  lease_->Begin();
+  // Without this, a death before the communicator has started could not be witnessed.
+  if (predecessor_ != nullptr && seating.joint_quorum.absent == 0 &&
+      predecessor_->lease_->CoversAll()) {
+    lease_->Renew(Lease::Now());
+  }
 }
 
 void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {
@@ -152,12 +171,14 @@ void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {
     self.Raise({.kind = Cause::Kind::kStall, .error = EncodeError(late)});
   };
   loop_.After(begun_ + identity_.timeout - EventLoop::Clock::now(), IfAlive(this, expire));
+  ready_at_ = Lease::Now();
   if (!inquiry_.opened()) tree_->ReportReady();
 }
 
 void Member::OnGo() {
   registrant_.reset();
   if (!error_.ok()) return;
+  lease_->Renew(ready_at_);
   if (data_plane_ != nullptr) status_desk_ = StatusDesk::Open(loop_, id(), name_, peers_, inquiry_);
   FinishStage(OkStatus());
   Tick();
@@ -173,13 +194,17 @@ void Member::Tick() {
 void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
   absl::string_view body = message.body;
   switch (message.type) {
-    case MessageType::kAttach:
-      tree_->OnAttach(connection, Take<Contact>(body).value_or(Contact{}));
+    case MessageType::kAttach: {
+      const Contact child = Take<Contact>(body).value_or(Contact{});
+      tree_->OnAttach(connection, child, Take<uint64_t>(body).value_or(0));
       if (!error_.ok() && peers_.contacts.empty()) {
         connection->Send(MessageType::kCause,
                          Pack(Cause{.kind = Cause::Kind::kLoss, .error = EncodeError(error_)}));
       }
       return;
+    }
+    case MessageType::kHeartbeat:
+      return lease_->OnCaller(connection, message);
     case MessageType::kWatch:
       if (left_) return;
       watchers_.insert(connection);
@@ -207,9 +232,11 @@ void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
 void Member::OnCouncilCall(const Connection::Ptr& connection, Message& message) {
   const std::optional<RollCallMessage> call = Unpack<RollCallMessage>(message.body);
   if (!call) return;
-  Council* council = call->topic.kind == Topic::Kind::kRegrouping
-                         ? succession_->CouncilFor(call->topic)
-                         : &inquiry_.CouncilFor(call->topic);
+  const bool is_regrouping = call->topic.kind == Topic::Kind::kRegrouping;
+  if (!is_regrouping && !peers_.contacts.empty() && call->topic.generation != peers_.generation)
+    return;
+  Council* council =
+      is_regrouping ? succession_->CouncilFor(call->topic) : &inquiry_.CouncilFor(call->topic);
   // A rank that has left only passes on what was decided. Otherwise it counts as gone.
   if (council == nullptr || (left_ && !council->outcome())) return;
   if (message.type == MessageType::kCall) return council->OnCall(connection, *call);
@@ -219,7 +246,7 @@ void Member::OnCouncilCall(const Connection::Ptr& connection, Message& message) 
 void Member::OnNews(Message& message) {
   if (message.type == MessageType::kTable) return OnTable(message.body);
   if (message.type == MessageType::kVerdict) {
-    return inquiry_.CouncilFor({}).Conclude(std::string(message.body));
+    return inquiry_.Inquest().Conclude(std::string(message.body));
   }
   const std::optional<Cause> cause = Unpack<Cause>(message.body);
   if (message.type == MessageType::kCause && cause) Hear(*cause);
@@ -231,19 +258,12 @@ void Member::Connect(int peer, TransportKind kind) {
   }
 }
 
-void Member::Ask(int peer, const Probe& probe) {
-  if (!error_.ok() || probes_.contains(peer)) return;
-  const Connection::Ptr connection = Connection::Dial(loop_, peers_.contacts[peer]);
-  probes_[peer] = connection;
-  connection->SetHandlers(
-      nullptr, IfAlive(this, [peer](Member& self, const Connection::Ptr& /*ended*/,
-                                    const Status& /*why*/) { self.probes_.erase(peer); }));
-  connection->Send(MessageType::kProbe, BytesOf(probe));
-}
-
 void Member::Fail(const Status& error) {
   const hcclResult_t result = ResultOf(error);
-  if (result == hcclAborted) succession_->Cancel(error);
+  if (result == hcclAborted) {
+    aborted_ = error;
+    succession_->Cancel(error);
+  }
   if (error.ok() || !error_.ok()) return;
   if (result != hcclMismatch && result != hcclRemoteError) {
     return FailHere(error, /*leaving=*/result == hcclAborted);
@@ -314,7 +334,17 @@ void Member::OnOutOfMemory() {
 
 void Member::Conclude(const Verdict& verdict) {
   failed_.insert(verdict.failed.begin(), verdict.failed.end());
+  if (!failed_.empty()) lease_->Fence(failed_);
   if (!error_.ok()) return;
+  // Finding a failure takes up to a timeout, which is no sign that the communicator was of use.
+  const auto age =
+      EventLoop::Clock::now() - begun_ - identity_.link_timeout -
+      (verdict.result == hcclTimeout ? identity_.timeout : std::chrono::milliseconds(0));
+  if (verdict.result != hcclAborted && !verdict.on_request &&
+      (verdict.result == hcclMismatch || age < kUsefulLife)) {
+    early_failure_ = verdict;
+  }
+  ended_on_request_ = verdict.on_request && verdict.failed.empty();
   Verdict own = verdict;
   if (failed_.contains(peers_.rank)) own.sentence += "; the others have dropped this rank";
   error_ = own.error();
@@ -328,6 +358,9 @@ void Member::Conclude(const Verdict& verdict) {
 Testimony Member::Testify(const Label* call) {
   Testimony testimony = data_plane_ != nullptr ? data_plane_->Testify(call) : Testimony{};
   testimony.departed = tree_->departed();
+  std::set<int> unreachable = prober_->Unreachable();
+  unreachable.insert(out_of_reach().begin(), out_of_reach().end());
+  testimony.unreachable = {unreachable.begin(), unreachable.end()};
   testimony.error = std::string(error_.message());
   return testimony;
 }
@@ -336,24 +369,53 @@ void Member::Regroup(Bid bid, Succession::Done done) {
   Regrouping& regrouping = bid.regrouping;
   if (regrouping.way != Regrouping::Way::kShrink) {
     if (!superseded_.ok()) return done(superseded_);
-    if (failed_.contains(peers_.rank)) return done(Dropped(peers_.rank));
+    if (failed_.contains(peers_.rank) || succession_->has_yielded())
+      return done(Dropped(peers_.rank));
     // An inquest that is under way will tell the others, and with a better reason.
     const Status ended = Error(hcclAborted, "rank %d is replacing the communicator", peers_.rank);
     if (inquiry_.opened()) Conclude(Verdict::Of(ended));
     if (error_.ok()) FailHere(ended, /*leaving=*/false);
     regrouping.failed = failed();
+    lease_->Fence({regrouping.excluded.begin(), regrouping.excluded.end()});
+    loop_.After(std::chrono::milliseconds(regrouping.timeout_ms),
+                IfAlive(this, &Member::OnLongRegrouping));
   }
   regrouping.ranks = static_cast<int>(peers_.contacts.size());
   succession_->Offer(bid, std::move(done));
 }
 
+// Whoever is still frozen is about to be dropped.
+void Member::OnLongRegrouping() {
+  if (!succession_->is_waiting()) return;
+  std::set<int> all;
+  for (const Contact& each : peers_.contacts) all.insert(each.rank);
+  lease_->Fence(all);
+}
+
+void Member::OnFenced() {
+  failed_.insert(peers_.rank);
+  succession_->Cancel(Dropped(peers_.rank));
+}
+
+Evidence Member::GatherEvidence() {
+  const Verdict failure = early_failure_.value_or(Verdict{});
+  return {tree_->started(), lease_->witnessed(), lease_->HasFenced(), failure.sentence,
+          failure.suspect};
+}
+
 void Member::OnSeating(const Seating& seating) {
   failed_.insert(seating.lost.begin(), seating.lost.end());
   if (!seating.error.empty() || peers_.contacts.empty()) return;
-  const bool seated =
-      std::any_of(seating.seats.begin(), seating.seats.end(), [&](const Seated& each) {
-        return !each.was_spare && each.place == peers_.places[peers_.rank];
-      });
+  std::set<int> kept_places;
+  for (const Seated& each : seating.seats) {
+    if (!each.was_spare) kept_places.insert(each.place);
+  }
+  std::set<int> left_out;
+  for (int rank = 0; rank < std::ssize(peers_.places); ++rank) {
+    if (!kept_places.contains(peers_.places[rank])) left_out.insert(rank);
+  }
+  lease_->Retire(left_out);
+  const bool seated = !left_out.contains(peers_.rank);
   superseded_ = seated ? Error(hcclInvalidUsage, "the communicator has already been replaced")
                        : Dropped(peers_.rank);
   if (!seated) Conclude(Verdict::Of(superseded_));
@@ -361,13 +423,13 @@ void Member::OnSeating(const Seating& seating) {
 
 void Member::WaitAsSpare(const std::string& card, const Seating& seating, Succession::Done done) {
   if (!error_.ok()) return done(error_);
-  succession_->WaitAsSpare({{.timeout_ms = identity_.link_timeout.count()}, contact_, card},
-                           seating, std::move(done));
+  succession_->WaitAsSpare({.contact = contact_, .card = card}, seating, std::move(done));
 }
 
 void Member::SayGoodbye() {
   left_ = true;
   tree_->SayGoodbye();
+  lease_->Leave();
   watchers_.clear();
 }
 
@@ -375,7 +437,7 @@ void Member::Leave() {
   data_plane_ = nullptr;
   connector_.reset();
   status_desk_.reset();
-  probes_.clear();
+  prober_->Clear();
   SayGoodbye();
 }
 

@@ -9,7 +9,9 @@
 
 #include "control/connector.h"
 #include "control/inquiry.h"
+#include "control/lease.h"
 #include "control/listener.h"
+#include "control/prober.h"
 #include "control/registrant.h"
 #include "control/succession.h"
 #include "control/tree.h"
@@ -46,8 +48,7 @@ class Member : public std::enable_shared_from_this<Member> {
   const std::set<int>& out_of_reach() const { return tree_->out_of_reach(); }
 
   void Connect(int peer, TransportKind kind);
-  // Has the peer compare calls.
-  void Ask(int peer, const Probe& probe);
+  Prober& prober() { return *prober_; }
   void Warn(const Cause& stall, EventLoop::Clock::duration stalled) {
     inquiry_.Warn(stall, stalled);
   }
@@ -61,6 +62,13 @@ class Member : public std::enable_shared_from_this<Member> {
   void LeaveLossesTo(Member& owner) { owner_ = owner.weak_from_this(); }
 
   void Regroup(Bid bid, Succession::Done done);
+  // For ranks that have failed in a communicator that was meant to replace this one.
+  void NoteFailed(int rank) { failed_.insert(rank); }
+  // Not OK once this rank has aborted the communicator, even if that was not its first error.
+  const Status& aborted() const { return aborted_; }
+  // Whether its only error is that a rank is already replacing it, which that rank's program asked
+  // for.
+  bool ended_on_request() const { return ended_on_request_; }
   void WaitAsSpare(const std::string& card, const Seating& seating, Succession::Done done);
 
   // The end of this process will be no death.
@@ -78,6 +86,9 @@ class Member : public std::enable_shared_from_this<Member> {
   void OnLoss(int rank, const Status& why);
   void OnStartUpFailure(const Status& error);
   void OnSeating(const Seating& seating);
+  void OnFenced();
+  void OnLongRegrouping();
+  Evidence GatherEvidence();
   void OnOutOfMemory();
   void Hear(const Cause& cause);
   void FailHere(const Status& error, bool leaving);
@@ -93,24 +104,29 @@ class Member : public std::enable_shared_from_this<Member> {
   std::shared_ptr<Tree> tree_;
   Inquiry inquiry_;
   std::shared_ptr<Succession> succession_;
+  std::shared_ptr<Lease> lease_;
+  std::shared_ptr<Prober> prober_;
   std::shared_ptr<Connector> connector_;
   std::shared_ptr<StatusDesk> status_desk_;
   std::shared_ptr<Member> predecessor_;
   std::weak_ptr<Member> owner_;
-  std::map<int, Connection::Ptr> probes_;
   std::set<Connection::Ptr> watchers_;
   DataPlane* data_plane_ = nullptr;
   std::string name_;
   bool left_ = false;
 
   Status error_;
+  Status aborted_;
+  bool ended_on_request_ = false;
   std::set<int> failed_;
+  std::optional<Verdict> early_failure_;
   Status superseded_;  // Why the communicator cannot be regrouped again.
 
   // Start-up.
   Done done_;
   EventLoop::Clock::time_point begun_ = EventLoop::Clock::now();
   std::shared_ptr<Registrant> registrant_;
+  Lease::Time ready_at_{};
   size_t card_size_ = 0;
   std::vector<std::string> cards_;
 };

@@ -23,7 +23,7 @@ enum class MessageType : uint32_t {
   kAttached,  // Also from the parent, as the answer to kAttach.
   kFailure,   // An encoded error.
   // Along the tree.
-  kAttach,    // Contact.
+  kAttach,    // Contact; the generation of the caller's communicator.
   kTable,     // The size of a row; the rows, each a Contact and a card.
   kReady,     // The sender's subtree has set up.
   kGo,        // Everyone has.
@@ -41,7 +41,8 @@ enum class MessageType : uint32_t {
   kStatus,  // Its version; in reply, CommunicatorStatus.
   // Between any two ranks.
   kWatch,      // The caller wants to see this connection end when the rank does.
-  kProbe,      // Probe.
+  kHeartbeat,  // See control/lease.h.
+  kProbe,      // Probe, or nothing, to see whether the host answers.
   kLinkOffer,  // LinkOffer; a greeting.
   kLinkAnswer,
   kLinkReady,
@@ -60,7 +61,7 @@ struct Contact {
   std::array<char, 65> host{};
 
   std::string Host() const { return {host.data(), strnlen(host.data(), host.size())}; }
-  std::string Whereabouts() const { return absl::StrFormat("process %d on %s", pid, Host()); }
+  std::string Whereabouts() const { return FormatText("process %d on %s", pid, Host()); }
 };
 
 struct Registration {

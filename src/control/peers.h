@@ -1,20 +1,39 @@
 // The ranks of a communicator, as the control plane knows them.
 #pragma once
 
+#include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "control/message.h"
 
 namespace hccl {
 
+// What a recovered communicator still owes to the last one that started. See control/quorum.h.
+struct JointQuorum {
+  int32_t absent = 0;  // Ranks of that one that might go on by themselves.
+  bool loses_ties = false;
+  std::vector<int32_t> newcomers;  // Ranks of this one that were spares there.
+
+  bool IsNewcomer(int rank) const {
+    return std::count(newcomers.begin(), newcomers.end(), rank) > 0;
+  }
+  auto Fields() { return std::tie(absent, loses_ties, newcomers); }
+};
+
 struct Peers {
   int rank = -1;
   std::vector<Contact> contacts;  // By rank. Empty until all have met.
-  uint32_t generation = 0;        // How many regroupings have led to the communicator.
+  // The high half counts the regroupings that have led to the communicator. The low half tells it
+  // from one that a rival leader has made of some of the same processes.
+  uint64_t generation = 0;
   std::vector<Contact> spares;
   // Each rank's place among those with which the job began. A spare inherits it.
   std::vector<int32_t> places;
   int32_t place_count = 0;
+  JointQuorum joint_quorum;
+  // How many communicators in a row, before this one, failed early and were replaced by their like.
+  int32_t futile_recoveries = 0;
 };
 
 }  // namespace hccl

@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace hccl {
-namespace {
-
-// A dying process closes a connection once. One that has been given its port closes every one.
-constexpr int kMostTries = 3;
-
-}  // namespace
 
 void RollCall::Spread(std::span<const Contact> ranks, size_t width) {
   const size_t each = (ranks.size() + width - 1) / width;
@@ -23,6 +17,7 @@ void RollCall::Dial(Branch branch) {
   call.rank = branch.head.rank;
   call.share = branch.share;
   const Connection::Ptr connection = Connection::Dial(loop_, branch.head);
+  connection->KeepAlive(link_timeout_);
   connection->SetHandlers(IfAlive(this, &RollCall::OnMessage), IfAlive(this, &RollCall::OnEnd));
   connection->Send(MessageType::kCall, Pack(call));
   if (outcome_) connection->Send(MessageType::kOutcome, *outcome_);
@@ -61,12 +56,14 @@ void RollCall::OnEnd(const Connection::Ptr& connection, const Status& /*why*/) {
   Branch branch = std::move(branches_.extract(connection).mapped());
   if (outcome_ && branch.tries == 0) return;
   const Connection::Fate fate = connection->fate();
-  if (fate == Connection::Fate::kClosed && branch.tries < kMostTries) {
+  if (fate == Connection::Fate::kClosed && branch.tries < Connection::kClosesOfTheDead) {
     return Dial(std::move(branch));
   }
   Spread(branch.share);
   if (fate == Connection::Fate::kClosed || fate == Connection::Fate::kRefused) {
     report_({branch.head.rank, Answer::State::kGone});
+  } else if (fate == Connection::Fate::kUnreachable) {
+    report_({.rank = branch.head.rank, .unreachable = true});
   }
 }
 

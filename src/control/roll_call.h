@@ -13,9 +13,9 @@
 namespace hccl {
 
 struct Topic {
-  enum class Kind : uint32_t { kInquest, kWarning, kStatus, kRegrouping };
+  enum class Kind : uint64_t { kInquest, kWarning, kStatus, kRegrouping };
   Kind kind = Kind::kInquest;
-  uint32_t generation = 0;  // Of a regrouping, since a spare sees those of several communicators.
+  uint64_t generation = 0;  // Of the communicator, since a spare hears of several.
   uint64_t number = 0;
 
   auto operator<=>(const Topic&) const = default;
@@ -46,12 +46,14 @@ struct Answer {
     kPresent,
     kDecided,   // The statement is an earlier outcome.
     kOrphaned,  // It must be called again.
+    kOutbid,    // It follows the leader of a later term.
   };
   int32_t rank = -1;
   State state = State::kSilent;
   std::string statement;
+  bool unreachable = false;  // It is silent, and so has its host been for the link timeout.
 
-  auto Fields() { return std::tie(rank, state, statement); }
+  auto Fields() { return std::tie(rank, state, statement, unreachable); }
 };
 using Roll = std::vector<Answer>;  // By rank.
 
@@ -59,8 +61,12 @@ class RollCall : public std::enable_shared_from_this<RollCall> {
  public:
   static constexpr size_t kWidth = 8;
 
-  RollCall(EventLoop& loop, RollCallMessage call, std::function<void(const Answer&)> report)
-      : loop_(loop), call_(std::move(call)), report_(std::move(report)) {}
+  RollCall(EventLoop& loop, std::chrono::milliseconds link_timeout, RollCallMessage call,
+           std::function<void(const Answer&)> report)
+      : loop_(loop),
+        link_timeout_(link_timeout),
+        call_(std::move(call)),
+        report_(std::move(report)) {}
 
   // Calls these ranks, at most `width` of them directly.
   void Spread(std::span<const Contact> ranks, size_t width = kWidth);
@@ -81,6 +87,7 @@ class RollCall : public std::enable_shared_from_this<RollCall> {
   void OnEnd(const Connection::Ptr& connection, const Status& why);
 
   EventLoop& loop_;
+  const std::chrono::milliseconds link_timeout_;
   const RollCallMessage call_;
   const std::function<void(const Answer&)> report_;
   std::map<Connection::Ptr, Branch> branches_;

@@ -5,6 +5,8 @@
 
 #include "absl/strings/str_join.h"
 #include "control/diagnosis.h"
+#include "control/lease.h"
+#include "control/quorum.h"
 
 namespace hccl {
 namespace {
@@ -13,10 +15,13 @@ using Way = Regrouping::Way;
 
 // How long a spare, or the host of a lost rank, is given to answer.
 constexpr std::chrono::milliseconds kPatience{1000};
+static_assert(kPatience >= kLeaseTime);
+// After this many early failures in a row, the same ranks are not given another try.
+constexpr int kMostFutileRecoveries = 5;
 
 std::string Describe(const Regrouping& regrouping) {
   if (regrouping.way == Way::kRecover) return "hcclCommRecover";
-  return absl::StrFormat("hcclCommShrink without {%s}", absl::StrJoin(regrouping.excluded, ", "));
+  return FormatText("hcclCommShrink without {%s}", absl::StrJoin(regrouping.excluded, ", "));
 }
 
 class Arrangement {
@@ -31,22 +36,31 @@ class Arrangement {
     const std::set<int> known_lost = lost_;
     for (int rank = 0; rank < std::ssize(roll); ++rank) {
       std::optional<Bid> bid = Unpack<Bid>(roll[rank].statement);
-      if (bid && !known_lost.contains(rank)) {
+      if (bid && bid->yields) {
+        yielded_.insert(rank);
+      } else if (bid && !known_lost.contains(rank)) {
         lost_.insert(bid->regrouping.failed.begin(), bid->regrouping.failed.end());
-        bids_[rank] = *std::move(bid);
+        bids_[rank] = *bid;
       }
+      if (bid && rank < ranks_) Hear(bid->evidence);
       if (StateOf(rank) == Answer::State::kGone) lost_.insert(rank);
     }
     std::erase_if(lost_, [&](int rank) { return rank < 0 || rank >= ranks_; });
   }
 
   std::optional<Seating> Conclude(std::chrono::milliseconds elapsed) {
+    if (const Status refusal = CheckProgress(); !refusal.ok()) return Refuse(refusal);
     if (const Status refusal = CheckBids(); !refusal.ok()) return Refuse(refusal);
     std::vector<int32_t> missing;
+    bool any_may_call = false;
     for (int rank = 0; rank < ranks_; ++rank) {
-      if (Stays(rank) && !bids_.contains(rank)) missing.push_back(rank);
+      if (!Stays(rank) || bids_.contains(rank)) continue;
+      missing.push_back(rank);
+      any_may_call |= rank >= std::ssize(roll_) || !roll_[rank].unreachable;
     }
-    if (!missing.empty() && elapsed.count() < regrouping_.timeout_ms) return std::nullopt;
+    const std::chrono::milliseconds deadline(
+        any_may_call ? std::clamp<int64_t>(regrouping_.timeout_ms, 0, INT64_MAX / 2) : 0);
+    if (elapsed < deadline) return std::nullopt;
     for (const int rank : missing) {
       if (regrouping_.way == Way::kRecover || StateOf(rank) == Answer::State::kSilent) {
         lost_.insert(rank);
@@ -57,9 +71,14 @@ class Arrangement {
                           NameRanks(missing, peers_.contacts),
                           static_cast<double>(regrouping_.timeout_ms) / 1000));
     }
-    const Status quorum = CheckQuorum();
-    if (elapsed < kPatience && (!quorum.ok() || AwaitsSpares())) return std::nullopt;
-    return quorum.ok() ? Seat() : Seating{.error = EncodeError(quorum)};
+    if (regrouping_.way == Way::kShrink) return Seat({});
+    const StatusOr<JointQuorum> quorum = CountVotes();
+    if (!quorum.ok()) {
+      if (elapsed < deadline + kPatience) return std::nullopt;
+      return Seating{.error = EncodeError(quorum.status())};
+    }
+    if (elapsed < kPatience && (AwaitsSpares() || AwaitsLease())) return std::nullopt;
+    return Seat(*quorum);
   }
 
  private:
@@ -67,6 +86,34 @@ class Arrangement {
     return rank < std::ssize(roll_) ? roll_[rank].state : Answer::State::kSilent;
   }
   bool Stays(int rank) const { return !lost_.contains(rank) && !excluded_.contains(rank); }
+
+  void Hear(const Evidence& evidence) {
+    started_ |= evidence.started;
+    has_fenced_ |= evidence.has_fenced;
+    witnessed_.insert(evidence.witnessed.begin(), evidence.witnessed.end());
+    if (early_failure_.empty()) early_failure_ = evidence.early_failure;
+    if (evidence.suspect < ranks_) suspect_ = std::max(suspect_, evidence.suspect);
+  }
+
+  int FutileRecoveries() const {
+    const bool is_futile = !early_failure_.empty() && lost_.empty() && excluded_.empty();
+    return is_futile ? peers_.futile_recoveries + 1 : 0;
+  }
+
+  // Drops the suspect of a failure that keeps coming back, or else ends the loop.
+  Status CheckProgress() {
+    if (regrouping_.way == Way::kShrink || FutileRecoveries() < kMostFutileRecoveries) {
+      return OkStatus();
+    }
+    if (suspect_ >= 0 && ranks_ > 1) {
+      lost_.insert(suspect_);
+      return OkStatus();
+    }
+    return Error(hcclRemoteError,
+                 "the same ranks have failed %d times in a row, so recovery does not help; remove "
+                 "the cause, which last was: %s",
+                 kMostFutileRecoveries, early_failure_);
+  }
 
   Seating Refuse(const Status& error) const {
     return {.error = EncodeError(error), .lost = {lost_.begin(), lost_.end()}};
@@ -90,22 +137,30 @@ class Arrangement {
                  NameRanks(overlooked, peers_.contacts, " has failed"));
   }
 
-  // Across a split network, each side finds the other silent. Only the larger may go on.
-  Status CheckQuorum() const {
-    if (regrouping_.way == Way::kShrink) return OkStatus();
-    int silent = 0;
-    int heard = 0;
+  StatusOr<JointQuorum> CountVotes() const {
+    std::vector<Vote> votes;
+    bool one_gave_up = has_fenced_;
     for (int rank = 0; rank < ranks_; ++rank) {
-      if (StateOf(rank) == Answer::State::kGone) continue;
-      // One that was given up, and answers again, may well have given up this side.
-      ++(StateOf(rank) == Answer::State::kSilent || lost_.contains(rank) ? silent : heard);
+      const bool yields = yielded_.contains(rank);
+      if (Stays(rank)) {
+        votes.push_back(Vote::kFor);
+      } else if (witnessed_.contains(rank) || (yields && excluded_.contains(rank))) {
+        votes.push_back(Vote::kAbstained);
+      } else {
+        votes.push_back(Vote::kAgainst);
+        one_gave_up |= yields;
+      }
     }
-    if (silent <= heard) return OkStatus();
-    return Error(
-        hcclRemoteError,
-        "%d ranks answer, but %d are silent, or were, and may be going on by themselves beyond a "
-        "broken network",
-        heard, silent);
+    return CheckQuorum(votes, one_gave_up, started_ ? JointQuorum{} : peers_.joint_quorum);
+  }
+
+  // A silent rank is dropped only once its lease has expired. An inquest has waited for that.
+  bool AwaitsLease() const {
+    const std::set<int> failed(regrouping_.failed.begin(), regrouping_.failed.end());
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (StateOf(rank) == Answer::State::kSilent && !failed.contains(rank)) return true;
+    }
+    return false;
   }
 
   bool AwaitsSpares() const {
@@ -119,21 +174,28 @@ class Arrangement {
     return any_late && ready < lost_.size();
   }
 
-  Seating Seat() const {
+  Seating Seat(const JointQuorum& quorum) const {
     Seating seating = {.lost = {lost_.begin(), lost_.end()},
-                       .generation = peers_.generation + 1,
-                       .place_count = peers_.place_count};
+                       .place_count = peers_.place_count,
+                       .joint_quorum = quorum,
+                       .futile_recoveries = FutileRecoveries()};
     auto spare = bids_.lower_bound(ranks_);
     std::set<int> drafted;
     for (int rank = 0; rank < ranks_; ++rank) {
+      const auto new_rank = static_cast<int32_t>(seating.seats.size());
       if (Stays(rank)) {
         seating.seats.push_back({bids_.at(rank).contact, bids_.at(rank).card, peers_.places[rank]});
+        if (started_ || !peers_.joint_quorum.IsNewcomer(rank)) continue;
+        seating.joint_quorum.newcomers.push_back(new_rank);
       } else if (regrouping_.way == Way::kRecover && spare != bids_.end()) {
         seating.seats.push_back(
             {spare->second.contact, spare->second.card, peers_.places[rank], /*was_spare=*/true});
         drafted.insert(spare++->first);
+        seating.joint_quorum.newcomers.push_back(new_rank);
       }
     }
+    seating.generation =
+        ((peers_.generation >> 32) + 1) << 32 | std::hash<std::string>()(Pack(seating.seats)) >> 32;
     for (int i = 0; i < std::ssize(peers_.spares) && regrouping_.way != Way::kShrink; ++i) {
       if (!drafted.contains(ranks_ + i) && StateOf(ranks_ + i) != Answer::State::kGone) {
         seating.spares.push_back(peers_.spares[i]);
@@ -149,6 +211,14 @@ class Arrangement {
   const std::set<int> excluded_;
   std::set<int> lost_;
   std::map<int, Bid> bids_;
+  std::set<int> yielded_;
+
+  // The evidence of all that answer.
+  bool started_ = false;
+  bool has_fenced_ = false;
+  std::set<int> witnessed_;
+  std::string early_failure_;
+  int32_t suspect_ = -1;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ constexpr std::chrono::milliseconds kWaitForReceipt{500};
 constexpr std::chrono::seconds kWaitForReport{10};
 
 std::string DeskName(uint64_t id, int pid, int rank) {
-  return absl::StrFormat("hccl-status-%x-%x-%x", id, pid, rank);
+  return FormatText("hccl-status-%x-%x-%x", id, pid, rank);
 }
 
 // The desks that listen on this host, by communicator.

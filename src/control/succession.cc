@@ -1,5 +1,7 @@
 #include "control/succession.h"
 
+#include <algorithm>
+
 namespace hccl {
 namespace {
 
@@ -26,7 +28,6 @@ Topic Succession::NextTopic(const Regrouping& regrouping) {
 }
 
 void Succession::Offer(const Bid& bid, Done done) {
-  if (done_) return done(Error(hcclInvalidUsage, "another thread is already regrouping it"));
   done_ = std::move(done);
   bid_ = bid;
   const Topic topic = NextTopic(bid.regrouping);
@@ -66,6 +67,7 @@ Council* Succession::CouncilFor(const Topic& topic) {
 
 Council::Agenda Succession::AgendaFor(const Topic& topic) {
   return {
+      .link_timeout = link_timeout_,
       .summon =
           [this, topic](const std::string& question) {
             return topic.generation == peers_.generation ? Summon(RegroupingIn(question))
@@ -82,8 +84,32 @@ Council::Agenda Succession::AgendaFor(const Topic& topic) {
       .conclude = [this, topic](const std::string& outcome) { OnOutcome(topic, outcome); }};
 }
 
-std::string Succession::Testify(const Topic& topic, const Regrouping& asked, int rank) const {
-  if (done_ && (is_spare_ ? rank >= asked.ranks : offered_ == topic)) return Pack(bid_);
+bool Succession::IsLeftOut(const Topic& topic, const Regrouping& asked) {
+  const auto lists_this_rank = [&](const std::vector<int32_t>& ranks) {
+    return std::count(ranks.begin(), ranks.end(), peers_.rank) > 0;
+  };
+  // Ranks that hold this one to have failed may themselves be the ones that were cut off.
+  if (topic.generation != peers_.generation || peers_.contacts.empty() ||
+      lists_this_rank(asked.failed)) {
+    return false;
+  }
+  if (asked.way != Regrouping::Way::kRecover) {
+    return asked.way == Regrouping::Way::kShrinkBroken && lists_this_rank(asked.excluded);
+  }
+  const auto now = EventLoop::Clock::now();
+  const auto waited = now - first_asked_.try_emplace(topic, now).first->second;
+  return std::chrono::floor<std::chrono::milliseconds>(waited).count() >= asked.timeout_ms;
+}
+
+std::string Succession::Testify(const Topic& topic, const Regrouping& asked, int rank) {
+  if (done_ && (is_spare_ ? rank >= asked.ranks : offered_ == topic)) {
+    bid_.evidence = handlers_.testify();
+    return Pack(bid_);
+  }
+  if (!done_ && IsLeftOut(topic, asked)) {
+    yielded_.insert(topic);
+    return Pack(Bid{.evidence = handlers_.testify(), .yields = true});
+  }
   if (broken_.ok() || asked.way != Regrouping::Way::kShrink) return "";
   return Pack(Bid{.regrouping = asked, .error = EncodeError(broken_)});
 }
@@ -108,10 +134,19 @@ Council::Summons Succession::Summon(const Regrouping& regrouping) const {
 void Succession::OnOutcome(const Topic& topic, const std::string& outcome) {
   const Seating seating = Unpack<Seating>(outcome).value_or(
       Seating{.error = EncodeError(Error(hcclInternalError, "a seating cannot be read"))});
+  first_asked_.erase(topic);
+  yielded_.erase(topic);
   if (!is_spare_) {
     if (EndsCommunicator(topic) && topic.generation == peers_.generation) {
-      if (seating.error.empty() && !final_outcome_) final_outcome_ = outcome;
-      learn_(seating);
+      handlers_.learn(seating);
+      if (seating.error.empty() && !final_outcome_) {
+        // A rank joins one successor at most, so this also ends any other attempt.
+        final_outcome_ = outcome;
+        for (const auto& [other, council] : std::map(councils_)) {
+          if (EndsCommunicator(other) && other.generation == topic.generation)
+            council->Conclude(outcome);
+        }
+      }
     }
     if (offered_ != topic) return;
     return seating.error.empty() ? Finish(seating) : Finish(DecodeError(seating.error));
@@ -136,7 +171,7 @@ void Succession::Watch(size_t rank) {
                        }));
   }
   vigil_ = Connection::Dial(loop_, watched_.seats[rank].contact);
-  vigil_->KeepAlive(std::chrono::milliseconds(bid_.regrouping.timeout_ms));
+  vigil_->KeepAlive(link_timeout_);
   vigil_->SetHandlers(nullptr,
                       IfAlive(this, [rank](Succession& self, const Connection::Ptr& /*ended*/,
                                            const Status& /*why*/) { self.Watch(rank + 1); }));

@@ -1,5 +1,7 @@
 #include "control/tree.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 
 namespace hccl {
@@ -15,28 +17,38 @@ void Tree::AttachTo(const Contact& parent) { parent_ = Dial(parent); }
 Connection::Ptr Tree::Dial(const Contact& contact) {
   Connection::Ptr connection = Connection::Dial(loop_, contact);
   Add(connection, {contact});
-  connection->Send(MessageType::kAttach, BytesOf(own_));
+  connection->Send(MessageType::kAttach, BytesOf(own_) + BytesOf(generation_));
   return connection;
 }
 
 void Tree::Plant(const Peers& peers) {
   planted_ = true;
+  generation_ = peers.generation;
+  std::erase_if(neighbours_,
+                [&](const auto& each) { return each.second.generation != generation_; });
   if (peers.rank > 0) AttachTo(peers.contacts[(peers.rank - 1) / 2]);
   for (const int child : {2 * peers.rank + 1, 2 * peers.rank + 2}) {
     if (child >= std::ssize(peers.contacts)) continue;
     const Connection::Ptr& watch =
         awaited_.emplace_back(Connection::Dial(loop_, peers.contacts[child]));
-    watch->SetHandlers(nullptr, IfAlive(this, [contact = peers.contacts[child]](
-                                                  Tree& self, const Connection::Ptr& /*ended*/,
-                                                  const Status& /*why*/) { self.Lose(contact); }));
+    watch->KeepAlive(link_timeout_);
+    watch->SetHandlers(
+        nullptr, IfAlive(this, [contact = peers.contacts[child]](
+                                   Tree& self, const Connection::Ptr& ended, const Status& why) {
+          self.NoteIfUnreachable(*ended, contact, why);
+          self.Lose(contact);
+        }));
     watch->Send(MessageType::kWatch);
   }
   children_ = static_cast<int>(awaited_.size());
 }
 
-void Tree::OnAttach(const Connection::Ptr& connection, const Contact& child) {
+// A rival leader's communicator must not start with the help of a rank that has joined this one.
+void Tree::OnAttach(const Connection::Ptr& connection, const Contact& child, uint64_t generation) {
+  if (planted_ && generation != generation_) return;
   if (left_) return connection->Send(MessageType::kGoodbye, Goodbye());
-  Add(connection, {child, /*is_child=*/!started_, /*answered=*/true});
+  Add(connection,
+      {.contact = child, .is_child = !started_, .answered = true, .generation = generation});
   if (!planted_) ++children_;
   out_of_reach_.erase(child.rank);
   connection->Send(MessageType::kAttached);
@@ -59,7 +71,7 @@ void Tree::OnMessage(const Connection::Ptr& connection, Message& message) {
     case MessageType::kWatch:
       return connection->Send(MessageType::kPulse);
     case MessageType::kReady:
-      ++ready_children_;
+      found->second.ready = true;
       return GoIfReady();
     case MessageType::kGo:
       return Go();
@@ -86,12 +98,9 @@ void Tree::OnEnd(const Connection::Ptr& connection, const Status& why) {
   const auto ended = neighbours_.extract(connection);
   if (!ended) return;
   const Neighbour& neighbour = ended.mapped();
+  NoteIfUnreachable(*connection, neighbour.contact, why);
   if (!started_) return OnEndDuringStartUp(neighbour, why);
   if (connection->fate() == Connection::Fate::kUnreachable) {
-    if (out_of_reach_.insert(neighbour.contact.rank).second) {
-      Log(LogLevel::kWarn, "rank %d cannot reach rank %d at %s: %s", own_.rank,
-          neighbour.contact.rank, neighbour.contact.network.ToString(), why.message());
-    }
     loop_.After(kRedialDelay, IfAlive(this, [contact = neighbour.contact](Tree& self) {
                   if (!self.left_ && self.out_of_reach_.contains(contact.rank)) self.Dial(contact);
                 }));
@@ -102,12 +111,20 @@ void Tree::OnEnd(const Connection::Ptr& connection, const Status& why) {
   }
 }
 
+void Tree::NoteIfUnreachable(const Connection& ended, const Contact& neighbour, const Status& why) {
+  if (ended.fate() != Connection::Fate::kUnreachable) return;
+  if (out_of_reach_.insert(neighbour.rank).second && started_) {
+    Log(LogLevel::kWarn, "rank %d cannot reach rank %d at %s: %s", own_.rank, neighbour.rank,
+        neighbour.network.ToString(), why.message());
+  }
+}
+
 void Tree::OnEndDuringStartUp(const Neighbour& neighbour, const Status& why) {
   if (neighbour.answered || planted_) return Lose(neighbour.contact);
   const int rank = neighbour.contact.rank;
   const Status unreachable =
-      WithContext(why, absl::StrFormat("rank %d cannot reach rank %d at %s", own_.rank, rank,
-                                       neighbour.contact.network.ToString()));
+      WithContext(why, FormatText("rank %d cannot reach rank %d at %s", own_.rank, rank,
+                                  neighbour.contact.network.ToString()));
   if (ResultOf(why) != hcclRemoteError) return handlers_.on_loss(rank, unreachable);
   // A parent that has failed could not tell this rank why, but the rendezvous will.
   loop_.After(kWaitForCause, IfAlive(this, [rank, unreachable](Tree& self) {
@@ -128,7 +145,9 @@ void Tree::ReportReady() {
 }
 
 void Tree::GoIfReady() {
-  if (!ready_ || started_ || ready_children_ != children_) return;
+  const auto ready_children = std::count_if(neighbours_.begin(), neighbours_.end(),
+                                            [](const auto& each) { return each.second.ready; });
+  if (!ready_ || started_ || ready_children != children_) return;
   if (parent_ == nullptr) return Go();
   parent_->Send(MessageType::kReady);
 }

@@ -27,7 +27,7 @@ class Tree : public std::enable_shared_from_this<Tree> {
   // Either a rendezvous names the parent, or all ranks are known and take their places by number.
   void AttachTo(const Contact& parent);
   void Plant(const Peers& peers);
-  void OnAttach(const Connection::Ptr& connection, const Contact& child);
+  void OnAttach(const Connection::Ptr& connection, const Contact& child, uint64_t generation);
   // Once all ranks have called it, each gets on_go.
   void ReportReady();
 
@@ -38,6 +38,7 @@ class Tree : public std::enable_shared_from_this<Tree> {
   void TellChildren(MessageType type, absl::string_view body);
   void SayGoodbye();
 
+  bool started() const { return started_; }
   std::vector<int32_t> departed() const { return {departed_.begin(), departed_.end()}; }
   // Neighbours whose hosts have not answered for the link timeout, nor since.
   const std::set<int>& out_of_reach() const { return out_of_reach_; }
@@ -47,6 +48,8 @@ class Tree : public std::enable_shared_from_this<Tree> {
     Contact contact;
     bool is_child = false;
     bool answered = false;
+    bool ready = false;
+    uint64_t generation = 0;  // Of a child.
   };
 
   Connection::Ptr Dial(const Contact& contact);
@@ -55,6 +58,7 @@ class Tree : public std::enable_shared_from_this<Tree> {
   void NoteDepartures(const Message& message);
   void OnEnd(const Connection::Ptr& connection, const Status& why);
   void OnEndDuringStartUp(const Neighbour& neighbour, const Status& why);
+  void NoteIfUnreachable(const Connection& ended, const Contact& neighbour, const Status& why);
   void Lose(const Contact& neighbour);
   void GoIfReady();
   void Go();
@@ -73,9 +77,9 @@ class Tree : public std::enable_shared_from_this<Tree> {
   // Start-up.
   Connection::Ptr parent_;
   bool planted_ = false;
+  uint64_t generation_ = 0;
   std::vector<Connection::Ptr> awaited_;  // To children, which might die before they attach.
   int children_ = 0;
-  int ready_children_ = 0;
   bool ready_ = false;
 };
 

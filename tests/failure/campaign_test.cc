@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <csignal>
 #include <cstdlib>
 #include <span>
@@ -32,8 +33,20 @@ thread_local bool is_the_caller = false;
   throw std::bad_alloc();
 }
 
-enum Fault { kKill, kFreeze, kDelay, kCut, kAbort, kAllocation, kFaults };
-constexpr std::array kFaultNames = {"kill", "freeze", "delay", "cut", "abort", "allocation"};
+enum Fault {
+  kKill,
+  kFreeze,
+  kDelay,
+  kCut,
+  kAbort,
+  kAllocation,
+  kFullDisk,
+  kPartition,
+  kOneWay,
+  kFaults
+};
+constexpr std::array kFaultNames = {"kill",       "freeze",    "delay",     "cut",    "abort",
+                                    "allocation", "full disk", "partition", "one way"};
 constexpr int kFreezeTimeoutMs = 500;
 
 int64_t NowUs() { return std::chrono::steady_clock::now().time_since_epoch() / 1us; }
@@ -44,15 +57,25 @@ struct Episode {
   int victim;
   uint64_t seed;
   bool registers;
+  uint64_t far_side;  // A bit for each rank that is cut off from the victim.
+  // In the job's own processes.
+  const Hosts* hosts;
+  const SmallDisk* disk;
   std::atomic<int64_t> struck_us;
   std::atomic<bool> has_passed;
-  std::atomic<bool> was_terminated;
+  std::atomic<uint64_t> went_on;  // A bit for each rank that has recovered.
   std::atomic<int64_t> detected_us;
   std::atomic<int64_t> recovered_us;
 };
 
-void KeepLatest(std::atomic<int64_t>& time) {
-  const int64_t now = NowUs();
+bool IsOfNetwork(Fault fault) { return fault == kPartition || fault == kOneWay; }
+
+// A partition has a host for each side. Otherwise each rank has its own.
+int HostOf(int rank, const Episode& episode) {
+  return episode.fault == kPartition ? static_cast<int>(episode.far_side >> rank & 1) : rank;
+}
+
+void KeepLatest(std::atomic<int64_t>& time, int64_t now = NowUs()) {
   for (int64_t seen = time; seen < now && !time.compare_exchange_weak(seen, now);) {
   }
 }
@@ -91,20 +114,17 @@ void Strike(Rank& me, hcclComm_t comm, Episode& episode) {
     return;
   }
   Sleep(moment);
+  if (episode.fault == kFullDisk) episode.disk->Fill();
   episode.struck_us = NowUs();
-  if (episode.fault == kKill) me.Die();
+  if (episode.fault == kKill || episode.fault == kFullDisk) me.Die();
+  if (episode.fault == kPartition) episode.hosts->Cut(0, 1);
+  if (episode.fault == kOneWay)
+    episode.hosts->CutOneWay(me.rank, std::countr_zero(episode.far_side));
   if (episode.fault == kFreeze) me.Freeze();
   if (episode.fault == kDelay) raise(SIGSTOP);
   if (episode.fault == kAbort) hcclCommAbort(comm);
   if (episode.fault == kCut) CutOneConnection(random());
   if (episode.fault == kAllocation) {
-    // abseil formats text in a destructor. If that runs out of memory, the others see a death.
-    static Rank* const victim = &me;
-    static Episode* const own = &episode;
-    std::set_terminate([] {
-      own->was_terminated = true;
-      victim->Die();
-    });
     spares_the_caller = random() % 2 == 0;
     allocations_until_failure = static_cast<int>(1 + random() % (spares_the_caller ? 8 : 400));
     for (int i = 0; i < 300 && allocations_until_failure > 0; ++i) Sleep(1ms);
@@ -123,7 +143,7 @@ hcclResult_t RunTraffic(Rank& me, Episode& episode) {
     if (result == hcclSuccess) result = traffic.Next();
     if (result == hcclSuccess) result = traffic.Any(episode.has_passed, has_passed);
     if (result != hcclSuccess) {
-      if (me.rank != episode.victim) KeepLatest(episode.detected_us);
+      if (me.rank != episode.victim && !IsOfNetwork(episode.fault)) KeepLatest(episode.detected_us);
       return result;
     }
     quiet_rounds += has_passed ? 1 : 0;
@@ -132,14 +152,14 @@ hcclResult_t RunTraffic(Rank& me, Episode& episode) {
 }
 
 void CheckBlame(Rank& me, const Episode& episode, hcclResult_t result) {
-  const bool is_fatal =
-      episode.fault == kKill || episode.fault == kFreeze || episode.fault == kAbort;
+  const bool dies = episode.fault == kKill || episode.fault == kFullDisk;
+  const bool is_fatal = dies || episode.fault == kFreeze || episode.fault == kAbort;
   if (result == hcclSuccess || episode.fault == kDelay) {
     EXPECT_TRUE(!is_fatal && Ok(result)) << hcclGetLastError(me.comm);
     return;
   }
   EXPECT_TRUE(Failed(result, episode.fault == kFreeze ? hcclTimeout : hcclRemoteError,
-                     {Named(episode.victim) + (episode.fault == kKill ? " died" : "")}, me.comm));
+                     {Named(episode.victim) + (dies ? " died" : "")}, me.comm));
   const std::vector<int> failed = me.FailedRanks();
   if (episode.fault == kCut || (episode.fault == kAllocation && failed.empty())) {
     EXPECT_EQ(failed, std::vector<int>{}) << hcclGetLastError(me.comm);
@@ -148,11 +168,47 @@ void CheckBlame(Rank& me, const Episode& episode, hcclResult_t result) {
   }
 }
 
+// The campaign checks who has gone on, once all have ended.
+void LiveThroughACut(Rank& me, Episode& episode) {
+  const int64_t detected_us = NowUs();
+  const std::vector<int> failed = me.FailedRanks();
+  EXPECT_FALSE(failed.empty()) << hcclGetLastError(me.comm);
+  const hcclResult_t result = me.TryRecover();
+  if (result == hcclSuccess) {
+    KeepLatest(episode.detected_us, detected_us);
+    episode.went_on |= uint64_t{1} << me.rank;
+    EXPECT_EQ(me.size, me.ranks - std::ssize(failed));
+    Traffic traffic(me, episode.seed + 1, episode.registers);
+    EXPECT_TRUE(Ok(me.Sum()));
+    KeepLatest(episode.recovered_us);
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(Ok(traffic.Next()));
+  } else {
+    EXPECT_TRUE(Failed(result, hcclRemoteError));
+  }
+  me.Meet();
+  hcclCommAbort(std::exchange(me.comm, nullptr));
+  hcclStreamDestroy(std::exchange(me.stream, nullptr));
+}
+
+void CheckWhoWentOn(const Episode& episode, int ranks) {
+  const uint64_t all = ~uint64_t{0} >> (64 - ranks);
+  const uint64_t far = episode.far_side;
+  if (episode.fault == kOneWay) {
+    EXPECT_TRUE(episode.went_on == all - far ||
+                episode.went_on == all - (uint64_t{1} << episode.victim))
+        << "these went on: " << episode.went_on;
+  } else {
+    const bool far_side_wins = 2 * std::popcount(far) + static_cast<int>(far & 1) > ranks;
+    EXPECT_EQ(episode.went_on, far_side_wins ? far : all - far);
+  }
+}
+
 void Live(Rank& me, Episode& episode) {
   in_test_code = is_the_caller = true;
   me.Join();
   me.Meet();
   const hcclResult_t result = RunTraffic(me, episode);
+  if (IsOfNetwork(episode.fault)) return LiveThroughACut(me, episode);
   if (me.rank == episode.victim && result != hcclSuccess && episode.fault != kCut) {
     EXPECT_NE(episode.fault, kDelay) << hcclGetLastError(me.comm);
     EXPECT_TRUE(Ok(hcclCommAbort(std::exchange(me.comm, nullptr))));
@@ -195,6 +251,51 @@ void LiveWithoutLeaks(Rank& me, Episode& episode) {
   EXPECT_EQ(SharedSegments(), 0);
 }
 
+// In a process of its own, which enters namespaces and then starts the job there.
+void RunInNamespaces(const Job& job, Episode& episode) {
+  if (episode.fault == kFullDisk) {
+    const SmallDisk disk;
+    episode.disk = &disk;
+    return Jobs().Start(job, [&](Rank& me) {
+      setenv("HCCL_TRACE", disk.path().c_str(), 1);
+      setenv("HCCL_RECORDER", disk.path().c_str(), 1);
+      LiveWithoutLeaks(me, episode);
+    });
+  }
+  const Hosts hosts(episode.fault == kPartition ? 2 : job.ranks);
+  episode.hosts = &hosts;
+  Jobs().Start(job, [&](Rank& me) {
+    hosts.MoveInto(HostOf(me.rank, episode));
+    setenv("HCCL_LINK_TIMEOUT", "2s", 1);
+    LiveWithoutLeaks(me, episode);
+  });
+  CheckWhoWentOn(episode, job.ranks);
+}
+
+// Any of the other ranks, or for a path that works one way, just one.
+uint64_t ChooseFarSide(const Episode& episode, int ranks, std::mt19937_64& random) {
+  const uint64_t one = uint64_t{1} << (episode.victim + 1 + random() % (ranks - 1)) % ranks;
+  if (episode.fault == kOneWay) return one;
+  return (one | random() >> (64 - ranks)) & ~(uint64_t{1} << episode.victim);
+}
+
+std::vector<Fault> PossibleFaults(bool needs_real_devices) {
+  std::vector<Fault> faults = {kKill, kFreeze, kDelay, kCut, kAbort, kAllocation};
+  if (SmallDisk::IsPossible()) {
+    faults.push_back(kFullDisk);
+  } else {
+    std::printf("no full disks: this process may not make mount namespaces\n");
+  }
+  if (needs_real_devices) {
+    std::printf("no partitions or one-way cuts: this transport's devices are not in namespaces\n");
+  } else if (Hosts::ArePossible()) {
+    faults.insert(faults.end(), {kPartition, kOneWay});
+  } else {
+    std::printf("no partitions or one-way cuts: this process may not make network namespaces\n");
+  }
+  return faults;
+}
+
 int64_t Option(const char* name, int64_t otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::stoll(text) : otherwise;
@@ -223,17 +324,19 @@ void PrintSummary(std::span<const Episode> episodes) {
     PrintTimes(recovered);
     std::printf("\n");
   }
-  std::printf("allocations that ended their process: %zd\n",
-              std::count_if(episodes.begin(), episodes.end(),
-                            [](const Episode& each) { return each.was_terminated.load(); }));
 }
 
 TEST(Campaign, NoHangWrongResultWrongCulpritOrLeak) {
+  unsetenv("LD_PRELOAD");  // The leak checker is not for the tools that make namespaces.
   const int64_t count = Option("CAMPAIGN_FAULTS", 2 * kFaults);
   const int64_t first_seed = Option("CAMPAIGN_SEED", 0);
   const int64_t only_fault = Option("CAMPAIGN_ONLY", -1);
   const int64_t only_ranks = Option("CAMPAIGN_RANKS", 0);
   const char* transport = std::getenv("CAMPAIGN_TRANSPORT");
+  const bool uses_rdma = transport != nullptr && std::string_view(transport) != "shm" &&
+                         std::string_view(transport) != "tcp";
+  const std::vector<Fault> faults = PossibleFaults(uses_rdma);
+  if (only_fault >= 0 && std::count(faults.begin(), faults.end(), only_fault) == 0) GTEST_SKIP();
   void* memory = mmap(nullptr, count * sizeof(Episode), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
@@ -244,16 +347,26 @@ TEST(Campaign, NoHangWrongResultWrongCulpritOrLeak) {
       episode.seed = first_seed + (&episode - episodes.data());
       std::mt19937_64 random(episode.seed);
       const int ranks = static_cast<int>(only_ranks > 0 ? only_ranks : 2 + random() % 5);
-      episode.fault = static_cast<Fault>(only_fault >= 0 ? only_fault : episode.seed % kFaults);
+      episode.fault =
+          only_fault >= 0 ? static_cast<Fault>(only_fault) : faults[episode.seed % faults.size()];
       episode.victim = static_cast<int>(random() % ranks);
       Way way = AllWays()[random() % AllWays().size()];
       if (transport != nullptr) way.transport = transport;
-      const std::string_view kind = way.transport;
-      episode.registers = (kind == "verbs" || kind == "ofi") && random() % 2 == 0;
-      jobs.Start({ranks, way,
-                  std::string(kFaultNames.at(episode.fault)) + " of " + Named(episode.victim) +
-                      ", seed " + std::to_string(episode.seed)},
-                 [&](Rank& me) { LiveWithoutLeaks(me, episode); });
+      episode.registers = uses_rdma && random() % 2 == 0;
+      if (IsOfNetwork(episode.fault)) {
+        ASSERT_TRUE(ranks >= 2 && ranks <= 64);
+        episode.far_side = ChooseFarSide(episode, ranks, random);
+        if (std::string_view(way.transport) == "shm") way.transport = "shm,tcp";
+      }
+      const Job job = {ranks, way,
+                       std::string(kFaultNames.at(episode.fault)) + " of " + Named(episode.victim) +
+                           ", seed " + std::to_string(episode.seed)};
+      if (episode.fault == kFullDisk || IsOfNetwork(episode.fault)) {
+        jobs.Start({.ranks = 1, .note = job.note, .nested_ranks = ranks},
+                   [&](Rank& /*maker*/) { RunInNamespaces(job, episode); });
+      } else {
+        jobs.Start(job, [&](Rank& me) { LiveWithoutLeaks(me, episode); });
+      }
     }
   }
   for (const Episode& each : episodes) EXPECT_NE(each.recovered_us, 0) << "seed " << each.seed;

@@ -198,8 +198,8 @@ TEST(Culprit, AHostThatVanishesIsNamedAndCannotGoOnAlone) {
       const std::string sentence = hcclGetLastError(me.comm);
       if (me.rank == 2) {
         hcclComm_t next = nullptr;
-        EXPECT_TRUE(
-            Failed(hcclCommRecover(me.comm, &next, nullptr), hcclRemoteError, {"2 are silent"}));
+        EXPECT_TRUE(Failed(hcclCommRecover(me.comm, &next, nullptr), hcclRemoteError,
+                           {"no quorum", "2 are silent"}));
         me.Meet();
         EXPECT_TRUE(Shell("ip route add 10.77.0.0/24 dev wire"));
         // Attempts that the others never made must not find them gone.

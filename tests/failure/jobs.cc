@@ -110,6 +110,22 @@ void Rank::JoinAndSum() {
   Meet();
 }
 
+bool Rank::JoinWithSpares(int spares, const std::string& address) {
+  setenv("HCCL_TOKEN", std::to_string(PidOf(0)).c_str(), 1);
+  setenv("HCCL_RANK", std::to_string(rank).c_str(), 1);
+  setenv("HCCL_NRANKS", std::to_string(ranks).c_str(), 1);
+  setenv("HCCL_SPARES", std::to_string(spares).c_str(), 1);
+  if (address.empty()) {
+    setenv("HCCL_LOCAL_NRANKS", std::to_string(ranks).c_str(), 1);
+  } else {
+    setenv("HCCL_COMM_ID", (address + ":29500").c_str(), 1);
+  }
+  hcclComm_t joined = nullptr;
+  EXPECT_TRUE(Ok(hcclCommInitFromEnv(&joined)));
+  if (joined != nullptr) MoveTo(joined);
+  return joined != nullptr;
+}
+
 void Rank::Leave() {
   if (stream != nullptr) {
     EXPECT_TRUE(Ok(hcclStreamDestroy(std::exchange(stream, nullptr))));
@@ -129,6 +145,21 @@ void Rank::Recover() {
   EXPECT_TRUE(Ok(hcclCommRecover(comm, &next, &default_timeout)));
   if (next == nullptr) _exit(1);
   MoveTo(next);
+}
+
+hcclResult_t Rank::TryRecover() {
+  hcclComm_t next = nullptr;
+  const hcclResult_t result = hcclCommRecover(comm, &next, nullptr);
+  if (result == hcclSuccess) MoveTo(next);
+  return result;
+}
+
+hcclResult_t Rank::Shrink(std::vector<int> excluded, int flags) {
+  hcclComm_t next = nullptr;
+  const hcclResult_t result = hcclCommShrink(
+      comm, excluded.data(), static_cast<int>(excluded.size()), &next, nullptr, flags);
+  if (result == hcclSuccess) MoveTo(next);
+  return result;
 }
 
 std::vector<int> Rank::FailedRanks() const {
@@ -208,6 +239,10 @@ bool Rank::FreezeTogether(const std::vector<int>& victims) {
 
 void Rank::DieTogether(const std::vector<int>& victims) {
   FreezeTogether(victims);
+  Kill(victims);
+}
+
+void Rank::Kill(const std::vector<int>& victims) {
   for (const int victim : victims) board_.seats[victim].meant_to_die = true;
   for (const int victim : victims) kill(PidOf(victim), SIGKILL);
 }
@@ -226,7 +261,7 @@ void Rank::AwaitEndOf(int peer) const {
 }
 
 void Jobs::Start(const Job& job, const std::function<void(Rank&)>& body) {
-  WaitUntilRanksAtMost(std::max(0, ranks_side_by_side_ - job.ranks));
+  WaitUntilRanksAtMost(std::max(0, ranks_side_by_side_ - std::max(job.ranks, job.nested_ranks)));
   void* memory =
       mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
@@ -277,7 +312,9 @@ void Jobs::WaitUntilRanksAtMost(int most) {
   Await([&] {
     running_.remove_if(Conclude);
     int ranks = 0;
-    for (const Running& running : running_) ranks += running.job.ranks;
+    for (const Running& running : running_) {
+      ranks += std::max(running.job.ranks, running.job.nested_ranks);
+    }
     return ranks <= most;
   });
 }

@@ -36,6 +36,7 @@ struct Job {
   Way way;
   std::string note;  // Shown with failures.
   bool as_threads = false;
+  int nested_ranks = 0;  // Those of a job that it starts, which count as running side by side.
 };
 
 struct Board;
@@ -59,12 +60,18 @@ class Rank {
   void Join(hcclConfig_t* config = nullptr);
   // Joins and sums, which connects links.
   void JoinAndSum();
+  // As a launcher would start it, with rank 0 at `address` unless that is empty. Returns false for
+  // a spare that was never needed.
+  bool JoinWithSpares(int spares, const std::string& address = "");
   // Destroys the stream and the communicator.
   void Leave();
   // Destroys the communicator, and goes on with the next.
   void MoveTo(hcclComm_t next);
   // Ends the process on failure.
   void Recover();
+  // These go on with the new communicator, if there is one.
+  hcclResult_t TryRecover();
+  hcclResult_t Shrink(std::vector<int> excluded, int flags = HCCL_SHRINK_ABORT);
   std::vector<int> FailedRanks() const;
 
   // Waits for a call that was made on `stream`.
@@ -84,6 +91,7 @@ class Rank {
   // true when it wakes, and meets no more.
   void DieTogether(const std::vector<int>& victims);
   bool FreezeTogether(const std::vector<int>& victims);
+  void Kill(const std::vector<int>& victims);
   // All the others call it.
   void Thaw(const std::vector<int>& frozen);
   void AwaitEndOf(int peer) const;

@@ -5,10 +5,12 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "failure/jobs.h"
 
@@ -35,6 +37,11 @@ int MappingsWith(const char* text) {
 
 bool Write(const char* path, const std::string& text) {
   return (std::ofstream(path) << text << std::flush).good();
+}
+
+// A child of ThreadSanitizer cannot, since it has a second thread.
+bool ChildCanUnshare(int kinds) {
+  return ExitsCleanly(Fork([&] { _exit(Unshare(kinds) ? 0 : 1); }));
 }
 
 }  // namespace
@@ -109,32 +116,80 @@ bool IsStopped(pid_t pid) {
   return stat.find(") T ") != std::string::npos;
 }
 
-bool TwoHosts::ArePossible() {
-  return Shell("unshare -Urn ip link add name near type veth peer name far");
+bool Hosts::ArePossible() {
+  return ChildCanUnshare(CLONE_NEWNET) &&
+         Shell(
+             "unshare -Urn sh -c 'ip link add name near type veth peer name far && "
+             "ip link add name switch type bridge'");
 }
 
-void TwoHosts::Make() {
+void Hosts::Make(int count) {
   ASSERT_TRUE(Unshare(CLONE_NEWNET));
-  hosts_[0] = open("/proc/self/ns/net", O_RDONLY);
-  ASSERT_EQ(unshare(CLONE_NEWNET), 0);
-  hosts_[1] = open("/proc/self/ns/net", O_RDONLY);
-  ASSERT_TRUE(Shell("ip link add name wire type veth peer name wire netns /proc/self/fd/" +
-                    std::to_string(hosts_[0])));
-  for (const int host : {0, 1}) {
-    ASSERT_EQ(setns(hosts_[host], CLONE_NEWNET), 0);
-    ASSERT_TRUE(Shell("ip link set lo up && ip link set wire up && ip address add 10.77.0." +
-                      std::to_string(host + 1) + "/24 dev wire"));
+  switch_ = open("/proc/self/ns/net", O_RDONLY);
+  ASSERT_TRUE(Shell("ip link add name switch up type bridge"));
+  for (int host = 0; host < count; ++host) {
+    ASSERT_EQ(unshare(CLONE_NEWNET), 0);
+    hosts_.push_back(open("/proc/self/ns/net", O_RDONLY));
+    const std::string port = "port" + std::to_string(host);
+    ASSERT_TRUE(Shell("ip link add name wire type veth peer name " + port +
+                      " netns /proc/self/fd/" + std::to_string(switch_) +
+                      " && ip link set lo up && ip link set wire up && " + "ip address add " +
+                      AddressOf(host) + "/24 dev wire"));
+    ASSERT_EQ(setns(switch_, CLONE_NEWNET), 0);
+    ASSERT_TRUE(Shell("ip link set " + port + " master switch up"));
   }
-  // The interface reports its carrier a moment later.
+  // Interfaces and ports notice their carrier a moment later.
+  Await([&] {
+    return Shell("test $(ip -d link | grep -c 'state forwarding') = " + std::to_string(count));
+  });
   for (const int host : hosts_) {
     ASSERT_EQ(setns(host, CLONE_NEWNET), 0);
     Await([] { return Shell("ip link show wire | grep -q 'state UP'"); });
   }
 }
 
-void TwoHosts::MoveInto(int host) const {
-  ASSERT_EQ(setns(hosts_[host], CLONE_NEWNET), 0);
+void Hosts::MoveInto(int host) const {
+  ASSERT_EQ(setns(hosts_.at(host), CLONE_NEWNET), 0);
   unsetenv("HCCL_SOCKET_IFNAME");
+}
+
+// A network namespace belongs to a thread.
+void Hosts::RunOn(int host, const std::string& command) const {
+  std::thread([&] {
+    ASSERT_EQ(setns(hosts_.at(host), CLONE_NEWNET), 0);
+    EXPECT_TRUE(Shell(command));
+  }).join();
+}
+
+// The packets go to a hardware address that nobody has, so the sender gets no error.
+void Hosts::CutOneWay(int from, int to) const {
+  RunOn(from, "ip neigh replace " + AddressOf(to) + " dev wire lladdr 2:0:0:0:0:1 nud permanent");
+}
+
+void Hosts::Cut(int a, int b) const {
+  CutOneWay(a, b);
+  CutOneWay(b, a);
+}
+
+void Hosts::Mend() const {
+  for (int host = 0; host < std::ssize(hosts_); ++host)
+    RunOn(host, "ip neigh flush dev wire nud all");
+}
+
+bool SmallDisk::IsPossible() {
+  return ChildCanUnshare(CLONE_NEWNS) && Shell("unshare -Urm mount -t tmpfs none /tmp");
+}
+
+void SmallDisk::Mount() {
+  ASSERT_TRUE(Unshare(CLONE_NEWNS));
+  ASSERT_EQ(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), 0);
+  ASSERT_EQ(mount("none", path().c_str(), "tmpfs", 0, "size=64k"), 0);
+}
+
+SmallDisk::~SmallDisk() { umount2(path().c_str(), MNT_DETACH); }
+
+void SmallDisk::Fill() const {
+  EXPECT_FALSE(Write((path() + "/ballast").c_str(), std::string(128 << 10, 'x')));
 }
 
 }  // namespace hccl::failure

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "support/scratch_folder.h"
+
 namespace hccl::failure {
 
 std::set<int> Descriptors();
@@ -44,18 +46,49 @@ bool Shell(const std::string& command);
 // Enters new namespaces of these kinds, as root of a new user namespace.
 bool Unshare(int kinds);
 
-// Two network namespaces, joined by an interface named "wire". The process needs no other thread.
-class TwoHosts {
+// Network namespaces on one switch, each with an interface named "wire". The process that makes
+// them must have no other thread.
+class Hosts {
  public:
   static bool ArePossible();
-  TwoHosts() { Make(); }
+  explicit Hosts(int count) { Make(count); }
   // They have no other interface, so the library is left to choose.
   void MoveInto(int host) const;
+  static std::string AddressOf(int host) { return "10.77.0." + std::to_string(host + 1); }
+
+  // From now on, packets from one host to the other vanish. These are for any thread.
+  void CutOneWay(int from, int to) const;
+  void Cut(int a, int b) const;
+  void Mend() const;
 
  private:
-  void Make();
+  void Make(int count);
+  void RunOn(int host, const std::string& command) const;
 
-  int hosts_[2] = {};
+  int switch_ = -1;
+  std::vector<int> hosts_;
+};
+
+struct TwoHosts : Hosts {
+  TwoHosts() : Hosts(2) {}
+};
+
+// A file system of 64 KiB, seen only by this process and its children. The process that makes it
+// must have no other thread.
+class SmallDisk {
+ public:
+  static bool IsPossible();
+  SmallDisk() { Mount(); }
+  SmallDisk(const SmallDisk&) = delete;
+  ~SmallDisk();
+
+  const std::string& path() const { return folder_.path(); }
+  void Fill() const;
+
+ private:
+  void Mount();
+
+  test::ScratchFolder folder_;
 };
 
 }  // namespace hccl::failure

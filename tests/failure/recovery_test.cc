@@ -10,27 +10,6 @@
 namespace hccl::failure {
 namespace {
 
-hcclResult_t Shrink(Rank& me, std::vector<int> excluded, int flags = HCCL_SHRINK_ABORT) {
-  hcclComm_t next = nullptr;
-  const hcclResult_t result = hcclCommShrink(
-      me.comm, excluded.data(), static_cast<int>(excluded.size()), &next, nullptr, flags);
-  if (result == hcclSuccess) me.MoveTo(next);
-  return result;
-}
-
-// As a launcher would start it. Returns false for a spare that was never needed.
-bool JoinWithSpares(Rank& me, int spares) {
-  setenv("HCCL_TOKEN", std::to_string(me.PidOf(0)).c_str(), 1);
-  setenv("HCCL_RANK", std::to_string(me.rank).c_str(), 1);
-  setenv("HCCL_NRANKS", std::to_string(me.ranks).c_str(), 1);
-  setenv("HCCL_LOCAL_NRANKS", std::to_string(me.ranks).c_str(), 1);
-  setenv("HCCL_SPARES", std::to_string(spares).c_str(), 1);
-  hcclComm_t comm = nullptr;
-  EXPECT_TRUE(Ok(hcclCommInitFromEnv(&comm)));
-  if (comm != nullptr) me.MoveTo(comm);
-  return comm != nullptr;
-}
-
 TEST(Shrink, GoesOnWithoutTheDead) {
   Jobs jobs;
   int victim = 0;
@@ -39,7 +18,7 @@ TEST(Shrink, GoesOnWithoutTheDead) {
       me.JoinAndSum();
       if (me.rank == victim) me.Die();
       EXPECT_EQ(me.Sum(kLarge / 16), hcclRemoteError);
-      ASSERT_TRUE(Ok(Shrink(me, me.FailedRanks())));
+      ASSERT_TRUE(Ok(me.Shrink(me.FailedRanks())));
       EXPECT_EQ(me.size, 3);
       EXPECT_EQ(me.number, me.rank - (me.rank > victim ? 1 : 0));
       EXPECT_TRUE(Ok(me.Sum(kLarge / 16)));
@@ -54,7 +33,7 @@ TEST(Shrink, DownToOneRank) {
     while (me.size > 1) {
       if (me.number == 0) me.Die();
       EXPECT_EQ(me.Sum(), hcclRemoteError);
-      ASSERT_TRUE(Ok(Shrink(me, {0})));
+      ASSERT_TRUE(Ok(me.Shrink({0})));
       EXPECT_TRUE(Ok(me.Sum()));
       me.Meet();
     }
@@ -72,7 +51,7 @@ TEST(Shrink, LeavesAHoleInATorusOrARack) {
       me.JoinAndSum();
       if (me.rank == 4) me.Die();
       EXPECT_EQ(me.Sum(), hcclRemoteError);
-      ASSERT_TRUE(Ok(Shrink(me, {4})));
+      ASSERT_TRUE(Ok(me.Shrink({4})));
       EXPECT_TRUE(Ok(me.Sum(kLarge / 16)));
       me.Leave();
     });
@@ -90,9 +69,9 @@ TEST(Shrink, FailsAlikeIfAnotherRankDiesAndThenWorks) {
       Sleep(200ms);
       me.Die();
     }
-    EXPECT_TRUE(Failed(Shrink(me, {4}), hcclRemoteError, {"rank 0 has failed"}));
+    EXPECT_TRUE(Failed(me.Shrink({4}), hcclRemoteError, {"rank 0 has failed"}));
     EXPECT_THAT(me.FailedRanks(), testing::ElementsAre(0, 4));
-    ASSERT_TRUE(Ok(Shrink(me, me.FailedRanks())));
+    ASSERT_TRUE(Ok(me.Shrink(me.FailedRanks())));
     EXPECT_EQ(me.size, 4);
     EXPECT_TRUE(Ok(me.Sum()));
     me.Leave();
@@ -104,16 +83,16 @@ TEST(Shrink, RefusesListsThatDifferOrMakeNoSense) {
     me.JoinAndSum();
     if (me.rank == 3) me.Die();
     EXPECT_EQ(me.Sum(), hcclRemoteError);
-    EXPECT_TRUE(Failed(Shrink(me, {4}), hcclInvalidArgument, {"0 to 3"}));
-    EXPECT_TRUE(Failed(Shrink(me, {me.rank}), hcclInvalidArgument, {"is excluded"}));
-    EXPECT_TRUE(Failed(Shrink(me, {3}, 2), hcclInvalidArgument, {"flags"}));
-    EXPECT_TRUE(Failed(Shrink(me, {3}, HCCL_SHRINK_DEFAULT), hcclRemoteError, {"SHRINK_ABORT"}));
+    EXPECT_TRUE(Failed(me.Shrink({4}), hcclInvalidArgument, {"0 to 3"}));
+    EXPECT_TRUE(Failed(me.Shrink({me.rank}), hcclInvalidArgument, {"is excluded"}));
+    EXPECT_TRUE(Failed(me.Shrink({3}, 2), hcclInvalidArgument, {"flags"}));
+    EXPECT_TRUE(Failed(me.Shrink({3}, HCCL_SHRINK_DEFAULT), hcclRemoteError, {"SHRINK_ABORT"}));
     int count = 0;
     EXPECT_TRUE(Ok(hcclCommGetFailedRanks(me.comm, nullptr, &count)));
     EXPECT_EQ(count, 1);
     if (me.rank != 2) {
-      EXPECT_TRUE(Failed(Shrink(me, me.rank == 0 ? std::vector{3} : std::vector{2, 3}),
-                         hcclMismatch, {"without {3}", "without {2, 3}"}));
+      EXPECT_TRUE(Failed(me.Shrink(me.rank == 0 ? std::vector{3} : std::vector{2, 3}), hcclMismatch,
+                         {"without {3}", "without {2, 3}"}));
     }
     me.Meet();
   });
@@ -141,7 +120,7 @@ TEST(Shrink, OfAHealthyCommunicatorEndsIfThatBreaks) {
   Jobs().Start({3}, [](Rank& me) {
     me.JoinAndSum();
     if (me.rank == 0) {
-      EXPECT_EQ(Shrink(me, {2}, HCCL_SHRINK_DEFAULT), hcclRemoteError);
+      EXPECT_EQ(me.Shrink({2}, HCCL_SHRINK_DEFAULT), hcclRemoteError);
     } else if (me.rank == 2) {
       Sleep(200ms);
       hcclCommAbort(me.comm);
@@ -202,7 +181,7 @@ TEST(Spares, TakeTheNumbersOfTheLostUntilNoneIsLeft) {
   for (const char* topology : {"", "torus:2x2"}) {
     jobs.Start({6, {}, topology}, [&](Rank& me) {
       setenv("HCCL_TOPOLOGY", topology, 1);
-      ASSERT_TRUE(JoinWithSpares(me, 2));
+      ASSERT_TRUE(me.JoinWithSpares(2));
       const std::array victims = {0, 2, 1};
       // Whichever spare answers first takes the first number.
       const int first_round = me.rank < 4 ? 0 : me.number == victims[0] ? 1 : 2;
@@ -229,7 +208,7 @@ TEST(Spares, EndWithTheJobAndMayDieUnnoticed) {
       me.Meet();
       if (me.rank == 2) me.Die();
     });
-    ASSERT_EQ(JoinWithSpares(me, 2), me.rank < 2);
+    ASSERT_EQ(me.JoinWithSpares(2), me.rank < 2);
     if (me.rank >= 2) return;
     me.Meet();
     Sleep(300ms);
