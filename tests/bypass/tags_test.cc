@@ -1,3 +1,4 @@
+#include <barrier>
 #include <climits>
 #include <deque>
 #include <numeric>
@@ -59,6 +60,22 @@ TEST_P(Tags, ThatNobodyHasReceivedHoldUpNothingElse) {
     }
     EXPECT_EQ(sum[0], 2);
     EXPECT_HCCL_OK(hcclGraphDestroy(graph));
+  });
+}
+
+TEST_P(Tags, EachTakeEightMessagesWhileTheReceiverMakesNoCall) {
+  std::barrier sent(2);
+  Run(2, [&](Rank& self) {
+    if (self.rank == 1) sent.arrive_and_wait();
+    for (int i = 0; i < 4 * 8; ++i) {
+      int value = self.rank == 0 ? i : -1;
+      EXPECT_HCCL_OK(
+          self.rank == 0
+              ? hcclSendTagged(&value, 1, hcclInt, 1, i % 4, self.comm, nullptr)
+              : hcclRecvTagged(&value, 1, hcclInt, 0, i % 4, nullptr, self.comm, nullptr));
+      EXPECT_EQ(value, i);
+    }
+    if (self.rank == 0) sent.arrive_and_wait();
   });
 }
 
