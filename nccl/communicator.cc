@@ -3,8 +3,18 @@
 #include <atomic>
 
 #include "base/process.h"
+#include "hccl/cuda.h"
+#include "nccl/variables.h"
 
 namespace hccl::nccl {
+
+hcclConfig_t Communicator::ConfigForHccl() const {
+  hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
+  config.commName = name_.c_str();
+  config.timeoutMs = TimeoutMs();
+  config.abortFlag = &aborted_;
+  return config;
+}
 
 Status Communicator::Readiness() const {
   HCCL_RETURN_IF_ERROR(error_);
@@ -32,19 +42,25 @@ hcclComm_t Communicator::IfAlive() {
   return finalized_ || !error_.ok() ? nullptr : inner_;
 }
 
+bool Communicator::InStartUp() {
+  const std::lock_guard lock(mutex_);
+  return !started_;
+}
+
 Status Communicator::State() {
   const std::lock_guard lock(mutex_);
   if (!started_ || in_background_ > 0) return InProgress();
   if (!error_.ok() || finalized_ || superseded_) return error_;
   hcclResult_t state = hcclSuccess;
   HCCL_RETURN_IF_ERROR(Outcome(hcclCommGetAsyncError(inner_, &state)));
-  return state == hcclSuccess ? OkStatus() : MakeError(state, hcclGetLastError(inner_));
+  if (state == hcclSuccess) return OkStatus();
+  return ReleaseIfItReports(MakeError(state, hcclGetLastError(inner_)), inner_);
 }
 
 Status Communicator::Adopt(hcclComm_t inner) {
   const std::lock_guard lock(mutex_);
   inner_ = inner;
-  if (aborted_) hcclCommAbort(inner);
+  if (aborted_ != 0) hcclCommAbort(inner);
   HCCL_RETURN_IF_ERROR(Outcome(hcclCommCount(inner, &place_.ranks)));
   return Outcome(hcclCommUserRank(inner, &place_.rank));
 }
@@ -93,10 +109,16 @@ Status Communicator::Finalize() {
 
 void Communicator::Abort() {
   std::unique_lock lock(mutex_);
-  aborted_ = true;
+  __atomic_store_n(&aborted_, 1, __ATOMIC_RELAXED);
   hcclComm* const inner = inner_;
   lock.unlock();
   hcclCommAbort(inner);
+}
+
+void Communicator::PrepareForExit() {
+  if (InStartUp()) return Abort();
+  const std::lock_guard lock(mutex_);
+  hcclCommSetTimeout(inner_, TimeoutMsAtExit());
 }
 
 ncclComm_t Registry::Add(std::shared_ptr<Communicator> communicator) {
@@ -120,6 +142,23 @@ StatusOr<std::shared_ptr<Communicator>> Registry::Find(ncclComm_t handle) {
 bool Registry::Remove(ncclComm_t handle) {
   const std::lock_guard lock(mutex_);
   return open_.erase(handle) > 0 && open_.empty();
+}
+
+std::vector<std::shared_ptr<Communicator>> Registry::All() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Communicator>> all;
+  all.reserve(open_.size());
+  for (const auto& [handle, communicator] : open_) all.push_back(communicator);
+  return all;
+}
+
+Status ReleaseIfItReports(Status outcome, hcclComm_t inner) {
+  hcclResult_t state = hcclSuccess;
+  if (!outcome.ok() && hcclCommGetAsyncError(inner, &state) == hcclSuccess &&
+      state == ResultOf(outcome)) {
+    hcclCommReleaseStreams(inner);
+  }
+  return outcome;
 }
 
 StatusOr<std::shared_ptr<Communicator>> Find(ncclComm_t handle) {

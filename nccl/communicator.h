@@ -6,6 +6,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <vector>
 
 #include "nccl/entry.h"
 #include "nccl/gpu.h"
@@ -19,17 +21,22 @@ class Communicator {
     int ranks = 0;
   };
 
-  Communicator(const Gpu& gpu, bool blocking) : gpu_(gpu), blocking_(blocking) {}
+  Communicator(const Gpu& gpu, bool blocking, std::string name)
+      : gpu_(gpu), blocking_(blocking), name_(std::move(name)) {}
 
   const Gpu& gpu() const { return gpu_; }
   bool blocking() const { return blocking_; }
+  const std::string& name() const { return name_; }
+  // For hccl's start-up, which Abort ends. It points into this object.
+  hcclConfig_t ConfigForHccl() const;
 
   // These fail until start-up has succeeded, and while a call goes on in the background.
   StatusOr<hcclComm_t> Use();
   StatusOr<Place> place();
   // For calls that only free something. Null if hccl's communicator is gone, with all that it held.
   hcclComm_t IfAlive();
-  // What ncclCommGetAsyncError gives.
+  bool InStartUp();
+  // What ncclCommGetAsyncError gives. Once it has given a failure, that holds no stream.
   Status State();
 
   // Takes hccl's new communicator, or aborts it if this one has been aborted meanwhile.
@@ -45,12 +52,16 @@ class Communicator {
   // Waits for pending work, and frees hccl's communicator.
   Status Finalize();
   void Abort();
+  // Aborts a start-up, and bounds the wait for pending work.
+  void PrepareForExit();
 
  private:
   Status Readiness() const;
 
   const Gpu gpu_;
   const bool blocking_;
+  const std::string name_;
+  int aborted_ = 0;  // Written with mutex_ held, and atomically, since hccl's start-up polls it.
   std::mutex mutex_;
   std::condition_variable background_ended_;
   // The rest is guarded by mutex_.
@@ -61,7 +72,6 @@ class Communicator {
   bool started_ = false;
   bool superseded_ = false;
   bool finalized_ = false;
-  bool aborted_ = false;
 };
 
 // The process's communicators. No handle is given twice, so a stale one is recognised.
@@ -71,6 +81,7 @@ class Registry {
   StatusOr<std::shared_ptr<Communicator>> Find(ncclComm_t handle);
   // Returns whether it was the last.
   bool Remove(ncclComm_t handle);
+  std::vector<std::shared_ptr<Communicator>> All();
 
  private:
   std::mutex mutex_;
@@ -78,5 +89,8 @@ class Registry {
 };
 
 StatusOr<std::shared_ptr<Communicator>> Find(ncclComm_t handle);
+
+// Returns `outcome`, for the program. If that is the failure of `inner`, it releases the streams.
+Status ReleaseIfItReports(Status outcome, hcclComm_t inner);
 
 }  // namespace hccl::nccl

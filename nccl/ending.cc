@@ -29,7 +29,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (comm == nullptr) return OkStatus();
     HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> communicator, Find(comm));
     communicator->AwaitBackground();
-    if (communicator->State() == InProgress()) {
+    if (communicator->InStartUp()) {
       return Error(hcclInvalidArgument,
                    "start-up is in progress; wait for it, or call ncclCommAbort");
     }

@@ -9,7 +9,7 @@
 
 #include "base/log.h"
 #include "base/process.h"
-#include "base/settings.h"
+#include "nccl/variables.h"
 
 namespace hccl::nccl {
 namespace {
@@ -34,6 +34,12 @@ ncclResult_t Translate(hcclResult_t result) {
   }
 }
 
+// Such an error says which rank died, was late or made another call.
+bool NamesCulprit(const Status& error) {
+  const hcclResult_t result = ResultOf(error);
+  return result == hcclRemoteError || result == hcclTimeout || result == hcclMismatch;
+}
+
 }  // namespace
 
 Status Outcome(hcclResult_t result) {
@@ -55,14 +61,16 @@ ncclResult_t Report(const char* function, const Status& status) {
   auto& last = PerProcess<LastError>();
   const std::lock_guard lock(last.mutex);
   // Some programs, nccl-tests among them, never show the sentence. Others poll for the same one.
-  if (text != last.text && EnvironmentValue("NCCL_DEBUG")) WriteLog(LogLevel::kWarn, text.data());
+  if (text != last.text && (NamesCulprit(status) || ChosenVerbosity() >= Verbosity::kErrors)) {
+    WriteLog(LogLevel::kWarn, text.data());
+  }
   last.text = text;
   return Translate(ResultOf(status));
 }
 
 void Announce() {
   static std::atomic<bool> announced = false;
-  if (!EnvironmentValue("NCCL_DEBUG") || announced.exchange(true)) return;
+  if (announced.load() || ChosenVerbosity() == Verbosity::kNone || announced.exchange(true)) return;
   Dl_info self = {};
   dladdr(&announced, &self);
   absl::FPrintF(stderr, "NCCL version %d.%d.%d is hccl %d.%d.%d, from %s\n", kNcclVersion / 10000,

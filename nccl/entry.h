@@ -14,9 +14,9 @@ Status Outcome(hcclResult_t result);
 Status InProgress();
 Status Required(const void* pointer, const char* name);
 
-// Keeps the sentence for ncclGetLastError, and with NCCL_DEBUG set prints it.
+// Keeps the sentence for ncclGetLastError. It prints it if it is about a peer, or NCCL_DEBUG asks.
 ncclResult_t Report(const char* function, const Status& status);
-// With NCCL_DEBUG set, says once which library this is.
+// If NCCL_DEBUG asks, says once which library this is.
 void Announce();
 
 template <typename Body>

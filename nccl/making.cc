@@ -1,32 +1,37 @@
 // The entry points that make communicators.
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstring>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/process.h"
+#include "hccl/cuda.h"
 #include "nccl/group.h"
+#include "nccl/variables.h"
 
 namespace hccl::nccl {
 namespace {
 
 static_assert(sizeof(ncclUniqueId) == sizeof(hcclUniqueId));
 
+// For an id that no rank will use. Its process may be gone, or out of reach.
+constexpr int64_t kUseUpTimeoutMs = 10'000;
+
 // What hccl can use of an ncclConfig_t.
 struct Choices {
   bool blocking = true;
   std::string name;
 
-  hcclConfig_t ForHccl() const {
-    hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
-    config.commName = name.c_str();
-    return config;
+  std::shared_ptr<Communicator> MakeOn(const Gpu& gpu) const {
+    return std::make_shared<Communicator>(gpu, ChosenBlocking().value_or(blocking), name);
   }
 };
 
-StatusOr<Choices> ChoicesIn(const ncclConfig_t* given, bool blocking_without) {
-  if (given == nullptr) return Choices{blocking_without};
+StatusOr<Choices> ChoicesIn(const ncclConfig_t* given, const Choices& otherwise) {
+  if (given == nullptr) return otherwise;
   ncclConfig_t config = {.blocking = kNcclUndefined};
   std::memcpy(&config, given, std::min(given->size, sizeof(config)));
   if (config.magic != kNcclConfigMagic) {
@@ -51,24 +56,37 @@ Status Begin(StartUp start_up) {
   return ThisThreadsGroup().Add(std::move(start_up));
 }
 
-Status Join(ncclComm_t* place, int ranks, const ncclUniqueId& given_id, int rank,
+// An id keeps a socket and a thread in the process that made it, until a communicator has used it.
+void UseUp(const hcclUniqueId& id) {
+  hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
+  config.timeoutMs = kUseUpTimeoutMs;
+  hcclComm_t alone = nullptr;
+  if (hcclCommInitRankConfig(&alone, 1, id, 0, &config) == hcclSuccess) hcclCommDestroy(alone);
+}
+
+// All ranks have the same ids. The first serves them all, and they share out the rest.
+Status Join(ncclComm_t* place, int ranks, std::span<const ncclUniqueId> ids, int rank,
             const ncclConfig_t* config, std::optional<Gpu> gpu = {}) {
   Announce();
   HCCL_RETURN_IF_ERROR(Empty(place));
   if (rank < 0 || rank >= ranks) {
     return Error(hcclInvalidArgument, "there is no rank %d among %d", rank, ranks);
   }
-  HCCL_ASSIGN_OR_RETURN(const Choices choices, ChoicesIn(config, true));
+  HCCL_ASSIGN_OR_RETURN(const Choices choices, ChoicesIn(config, {}));
   if (!gpu) {
     HCCL_ASSIGN_OR_RETURN(gpu, CurrentGpu());
   }
-  hcclUniqueId id;
-  std::memcpy(&id, &given_id, sizeof(id));
-  const auto make = [=](hcclComm_t* inner) {
-    hcclConfig_t chosen = choices.ForHccl();
-    return Outcome(hcclCommInitRankConfig(inner, ranks, id, rank, &chosen));
+  std::vector<hcclUniqueId> unused;
+  for (size_t index = rank; index < ids.size(); index += ranks) {
+    if (std::memcmp(&ids[index], ids.data(), sizeof(ncclUniqueId)) == 0) continue;
+    unused.push_back(std::bit_cast<hcclUniqueId>(ids[index]));
+  }
+  const auto make = [=, id = std::bit_cast<hcclUniqueId>(ids[0])](hcclComm_t* inner,
+                                                                  hcclConfig_t* chosen) {
+    for (const hcclUniqueId& each : unused) UseUp(each);
+    return Outcome(hcclCommInitRankConfig(inner, ranks, id, rank, chosen));
   };
-  return Begin({make, nullptr, std::make_shared<Communicator>(*gpu, choices.blocking), place});
+  return Begin({make, nullptr, choices.MakeOn(*gpu), place});
 }
 
 // `make(parent, parent's handle in hccl, new handle, config)` calls hccl.
@@ -77,15 +95,12 @@ Status Derive(ncclComm_t comm, ncclComm_t* place, const ncclConfig_t* config, bo
               const Make& make) {
   HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> parent, Find(comm));
   HCCL_ASSIGN_OR_RETURN(hcclComm* const from, parent->Use());
-  HCCL_ASSIGN_OR_RETURN(const Choices choices, ChoicesIn(config, parent->blocking()));
-  const auto derive = [=, inherits = config == nullptr](hcclComm_t* inner) {
-    hcclConfig_t chosen = choices.ForHccl();
-    return make(*parent, from, inner, inherits ? nullptr : &chosen);
+  HCCL_ASSIGN_OR_RETURN(const Choices choices,
+                        ChoicesIn(config, {parent->blocking(), parent->name()}));
+  const auto derive = [=](hcclComm_t* inner, hcclConfig_t* chosen) {
+    return ReleaseIfItReports(make(*parent, from, inner, chosen), from);
   };
-  return Begin(
-      {derive, parent,
-       gets_one ? std::make_shared<Communicator>(parent->gpu(), choices.blocking) : nullptr,
-       place});
+  return Begin({derive, parent, gets_one ? choices.MakeOn(parent->gpu()) : nullptr, place});
 }
 
 Status NewId(ncclUniqueId* id) {
@@ -104,29 +119,31 @@ using namespace hccl;
 using namespace hccl::nccl;
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return Enter(__func__, [&] { return NewId(id); });
+  return Enter(__func__, [&] {
+    WarnOfCommId();
+    return NewId(id);
+  });
 }
 HCCL_NCCL_ALIAS(ncclGetUniqueId);
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
-  return EnterInGroup(__func__, [&] { return Join(comm, ranks, id, rank, nullptr); });
+  return EnterInGroup(__func__, [&] { return Join(comm, ranks, {&id, 1}, rank, nullptr); });
 }
 HCCL_NCCL_ALIAS(ncclCommInitRank);
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  return EnterInGroup(__func__, [&] { return Join(comm, ranks, id, rank, config); });
+  return EnterInGroup(__func__, [&] { return Join(comm, ranks, {&id, 1}, rank, config); });
 }
 HCCL_NCCL_ALIAS(ncclCommInitRankConfig);
 
-// All ranks have the same list, and one meeting place serves them.
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count,
                                       ncclUniqueId* ids, ncclConfig_t* config) {
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(Empty(comm));
     if (id_count < 1 || ids == nullptr)
       return Error(hcclInvalidArgument, "it needs at least one id");
-    return Join(comm, ranks, ids[0], rank, config);
+    return Join(comm, ranks, {ids, static_cast<size_t>(id_count)}, rank, config);
   });
 }
 HCCL_NCCL_ALIAS(ncclCommInitRankScalable);
@@ -145,8 +162,9 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices) {
     Group& group = ThisThreadsGroup();
     HCCL_RETURN_IF_ERROR(group.Start());
     for (int rank = 0; rank < ranks; ++rank) {
-      const Status added =
-          Guarded([&] { return Join(&comms[rank], ranks, id, rank, nullptr, gpus[rank]); });
+      const Status added = Guarded([&] {
+        return Join(&comms[rank], ranks, {&id, 1}, rank, nullptr, gpus[rank]);
+      });
       if (!added.ok()) group.Spoil(added);
     }
     return group.End();
@@ -178,7 +196,9 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_
                             hcclConfig_t* chosen) {
       std::vector<int> list = kept;
       HCCL_RETURN_IF_ERROR(Outcome(hcclCommShrink(from, list.data(), count, inner, chosen, flags)));
-      if (flags == HCCL_SHRINK_ABORT) parent.Supersede();
+      if (flags != HCCL_SHRINK_ABORT) return OkStatus();
+      parent.Supersede();
+      hcclCommReleaseStreams(from);
       return OkStatus();
     };
     return Derive(comm, child, config, true, shrink);

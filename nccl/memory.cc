@@ -1,5 +1,6 @@
 // The entry points for memory. Unlike hcclMemAlloc, ncclMemAlloc gives that of the current GPU.
 #include "nccl/communicator.h"
+#include "nccl/variables.h"
 
 using namespace hccl;
 using namespace hccl::nccl;
@@ -35,6 +36,10 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t size, void**
   return Enter(__func__, [&] {
     HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> communicator, Find(comm));
     HCCL_ASSIGN_OR_RETURN(hcclComm* const inner, communicator->Use());
+    if (handle != nullptr && !MayRegisterBuffers()) {
+      *handle = nullptr;
+      return OkStatus();
+    }
     const cuda::Scope scope(communicator->gpu().context);
     return Outcome(hcclCommRegister(inner, buffer, size, handle));
   });

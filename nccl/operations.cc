@@ -37,7 +37,7 @@ ncclResult_t Forward(const char* function, ncclDataType_t type, ncclRedOp_t op, 
     HCCL_ASSIGN_OR_RETURN(const StreamCache::Stream held,
                           PerProcess<StreamCache>().For(communicator->gpu(), stream));
     call.stream = held.get();
-    return Outcome(submit(call));
+    return ReleaseIfItReports(Outcome(submit(call)), call.comm);
   });
 }
 

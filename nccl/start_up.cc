@@ -1,9 +1,11 @@
 #include "nccl/start_up.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 
 #include "base/process.h"
+#include "base/running_clock.h"
 #include "nccl/streams.h"
 
 namespace hccl::nccl {
@@ -11,14 +13,33 @@ namespace {
 
 using Sequence = std::vector<StartUp>;
 
+struct Running {
+  std::atomic<int> start_ups{0};
+};
+
+// An aborted start-up ends within a tenth of that, unless it waits for the device.
+constexpr std::chrono::seconds kWaitForStartUps{2};
+
+// A start-up on another thread must not call CUDA while that is being torn down.
+void PrepareAllForExit() {
+  for (const auto& each : PerProcess<Registry>().All()) each->PrepareForExit();
+  const auto deadline = RunningClock::now() + kWaitForStartUps;
+  while (PerProcess<Running>().start_ups.load() > 0 && RunningClock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 Status Make(const StartUp& start_up) {
   hcclComm_t inner = nullptr;
-  HCCL_RETURN_IF_ERROR(start_up.make(&inner));
-  if (start_up.made == nullptr) return OkStatus();
+  if (start_up.made == nullptr) return start_up.make(&inner, nullptr);
+  hcclConfig_t config = start_up.made->ConfigForHccl();
+  HCCL_RETURN_IF_ERROR(start_up.make(&inner, &config));
   HCCL_RETURN_IF_ERROR(start_up.made->Adopt(inner));
   const Gpu& gpu = start_up.made->gpu();
   HCCL_ASSIGN_OR_RETURN(const StreamCache::Stream stream,
                         PerProcess<StreamCache>().ForStartUp(gpu));
+  // Again, so that it runs before the handlers that hccl has registered since Launch.
+  [[maybe_unused]] static const int registered = std::atexit(PrepareAllForExit);
   return Outcome(hcclCommConnectGpus(inner, stream.get()));
 }
 
@@ -32,7 +53,9 @@ void End(const StartUp& start_up, const Status& outcome, bool blocking) {
 Status RunInOrder(const Sequence& sequence, bool blocking) {
   Status first;
   for (const StartUp& start_up : sequence) {
+    ++PerProcess<Running>().start_ups;
     const Status outcome = Guarded([&] { return Make(start_up); });
+    --PerProcess<Running>().start_ups;
     End(start_up, outcome, blocking);
     first.Update(outcome);
   }
@@ -54,6 +77,8 @@ std::vector<Sequence> ByParent(std::vector<StartUp> start_ups) {
 }  // namespace
 
 Status Launch(std::vector<StartUp> start_ups) {
+  if (start_ups.empty()) return OkStatus();
+  [[maybe_unused]] static const int registered = std::atexit(PrepareAllForExit);
   // As in NCCL, a split blocks if its parent does.
   const bool blocking = std::all_of(start_ups.begin(), start_ups.end(), [](const StartUp& each) {
     return (each.parent != nullptr ? each.parent : each.made)->blocking();

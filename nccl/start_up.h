@@ -9,8 +9,8 @@
 namespace hccl::nccl {
 
 struct StartUp {
-  // Calls hccl.
-  std::function<Status(hcclComm_t*)> make;
+  // Calls hccl. The config is null if `made` is.
+  std::function<Status(hcclComm_t*, hcclConfig_t*)> make;
   // Null unless it is a split or a shrink.
   std::shared_ptr<Communicator> parent;
   // Null on a rank that gets no communicator from a split.

@@ -27,7 +27,8 @@ StatusOr<StreamCache::Stream> StreamCache::For(const Gpu& gpu, CUstream stream) 
   if (found == entries_.end()) {
     while (entries_.size() >= kCapacity && !capturing) evicted.push_back(TakeOldest());
     hcclStream_t made = nullptr;
-    HCCL_RETURN_IF_ERROR(Outcome(hcclStreamFromCuda(&made, stream)));
+    HCCL_RETURN_IF_ERROR(
+        Outcome(hcclStreamFromCudaWithFlags(&made, stream, HCCL_STREAM_HOLD_ON_FAILURE)));
     found = entries_.emplace(key, Entry{Stream(made, hcclStreamDestroy)}).first;
   }
   found->second.last_use = ++uses_;

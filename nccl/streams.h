@@ -1,5 +1,6 @@
-// hccl's streams for the application's CUDA streams. Each pins memory, so they are kept, and all
-// communicators share them.
+// hccl's streams for the application's CUDA streams. Each holds CUDA resources, so they are kept,
+// and all communicators share them. A program for NCCL may never ask for errors, so they hold on
+// failure.
 #pragma once
 
 #include <cstdint>

@@ -12,8 +12,8 @@ endif()
 
 # A program for NVIDIA's header and library, which gets ours as a user's would.
 if(version MATCHES "^228")
-  hccl_test(nccl_test SOURCES abi_test.cc nccl_test.cc USES cuda_double ${HCCL_NCCL_LIBRARY}
-            LABELS threads)
+  hccl_test(nccl_test SOURCES abi_test.cc failure_test.cc nccl_test.cc
+            USES cuda_double ${HCCL_NCCL_LIBRARY} LABELS threads)
   target_include_directories(nccl_test PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_include_directories(nccl_test SYSTEM PRIVATE ${HCCL_NCCL_INCLUDE_DIR})
   add_dependencies(nccl_test hccl_nccl)

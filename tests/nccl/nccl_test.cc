@@ -1,166 +1,10 @@
-// A program for NCCL, run on our libnccl. One thread drives all ranks, on as many GPUs as there
-// are.
-#include <cuda.h>
-#include <gmock/gmock.h>
-#include <nccl.h>
+// A program for NCCL, run on our libnccl.
 #include <nccl_device/core.h>
-#include <unistd.h>
 
-#include <chrono>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <functional>
-#include <string>
-#include <thread>
-#include <tuple>
-#include <utility>
-#include <vector>
+#include "nccl/fixture.h"
 
-#include "cuda/double/double.h"
-
+namespace hccl::test {
 namespace {
-
-using testing::HasSubstr;
-using Floats = std::vector<float>;
-
-testing::AssertionResult Gave(ncclResult_t result, ncclResult_t expected, const char* text = "") {
-  const std::string sentence = ncclGetLastError(nullptr);
-  if (result == expected && sentence.find(text) != std::string::npos)
-    return testing::AssertionSuccess();
-  return testing::AssertionFailure() << ncclGetErrorString(result) << ": " << sentence;
-}
-
-#define OK(call) EXPECT_TRUE(Gave(call, ncclSuccess))
-#define REFUSED(call, result, text) EXPECT_TRUE(Gave(call, result, text))
-#define CU(call) EXPECT_EQ(call, CUDA_SUCCESS)
-
-ncclResult_t StateOf(ncclComm_t comm) {
-  ncclResult_t state = ncclInternalError;
-  OK(ncclCommGetAsyncError(comm, &state));
-  return state;
-}
-
-// The first state other than `state`.
-ncclResult_t StateAfter(ncclResult_t state, ncclComm_t comm) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-  while (StateOf(comm) == state && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return StateOf(comm);
-}
-
-ncclUniqueId NewId() {
-  ncclUniqueId id;
-  OK(ncclGetUniqueId(&id));
-  return id;
-}
-
-ncclConfig_t NonBlocking() {
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  return config;
-}
-
-float Value(int rank, size_t index) { return static_cast<float>(index % 1009 + 2000 * rank); }
-
-constexpr size_t kCount = 1003;
-constexpr int kRanks = 3;
-
-// A rank's GPU and memory. It also has a stream, unless a test takes the default one.
-struct Rank {
-  explicit Rank(int number, size_t elements = kRanks * kCount) : rank(number), count(elements) {
-    int devices = 1;
-    CU(cuInit(0));
-    CU(cuDeviceGetCount(&devices));
-    device = rank % devices;
-    CU(cuDevicePrimaryCtxRetain(&context, device));
-    Select();
-    CU(cuStreamCreate(&own_stream, CU_STREAM_NON_BLOCKING));
-    stream = own_stream;
-    OK(ncclMemAlloc(reinterpret_cast<void**>(&input), count * sizeof(float)));
-    OK(ncclMemAlloc(reinterpret_cast<void**>(&output), count * sizeof(float)));
-    Fill(0);
-  }
-
-  void Free() const {
-    OK(ncclMemFree(input));
-    OK(ncclMemFree(output));
-    CU(cuStreamDestroy(own_stream));
-  }
-
-  void Select() const { CU(cuCtxSetCurrent(context)); }
-
-  void Fill(float extra) const {
-    Floats values(count);
-    for (size_t i = 0; i < count; ++i) values[i] = Value(rank, i) + extra;
-    Select();
-    CU(cuMemcpyHtoDAsync(CUdeviceptr(input), values.data(), count * sizeof(float), stream));
-    CU(cuMemsetD8Async(CUdeviceptr(output), 0, count * sizeof(float), stream));
-    CU(cuStreamSynchronize(stream));
-  }
-
-  // After the stream's work, the output starts with `elements` of `expected(index)`.
-  void Expect(size_t elements, const std::function<float(size_t)>& expected) const {
-    Floats found(elements);
-    Select();
-    CU(cuMemcpyDtoHAsync(found.data(), CUdeviceptr(output), elements * sizeof(float), stream));
-    CU(cuStreamSynchronize(stream));
-    for (size_t i = 0; i < elements; ++i)
-      ASSERT_EQ(found[i], expected(i)) << "rank " << rank << ", element " << i;
-  }
-
-  ncclResult_t AllReduce(ncclRedOp_t op = ncclSum) const {
-    return ncclAllReduce(input, output, count, ncclFloat, op, comm, stream);
-  }
-
-  int rank;
-  size_t count;
-  int device = 0;
-  CUcontext context = nullptr;
-  CUstream own_stream = nullptr;
-  CUstream stream = nullptr;
-  float* input = nullptr;
-  float* output = nullptr;
-  ncclComm_t comm = nullptr;
-};
-
-float SumOfAll(size_t i) { return Value(0, i) + Value(1, i) + Value(2, i); }
-
-class Nccl : public testing::Test {
- protected:
-  void SetUp() override {
-    for (int rank = 0; rank < kRanks; ++rank) ranks.emplace_back(rank);
-  }
-
-  void TearDown() override {
-    for (const Rank& each : ranks) OK(ncclCommDestroy(each.comm));
-    for (const Rank& each : ranks) each.Free();
-  }
-
-  void InitAll() {
-    ncclComm_t comms[kRanks];
-    const int devices[] = {ranks[0].device, ranks[1].device, ranks[2].device};
-    ASSERT_TRUE(Gave(ncclCommInitAll(comms, kRanks, devices), ncclSuccess));
-    for (Rank& each : ranks) each.comm = comms[each.rank];
-  }
-
-  ncclResult_t Grouped(const std::function<ncclResult_t(Rank&)>& call) {
-    OK(ncclGroupStart());
-    for (Rank& each : ranks) OK(call(each));
-    return ncclGroupEnd();
-  }
-
-  void ExpectToSum() {
-    for (const Rank& each : ranks) each.Fill(0);
-    OK(Grouped([](Rank& r) { return r.AllReduce(); }));
-    for (const Rank& each : ranks) each.Expect(each.count, SumOfAll);
-  }
-
-  std::vector<Rank> ranks;
-};
 
 TEST_F(Nccl, RunsEveryCollective) {
   InitAll();
@@ -374,59 +218,6 @@ TEST_F(Nccl, SplitsTwiceInOneGroup) {
   }
 }
 
-TEST_F(Nccl, AbortsDuringStartUpAndTellsALatePeer) {
-  const ncclUniqueId id = NewId();
-  ncclConfig_t config = NonBlocking();
-  ncclComm_t early = nullptr;
-  ncclComm_t late = nullptr;
-  EXPECT_EQ(ncclCommInitRankConfig(&early, 2, id, 0, &config), ncclInProgress);
-  OK(ncclCommAbort(early));
-  EXPECT_EQ(ncclCommInitRankConfig(&late, 2, id, 1, &config), ncclInProgress);
-  REFUSED(StateAfter(ncclInProgress, late), ncclRemoteError, "rank 0");
-  OK(ncclCommAbort(late));
-}
-
-TEST_F(Nccl, ReleasesTheStreamsWhenAPeerAbortsAndGoesOnWithoutIt) {
-  InitAll();
-  // On a thread, since CUDA may make a call wait for its end.
-  std::thread caller([&] {
-    OK(ncclGroupStart());
-    ranks[0].AllReduce();
-    ranks[1].AllReduce();
-    EXPECT_THAT(ncclGroupEnd(), testing::AnyOf(ncclSuccess, ncclRemoteError));
-  });
-  std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  OK(ncclCommAbort(std::exchange(ranks[2].comm, nullptr)));
-  caller.join();
-  ncclComm_t shrunk[2];
-  int excluded = 2;
-  OK(ncclGroupStart());
-  for (int rank : {0, 1}) {
-    CU(cuStreamSynchronize(ranks[rank].stream));
-    REFUSED(StateAfter(ncclSuccess, ranks[rank].comm), ncclRemoteError, "rank 2");
-    OK(ncclCommShrink(ranks[rank].comm, &excluded, 1, &shrunk[rank], nullptr, NCCL_SHRINK_ABORT));
-  }
-  OK(ncclGroupEnd());
-  OK(ncclGroupStart());
-  for (int rank : {0, 1}) {
-    OK(StateOf(ranks[rank].comm));  // PyTorch waits for this.
-    OK(ncclCommAbort(std::exchange(ranks[rank].comm, shrunk[rank])));
-    OK(ranks[rank].AllReduce());
-  }
-  OK(ncclGroupEnd());
-  for (int rank : {0, 1})
-    ranks[rank].Expect(kCount, [](size_t i) { return Value(0, i) + Value(1, i); });
-}
-
-TEST_F(Nccl, ReportsDifferentCallsAsInvalidUsage) {
-  InitAll();
-  OK(Grouped([](Rank& r) { return r.AllReduce(r.rank == 2 ? ncclMin : ncclSum); }));
-  for (const Rank& r : ranks) {
-    CU(cuStreamSynchronize(r.stream));
-    REFUSED(StateAfter(ncclSuccess, r.comm), ncclInvalidUsage, "rank 2");
-  }
-}
-
 TEST_F(Nccl, RefusesBadArgumentsAndStaysUsable) {
   InitAll();
   const Rank& r = ranks[0];
@@ -474,31 +265,83 @@ TEST_F(Nccl, SaysWhatItLacks) {
   ExpectToSum();
 }
 
-// The program starts itself as rank 1, and hands it the id on its standard input.
-TEST(NcclProcesses, CaptureTheirFirstCallAndSayWhichLibraryTheyHave) {
-  constexpr size_t kLarge = 300'007;
-  Rank me(std::getenv("HCCL_TEST_SECOND_RANK") != nullptr ? 1 : 0, kLarge);
-  ncclUniqueId id;
-  FILE* other = nullptr;
-  const std::string log = testing::TempDir() + "hccl-nccl-test-" + std::to_string(getpid());
-  if (me.rank == 0) {
+bool IsSecondProcess() { return std::getenv("HCCL_TEST_SECOND_RANK") != nullptr; }
+
+// The program starts itself as rank 1 of the same test, and hands it the id on its standard input.
+class TwoProcesses {
+ public:
+  TwoProcesses() {
+    if (IsSecondProcess()) {
+      EXPECT_EQ(std::fread(&id, sizeof(id), 1, stdin), 1U);
+      return;
+    }
     id = NewId();
     // Only that program gets the library, which a sanitizer's build needs.
-    ASSERT_NE(std::getenv("LD_PRELOAD"), nullptr);
-    const std::string preload = std::getenv("LD_PRELOAD");
+    const char* const given = std::getenv("LD_PRELOAD");
+    const std::string preload = given != nullptr ? given : "";
     unsetenv("LD_PRELOAD");
-    other = popen(("NCCL_DEBUG=VERSION HCCL_TEST_SECOND_RANK=1 LD_PRELOAD='" + preload + "' '" +
-                   std::filesystem::read_symlink("/proc/self/exe").string() +
-                   "' --gtest_filter='NcclProcesses.*' >" + log + " 2>&1")
-                      .c_str(),
-                  "w");
+    other_ = popen(
+        ("NCCL_DEBUG=warn HCCL_TEST_SECOND_RANK=1 LD_PRELOAD='" + preload + "' '" +
+         std::filesystem::read_symlink("/proc/self/exe").string() +
+         "' --gtest_filter='NcclProcesses." +
+         testing::UnitTest::GetInstance()->current_test_info()->name() + "' >" + log_ + " 2>&1")
+            .c_str(),
+        "w");
     setenv("LD_PRELOAD", preload.c_str(), 1);
-    ASSERT_EQ(std::fwrite(&id, sizeof(id), 1, other), 1U);
-    std::fflush(other);
-  } else {
-    ASSERT_EQ(std::fread(&id, sizeof(id), 1, stdin), 1U);
+    EXPECT_EQ(std::fwrite(&id, sizeof(id), 1, other_), 1U);
+    std::fflush(other_);
   }
-  OK(ncclCommInitRank(&me.comm, 2, id, me.rank));
+
+  std::string Log() const {
+    std::string said;
+    std::getline(std::ifstream(log_), said, '\0');
+    return said;
+  }
+  // In the first process. Returns all that the second has written.
+  std::string AwaitSuccess() {
+    const int status = pclose(other_);
+    std::string said = Log();
+    std::filesystem::remove(log_);
+    EXPECT_EQ(status, 0) << said;
+    return said;
+  }
+
+  ncclUniqueId id = {};
+
+ private:
+  const std::string log_ = testing::TempDir() + "hccl-nccl-test-" + std::to_string(getpid());
+  FILE* other_ = nullptr;
+};
+
+TEST(NcclProcesses, DeliverAtExitThoughAStartUpAndAReceiveNeverEnd) {
+  Rank me(IsSecondProcess() ? 1 : 0);
+  TwoProcesses processes;
+  ncclConfig_t config = NonBlocking();
+  EXPECT_EQ(ncclCommInitRankConfig(&me.comm, 2, processes.id, me.rank, &config), ncclInProgress);
+  OK(StateAfter(ncclInProgress, me.comm));
+  if (IsSecondProcess()) {
+    ncclComm_t never = nullptr;
+    EXPECT_EQ(ncclCommInitRankConfig(&never, 2, NewId(), 0, &config), ncclInProgress);
+    OK(me.AllReduce());
+    OK(ncclRecv(me.input, 1, ncclFloat, 0, me.comm, me.stream));
+    // The last handler to be registered runs first.
+    ASSERT_EQ(std::atexit([] { std::fputs("the exit has begun\n", stderr); }), 0);
+    return;
+  }
+  EXPECT_TRUE(
+      BecomesTrue([&] { return processes.Log().find("exit has begun") != std::string::npos; }));
+  OK(me.AllReduce());
+  me.Expect(me.count, [](size_t i) { return Value(0, i) + Value(1, i); });
+  processes.AwaitSuccess();
+  OK(ncclCommAbort(me.comm));
+  me.Free();
+}
+
+TEST(NcclProcesses, CaptureTheirFirstCallAndSayWhichLibraryTheyHave) {
+  constexpr size_t kLarge = 300'007;
+  Rank me(IsSecondProcess() ? 1 : 0, kLarge);
+  TwoProcesses processes;
+  OK(ncclCommInitRank(&me.comm, 2, processes.id, me.rank));
   CUgraph graph = nullptr;
   CUgraphExec replay = nullptr;
   CU(cuStreamBeginCapture(me.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
@@ -519,15 +362,12 @@ TEST(NcclProcesses, CaptureTheirFirstCallAndSayWhichLibraryTheyHave) {
   for (int i = 0; i < 2; ++i) REFUSED(ncclCommRevoke(me.comm, 0), ncclInvalidUsage, "revoking");
   OK(ncclCommDestroy(me.comm));
   me.Free();
-  if (other == nullptr) return;
-  const int status = pclose(other);
-  std::string said;
-  std::getline(std::ifstream(log), said, '\0');
-  std::filesystem::remove(log);
-  EXPECT_EQ(status, 0) << said;
+  if (IsSecondProcess()) return;
+  const std::string said = processes.AwaitSuccess();
   EXPECT_THAT(said, HasSubstr("NCCL version 2.28.9 is hccl"));
   EXPECT_THAT(said, HasSubstr("warning: ncclCommRevoke"));
   EXPECT_EQ(said.find("ncclCommRevoke"), said.rfind("ncclCommRevoke")) << said;
 }
 
 }  // namespace
+}  // namespace hccl::test
