@@ -94,8 +94,12 @@ TEST(CudaFailure, AStuckStreamIsNamedAndDoesNotHoldUpTheEnd) {
 }
 
 TEST(CudaFailure, ADriverErrorInMidCallFailsEveryRank) {
+  // A failed call's copies up no longer wait for its copies down. That spoils only its undefined
+  // output, but TSan would report it.
+  const Variables settings =
+      kSanitized ? Variables{{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}} : Variables{};
   for (const char* failing : {"cuMemcpyAsync:1", "cuMemcpyAsync:7", "cuStreamWaitValue64:2"}) {
-    OnGpus(2, {}, [&](Rank& self, Gpu& gpu) {
+    OnGpus(2, settings, [&](Rank& self, Gpu& gpu) {
       if (!OnDouble()) return;
       auto* values = gpu.Allocate<int32_t>(kManySegments);
       std::ignore = hcclBarrier(self.comm, nullptr);  // The failure may overtake it.
