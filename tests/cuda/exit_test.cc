@@ -99,6 +99,7 @@ TEST(CudaExit, ReleasesAHeldStreamAndSendsNothingFromBehindIt) {
 
 TEST(CudaExit, ByAnErrorWaitsForNoPeer) {
   WithLateCuda({{"HCCL_TIMEOUT", "1h"}}, [](Rank& self, Gpu& gpu) {
+    std::ignore = hcclBarrier(self.comm, nullptr);  // The failure may overtake it.
     if (self.rank == 0) {
       auto* value = gpu.Allocate<int32_t>(1);
       EXPECT_HCCL_OK(hcclAllReduce(value, value, 1, hcclInt32, hcclSum, self.comm, gpu.stream));

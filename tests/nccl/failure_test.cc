@@ -1,5 +1,20 @@
 // Failures, aborts and late ranks, as a program for NCCL meets them.
+#include <atomic>
+
+#include "hccl/hccl.h"
 #include "nccl/fixture.h"
+
+namespace {
+std::atomic<int64_t> last_timeout_ms;
+}  // namespace
+
+// No test can wait out the default timeout, so this sees what the drop-in asks libhccl for.
+hcclResult_t hcclCommInitRankConfig(hcclComm_t* comm, int nranks, hcclUniqueId commId, int rank,
+                                    hcclConfig_t* config) {
+  last_timeout_ms = config->timeoutMs;
+  const auto next = reinterpret_cast<decltype(&hcclCommInitRankConfig)>(dlsym(RTLD_NEXT, __func__));
+  return next(comm, nranks, commId, rank, config);
+}
 
 namespace hccl::test {
 namespace {
@@ -132,6 +147,12 @@ TEST_F(Nccl, NamesTheCulpritAndHoldsAReplayUntilTheProgramKnows) {
     CU(cuGraphDestroy(graph));
     for (Rank& each : ranks) OK(ncclCommAbort(std::exchange(each.comm, nullptr)));
   }
+}
+
+TEST_F(Nccl, LeavesItToTheProgramToGiveUpOnALateRank) {
+  if (std::getenv("HCCL_TIMEOUT") != nullptr) GTEST_SKIP() << "HCCL_TIMEOUT is set";
+  InitAll();
+  EXPECT_GE(std::chrono::milliseconds(last_timeout_ms), std::chrono::days(365));
 }
 
 TEST_F(Nccl, GivesUpOnALateRankIfHcclTimeoutIsSet) {

@@ -314,6 +314,7 @@ class TwoProcesses {
 };
 
 TEST(NcclProcesses, DeliverAtExitThoughAStartUpAndAReceiveNeverEnd) {
+  if (std::getenv("CUDA_LAUNCH_BLOCKING") != nullptr) GTEST_SKIP() << "no call stays pending";
   Rank me(IsSecondProcess() ? 1 : 0);
   TwoProcesses processes;
   ncclConfig_t config = NonBlocking();
