@@ -17,8 +17,10 @@ namespace hccl {
 
 enum class MessageType : uint32_t {
   // With the rendezvous.
-  kRegister,  // Registration; the rank's card.
-  kDecline,   // Registration; an encoded error. The rank cannot take part.
+  kRegister,  // MeetingKey; Registration; the rank's card.
+  // MeetingKey; Registration; an encoded error. The rank cannot take part. From the rendezvous, it
+  // carries the sealed key, for a caller that lacks it.
+  kDecline,
   kParent,    // Contact. Whom to attach to, or rank -1 for the rendezvous itself.
   kAttached,  // Also from the parent, as the answer to kAttach.
   kFailure,   // An encoded error.
