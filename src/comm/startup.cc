@@ -6,6 +6,7 @@
 
 #include "base/process.h"
 #include "comm/all_gather.h"
+#include "comm/recovery.h"
 #include "control/launcher.h"
 #include "control/own_address.h"
 #include "control/rendezvous.h"
@@ -111,9 +112,7 @@ NewCommunicator JoinWithSpares(const LaunchedJob& job, int spares) {
   }
   HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Communicator> communicator,
                         Assemble(std::move(arrival), seating, nullptr));
-  // Broken or not, it can be recovered from, as the ranks that have returned it will try to.
-  communicator->Start().IgnoreError();
-  return communicator;
+  return StartOrRecover(std::move(communicator));
 }
 
 }  // namespace
