@@ -56,7 +56,8 @@ Status Begin(StartUp start_up) {
   return ThisThreadsGroup().Add(std::move(start_up));
 }
 
-// An id keeps a socket and a thread in the process that made it, until a communicator has used it.
+// The process that made an id listens, and keeps its control thread, until a communicator has used
+// it.
 void UseUp(const hcclUniqueId& id) {
   hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
   config.timeoutMs = kUseUpTimeoutMs;

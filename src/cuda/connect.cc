@@ -74,6 +74,10 @@ class Connector {
     Offer offer = {.choice = communicator_.settings().cuda_path};
     const Status prepared = offer.choice == CudaPath::kHost ? OkStatus() : Prepare(offer);
     HCCL_ASSIGN_OR_RETURN(const std::vector<Offer> offers, AllGather(communicator_, offer));
+    const auto forbids = [](const Offer& each) { return each.choice == CudaPath::kHost; };
+    any_allocated_ = !std::ranges::all_of(offers, forbids);
+    // As with NCCL_P2P_DISABLE, one rank may forbid the peer path.
+    if (std::ranges::any_of(offers, forbids)) return OkStatus();
     std::vector<PeerBuffers::Card> cards;
     for (const Offer& each : offers) {
       if (each.choice != offer.choice)
@@ -81,7 +85,6 @@ class Connector {
       if (!each.has_kernel) path_->kernel = nullptr;
       cards.push_back(each.buffer);
     }
-    if (offer.choice == CudaPath::kHost) return OkStatus();
 
     HCCL_ASSIGN_OR_RETURN(bool clear, AllSucceeded(prepared));
     if (!clear) return OkStatus();
@@ -94,6 +97,9 @@ class Connector {
     if (!works.value_or(false)) communicator_.peer_path().reset();
     return works.status();
   }
+
+  // The same on all ranks, after Connect.
+  bool any_allocated() const { return any_allocated_; }
 
  private:
   // All that may wait for the whole device comes here, before any rank's stream waits for a peer.
@@ -215,6 +221,7 @@ class Connector {
   Stream& stream_;
   CudaStream& cuda_;
   std::shared_ptr<PeerPath> path_;
+  bool any_allocated_ = false;
   CUdeviceptr trial_ = 0;  // An input, and then an output.
 };
 
@@ -229,6 +236,14 @@ Status FreeUnusedBuffers(Communicator& communicator, Stream& stream) {
   return OkStatus();
 }
 
+Status ConnectOrFree(Communicator& communicator, Stream& stream) {
+  std::optional<Connector> connector(std::in_place, communicator, stream);
+  HCCL_RETURN_IF_ERROR(connector->Connect());
+  const bool gave_up = connector->any_allocated() && communicator.peer_path() == nullptr;
+  connector.reset();  // It holds the buffers.
+  return gave_up ? FreeUnusedBuffers(communicator, stream) : OkStatus();
+}
+
 }  // namespace
 
 Status ConnectGpus(Communicator& communicator, Stream& stream) {
@@ -236,10 +251,7 @@ Status ConnectGpus(Communicator& communicator, Stream& stream) {
   if (communicator.on_one_host() && communicator.ranks() <= PeerPath::kMostRanks) {
     Status status = stream.SynchronizeForReuse();
     const bool unusable = !status.ok();
-    if (!unusable) status = Connector(communicator, stream).Connect();
-    const bool gave_up =
-        communicator.peer_path() == nullptr && communicator.settings().cuda_path != CudaPath::kHost;
-    if (status.ok() && gave_up) status = FreeUnusedBuffers(communicator, stream);
+    if (!unusable) status = ConnectOrFree(communicator, stream);
     // The other ranks would wait for this one.
     if ((unusable || ResultOf(status) == hcclUnhandledCudaError) && communicator.error().ok()) {
       communicator.Abort("could not connect its GPU");

@@ -153,6 +153,23 @@ TEST(PeerPath, FallsBackToTheHostAndSaysWhy) {
   }
 }
 
+TEST(PeerPath, IsLeftByAllRanksIfOneForbidsIt) {
+  OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
+    // A communicator reads the settings when it is made.
+    const ScopedEnvironment own(self.rank == 1 ? Variables{{"NCCL_P2P_DISABLE", "1"}} : kPeer);
+    hcclUniqueId id = {};
+    if (self.rank == 0) {
+      EXPECT_HCCL_OK(hcclGetUniqueId(&id));
+    }
+    ASSERT_HCCL_OK(hcclBroadcast(&id, &id, sizeof id, hcclUint8, 0, self.comm, nullptr));
+    ASSERT_HCCL_OK(hcclCommDestroy(self.comm));
+    ASSERT_HCCL_OK(hcclCommInitRank(&self.comm, 2, id, self.rank));
+    ASSERT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
+    EXPECT_EQ(CallsOf("cuMemAlloc"), CallsOf("cuMemFree"));
+    EXPECT_FALSE(GoesBetweenGpus({Kind::kAllReduce, 100'000}, self, gpu));
+  });
+}
+
 TEST(PeerPath, NamesARankWithHostBuffers) {
   OnGpus(2, kPeer, [](Rank& self, Gpu& gpu) {
     ASSERT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));

@@ -179,9 +179,8 @@ TEST_F(Nccl, LeavesNoSocketForTheOtherIdsOfAScalableStartUp) {
   };
   start_and_end(1);
   const auto before = descriptors();
-  start_and_end(20);
-  // Some slack, for connections that the control thread has yet to close.
-  EXPECT_TRUE(BecomesTrue([&] { return descriptors() < before + 10; })) << descriptors() - before;
+  start_and_end(5);
+  EXPECT_TRUE(BecomesTrue([&] { return descriptors() <= before; })) << descriptors() - before;
 }
 
 TEST_F(Nccl, FollowsItsVariablesAsNcclReadsThem) {
