@@ -81,6 +81,13 @@ struct EventLoop::Core {
     }
   }
 
+  // A task that was cut short leaves its state half done, which no other task may see.
+  template <typename Body>
+  void Perform(const Body& body) {
+    if (out_of_memory) Rescue();
+    Try(body);
+  }
+
   int MillisecondsToNextTimer() const {
     if (out_of_memory) return kRescuePeriodMs;
     if (timers.empty()) return -1;
@@ -101,9 +108,11 @@ struct EventLoop::Core {
     const int ready =
         epoll_wait(epoll.get(), events.data(), events.size(), MillisecondsToNextTimer());
     for (int i = 0; i < ready; ++i) {
-      const auto watcher = watchers.find(uint64_t{events[i].data.u64});  // A copy: it is packed.
-      // A copy, since it may stop its own watch.
-      if (watcher != watchers.end()) Try([&] { Task(watcher->second)(); });
+      Perform([&] {
+        const auto watcher = watchers.find(uint64_t{events[i].data.u64});  // A copy: it is packed.
+        // A copy, since it may stop its own watch.
+        if (watcher != watchers.end()) Task(watcher->second)();
+      });
     }
     std::vector<Task> tasks;
     Errand* errand = nullptr;
@@ -112,10 +121,10 @@ struct EventLoop::Core {
       tasks.swap(posted);
       errand = std::exchange(errands, nullptr);
     }
-    for (Task& task : tasks) Try(std::exchange(task, nullptr));
-    while (errand != nullptr) RunErrand(*std::exchange(errand, errand->next));
+    for (Task& task : tasks) Perform(std::exchange(task, nullptr));
+    while (errand != nullptr) Perform([&] { RunErrand(*std::exchange(errand, errand->next)); });
     for (const auto now = Clock::now(); !timers.empty() && timers.begin()->first <= now;) {
-      Try(timers.extract(timers.begin()).mapped().task);
+      Perform(timers.extract(timers.begin()).mapped().task);
     }
     if (out_of_memory) Rescue();
   }

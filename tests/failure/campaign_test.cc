@@ -129,8 +129,7 @@ void Strike(Rank& me, hcclComm_t comm, Episode& episode) {
     allocations_until_failure = static_cast<int>(1 + random() % (spares_the_caller ? 8 : 400));
     for (int i = 0; i < 300 && allocations_until_failure > 0; ++i) Sleep(1ms);
     allocations_until_failure = 0;
-    // After two of its turns, the control thread has acted on a failure of its own.
-    for (int turn = 0; turn < 2; ++turn) me.FailedRanks();
+    me.FailedRanks();  // The control thread acts on a failure of its own before it answers.
   }
   if (episode.fault == kCut || episode.fault == kAllocation) episode.has_passed = true;
 }
