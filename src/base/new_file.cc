@@ -38,7 +38,7 @@ StatusOr<fs::path> WriteDraft(const std::string& path, const fs::path& target,
   std::FILE* file = nullptr;
   // A process on another host or in another container may have the same id.
   for (int tries = 0; file == nullptr; ++tries) {
-    draft = target.parent_path() / absl::StrFormat(".hccl-%d-%d", getpid(), tries);
+    draft = target.parent_path() / FormatText(".hccl-%d-%d", getpid(), tries);
     file = std::fopen(draft.c_str(), "wxe");
     if (file == nullptr && errno != EEXIST) return SystemError("cannot write " + path);
   }

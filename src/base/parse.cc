@@ -72,7 +72,7 @@ int BitsIn(absl::string_view unit, bool prefix_is_cased) {
 std::string WithUnit(double value, double step, std::span<const char* const> units) {
   size_t unit = 0;
   for (; value >= step && unit + 1 < units.size(); ++unit) value /= step;
-  return absl::StrFormat("%.4g %s", value, units[unit]);
+  return FormatText("%.4g %s", value, units[unit]);
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ std::string WithUnit(double value, double step, std::span<const char* const> uni
 StatusOr<int64_t> ParseInteger(absl::string_view text, int64_t min, int64_t max) {
   int64_t value = 0;
   if (absl::SimpleAtoi(text, &value) && value >= min && value <= max) return value;
-  return Refuse(text, absl::StrFormat("a whole number from %d to %d", min, max));
+  return Refuse(text, FormatText("a whole number from %d to %d", min, max));
 }
 
 StatusOr<bool> ParseBool(absl::string_view text) {
@@ -165,7 +165,7 @@ StatusOr<size_t> ParseChoice(absl::string_view text, std::span<const char* const
 }
 
 std::string Counted(uint64_t number, const char* noun) {
-  return absl::StrFormat("%d %s%s", number, noun, number == 1 ? "" : "s");
+  return FormatText("%d %s%s", number, noun, number == 1 ? "" : "s");
 }
 
 std::string FormatBytes(uint64_t bytes) {

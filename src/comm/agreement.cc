@@ -97,7 +97,7 @@ StatusOr<Card> MakeCard(const Settings& settings, const Address& address, const 
     if (usable.ok()) continue;
     // The user has allowed nothing that could take its place.
     if (card.transports < 2 * Bit(kind)) {
-      return WithContext(usable, absl::StrFormat("HCCL_TRANSPORT asks for %s", Name(kind)));
+      return WithContext(usable, FormatText("HCCL_TRANSPORT asks for %s", Name(kind)));
     }
     Log(LogLevel::kInfo, "not using %s: %s", Name(kind), usable.message());
     card.transports &= ~Bit(kind);

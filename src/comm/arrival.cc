@@ -33,7 +33,7 @@ StatusOr<Arrival> Arrive(const Approach& approach, const Config& config) {
   arrival.card = prepare();
   if (!arrival.card.ok()) {
     arrival.card =
-        WithContext(arrival.card.status(), absl::StrFormat("rank %d cannot start", approach.rank));
+        WithContext(arrival.card.status(), FormatText("rank %d cannot start", approach.rank));
   }
   return arrival;
 }

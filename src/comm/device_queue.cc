@@ -71,7 +71,7 @@ bool DeviceQueue::SubmitBatch() {
     StatusOr<Launch> launch = LaunchFor(hcclDevicePut_t(put));
     if (!launch.ok()) {
       if (taken_ > done_) break;
-      error_ = WithContext(launch.status(), absl::StrFormat("put %d of a device queue", number));
+      error_ = WithContext(launch.status(), FormatText("put %d of a device queue", number));
       // The host may be waiting for peers that wait for this put.
       Log(LogLevel::kWarn, "%s", error_.message());
       break;

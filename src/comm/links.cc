@@ -60,12 +60,12 @@ void WarnOfTcp(const Agreement& agreement, int rank, int peer, const Settings& s
   std::vector<std::string> reasons;
   for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
     if ((agreement.transports[rank] & Bit(kind)) != 0) {
-      reasons.push_back(absl::StrFormat("rank %d does not offer %s", peer, Name(kind)));
+      reasons.push_back(FormatText("rank %d does not offer %s", peer, Name(kind)));
     } else if (IsExpected(kind, settings)) {
       const Status usable = CheckRdma(kind, settings);
       reasons.push_back(
-          absl::StrFormat("%s is unusable: %s", Name(kind),
-                          usable.ok() ? "it was not ready at start-up" : usable.message()));
+          FormatText("%s is unusable: %s", Name(kind),
+                     usable.ok() ? "it was not ready at start-up" : usable.message()));
     }
   }
   if (reasons.empty() || PerProcess<Warned>().already.exchange(true)) return;

@@ -126,8 +126,8 @@ std::string Address::ToString() const {
     const size_t end = std::max<size_t>(length(), kUnixNameOffset);
     return "@" + std::string(bytes_.begin() + kUnixNameOffset, bytes_.begin() + end);
   }
-  return family() == AF_INET6 ? absl::StrFormat("[%s]:%d", Host(), port())
-                              : absl::StrFormat("%s:%d", Host(), port());
+  return family() == AF_INET6 ? FormatText("[%s]:%d", Host(), port())
+                              : FormatText("%s:%d", Host(), port());
 }
 
 StatusOr<HostAndPort> SplitHostAndPort(absl::string_view text) {

@@ -220,15 +220,15 @@ void Connector::Report(int peer, const Status& why, bool own_fault) {
       reasons.empty() ? why : Error(ResultOf(why), "%s (before that, %s)", why.message(), reasons);
   // If this rank is leaving and has closed its links, the peer judges whether that is a failure.
   if (own_fault && ResultOf(why) != hcclAborted) {
-    fail_(WithContext(error, absl::StrFormat("rank %d cannot link to rank %d over %s", rank_, peer,
-                                             Name(attempt.kind))));
+    fail_(WithContext(error, FormatText("rank %d cannot link to rank %d over %s", rank_, peer,
+                                        Name(attempt.kind))));
   }
   EndAttempt(peer);
   // The peer may have finished and left, or failed for a cause that is on its way here. So this
   // only marks the link, and the watchdog judges it if an operation goes on waiting.
   data_plane_.WithLinks([&](LinkSet& links) {
-    links.MarkBroken(
-        peer, WithContext(error, absl::StrFormat("cannot connect over %s", Name(attempt.kind))));
+    links.MarkBroken(peer,
+                     WithContext(error, FormatText("cannot connect over %s", Name(attempt.kind))));
   });
 }
 

@@ -96,7 +96,7 @@ bool Attachment::SubnetHas(const Address& other) const {
 std::string Attachment::Subnet() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
   inet_ntop(address.family(), PrefixOf(address, prefix_length).data(), text.data(), text.size());
-  return absl::StrFormat("%s/%d", text.data(), prefix_length);
+  return FormatText("%s/%d", text.data(), prefix_length);
 }
 
 StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const Settings& settings) {

@@ -29,7 +29,7 @@ uint64_t Hash(absl::string_view purpose, absl::string_view text) {
 std::string NameOfProcess(pid_t process) {
   struct stat pid_namespace {};
   stat("/proc/self/ns/pid", &pid_namespace);
-  return absl::StrFormat("%x-%d", static_cast<uint32_t>(pid_namespace.st_ino), process);
+  return FormatText("%x-%d", static_cast<uint32_t>(pid_namespace.st_ino), process);
 }
 
 // The size of a job whose launcher tells it only through its store.
@@ -150,7 +150,7 @@ class JobFinder {
 
   // The name is public, so it shows only a little of the identity's hash.
   Address UnixPlace() const {
-    return Address::Unix(absl::StrFormat("hccl-%012x-%d", Hash("name", identity_) >> 16, round_));
+    return Address::Unix(FormatText("hccl-%012x-%d", Hash("name", identity_) >> 16, round_));
   }
 
   StatusOr<Address> PlaceFromStore(KeyValueStore& store) {
@@ -250,7 +250,7 @@ std::pair<int, int> PlaceInJob() {
 StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t round) {
   HCCL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, FindLauncher());
   if (launcher) return JobFinder(*launcher, settings, round).Find();
-  const std::string name = absl::StrFormat("hccl-alone-%s-%d", NameOfProcess(getpid()), round);
+  const std::string name = FormatText("hccl-alone-%s-%d", NameOfProcess(getpid()), round);
   return LaunchedJob{
       .opens = true,
       .meeting = {

@@ -46,9 +46,8 @@ class LinkRefusals {
       const std::string lower = reasons_[kind][0].data();
       const std::string higher = reasons_[kind][1].data();
       if (lower.empty() && higher.empty()) continue;
-      absl::StrAppendFormat(&text, "%s%s failed %s%s%s", text.empty() ? "" : "; ",
-                            kTransportNames[kind], lower,
-                            lower.empty() || higher.empty() ? "" : " and ", higher);
+      AppendText(&text, "%s%s failed %s%s%s", text.empty() ? "" : "; ", kTransportNames[kind],
+                 lower, lower.empty() || higher.empty() ? "" : " and ", higher);
     }
     return text;
   }

@@ -87,7 +87,7 @@ uint64_t HostKey(const Address& address) {
   stat("/proc/thread-self/ns/net", &network_namespace);
   // The address tells apart virtual machines that were cloned from one snapshot.
   return std::hash<std::string>()(
-      absl::StrFormat("%s %d %s", boot_id, network_namespace.st_ino, address.Host()));
+      FormatText("%s %d %s", boot_id, network_namespace.st_ino, address.Host()));
 }
 
 }  // namespace hccl

@@ -186,7 +186,7 @@ class Client final : public KeyValueStore {
   }
 
   std::string KeyOf(int rank, size_t piece) const {
-    return absl::StrFormat("kvsname=%s key=hccl-%d-%d-%d", store_name_, program_, rank, piece);
+    return FormatText("kvsname=%s key=hccl-%d-%d-%d", store_name_, program_, rank, piece);
   }
 
   StatusOr<Fields> Get(int rank, size_t piece) {

@@ -110,7 +110,7 @@ class Client final : public KeyValueStore {
   std::string FileForLaterPrograms() const override {
     const std::optional<std::string> folder = EnvironmentValue("PMIX_SERVER_TMPDIR");
     const std::string job = EnvironmentValue("PMIX_SERVER_URI2").value_or("") + self_.job.data();
-    return folder ? absl::StrFormat("%s/hccl-%x-%d", *folder, std::hash<std::string>()(job), rank())
+    return folder ? FormatText("%s/hccl-%x-%d", *folder, std::hash<std::string>()(job), rank())
                   : "";
   }
 

@@ -82,9 +82,9 @@ void Registrant::OnSealedKey(absl::string_view sealed) {
   std::exchange(connection_, nullptr)->Detach();
   const StatusOr<MeetingKey> key = Unseal(sealed, identity_.meeting.token);
   if (!key.ok()) {
-    return handlers_.fail(WithContext(
-        key.status(),
-        absl::StrFormat("rank %d cannot prove that it is the job's user", identity_.rank)));
+    return handlers_.fail(
+        WithContext(key.status(),
+                    FormatText("rank %d cannot prove that it is the job's user", identity_.rank)));
   }
   key_ = *key;
   Call();
@@ -95,7 +95,7 @@ void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {
   if (!cause.ok()) return handlers_.fail(cause);
   if (ResultOf(why) != hcclRemoteError) {
     const Status error =
-        WithContext(why, absl::StrFormat("rank %d cannot call the rendezvous", identity_.rank));
+        WithContext(why, FormatText("rank %d cannot call the rendezvous", identity_.rank));
     DeclineAtOwnRendezvous(identity_.meeting, MakeRegistration(), error);
     return handlers_.fail(error);
   }
@@ -105,10 +105,10 @@ void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {
     return;
   }
   handlers_.fail(
-      WithContext(why, absl::StrFormat("rank %d lost the rendezvous at %s (%s may have ended, the "
-                                       "unique id may be used up, or HCCL_TOKEN may differ)",
-                                       identity_.rank, identity_.meeting.address.ToString(),
-                                       identity_.meeting.opens_late ? "rank 0" : "its process")));
+      WithContext(why, FormatText("rank %d lost the rendezvous at %s (%s may have ended, the "
+                                  "unique id may be used up, or HCCL_TOKEN may differ)",
+                                  identity_.rank, identity_.meeting.address.ToString(),
+                                  identity_.meeting.opens_late ? "rank 0" : "its process")));
 }
 
 bool Registrant::ShouldCallAgain(bool was_connected) {

@@ -20,7 +20,7 @@ struct SealedContent {
 
 // The name is new, so no host of a network file system remembers that there is no such file.
 std::string KeyFileIn(const std::string& folder, uint64_t name) {
-  return absl::StrFormat("%s/.hccl-key-%016x", folder, name);
+  return FormatText("%s/.hccl-key-%016x", folder, name);
 }
 
 std::string HomeFolder() { return EnvironmentValue("HOME").value_or(""); }

@@ -245,11 +245,11 @@ void FailureTracker::OnFailure() {
   if (held && ResultOf(failure.cause) != hcclAborted &&
       !std::exchange(communicator_->logged_hold, true)) {
     WriteLog(LogLevel::kWarn,
-             absl::StrFormat("rank %d holds its CUDA stream until the program handles %s",
-                             communicator_->rank,
-                             Logs(LogLevel::kWarn)  // The communicator has then logged the cause.
-                                 ? "that error or aborts the communicator"
-                                 : absl::StrFormat("this error: %s", failure.cause.message())));
+             FormatText("rank %d holds its CUDA stream until the program handles %s",
+                        communicator_->rank,
+                        Logs(LogLevel::kWarn)  // The communicator has then logged the cause.
+                            ? "that error or aborts the communicator"
+                            : FormatText("this error: %s", failure.cause.message())));
   }
   if (held) {
     // Destructors that run at exit may wait for the device, and the last handler runs first.
@@ -291,9 +291,9 @@ void FailureTracker::WarnOfReplay(const Status& cause) {
   if (held || std::exchange(communicator_->logged_replay, true)) return;
   if (!stream_->holds_ && !Logs(LogLevel::kWarn)) return;
   WriteLog(LogLevel::kWarn,
-           absl::StrFormat("rank %d replays a CUDA graph whose results are undefined: %s; capture "
-                           "it again on a working communicator",
-                           communicator_->rank, cause.message()));
+           FormatText("rank %d replays a CUDA graph whose results are undefined: %s; capture "
+                      "it again on a working communicator",
+                      communicator_->rank, cause.message()));
 }
 
 }  // namespace hccl::cuda

@@ -18,7 +18,7 @@ StatusOr<Calibration> ReadCalibration(const std::string& path) {
   HCCL_ASSIGN_OR_RETURN(const JsonValue* list, root.Get("calibration"));
   HCCL_RETURN_IF_ERROR(root.ExpectKeys({"version", "comment", "calibration"}));
   if (list->items.empty() || list->items.size() > kMaxTiers) {
-    return list->Refuse(absl::StrFormat("must list 1 to %d tiers", kMaxTiers));
+    return list->Refuse(FormatText("must list 1 to %d tiers", kMaxTiers));
   }
   for (const JsonValue& item : list->items) {
     HCCL_RETURN_IF_ERROR(item.ExpectKeys({"tier", "bandwidth", "latency", "message", "count"}));
@@ -36,14 +36,14 @@ StatusOr<Calibration> ReadCalibration(const std::string& path) {
 std::string CalibrationAsJson(const Calibration& calibration) {
   const auto tier = [](std::string* out, const Calibration::Measured& measured) {
     const LinkSpec& link = measured.link;
-    absl::StrAppendFormat(
+    AppendText(
         out,
         R"(    {"tier": %s, "bandwidth": "%d B/s", "count": %d, "latency": "%d ns", "message": "%d ns"})",
         JsonString(measured.tier), link.bandwidth, link.count, link.latency_ps / 1000,
         link.message_ps / 1000);
   };
-  return absl::StrFormat("{\n  \"version\": %d,\n  \"calibration\": [\n%s\n  ]\n}\n",
-                         kCalibrationVersion, absl::StrJoin(calibration.tiers, ",\n", tier));
+  return FormatText("{\n  \"version\": %d,\n  \"calibration\": [\n%s\n  ]\n}\n",
+                    kCalibrationVersion, absl::StrJoin(calibration.tiers, ",\n", tier));
 }
 
 uint64_t Digest(const Calibration& calibration) {

@@ -62,7 +62,7 @@ Status AddMembers(const JsonValue& value, const InnerNames& inner, int group, Me
     const std::string name = inner.Plain(written);
     const int into = group >= 0 ? group : static_cast<int>(members.size());
     if (!members.try_emplace(absl::AsciiStrToLower(name), into).second) {
-      return value.Refuse(absl::StrFormat("\"%s\" is listed twice", name));
+      return value.Refuse(FormatText("\"%s\" is listed twice", name));
     }
   }
   return OkStatus();
@@ -95,8 +95,8 @@ Status ReadGroups(const JsonValue& groups, const InnerNames& inner, TierRule& ru
 Status CheckRanksOrHosts(const JsonValue& groups, const Membership& members) {
   for (const auto& [member, group] : members) {
     if (member.find_first_of(" \t\r\n;:") != std::string::npos || absl::StrContains(member, "..")) {
-      return groups.Refuse(absl::StrFormat(
-          "\"%s\" is not a rank or a host; write lists as 0-3,8 or gpu[01-04]", member));
+      return groups.Refuse(
+          FormatText("\"%s\" is not a rank or a host; write lists as 0-3,8 or gpu[01-04]", member));
     }
   }
   return OkStatus();
@@ -107,11 +107,11 @@ Status CountRanks(const JsonValue& list, const Membership& ranks, Description& i
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
     if (!ranks.contains(std::to_string(rank))) {
-      return list.Refuse(absl::StrFormat("rank %d is missing", rank));
+      return list.Refuse(FormatText("rank %d is missing", rank));
     }
   }
   if (into.ranks != 0 && into.ranks != count) {
-    return list.Refuse(absl::StrFormat("lists %d ranks, not %d", count, into.ranks));
+    return list.Refuse(FormatText("lists %d ranks, not %d", count, into.ranks));
   }
   into.ranks = count;
   return OkStatus();
@@ -121,14 +121,13 @@ Status CountRanks(const JsonValue& list, const Membership& ranks, Description& i
 Status CheckMembers(const JsonValue& groups, const TierRule& inner, Membership members) {
   for (const std::string& name : inner.names) {
     if (members.erase(absl::AsciiStrToLower(name)) == 0) {
-      return groups.Refuse(absl::StrFormat("%s \"%s\" is in none of them", inner.name, name));
+      return groups.Refuse(FormatText("%s \"%s\" is in none of them", inner.name, name));
     }
   }
   if (inner.is_host || members.empty() || (inner.names.empty() && AreNumbers(members))) {
     return OkStatus();
   }
-  return groups.Refuse(
-      absl::StrFormat("there is no %s \"%s\"", inner.name, members.begin()->first));
+  return groups.Refuse(FormatText("there is no %s \"%s\"", inner.name, members.begin()->first));
 }
 
 Status AddTier(const JsonValue& object, Description& into) {
@@ -166,7 +165,7 @@ Status AddTier(const JsonValue& object, Description& into) {
   }
   into.tiers.push_back(std::move(rule));
   if (into.tiers.size() > kMaxTiers) {
-    return object.Refuse(absl::StrFormat("there are more than %d tiers", kMaxTiers));
+    return object.Refuse(FormatText("there are more than %d tiers", kMaxTiers));
   }
   return OkStatus();
 }
@@ -183,7 +182,7 @@ Status ReadGrid(const JsonValue& object, bool wraps, Description& into) {
   into.grid = {*parsed, wraps};
   const int nodes = into.grid->nodes();
   if (into.ranks != 0 && into.ranks != nodes) {
-    return extents->Refuse(absl::StrFormat("make %d ranks, not %d", nodes, into.ranks));
+    return extents->Refuse(FormatText("make %d ranks, not %d", nodes, into.ranks));
   }
   into.ranks = nodes;
 
@@ -193,7 +192,7 @@ Status ReadGrid(const JsonValue& object, bool wraps, Description& into) {
   if (list == nullptr) return OkStatus();
   HCCL_RETURN_IF_ERROR(AddMembers(*list, {}, -1, rule.group_of));
   if (std::ssize(rule.group_of) != nodes) {
-    return list->Refuse(absl::StrFormat("lists %d, not %d", rule.group_of.size(), nodes));
+    return list->Refuse(FormatText("lists %d, not %d", rule.group_of.size(), nodes));
   }
   into.names_hosts = !AreNumbers(rule.group_of);
   return into.names_hosts ? OkStatus() : CountRanks(*list, rule.group_of, into);

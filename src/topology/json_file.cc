@@ -70,7 +70,7 @@ class TreeBuilder final : public nlohmann::json::json_sax_t {
   bool number_integer(number_integer_t value) override { return Scalar(absl::StrCat(value)); }
   bool number_unsigned(number_unsigned_t value) override { return Scalar(absl::StrCat(value)); }
   bool number_float(number_float_t value, const string_t& /*text*/) override {
-    return Scalar(absl::StrFormat("%.15g", value));
+    return Scalar(FormatText("%.15g", value));
   }
   bool string(string_t& text) override { return Scalar(text); }
   bool binary(binary_t& /*bytes*/) override { return false; }
@@ -147,7 +147,7 @@ const JsonValue* JsonValue::Find(const char* name) const {
 
 StatusOr<const JsonValue*> JsonValue::Get(const char* name) const {
   const JsonValue* value = Find(name);
-  if (value == nullptr) return Refuse(absl::StrFormat("\"%s\" is missing", name));
+  if (value == nullptr) return Refuse(FormatText("\"%s\" is missing", name));
   return value;
 }
 
@@ -182,7 +182,7 @@ StatusOr<JsonValue> ParseJson(const std::string& text, const std::string& name, 
   }
   if (found->text != absl::StrCat(version)) {
     return found->Refuse(
-        absl::StrFormat("is \"%s\", but this hccl reads version %d", found->text, version));
+        FormatText("is \"%s\", but this hccl reads version %d", found->text, version));
   }
   return root;
 }

@@ -65,7 +65,7 @@ std::string DeviceTitle(const hwloc_obj& device) {
                                                               : nullptr;
   if (kind == nullptr) return "";
   std::string title =
-      absl::StrFormat("%s %04x:%02x:%02x.%x", kind, pci.domain, pci.bus, pci.dev, pci.func);
+      FormatText("%s %04x:%02x:%02x.%x", kind, pci.domain, pci.bus, pci.dev, pci.func);
   for (hwloc_obj_t name = device.io_first_child; name != nullptr; name = name->next_sibling) {
     if (name->name != nullptr) absl::StrAppend(&title, " ", name->name);
   }
@@ -79,16 +79,15 @@ std::string TitleOf(hwloc_topology_t topology, hwloc_obj_t object) {
   };
   switch (object->type) {
     case HWLOC_OBJ_PACKAGE:
-      return absl::StrFormat("package %d: %s", object->logical_index, Counted(cores(), "core"));
+      return FormatText("package %d: %s", object->logical_index, Counted(cores(), "core"));
     case HWLOC_OBJ_NUMANODE:
-      return absl::StrFormat("NUMA node %d: %s", object->logical_index,
-                             FormatBytes(object->attr->numanode.local_memory));
+      return FormatText("NUMA node %d: %s", object->logical_index,
+                        FormatBytes(object->attr->numanode.local_memory));
     case HWLOC_OBJ_L2CACHE:
     case HWLOC_OBJ_L3CACHE:
       if (object->type == HWLOC_OBJ_L2CACHE && cores() < 2) return "";
-      return absl::StrFormat("L%d cache %d: %s, %s", object->attr->cache.depth,
-                             object->logical_index, FormatBytes(object->attr->cache.size),
-                             Counted(cores(), "core"));
+      return FormatText("L%d cache %d: %s, %s", object->attr->cache.depth, object->logical_index,
+                        FormatBytes(object->attr->cache.size), Counted(cores(), "core"));
     case HWLOC_OBJ_PCI_DEVICE:
       return DeviceTitle(*object);
     case HWLOC_OBJ_OS_DEVICE: {

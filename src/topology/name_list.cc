@@ -73,7 +73,7 @@ class Expansion {
       return Error(hcclInvalidArgument, "%d-%d runs backwards", numbers.first, numbers.last);
     }
     for (uint64_t number = numbers.first; number <= numbers.last; ++number) {
-      HCCL_RETURN_IF_ERROR(Add(absl::StrFormat("%s%0*d", start, numbers.width, number), rest));
+      HCCL_RETURN_IF_ERROR(Add(FormatText("%s%0*d", start, numbers.width, number), rest));
     }
     return OkStatus();
   }

@@ -20,7 +20,7 @@ class ShapeArguments {
       } else if (counts_.empty() && parameters_.empty()) {
         counts_ = word;
       } else {
-        Refuse(absl::StrFormat("\"%s\" is not NAME=VALUE (decimals take a point)", word));
+        Refuse(FormatText("\"%s\" is not NAME=VALUE (decimals take a point)", word));
       }
     }
   }
@@ -152,8 +152,7 @@ int AddNvl72Tiers(ShapeArguments& arguments, Description& into, const char* oute
       {{outer, {100 * kGigabyte, 5 * kMicrosecond, kAssumedMessagePs}, /*per_rank=*/true}}};
   Published(into, "72 GPUs a domain, each with 1.8 TB/s of NVLink in both ways together");
   Published(into, "800 Gb/s a GPU between domains");
-  Assumed(into,
-          absl::StrFormat("%d GPUs of a domain are active, and %d spare", active, 72 - active));
+  Assumed(into, FormatText("%d GPUs of a domain are active, and %d spare", active, 72 - active));
   Assumed(into, "1 us within a domain, and 5 us between; switches never block; 50 ns a message");
   return active;
 }
@@ -174,7 +173,7 @@ void Nvl72Sites(ShapeArguments& arguments, Description& into) {
       kAssumedMessagePs,
       arguments.Integer("count", kMaxLinkCount, std::clamp(gpus / 8, 1, kMaxLinkCount))};
   into.tiers.push_back({{"region", between}});
-  Assumed(into, absl::StrFormat("sites are %g km apart, at 5 us a km of fibre", metres / 1e3));
+  Assumed(into, FormatText("sites are %g km apart, at 5 us a km of fibre", metres / 1e3));
   Assumed(into, "by default a site has one 800 Gb/s link to the others for every 8 GPUs");
 }
 
@@ -242,10 +241,10 @@ StatusOr<Description> ParseShape(absl::string_view text) {
   Description description = {std::string(text)};
   shape->make(arguments, description);
   if (description.ranks > kMaxDescribedRanks) {
-    arguments.Refuse(absl::StrFormat("it has more than %d ranks", kMaxDescribedRanks));
+    arguments.Refuse(FormatText("it has more than %d ranks", kMaxDescribedRanks));
   }
   HCCL_RETURN_IF_ERROR(
-      WithContext(arguments.Finish(), absl::StrFormat("%s (written %s)", text, shape->usage)));
+      WithContext(arguments.Finish(), FormatText("%s (written %s)", text, shape->usage)));
   return description;
 }
 

@@ -114,7 +114,7 @@ const fi_info* ChooseNic(const std::vector<const fi_info*>& usable, const Wish& 
 Status NoProvider(const Wish& wish, const std::string& why) {
   std::string limits = wish.provider.empty() ? "" : " of " + wish.provider;
   if (const std::optional<std::string> named = EnvironmentValue("FI_PROVIDER")) {
-    absl::StrAppendFormat(&limits, " with FI_PROVIDER=%s", *named);
+    AppendText(&limits, " with FI_PROVIDER=%s", *named);
   }
   return Error(hcclSystemError, "libfabric has no usable provider%s: %s", limits, why);
 }
@@ -168,7 +168,7 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
   std::string refusal;
   for (const fi_info* info = first; info != nullptr; info = info->next) {
     if (const std::string objection = ObjectionTo(*info, settings, wish); !objection.empty()) {
-      refusal = absl::StrFormat("it offers %s, but %s", Describe(*info), objection);
+      refusal = FormatText("it offers %s, but %s", Describe(*info), objection);
     } else if (usable.empty() ||
                std::strcmp(info->fabric_attr->prov_name, usable[0]->fabric_attr->prov_name) == 0) {
       usable.push_back(info);
@@ -186,7 +186,7 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
 }
 
 std::string Describe(const fi_info& info) {
-  return absl::StrFormat("%s on %s", info.fabric_attr->prov_name, info.domain_attr->name);
+  return FormatText("%s on %s", info.fabric_attr->prov_name, info.domain_attr->name);
 }
 
 }  // namespace hccl::ofi

@@ -24,7 +24,7 @@ constexpr int kShmOpenFlags = O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 }  // namespace
 
 std::string NewShmAddress() {
-  return absl::StrFormat("%s%s%016x", kShmScheme, kShmPrefix, RandomNumber());
+  return FormatText("%s%s%016x", kShmScheme, kShmPrefix, RandomNumber());
 }
 
 Fd LockShmFile(const std::string& address) {

@@ -148,7 +148,7 @@ void Bond::Up(int path) {
   entry.detours_tried = 0;
   entry.fault.clear();
   if (std::erase(warned_, entry.pair) > 0) {
-    Warn(absl::StrFormat("%s works again", NameOf(entry.pair)));
+    Warn(FormatText("%s works again", NameOf(entry.pair)));
   } else {
     Log(LogLevel::kInfo, "rank %d: %s works", commons_.plan.rank, NameOf(entry.pair));
   }
@@ -279,7 +279,7 @@ void Bond::Try(int path, Clock::time_point now) {
       const Path& primary = paths_[path - 1];
       if (!primary.proven && !entry.proven && primary.failures > 0 && !active_.empty() &&
           MarkWarned(primary.pair)) {
-        Warn(absl::StrFormat("%s is not used: %s", NameOf(primary.pair), primary.fault));
+        Warn(FormatText("%s is not used: %s", NameOf(primary.pair), primary.fault));
       }
       entry.detours_tried = 0;
       ++entry.failures;
@@ -324,8 +324,8 @@ Clock::duration Bond::Pause(const Path& path) const {
 }
 
 std::string Bond::NameOf(Pair pair) const {
-  return absl::StrFormat("the rail from %s to rank %d's %s", own_[pair.own].name.data(), peer_rank_,
-                         peer_[pair.peer].name.data());
+  return FormatText("the rail from %s to rank %d's %s", own_[pair.own].name.data(), peer_rank_,
+                    peer_[pair.peer].name.data());
 }
 
 bool Bond::MarkWarned(Pair pair) {
@@ -338,10 +338,10 @@ void Bond::WarnOfFailure(Path& path) {
   path.warning_due.reset();
   const Pair pair = path.proven.value_or(path.pair);
   if (!MarkWarned(pair)) return;
-  Warn(absl::StrFormat("%s failed (%s); %s", NameOf(pair), path.fault,
-                       active_.empty() ? absl::StrFormat("waiting up to %g s for a path",
-                                                         Seconds(commons_.link_timeout))
-                                       : "its traffic moves to the other paths"));
+  Warn(FormatText("%s failed (%s); %s", NameOf(pair), path.fault,
+                  active_.empty()
+                      ? FormatText("waiting up to %g s for a path", Seconds(commons_.link_timeout))
+                      : "its traffic moves to the other paths"));
 }
 
 void Bond::Warn(const std::string& message) {
@@ -366,11 +366,11 @@ Status Bond::Outage() const {
       continue;
     }
     told.push_back(pair);
-    faults.push_back(absl::StrFormat("%s failed (%s)", NameOf(pair),
-                                     path.fault.empty() ? "nothing answered" : path.fault));
+    faults.push_back(FormatText("%s failed (%s)", NameOf(pair),
+                                path.fault.empty() ? "nothing answered" : path.fault));
   }
   for (size_t i = 0; told.empty() && i < own_.size(); ++i) {
-    faults.push_back(absl::StrFormat("it has not reached %s", own_[i].name.data()));
+    faults.push_back(FormatText("it has not reached %s", own_[i].name.data()));
   }
   return Error(hcclRemoteError,
                "no path to rank %d has worked for %.0f s (see HCCL_LINK_TIMEOUT): %s", peer_rank_,

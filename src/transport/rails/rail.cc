@@ -11,7 +11,7 @@ namespace hccl::rails {
 namespace {
 
 std::string NameOf(const Nic& nic) {
-  return nic.port ? absl::StrFormat("%s:%d", nic.device, *nic.port) : nic.device;
+  return nic.port ? FormatText("%s:%d", nic.device, *nic.port) : nic.device;
 }
 
 // Whole bytes of the network's part. Hosts are numbered in the last byte of IPv4, and in the last

@@ -16,8 +16,8 @@ int SlotsOfLink(const LinkShape& shape, const RailPlan& plan) {
 }
 
 std::string ShapeInWords(const char* transport, const LinkShape& shape, const RailPlan& plan) {
-  return absl::StrFormat("%s with %d lanes of %d slots of %d bytes, %d in all", transport,
-                         shape.lanes, shape.slots, shape.slot_bytes, SlotsOfLink(shape, plan));
+  return FormatText("%s with %d lanes of %d slots of %d bytes, %d in all", transport, shape.lanes,
+                    shape.slots, shape.slot_bytes, SlotsOfLink(shape, plan));
 }
 
 Greeting Encode(const Terms& terms) {

@@ -84,7 +84,7 @@ Status TcpLink::Listen() {
     any |= port.ok();
     if (port.ok()) continue;
     last = WithContext(port.status(),
-                       absl::StrFormat("cannot listen on %s", terms_.rails[rail].name.data()));
+                       FormatText("cannot listen on %s", terms_.rails[rail].name.data()));
     Log(LogLevel::kWarn, "rank %d: %s", hub_.commons.plan.rank, last.message());
   }
   return any ? OkStatus() : last;

@@ -51,8 +51,8 @@ StatusOr<Pinned> Domains::PinOnEach(
     if (registration != nullptr) continue;
     const int error_number = errno;
     pinned.each_.clear();
-    const Status error = PinningError(
-        absl::StrFormat("cannot register %s for RDMA", FormatBytes(bytes)), error_number);
+    const Status error =
+        PinningError(FormatText("cannot register %s for RDMA", FormatBytes(bytes)), error_number);
     errno = error_number;
     return error;
   }

@@ -111,7 +111,7 @@ StatusOr<std::vector<Finding>> ExamineAll(const Library& library, const Settings
       fault = OpenDevice(library, device, port);
       if (!fault.ok()) break;
       ports = port.limits.phys_port_cnt;
-      port.name = absl::StrFormat("%s:%d", port.device, number);
+      port.name = FormatText("%s:%d", port.device, number);
       port.number = number;
       fault = allowed ? Examine(library, settings, port)
                       : Error(hcclSystemError, "is left out by %s=%s",
@@ -148,7 +148,7 @@ StatusOr<std::vector<Port>> FindPorts(const Library& library, const Settings& se
     if (each.fault.ok()) {
       ports.push_back(std::move(each.port));
     } else {
-      faults.push_back(absl::StrFormat("%s %s", each.port.name, each.fault.message()));
+      faults.push_back(FormatText("%s %s", each.port.name, each.fault.message()));
     }
   }
   if (ports.empty()) {
@@ -212,11 +212,11 @@ rails::Nic NicOf(const Port& port) {
 std::string Describe(const Port& port) {
   const int mtu = 128 << port.attributes.active_mtu;
   if (!port.roce()) {
-    return absl::StrFormat("%s InfiniBand, LID %d, MTU %d", port.name, port.attributes.lid, mtu);
+    return FormatText("%s InfiniBand, LID %d, MTU %d", port.name, port.attributes.lid, mtu);
   }
-  return absl::StrFormat("%s RoCE v%d, GID %d (%s), MTU %d", port.name,
-                         port.gid.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 1, port.gid.gid_index,
-                         FormatGid(port.gid.gid), mtu);
+  return FormatText("%s RoCE v%d, GID %d (%s), MTU %d", port.name,
+                    port.gid.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 1, port.gid.gid_index,
+                    FormatGid(port.gid.gid), mtu);
 }
 
 std::string FormatGid(const ibv_gid& gid) {

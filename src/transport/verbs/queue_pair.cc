@@ -119,10 +119,9 @@ Status QueuePair::Connect(const Endpoint& peer) {
                                   IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   if (!receiving.ok()) {
-    return WithContext(
-        receiving,
-        absl::StrFormat("cannot reach %s from %s (see HCCL_IB_HCA and HCCL_IB_GID_INDEX)",
-                        FormatGid(peer.gid), FormatGid(own_.gid)));
+    return WithContext(receiving,
+                       FormatText("cannot reach %s from %s (see HCCL_IB_HCA and HCCL_IB_GID_INDEX)",
+                                  FormatGid(peer.gid), FormatGid(own_.gid)));
   }
   connected_ = true;
   const Settings& settings = device_.hub().settings;
