@@ -71,10 +71,16 @@ void Lease::Dial(int distance) {
   Beat(distance);
 }
 
+// A running rank answers a heartbeat long before the next.
+bool Lease::IsToBeFenced(int distance) const {
+  const Watch& watch = watches_.at(distance);
+  return watch.covered && watch.unanswered >= 2 && to_fence_.contains(RankAt(distance));
+}
+
 void Lease::Beat(int distance) {
   Watch& watch = watches_.at(distance);
   const Time now = Now();
-  watch.fenced = watch.covered && watch.unanswered >= 2 && to_fence_.contains(RankAt(distance));
+  watch.fenced = IsToBeFenced(distance);
   ++watch.unanswered;
   watch.sent = now;
   watch.connection->Send(MessageType::kHeartbeat,
@@ -160,6 +166,10 @@ void Lease::Fence(const std::set<int>& ranks) {
   if (left_ || retired_) return;
   to_fence_.insert(ranks.begin(), ranks.end());
   Expire();
+  // At once, since this process may exit before the next heartbeat.
+  for (const auto& [distance, watch] : watches_) {
+    if (watch.connection != nullptr && IsToBeFenced(distance)) Beat(distance);
+  }
   WatchAtLeast(1);
 }
 

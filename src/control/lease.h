@@ -76,6 +76,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   void Tick();
   void WatchAtLeast(size_t count);
   void Dial(int distance);
+  bool IsToBeFenced(int distance) const;
   void Beat(int distance);
   void OnReply(int distance, Message& message);
   void OnEnd(int distance);

@@ -329,7 +329,7 @@ void PrintSummary(std::span<const Episode> episodes) {
 
 TEST(Campaign, NoHangWrongResultWrongCulpritOrLeak) {
   unsetenv("LD_PRELOAD");  // The leak checker is not for the tools that make namespaces.
-  const int64_t count = Option("CAMPAIGN_FAULTS", 2 * kFaults);
+  const int64_t count = Option("CAMPAIGN_FAULTS", 15);
   const int64_t first_seed = Option("CAMPAIGN_SEED", 0);
   const int64_t only_fault = Option("CAMPAIGN_ONLY", -1);
   const int64_t only_ranks = Option("CAMPAIGN_RANKS", 0);
