@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
 import dis
 import functools
 import sys
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-# The main thread's outermost frame, if the last call of sys.exit there was for a failure.
-_frame_of_failing_exit: FrameType | None = None
+# Those of sys.monitoring's ids that are not reserved for a kind of tool.
+_TOOL_IDS = (4, 3)
+
+# Whether a SystemExit for a failure has left the main thread's outermost frame.
+_exit_failed = False
 
 
 @functools.cache
 def note_exit_codes() -> None:
-    """Python does not tell its exit handlers the status, so sys.exit is wrapped to note it."""
-    plain_exit = sys.exit
-
-    @functools.wraps(plain_exit)
-    def noting_exit(code: Any = None, /) -> None:
-        global _frame_of_failing_exit
-        if threading.current_thread() is threading.main_thread():
-            _frame_of_failing_exit = _stack()[-1] if _is_failure(code) else None
-        plain_exit(code)
-
-    sys.exit = noting_exit  # type: ignore[assignment]
+    """Python does not tell its exit handlers the status, so it is noted on the way to them."""
+    if not _monitor_unwinding():
+        _wrap_sys_exit()
 
 
 def is_failing() -> bool:
@@ -36,7 +32,57 @@ def is_failing() -> bool:
         outermost = error.__traceback__.tb_frame
         if outermost.f_back is None and not _has_returned(outermost):
             return True
-    return _frame_of_failing_exit is not None and not _has_returned(_frame_of_failing_exit)
+    return _exit_failed
+
+
+def _monitor_unwinding() -> bool:
+    """Python 3.12 can report each frame that an exception leaves, and slows no other code."""
+    monitoring: Any = getattr(sys, "monitoring", None)
+    free = [each for each in _TOOL_IDS if monitoring and monitoring.get_tool(each) is None]
+    if not free:
+        return False
+
+    def unwound(_code: CodeType, _offset: int, error: BaseException) -> None:
+        if isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
+            _note_exit(error.code)
+
+    monitoring.use_tool_id(free[0], "hccl")
+    monitoring.register_callback(free[0], monitoring.events.PY_UNWIND, unwound)
+    monitoring.set_events(free[0], monitoring.events.PY_UNWIND)
+    # The interpreter's end takes away what the function needs.
+    atexit.register(monitoring.set_events, free[0], 0)
+    return True
+
+
+class _Uncaught:
+    """Rides on a SystemExit, which has not been caught if no frame is left when it is freed."""
+
+    def __init__(self, code: object) -> None:
+        self._code = code
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and sys._getframe().f_back is None:
+            _note_exit(self._code)
+
+
+def _wrap_sys_exit() -> None:
+    plain_exit = sys.exit
+
+    @functools.wraps(plain_exit)
+    def noting_exit(code: Any = None, /) -> None:
+        try:
+            plain_exit(code)
+        except SystemExit as error:
+            vars(error)["_hccl"] = _Uncaught(error.code)
+            raise
+
+    sys.exit = noting_exit  # type: ignore[assignment]
+
+
+def _note_exit(code: object) -> None:
+    global _exit_failed
+    if threading.get_ident() == threading.main_thread().ident:
+        _exit_failed = _is_failure(code)
 
 
 @functools.cache

@@ -7,13 +7,19 @@ come from an hccl collective, a callback runs when and where it would without th
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _UNORDERED = 0
 """In place of the id of the group that orders a future's callbacks."""
+
+_WITHIN_CURRENT = 0
+"""In place of a callback's position."""
 
 
 class _HiddenOperators:
@@ -35,6 +41,34 @@ class _HiddenOperators:
         return call
 
 
+class _Attachments:
+    """What the check of an order needs to know: see PrependOrderCheck in csrc/callbacks.h."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        # The group of each callback that has yet to return, by position, oldest first. A future
+        # that never completes leaves its entries here, as it and its callbacks keep each other.
+        self.pending: dict[int, int] = {}
+
+    def identify(self, callback: Any) -> int:
+        """Numbers a new callback by its code, and by how often that has been attached."""
+        while isinstance(callback, functools.partial):
+            callback = callback.func
+        code = getattr(callback, "__code__", None)
+        name = f"{code.co_name}:{code.co_firstlineno}" if code else type(callback).__name__
+        key = zlib.crc32(name.encode())
+        return next(self._counts[key]) % 2**31 << 32 | key
+
+    def may_overtake(self, group: int, position: int) -> bool:
+        try:
+            for its_position, its_group in self.pending.items():
+                if its_group != group or group == _UNORDERED:
+                    return its_position < position
+        except RuntimeError:  # Another thread has changed them.
+            return True
+        return False
+
+
 @functools.cache
 def wrap_methods(operators: Any) -> None:
     import torch
@@ -43,6 +77,7 @@ def wrap_methods(operators: Any) -> None:
     future_class: Any = torch._C.Future
     # The group and position of each future that `then` has made of an ordered one.
     children: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+    attachments = _Attachments()
 
     def origin_of(future: Any) -> tuple[int, int]:
         return children.get(future) or native.origin_of(future)
@@ -50,19 +85,24 @@ def wrap_methods(operators: Any) -> None:
     def ordered(attach: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(attach)
         def method(future: Any, callback: Any) -> Any:
+            if not callable(callback):
+                return attach(future, callback)
             done = future.done()
             position, nested = native.place_callback()
-            # One that runs at once inside another callback is a part of that one.
-            if (nested and done) or not callable(callback):
-                return attach(future, callback)
             group = _UNORDERED if nested else origin_of(future)[0]
+            # One that runs at once inside another callback takes that one's place.
+            place = _WITHIN_CURRENT if nested and done else position
+            identity = attachments.identify(callback)
+            attachments.pending[position] = group
 
             def run(_completed: Any) -> Any:
-                native.enter_callback(group, position)
+                may_overtake = attachments.may_overtake(group, position)
+                native.enter_callback(group, place, identity, may_overtake)
                 try:
                     return callback(future)
                 finally:
                     native.leave_callback()
+                    del attachments.pending[position]
 
             if group == _UNORDERED or done:
                 child = attach(future, run)

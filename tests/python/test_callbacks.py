@@ -193,23 +193,45 @@ def test_a_race_with_a_callback_that_cannot_be_ordered_is_an_error(rank, ranks, 
         started.wait()
 
 
+@pytest.mark.parametrize("same_code", [False, True])
 @on_ranks(2)
-def test_unordered_callbacks_that_change_places_are_an_error(rank, ranks):
+def test_unordered_callbacks_that_change_places_give_no_result(rank, ranks, same_code):
+    def first(_):
+        dist.all_reduce(torch.ones(1))
+
+    def second(_):
+        dist.all_reduce(torch.ones(1))
+
     futures = [torch.futures.Future() for _ in range(2)]
-    sums = [each.then(lambda _: dist.all_reduce(torch.ones(1))) for each in futures]
+    sums = [futures[0].then(first), futures[1].then(first if same_code else second)]
+    futures[rank].set_result(None)
+    with pytest.raises(RuntimeError, match=r"different callbacks|aborted"):
+        sums[rank].wait()
+
+
+@on_ranks(2)
+def test_unordered_callbacks_may_change_places_on_all_ranks(rank, ranks):
+    signal("rank 0 is done")
+    sums = Sums(rank)
+    futures = [torch.futures.Future() for _ in range(2)]
+    started = [each.then(sums.starter(value)) for value, each in enumerate(futures, 1)]
+    for index in (1, 0):
+        futures[index].set_result(None)
+        started[index].wait().wait()
+    sums.check(1, 2)
+
+
+@on_ranks(2)
+def test_unordered_callbacks_may_differ_or_pass_one_that_starts_nothing(rank, ranks):
+    signal("rank 0 is done")
+    sums = Sums(rank)
+    source = torch.futures.Future()
+    source.set_result(None)
+    source.then(sums.starter(1) if rank == 0 else lambda _: sums.start(1)).wait().wait()
     if rank == 0:
-        futures[1].set_result(None)
-        sums[1].wait()
-        await_signal("summed")
-        futures[0].set_result(None)
-        with pytest.raises(RuntimeError, match="attached later"):
-            sums[0].wait()
-    else:
-        futures[0].set_result(None)
-        signal("summed")
-        futures[1].set_result(None)
-        with pytest.raises(RuntimeError, match="rank 0"):
-            sums[1].wait()
+        torch.futures.Future().then(print)
+    source.then(lambda _: sums.then(sums.start(2), lambda _: sums.start(4).wait())).wait().wait()
+    sums.check(1, 2, 4)
 
 
 @pytest.mark.parametrize("tag", [0, 1])

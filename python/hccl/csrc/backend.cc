@@ -90,25 +90,23 @@ void Backend::AwaitTurn(Position position) {
 }
 
 Position Backend::PlaceCollective(Operation& operation) {
-  const Origin* const callback = CurrentCallback();
+  const RunningCallback* const callback = CurrentCallback();
   if (callback == nullptr) return Sequencer::NextPosition();
   if (callback->sequencer == sequencer_) return callback->position;
-  // Callbacks of CUDA futures run as they are attached, so they need no check.
-  if (operation.buffers.device().is_cpu()) PrependOrderCheck(operation);
   if (callback->sequencer != nullptr) callback->sequencer->AwaitTurn(callback->position);
-  if (!order_checker_.AdmitCollective(callback->position)) {
+  const bool overtaken = !order_checker_.AdmitCollective(callback->position);
+  // Callbacks of CUDA futures run as they are attached, so they need no check between the ranks.
+  if (operation.buffers.device().is_cpu()) {
+    PrependOrderCheck(operation, callback->identity, overtaken || callback->may_overtake,
+                      communicator_);
+  } else if (overtaken) {
     FailOutOfOrder(
+        *communicator_,
         "a future's callback started a collective after a callback that was attached later had "
         "started one, and other ranks may have the opposite order. Wait for the first callback "
         "before attaching the second");
   }
   return callback->sequencer != nullptr ? callback->position : Sequencer::NextPosition();
-}
-
-// Peers must not go on as if the order were right.
-void Backend::FailOutOfOrder(const std::string& reason) {
-  communicator_->Abort(reason, hcclMismatch);
-  HCCL_FAIL("hccl: ", reason);
 }
 
 c10::intrusive_ptr<Work> Backend::Start(Operation operation, std::optional<Position> position,
@@ -142,6 +140,7 @@ Backend::Handle Backend::RunPointToPoint(Operation operation) {
   CheckUsable();
   if (!order_checker_.AdmitMessage(operation)) {
     FailOutOfOrder(
+        *communicator_,
         c10::str("a future's callback started ", operation.title, " for rank ", operation.peer,
                  " and tag ", operation.tag,
                  " after a later one of the same peer and tag, so the messages would change "

@@ -93,7 +93,6 @@ class Backend : public c10d::Backend {
   Handle RunCollective(Operation operation, const CallOptions& options);
   void AwaitTurn(Position position);
   Position PlaceCollective(Operation& operation);
-  [[noreturn]] void FailOutOfOrder(const std::string& reason);
   // Only a collective has a position.
   c10::intrusive_ptr<Work> Start(Operation operation, std::optional<Position> position = {},
                                  std::optional<Timeout> timeout = {});

@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "error.h"
 #include "per_process.h"
 
 namespace hccl::pytorch {
@@ -16,7 +17,7 @@ struct OrderedFutures {
   std::unordered_map<const c10::Type*, std::pair<std::weak_ptr<Sequencer>, Position>> origins;
 };
 
-thread_local std::vector<Origin> running_callbacks;
+thread_local std::vector<RunningCallback> running_callbacks;
 
 }  // namespace
 
@@ -41,11 +42,14 @@ Origin OriginOf(const Future& future) {
   return {found->second.first.lock(), found->second.second};
 }
 
-void EnterCallback(Origin callback) { running_callbacks.push_back(std::move(callback)); }
+void EnterCallback(RunningCallback callback) {
+  if (callback.position == 0) static_cast<Origin&>(callback) = running_callbacks.back();
+  running_callbacks.push_back(std::move(callback));
+}
 
 void LeaveCallback() { running_callbacks.pop_back(); }
 
-const Origin* CurrentCallback() {
+const RunningCallback* CurrentCallback() {
   return running_callbacks.empty() ? nullptr : &running_callbacks.back();
 }
 
@@ -59,17 +63,35 @@ void PrepareToWait(const Origin& awaited) {
   }
 }
 
-// Communicator::Throw knows it by its count, type and operation.
-void PrependOrderCheck(Operation& operation) {
-  operation.rounds[0] = [own = std::move(operation.rounds[0]),
-                         words = std::make_shared<std::array<uint16_t, 13>>()](
-                            hcclComm_t comm, hcclStream_t stream) {
+void PrependOrderCheck(Operation& operation, uint64_t identity, bool out_of_order,
+                       std::shared_ptr<Communicator> communicator) {
+  // A bit is set in both of the first two words if the ranks' identities differ in it.
+  // Communicator::Throw knows the call by its count, type and operation.
+  using Words = std::array<uint64_t, 13>;
+  const auto words = std::make_shared<Words>(Words{identity, ~identity, out_of_order});
+  operation.rounds[0] = [words, own = std::move(operation.rounds[0])](hcclComm_t comm,
+                                                                      hcclStream_t stream) {
     return Together([&] {
-      hcclAllReduce(words->data(), words->data(), words->size(), hcclUint16, hcclBxor, comm,
-                    stream);
+      hcclAllReduce(words->data(), words->data(), words->size(), hcclUint64, hcclBor, comm, stream);
       own(comm, stream);
     });
   };
+  operation.conclude = [words, communicator = std::move(communicator),
+                        own = std::move(operation.conclude)] {
+    if (((*words)[0] & (*words)[1]) != 0 && (*words)[2] != 0) {
+      FailOutOfOrder(*communicator,
+                     "the ranks started a collective in different callbacks, which did not run "
+                     "in the order of their attachment. Wait for the first callback before "
+                     "attaching the second");
+    }
+    if (own) own();
+  };
+}
+
+// Peers must not go on as if the order were right.
+void FailOutOfOrder(Communicator& communicator, const std::string& reason) {
+  communicator.Abort(reason, hcclMismatch);
+  HCCL_FAIL("hccl: ", reason);
 }
 
 bool OrderChecker::AdmitCollective(Position callback) {

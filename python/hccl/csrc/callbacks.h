@@ -22,18 +22,32 @@ struct Origin {
 Future MakeOrderedFuture(const Origin& origin);
 Origin OriginOf(const Future& future);
 
-// These two surround each callback. An ordered one has a sequencer.
-void EnterCallback(Origin callback);
+// An ordered one has a sequencer.
+struct RunningCallback : Origin {
+  // The same on all ranks that attach the same code equally often.
+  uint64_t identity = 0;
+  // Whether one that was attached earlier has not returned, and is not sure to come first.
+  bool may_overtake = false;
+};
+
+// These two surround each callback. One with no position is a part of the current one.
+void EnterCallback(RunningCallback callback);
 void LeaveCallback();
 // The innermost on this thread, or null.
-const Origin* CurrentCallback();
+const RunningCallback* CurrentCallback();
 
 // This thread is about to block until `awaited` has ended, and may be needed for that.
 void PrepareToWait(const Origin& awaited);
 
 // Puts a collective that no application makes before the operation's own. If another rank is at a
 // call of the application's, the library then reports a mismatch, however alike the two calls are.
-void PrependOrderCheck(Operation& operation);
+// If any rank's callback is `out_of_order`, the operation also fails unless all ranks give the same
+// `identity`.
+void PrependOrderCheck(Operation& operation, uint64_t identity, bool out_of_order,
+                       std::shared_ptr<Communicator> communicator);
+
+// Breaks the group, and throws.
+[[noreturn]] void FailOutOfOrder(Communicator& communicator, const std::string& reason);
 
 // Finds the calls of one group that come after others which they were to precede.
 class OrderChecker {

@@ -30,7 +30,7 @@ Communicator::~Communicator() {
 
 void Communicator::Throw(hcclResult_t result, const std::string& sentence) {
   // That call is PrependOrderCheck's.
-  if (result == hcclMismatch && sentence.find("allreduce(13 uint16, bxor)") != std::string::npos) {
+  if (result == hcclMismatch && sentence.find("allreduce(13 uint64, bor)") != std::string::npos) {
     HCCL_FAIL(
         "hccl: a future's callback started a collective on one rank where another rank made a "
         "different call. Unless the future is that of a collective of the same group, start the "

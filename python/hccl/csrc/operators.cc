@@ -109,9 +109,11 @@ TORCH_LIBRARY(open_hccl, library) {
               torch::CppFunction::makeFromBoxedFunction<FindOrigin>());
   library.def("queue_callback(int group, int position, Future(t) parent, Future(t) gate) -> ()",
               torch::CppFunction::makeFromBoxedFunction<QueueCallback>());
-  library.def("enter_callback", [](int64_t group, int64_t position) {
-    EnterCallback({FindSequencer(group), position});
-  });
+  library.def(
+      "enter_callback", [](int64_t group, int64_t position, int64_t identity, bool may_overtake) {
+        EnterCallback(
+            {{FindSequencer(group), position}, static_cast<uint64_t>(identity), may_overtake});
+      });
   library.def("leave_callback", LeaveCallback);
   library.def("prepare_to_wait", [](int64_t group, int64_t position) {
     PrepareToWait({FindSequencer(group), position});

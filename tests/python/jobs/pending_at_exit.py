@@ -59,7 +59,8 @@ def exits_with_3():
 
 
 def raises_system_exit():
-    returns()
+    # Older Pythons cannot see this exit's status, and so would wait for a callback.
+    submit_with_callback() if sys.version_info >= (3, 12) else returns()
     raise SystemExit(3)
 
 
