@@ -115,8 +115,9 @@ hcclResult_t hcclGetUniqueId(hcclUniqueId* uniqueId);
 hcclResult_t hcclCommInitRank(hcclComm_t* comm, int nranks, hcclUniqueId commId, int rank);
 hcclResult_t hcclCommInitRankConfig(hcclComm_t* comm, int nranks, hcclUniqueId commId, int rank,
                                     hcclConfig_t* config);
-/* Joins the job started by hccl run, mpirun, srun or torchrun. Run alone, it gives one rank. A
-   spare waits here until it takes a lost rank's place, or gets NULL when the job ends. */
+/* Joins the job started by hccl run, mpirun, mpiexec, srun or torchrun. Run alone, it gives one
+   rank. With only part of a launcher's variables, it is an error. A spare waits here until it takes
+   a lost rank's place, or gets NULL when the job ends. */
 hcclResult_t hcclCommInitFromEnv(hcclComm_t* comm);
 /* Ranks of one color form a communicator, ordered by key. HCCL_SPLIT_NOCOLOR gives NULL. */
 hcclResult_t hcclCommSplit(hcclComm_t comm, int color, int key, hcclComm_t* newcomm,
@@ -168,7 +169,8 @@ typedef struct {
 hcclResult_t hcclCommGetCounters(hcclComm_t comm, int peer, hcclCounters_t* counters);
 
 /* Memory. Any memory works in every call. Ranks on one host read memory from hcclMemAlloc in place,
-   and verbs uses RDMA on it, as on registered memory. A forked child does not inherit it. */
+   and verbs uses RDMA on it, as on registered memory. A forked child can read it, and its writes
+   stay its own. */
 hcclResult_t hcclMemAlloc(void** ptr, size_t size);
 hcclResult_t hcclMemFree(void* ptr);
 hcclResult_t hcclCommRegister(hcclComm_t comm, void* buff, size_t size, void** handle);
