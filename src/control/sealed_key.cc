@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -18,9 +19,27 @@ struct SealedContent {
   MeetingKey key;
 };
 
+constexpr char kKeyFilePrefix[] = ".hccl-key-";
+constexpr std::chrono::hours kLongestStartUp{24};
+
 // The name is new, so no host of a network file system remembers that there is no such file.
 std::string KeyFileIn(const std::string& folder, uint64_t name) {
-  return FormatText("%s/.hccl-key-%016x", folder, name);
+  return FormatText("%s/%s%016x", folder, kKeyFilePrefix, name);
+}
+
+// A process that is killed during start-up, as by scancel, cannot remove its own.
+void RemoveOldKeyFiles(const std::string& folder) {
+  namespace fs = std::filesystem;
+  const fs::file_time_type oldest = fs::file_time_type::clock::now() - kLongestStartUp;
+  std::error_code error;
+  for (fs::directory_iterator each(folder, error), end; each != end; each.increment(error)) {
+    const fs::path& path = each->path();
+    if (path.filename().native().starts_with(kKeyFilePrefix) &&
+        fs::file_size(path, error) == sizeof(SealedContent) &&
+        fs::last_write_time(path, error) < oldest && !error) {
+      unlink(path.c_str());
+    }
+  }
 }
 
 std::string HomeFolder() { return EnvironmentValue("HOME").value_or(""); }
@@ -41,6 +60,7 @@ SealedKey::SealedKey(const Meeting& meeting) {
   // The working folder is for containers, which have no MUNGE and often no home.
   for (const std::string& folder : {HomeFolder(), credential.ok() ? "" : WorkingFolder()}) {
     if (folder.empty()) continue;
+    RemoveOldKeyFiles(folder);
     const std::string path = KeyFileIn(folder, name);
     if (WritePrivateFile(path, content)) files_.push_back(path);
   }

@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <fstream>
 #include <future>
 
 #include "control/connection.h"
@@ -86,6 +88,25 @@ TEST(Rendezvous, AKeyIsUnsealedOnlyFromAPrivateFileForItsOwnMeeting) {
     EXPECT_FALSE(Unseal(name, meeting.token).ok());
   }
   EXPECT_TRUE(home.Files().empty());
+}
+
+TEST(SealedKey, RemovesOnlyTheOldFilesOfKilledJobs) {
+  const test::ScratchFolder home;
+  SetVariables({"HOME=" + home.path()});
+  const auto leave = [&](const char* name, size_t size, int hours_ago) {
+    const std::filesystem::path path = std::filesystem::path(home.path()) / name;
+    std::ofstream(path) << std::string(size, 'k');
+    last_write_time(path, last_write_time(path) - std::chrono::hours(hours_ago));
+    return path;
+  };
+  constexpr size_t kKeyFileSize = sizeof(Token) + sizeof(MeetingKey);
+  const auto killed = leave(".hccl-key-0000000000000001", kKeyFileSize, 25);
+  const auto starting = leave(".hccl-key-0000000000000002", kKeyFileSize, 1);
+  const auto notes = leave(".hccl-key-notes", 7, 25);
+  const auto other = leave("data", kKeyFileSize, 25);
+  const SealedKey sealed(Meeting{});
+  EXPECT_FALSE(exists(killed));
+  EXPECT_TRUE(exists(starting) && exists(notes) && exists(other));
 }
 
 TEST(Rendezvous, AdmitsNobodyOnceClosed) {
