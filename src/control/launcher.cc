@@ -69,12 +69,13 @@ class JobFinder {
   }
 
  private:
+  bool HasPmiPort() const { return absl::string_view(launcher_.RankVariable()) == "PMI_ID"; }
+
   StatusOr<KeyValueStore*> ConnectToStore() const {
-    const bool by_port = absl::string_view(launcher_.RankVariable()) == "PMI_ID";
     // A launcher may set PMI's variables, and yet serve only PMIx.
     if (launcher_.kind == Kind::kPmi &&
-        (by_port || EnvironmentValue("PMI_FD") || !EnvironmentValue("PMIX_RANK"))) {
-      return ConnectToPmi(by_port, settings_.timeout);
+        (HasPmiPort() || EnvironmentValue("PMI_FD") || !EnvironmentValue("PMIX_RANK"))) {
+      return ConnectToPmi(HasPmiPort(), settings_.timeout);
     }
     // Open MPI 4 may have a PMIx of its own built in. A second client in one process is best
     // avoided.
@@ -140,9 +141,16 @@ class JobFinder {
     }
     if (job_.ranks == 1) {
       absl::StrAppend(&identity_, " alone in ", NameOfProcess(getpid()));
-    } else if (launcher_.kind == Kind::kPmi ? launcher_.JobName().empty() : identity_.empty()) {
+    } else if (HasPmiPort()) {
+      absl::StrAppend(&identity_, " served at ", EnvironmentValue("PMI_PORT").value_or(""));
+    } else if (launcher_.kind == Kind::kPmi && launcher_.JobName().empty()) {
+      // The ancestry comes second, since it ends at any wrapper whose environment is unreadable or
+      // overwritten, such as a setuid one or one that sets its process title.
+      const pid_t launcher = ProcessBehindPmiFd().value_or(launcher_.Origin().process);
+      if (launcher == 0) return false;
+      absl::StrAppend(&identity_, " started by ", NameOfProcess(launcher));
+    } else if (identity_.empty()) {
       const pid_t launcher = launcher_.Origin().process;
-      if (launcher == 0 && launcher_.kind == Kind::kPmi) return false;
       absl::StrAppend(&identity_, " started by ", launcher != 0 ? NameOfProcess(launcher) : "");
     }
     return true;

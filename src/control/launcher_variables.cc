@@ -77,6 +77,8 @@ StatusOr<int> ReadNumber(const Launcher::Names& names, int min, int max) {
 
 constexpr int kAnyCount = std::numeric_limits<int>::max();
 
+bool IsSetByTorchrun() { return EnvironmentValue("TORCHELASTIC_RUN_ID").has_value(); }
+
 bool IsPresent(const Launcher& launcher) {
   if (FirstThatIsSet(launcher.rank) == nullptr) return false;
   if (launcher.kind == Launcher::Kind::kPmix) {
@@ -103,6 +105,23 @@ const char* SignOfAJob() {
     if (ReadNumber({size}, 2, kAnyCount).ok()) return size;
   }
   return FirstThatIsSet({"PMI_ID", "PMI_FD", "PMI_PORT"});
+}
+
+// RANK seems to begin together with another launcher's variables in two cases: a wrapper set it and
+// then called exec, or that launcher inherited it and passed it on, as srun does to every task.
+// All ranks must choose alike, and a wrong guess must not merge several jobs into one.
+StatusOr<std::optional<Launcher>> ChooseBetween(const Launcher& torch, const Launcher& other) {
+  const int world_size = torch.Ranks().value_or(0);
+  const int ranks = other.Ranks().value_or(0);
+  if (world_size > ranks || (world_size == ranks && IsSetByTorchrun())) return torch;
+  HCCL_ASSIGN_OR_RETURN(const int other_rank, other.Rank(ranks));
+  // An inherited RANK is 0, since launchers are started on a job's first host.
+  const int rank = torch.Rank(world_size).value_or(0);
+  if (rank == 0 || (rank == other_rank && world_size == ranks)) return other;
+  return Error(hcclInvalidUsage,
+               "%s and WORLD_SIZE make this rank %d of %d, but %s makes it rank %d of %d; unset "
+               "them, or set HCCL_RANK and HCCL_NRANKS",
+               torch.RankVariable(), rank, world_size, other.name, other_rank, ranks);
 }
 
 }  // namespace
@@ -151,7 +170,7 @@ StatusOr<std::optional<Launcher>> FindLauncher() {
   // Images and scripts leave RANK=0 and WORLD_SIZE=1 behind, and programs set them as defaults.
   std::erase_if(found, [](const Launcher& each) {
     return each.kind == Launcher::Kind::kTorch && each.Ranks().value_or(0) == 1 &&
-           !EnvironmentValue("TORCHELASTIC_RUN_ID");
+           !IsSetByTorchrun();
   });
   std::vector<Launcher> innermost;
   int fewest_wrappers = kAnyCount;
@@ -161,11 +180,10 @@ StatusOr<std::optional<Launcher>> FindLauncher() {
     fewest_wrappers = std::min(fewest_wrappers, wrappers);
     if (wrappers == fewest_wrappers) innermost.push_back(each);
   }
-  // A launcher passes its own environment on to other hosts, where stale variables then seem to
-  // begin together with its own. RANK is stale if it cannot number all of that launcher's ranks.
-  const bool stale = innermost.size() > 1 && innermost[0].kind == Launcher::Kind::kTorch &&
-                     innermost[0].Ranks().value_or(0) < innermost[1].Ranks().value_or(0);
-  return innermost[stale ? 1 : 0];
+  if (innermost.size() > 1 && innermost[0].kind == Launcher::Kind::kTorch) {
+    return ChooseBetween(innermost[0], innermost[1]);
+  }
+  return innermost[0];
 }
 
 }  // namespace hccl

@@ -35,7 +35,8 @@ struct Launcher {
 };
 
 // The innermost, since launchers start each other and their variables are inherited. It is nothing
-// for a process that shows no sign of one, and an error for one that shows only part of a job.
+// for a process that shows no sign of one, and an error for one that shows only part of a job,
+// or two jobs of which either may be meant.
 StatusOr<std::optional<Launcher>> FindLauncher();
 
 // How an error about a launcher's variables ends.

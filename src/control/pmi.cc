@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -41,19 +42,19 @@ Fd Duplicate(int fd) {
   return Fd::Receive([&] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
 }
 
-// A wrapper may have closed the descriptor, and this process may then have reused its number.
-StatusOr<Fd> InheritedSocket(const std::string& number) {
-  Fd socket = Duplicate(static_cast<int>(ParseInteger(number, 0, INT32_MAX).value_or(-1)));
-  ucred peer{};
-  socklen_t length = sizeof(peer);
-  int family = 0;
-  socklen_t family_length = sizeof(family);
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &family_length) != 0 ||
-      family != AF_UNIX || getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 ||
-      peer.pid == getpid() || peer.uid == static_cast<uid_t>(-1)) {
-    return Error(hcclSystemError, "PMI_FD=%s is not a socket to the launcher", number);
-  }
-  return socket;
+// Launchers pass one end of a socket pair, so neither end has a name.
+bool IsSocketPair(int fd) {
+  return std::ranges::all_of(std::array{getsockname, getpeername}, [&](auto* get_name) {
+    sockaddr name{};
+    socklen_t length = sizeof(name);
+    return get_name(fd, &name, &length) == 0 && name.sa_family == AF_UNIX &&
+           length == sizeof(name.sa_family);
+  });
+}
+
+int InheritedDescriptor() {
+  return static_cast<int>(
+      ParseInteger(EnvironmentValue("PMI_FD").value_or(""), 0, INT32_MAX).value_or(-1));
 }
 
 // Hydra answers a rank only on its latest connection, so one that MPI has made must be shared.
@@ -91,7 +92,10 @@ class Client final : public KeyValueStore {
     if (by_port) {
       HCCL_RETURN_IF_ERROR(WithContext(ConnectToPort(*place), variable));
     } else {
-      HCCL_ASSIGN_OR_RETURN(socket_, InheritedSocket(*place));
+      if (!ProcessBehindPmiFd()) {
+        return Error(hcclSystemError, "PMI_FD=%s is not a socket to the launcher", *place);
+      }
+      socket_ = Duplicate(InheritedDescriptor());
       HCCL_RETURN_IF_ERROR(SetPlace(EnvironmentValue("PMI_RANK").value_or(""),
                                     EnvironmentValue("PMI_SIZE").value_or("")));
     }
@@ -258,6 +262,18 @@ struct Once {
 
 }  // namespace
 }  // namespace pmi
+
+// A wrapper may have closed the descriptor, and this process may then have reused its number.
+std::optional<pid_t> ProcessBehindPmiFd() {
+  const int fd = pmi::InheritedDescriptor();
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  if (!pmi::IsSocketPair(fd) || getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 ||
+      peer.pid == getpid()) {
+    return std::nullopt;
+  }
+  return peer.pid;
+}
 
 StatusOr<KeyValueStore*> ConnectToPmi(bool by_port, std::chrono::milliseconds timeout) {
   pmi::Once& once = PerProcess<pmi::Once>();

@@ -2,9 +2,17 @@
 // PMI_PORT, as Hydra (of MPICH and Intel MPI) and gforker do.
 #pragma once
 
+#include <sys/types.h>
+
+#include <optional>
+
 #include "control/key_value_store.h"
 
 namespace hccl {
+
+// The launcher's process that made the socket PMI_FD, or 0 if it is outside this PID namespace.
+// It is nothing if there is no such socket. Asking sends nothing to the launcher.
+std::optional<pid_t> ProcessBehindPmiFd();
 
 // The process's one connection to the launcher, which it may share with an MPI library. Hydra ends
 // the job if a process that has used it ends without saying so, which this does at exit. After that

@@ -5,8 +5,8 @@
 
 namespace hccl {
 
-// The process's one connection to the server. With `same_version`, the
-// library must be the server's own.
+// The process's one connection to the server. With `same_version`, the library must be the server's
+// own.
 StatusOr<KeyValueStore*> ConnectToPmix(bool same_version);
 
 }  // namespace hccl

@@ -1,10 +1,14 @@
 #include "control/launcher.h"
 
 #include <gtest/gtest.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
 
+#include "absl/strings/str_cat.h"
 #include "control/environment.h"
 #include "control/interfaces.h"
 #include "control/job_hosts.h"
+#include "control/pmi.h"
 
 namespace hccl {
 namespace {
@@ -67,6 +71,41 @@ TEST(Launcher, StaleVariablesOfTorchrunDoNotSplitAJob) {
     EXPECT_EQ(Summary(kMpich + Variables{"RANK=0", size}), "4/5 at @");
     EXPECT_EQ(Summary(kSlurm + Variables{"RANK=0", size}), "5/6 at @");
   }
+}
+
+// As after "export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS" in a batch script, or in a wrapper.
+TEST(Launcher, AWorldSizeThatIsTheLaunchersOwnGivesItsRanks) {
+  EXPECT_EQ(Summary(kSlurm + Variables{"RANK=0", "WORLD_SIZE=6"}), "5/6 at @");
+  EXPECT_EQ(Summary(kSlurm + Variables{"RANK=5", "WORLD_SIZE=6"}), "5/6 at @");
+  EXPECT_EQ(Summary(kSlurm + Variables{"RANK=2", "WORLD_SIZE=6", "LOCAL_WORLD_SIZE=6",
+                                       "TORCHELASTIC_RUN_ID=a"}),
+            "2/6 at @");
+}
+
+TEST(Launcher, JobsThatAWrapperMayHaveMadeAreNotMergedOrRenumbered) {
+  ExpectIn(Summary(kSlurm + Variables{"RANK=1", "WORLD_SIZE=2"}),
+           "rank 1 of 2, but srun makes it rank 5 of 6");
+  ExpectIn(Summary(kSlurm + Variables{"RANK=1", "WORLD_SIZE=6"}), "set HCCL_RANK");
+}
+
+TEST(Launcher, AReusedDescriptorIsNotTakenForTheLaunchers) {
+  std::array<int, 2> pair{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()), 0);
+  const Address server = Address::Unix(absl::StrCat("hccl-test-not-pmi-", getpid()));
+  const Fd listener = server.Listen().value();
+  const int client = socket(AF_UNIX, SOCK_STREAM, 0);
+  ASSERT_EQ(connect(client, server.get(), server.length()), 0);
+  // To a child, both sockets lead to another process.
+  const auto is_taken = [](int fd) {
+    SetVariables({absl::StrCat("PMI_FD=", fd)});
+    const pid_t child = fork();
+    if (child == 0) _exit(ProcessBehindPmiFd() == getppid() ? 0 : 1);
+    int status = -1;
+    return waitpid(child, &status, 0) == child && status == 0;
+  };
+  EXPECT_TRUE(is_taken(pair[0]));
+  EXPECT_FALSE(is_taken(client));
+  for (const int fd : {pair[0], pair[1], client}) close(fd);
 }
 
 TEST(Launcher, AShellOrScriptInAnAllocationIsNoJob) {

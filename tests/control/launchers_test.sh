@@ -19,6 +19,10 @@ expect() {
 
 for style in hydra gforker port; do
   expect "0/3 1/3 2/3" "${mpiexec[@]}" $style 3 timeout 60 "$program"
+  # No ancestor shows these variables, as when a wrapper is setuid or sets its process title.
+  # shellcheck disable=SC2016 # Each rank expands it.
+  expect "0/3 1/3 2/3" "${mpiexec[@]}" $style 3 sh -c 'exec env -i sh -c "$(export -p)
+    \"\$0\" && true" "$0"' "$program"
   # shellcheck disable=SC2016 # Each rank expands it.
   expect "0/2 0/2 1/2 1/2" "${mpiexec[@]}" $style 2 sh -c '"$0" && "$0"' "$program"
 done
