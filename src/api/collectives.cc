@@ -5,32 +5,15 @@
 namespace hccl {
 namespace {
 
-// A call in the C interface's terms.
-struct Call {
-  Kind kind;
-  hcclComm_t comm;
-  hcclStream_t stream;
-  const void* input = nullptr;
-  void* output = nullptr;
-  size_t count = 0;
-  hcclDataType_t type = hcclUint8;
-  hcclRedOp_t op = hcclSum;
-  int root = 0;
-  // For a send or a receive, the field of the collective that takes `peer`.
-  int32_t Collective::*peer_field = nullptr;
-  int peer = 0;
-  int tag = 0;
-  bool from_any_peer = false;
-  int* source = nullptr;
-  // For alltoallv.
-  const BlockArrays* input_blocks = nullptr;
-  const BlockArrays* output_blocks = nullptr;
-  const BlockLayout::Dynamic* dynamic = nullptr;
-};
-
 Status CheckPair(DataType type, ReduceOp op) {
   if (Supports(type, op)) return OkStatus();
   return Error(hcclInvalidArgument, "%s makes no sense for %s", Name(op), Name(type));
+}
+
+[[gnu::noinline]] Status FindScalar(Communicator& communicator, int op, DataType type,
+                                    Scalar& scalar) {
+  HCCL_ASSIGN_OR_RETURN(scalar, communicator.scalars().Find(op, type));
+  return OkStatus();
 }
 
 Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collective,
@@ -42,71 +25,77 @@ Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collect
     collective.op = static_cast<ReduceOp>(value - hcclBand + hcclAvg + 1);
   } else if (value >= Scalars::kFirstOp) {
     collective.op = ReduceOp::kPreMulSum;
-    HCCL_ASSIGN_OR_RETURN(scalar, communicator.scalars().Find(value, collective.type));
+    HCCL_RETURN_IF_ERROR(FindScalar(communicator, value, collective.type, scalar));
   } else {
-    return Error(hcclInvalidArgument, "%d is not an operation", value);
+    return Error(hcclInvalidArgument, "%d is not an operation", int{value});
   }
   return CheckPair(collective.type, collective.op);
 }
 
-Status BindMessage(const Call& call, Communicator& communicator, Collective& collective,
-                   Launch& launch) {
-  if (call.tag < 0) return Error(hcclInvalidArgument, "the tag is negative, at %d", call.tag);
-  if (!call.from_any_peer) HCCL_RETURN_IF_ERROR(CheckRank(call.peer, "peer", communicator));
-  collective.*call.peer_field = call.from_any_peer ? communicator.rank() : call.peer;
-  HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(call.source, "source"));
-  launch.route = MessageRoute(call.tag);
-  launch.operation =
-      PointToPoint{call.from_any_peer ? PointToPoint::kAnyPeer : call.peer, call.source};
-  HCCL_RETURN_IF_ERROR(communicator.Bind(collective, call.input, call.output, launch));
-  if (call.source != nullptr && !call.from_any_peer) *call.source = call.peer;
-  return OkStatus();
-}
-
-Status Bind(const Call& call, Communicator& communicator, Launch& launch) {
-  Collective collective = {.count = call.count, .root = call.root, .kind = call.kind};
-  HCCL_RETURN_IF_ERROR(Convert(call.type, collective.type));
-  if (call.peer_field != nullptr) return BindMessage(call, communicator, collective, launch);
-  HCCL_RETURN_IF_ERROR(
-      ConvertOp(call.op, communicator, collective, std::get<Scalar>(launch.operation)));
-  HCCL_RETURN_IF_ERROR(CheckRank(call.root, "root", communicator));
-  if (call.dynamic != nullptr) {
-    return communicator.Bind(collective, call.input, call.output, *call.dynamic, launch);
-  }
-  if (call.input_blocks != nullptr) {
-    return communicator.Bind(collective, *call.input_blocks, *call.output_blocks, launch);
-  }
-  return communicator.Bind(collective, call.input, call.output, launch);
-}
-
-[[gnu::flatten]] hcclResult_t Enqueue(const char* function, const Call& call) {
+// `bind(communicator, collective, launch)` checks the arguments other than the type, and fills in
+// the launch. Each entry point is flattened, and so gets the checks of its own collective alone.
+template <typename Bind>
+hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType_t type,
+                     hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
   return EnterInGroup(function, [&] {
-    return SubmitCall(call.comm, call.stream,
+    return SubmitCall(comm, stream,
                       [&](Communicator& communicator, Launch& launch, Station*& /*station*/) {
-                        return Bind(call, communicator, launch);
+                        Collective collective = {.count = count, .kind = kind};
+                        HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
+                        return bind(communicator, collective, launch);
                       });
   });
 }
 
-Call SendCall(const void* buffer, size_t count, hcclDataType_t type, int peer, int tag,
-              hcclComm_t comm, hcclStream_t stream) {
-  return {.kind = Kind::kSendRecv,
-          .comm = comm,
-          .stream = stream,
-          .input = buffer,
-          .count = count,
-          .type = type,
-          .peer_field = &Collective::to,
-          .peer = peer,
-          .tag = tag};
+hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* input, void* output,
+                               size_t count, hcclDataType_t type, hcclRedOp_t op, int root,
+                               hcclComm_t comm, hcclStream_t stream) {
+  return Enqueue(function, kind, count, type, comm, stream,
+                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
+                   if (Reduces(kind)) {
+                     HCCL_RETURN_IF_ERROR(ConvertOp(op, communicator, collective,
+                                                    std::get<Scalar>(launch.operation)));
+                   }
+                   if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", communicator));
+                   collective.root = root;
+                   return communicator.Bind(collective, input, output, launch);
+                 });
 }
 
-Call ReceiveCall(void* buffer, size_t count, hcclDataType_t type, int peer, int tag,
-                 hcclComm_t comm, hcclStream_t stream) {
-  Call call = SendCall(nullptr, count, type, peer, tag, comm, stream);
-  call.output = buffer;
-  call.peer_field = &Collective::from;
-  return call;
+Status BindRoute(int tag, PointToPoint message, Launch& launch) {
+  if (tag < 0) return Error(hcclInvalidArgument, "the tag is negative, at %d", int{tag});
+  launch.route = MessageRoute(tag);
+  launch.operation = message;
+  return OkStatus();
+}
+
+hcclResult_t EnqueueSend(const char* function, const void* buffer, size_t count,
+                         hcclDataType_t type, int peer, int tag, hcclComm_t comm,
+                         hcclStream_t stream) {
+  return Enqueue(function, Kind::kSendRecv, count, type, comm, stream,
+                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
+                   HCCL_RETURN_IF_ERROR(BindRoute(tag, {peer, nullptr}, launch));
+                   HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
+                   collective.to = peer;
+                   return communicator.Bind(collective, buffer, nullptr, launch);
+                 });
+}
+
+hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
+                            int peer, bool from_any, int tag, int* source, hcclComm_t comm,
+                            hcclStream_t stream) {
+  return Enqueue(function, Kind::kSendRecv, count, type, comm, stream,
+                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
+                   HCCL_RETURN_IF_ERROR(
+                       BindRoute(tag, {from_any ? PointToPoint::kAnyPeer : peer, source}, launch));
+                   if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
+                   if (source != nullptr)
+                     HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
+                   collective.from = from_any ? communicator.rank() : peer;
+                   HCCL_RETURN_IF_ERROR(communicator.Bind(collective, nullptr, buffer, launch));
+                   if (source != nullptr && !from_any) *source = peer;
+                   return OkStatus();
+                 });
 }
 
 }  // namespace
@@ -114,109 +103,116 @@ Call ReceiveCall(void* buffer, size_t count, hcclDataType_t type, int peer, int 
 
 using namespace hccl;
 
-hcclResult_t hcclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
-                           hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
-                           hcclStream_t stream) {
-  return Enqueue(__func__,
-                 {Kind::kAllReduce, comm, stream, sendbuff, recvbuff, count, datatype, op});
+[[gnu::flatten]] hcclResult_t hcclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
+                                            hcclDataType_t datatype, hcclRedOp_t op,
+                                            hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kAllReduce, sendbuff, recvbuff, count, datatype, op, 0,
+                           comm, stream);
 }
 
-hcclResult_t hcclReduce(const void* sendbuff, void* recvbuff, size_t count, hcclDataType_t datatype,
-                        hcclRedOp_t op, int root, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__,
-                 {Kind::kReduce, comm, stream, sendbuff, recvbuff, count, datatype, op, root});
+[[gnu::flatten]] hcclResult_t hcclReduce(const void* sendbuff, void* recvbuff, size_t count,
+                                         hcclDataType_t datatype, hcclRedOp_t op, int root,
+                                         hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kReduce, sendbuff, recvbuff, count, datatype, op, root,
+                           comm, stream);
 }
 
-hcclResult_t hcclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
-                               hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
-                               hcclStream_t stream) {
-  return Enqueue(__func__,
-                 {Kind::kReduceScatter, comm, stream, sendbuff, recvbuff, recvcount, datatype, op});
+[[gnu::flatten]] hcclResult_t hcclReduceScatter(const void* sendbuff, void* recvbuff,
+                                                size_t recvcount, hcclDataType_t datatype,
+                                                hcclRedOp_t op, hcclComm_t comm,
+                                                hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype,
+                           op, 0, comm, stream);
 }
 
-hcclResult_t hcclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
-                           hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__,
-                 {Kind::kAllGather, comm, stream, sendbuff, recvbuff, sendcount, datatype});
+[[gnu::flatten]] hcclResult_t hcclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
+                                            hcclDataType_t datatype, hcclComm_t comm,
+                                            hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype,
+                           hcclSum, 0, comm, stream);
 }
 
-hcclResult_t hcclAlltoAll(const void* sendbuff, void* recvbuff, size_t count,
-                          hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__, {Kind::kAllToAll, comm, stream, sendbuff, recvbuff, count, datatype});
+[[gnu::flatten]] hcclResult_t hcclAlltoAll(const void* sendbuff, void* recvbuff, size_t count,
+                                           hcclDataType_t datatype, hcclComm_t comm,
+                                           hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kAllToAll, sendbuff, recvbuff, count, datatype, hcclSum,
+                           0, comm, stream);
 }
 
-hcclResult_t hcclAlltoAllv(const void* send, const size_t* sendCounts, const size_t* sendOffsets,
-                           void* recv, const size_t* recvCounts, const size_t* recvOffsets,
-                           hcclDataType_t type, hcclComm_t comm, hcclStream_t stream) {
-  const BlockArrays input = {send, sendCounts, sendOffsets};
-  const BlockArrays output = {recv, recvCounts, recvOffsets};
-  return Enqueue(__func__, {.kind = Kind::kAllToAllV,
-                            .comm = comm,
-                            .stream = stream,
-                            .type = type,
-                            .input_blocks = &input,
-                            .output_blocks = &output});
+[[gnu::flatten]] hcclResult_t hcclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                                            hcclDataType_t datatype, int root, hcclComm_t comm,
+                                            hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kBroadcast, sendbuff, recvbuff, count, datatype, hcclSum,
+                           root, comm, stream);
 }
 
-hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const size_t* sendCounts,
-                                  const size_t* sendOffsets, void* recv, size_t recvCapacity,
-                                  size_t* recvCounts, hcclDataType_t type, hcclComm_t comm,
-                                  hcclStream_t stream) {
-  const BlockLayout::Dynamic dynamic = {nullptr,    sendCounts,   sendOffsets,
-                                        recvCounts, sendCapacity, recvCapacity};
-  return Enqueue(__func__, {.kind = Kind::kAllToAllV,
-                            .comm = comm,
-                            .stream = stream,
-                            .input = send,
-                            .output = recv,
-                            .type = type,
-                            .dynamic = &dynamic});
+[[gnu::flatten]] hcclResult_t hcclGather(const void* sendbuff, void* recvbuff, size_t count,
+                                         hcclDataType_t datatype, int root, hcclComm_t comm,
+                                         hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kGather, sendbuff, recvbuff, count, datatype, hcclSum,
+                           root, comm, stream);
 }
 
-hcclResult_t hcclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
-                           hcclDataType_t datatype, int root, hcclComm_t comm,
-                           hcclStream_t stream) {
-  return Enqueue(__func__, {Kind::kBroadcast, comm, stream, sendbuff, recvbuff, count, datatype,
-                            hcclSum, root});
+[[gnu::flatten]] hcclResult_t hcclScatter(const void* sendbuff, void* recvbuff, size_t count,
+                                          hcclDataType_t datatype, int root, hcclComm_t comm,
+                                          hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kScatter, sendbuff, recvbuff, count, datatype, hcclSum,
+                           root, comm, stream);
 }
 
-hcclResult_t hcclGather(const void* sendbuff, void* recvbuff, size_t count, hcclDataType_t datatype,
-                        int root, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__,
-                 {Kind::kGather, comm, stream, sendbuff, recvbuff, count, datatype, hcclSum, root});
+[[gnu::flatten]] hcclResult_t hcclBarrier(hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueCollective(__func__, Kind::kBarrier, nullptr, nullptr, 0, hcclUint8, hcclSum, 0,
+                           comm, stream);
 }
 
-hcclResult_t hcclScatter(const void* sendbuff, void* recvbuff, size_t count,
-                         hcclDataType_t datatype, int root, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(
-      __func__, {Kind::kScatter, comm, stream, sendbuff, recvbuff, count, datatype, hcclSum, root});
+[[gnu::flatten]] hcclResult_t hcclAlltoAllv(const void* send, const size_t* sendCounts,
+                                            const size_t* sendOffsets, void* recv,
+                                            const size_t* recvCounts, const size_t* recvOffsets,
+                                            hcclDataType_t type, hcclComm_t comm,
+                                            hcclStream_t stream) {
+  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
+                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
+                   return communicator.Bind(collective, {send, sendCounts, sendOffsets},
+                                            {recv, recvCounts, recvOffsets}, launch);
+                 });
 }
 
-hcclResult_t hcclBarrier(hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__, {Kind::kBarrier, comm, stream});
+[[gnu::flatten]] hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity,
+                                                   const size_t* sendCounts,
+                                                   const size_t* sendOffsets, void* recv,
+                                                   size_t recvCapacity, size_t* recvCounts,
+                                                   hcclDataType_t type, hcclComm_t comm,
+                                                   hcclStream_t stream) {
+  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
+                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
+                   return communicator.Bind(
+                       collective, send, recv,
+                       {nullptr, sendCounts, sendOffsets, recvCounts, sendCapacity, recvCapacity},
+                       launch);
+                 });
 }
 
-hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype, int peer,
-                      hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__, SendCall(sendbuff, count, datatype, peer, 0, comm, stream));
+[[gnu::flatten]] hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype,
+                                       int peer, hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueSend(__func__, sendbuff, count, datatype, peer, 0, comm, stream);
 }
 
-hcclResult_t hcclRecv(void* recvbuff, size_t count, hcclDataType_t datatype, int peer,
-                      hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__, ReceiveCall(recvbuff, count, datatype, peer, 0, comm, stream));
+[[gnu::flatten]] hcclResult_t hcclRecv(void* recvbuff, size_t count, hcclDataType_t datatype,
+                                       int peer, hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueReceive(__func__, recvbuff, count, datatype, peer, false, 0, nullptr, comm, stream);
 }
 
-hcclResult_t hcclSendTagged(const void* sendbuff, size_t count, hcclDataType_t datatype, int peer,
-                            int tag, hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(__func__, SendCall(sendbuff, count, datatype, peer, tag, comm, stream));
+[[gnu::flatten]] hcclResult_t hcclSendTagged(const void* sendbuff, size_t count,
+                                             hcclDataType_t datatype, int peer, int tag,
+                                             hcclComm_t comm, hcclStream_t stream) {
+  return EnqueueSend(__func__, sendbuff, count, datatype, peer, tag, comm, stream);
 }
 
-hcclResult_t hcclRecvTagged(void* recvbuff, size_t count, hcclDataType_t datatype, int peer,
-                            int tag, int* source, hcclComm_t comm, hcclStream_t stream) {
-  Call call = ReceiveCall(recvbuff, count, datatype, peer, tag, comm, stream);
-  call.from_any_peer = peer == HCCL_ANY_PEER;
-  call.source = source;
-  return Enqueue(__func__, call);
+[[gnu::flatten]] hcclResult_t hcclRecvTagged(void* recvbuff, size_t count, hcclDataType_t datatype,
+                                             int peer, int tag, int* source, hcclComm_t comm,
+                                             hcclStream_t stream) {
+  return EnqueueReceive(__func__, recvbuff, count, datatype, peer, peer == HCCL_ANY_PEER, tag,
+                        source, comm, stream);
 }
 
 hcclResult_t hcclRedOpCreatePreMulSum(hcclRedOp_t* op, void* scalar, hcclDataType_t datatype,

@@ -33,7 +33,7 @@ class Backlog {
   explicit Backlog(Communicator& communicator) : communicator_(communicator) {
     communicator.ForEachPending([&](const Launch& launch, Worker::Stage /*stage*/) {
       uint64_t& last = last_after_[launch.timeline];
-      last = std::max(last, launch.after);
+      last = std::max<uint64_t>(last, launch.after);
     });
   }
 

@@ -21,10 +21,11 @@ Status UseForCapture(hcclStream_t stream, Streams::Pin& pin) {
 
 StatusOr<std::string> Print(const Graph& graph, absl::string_view format) {
   std::vector<GraphCall> calls;
+  std::deque<Plan> plans;
   for (const Graph::Node& node : graph.nodes()) {
-    const Program* program = node.launch.program.get();
-    calls.push_back(
-        {Describe(node.launch), program != nullptr ? &program->plan : nullptr, node.after});
+    Plan* plan = node.launch.plan != nullptr ? &plans.emplace_back(*node.launch.plan) : nullptr;
+    if (plan != nullptr) plan->SetCount(node.launch.count);
+    calls.push_back({Describe(node.launch), plan, node.after});
   }
   const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(format));
   if (name == "text") return GraphAsText(calls);

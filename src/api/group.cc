@@ -18,12 +18,15 @@ Status CallGroup::End() {
   return std::exchange(open_, nullptr)->Submit();
 }
 
-void CallGroup::Add(Communicators::Pin communicator, Station& station, Streams::Pin stream,
-                    Launch launch) {
-  communicators_.push_back(std::move(communicator));
-  streams_.push_back(std::move(stream));
-  requests_.push_back(
-      {&station, streams_.back().get(), std::move(launch), communicators_.back().get()});
+[[gnu::noinline]] void CallGroup::Add(Communicators::Pin& communicator, Station& station,
+                                      Streams::Pin stream, Launch& launch) {
+  Communicator* const its_communicator = communicator.get();
+  Stream* const its_stream = stream.get();
+  if (communicators_.empty() || communicators_.back().get() != its_communicator) {
+    communicators_.push_back(std::move(communicator));
+  }
+  if (stream) streams_.push_back(std::move(stream));
+  requests_.emplace_back(&station, its_stream, std::move(launch), its_communicator);
 }
 
 bool CallGroup::Uses(const Communicator& communicator) const {
@@ -37,7 +40,7 @@ Status CallGroup::Submit() {
     requests_.clear();
     streams_.clear();
     communicators_.clear();
-    start_ups_.clear();
+    if (!start_ups_.empty()) start_ups_.clear();
     error_ = OkStatus();
   };
   HCCL_RETURN_IF_ERROR(error_);
@@ -45,7 +48,7 @@ Status CallGroup::Submit() {
   return Stream::SubmitTogether(requests_);
 }
 
-Status CallGroup::RunStartUps() {
+[[gnu::noinline]] Status CallGroup::RunStartUps() {
   std::vector<std::future<Status>> started;
   started.reserve(start_ups_.size());
   for (const auto& sequence : start_ups_) {
@@ -72,4 +75,4 @@ hcclResult_t hcclGroupStart(void) {
   });
 }
 
-hcclResult_t hcclGroupEnd(void) { return Enter(__func__, CallGroup::End); }
+[[gnu::flatten]] hcclResult_t hcclGroupEnd(void) { return Enter(__func__, CallGroup::End); }

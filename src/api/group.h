@@ -17,7 +17,8 @@ class CallGroup {
   static void Start();
   static Status End();
 
-  void Add(Communicators::Pin communicator, Station& station, Streams::Pin stream, Launch launch);
+  // It takes the launch, and the communicator's pin if it needs it.
+  void Add(Communicators::Pin& communicator, Station& station, Streams::Pin stream, Launch& launch);
   // The start-ups of a group run side by side, so that one thread can make several ranks. Those of
   // one `sequence` run in order, since other ranks match them by their order.
   void Add(uint64_t sequence, std::function<Status()> start_up) {

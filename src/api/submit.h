@@ -8,7 +8,7 @@ namespace hccl {
 
 inline Status CheckRank(int rank, const char* role, const Communicator& communicator) {
   if (rank >= 0 && rank < communicator.ranks()) return OkStatus();
-  return Error(hcclInvalidArgument, "the %s is %d, but the ranks are 0 to %d", role, rank,
+  return Error(hcclInvalidArgument, "the %s is %d, but the ranks are 0 to %d", role, int{rank},
                communicator.ranks() - 1);
 }
 
@@ -21,35 +21,32 @@ bool SweepAllStreams();
 // For a call that returns `error`. If that is the communicator's, the program has now read it.
 [[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
 
+// The rest of SubmitCall, where there is a stream or the buffers may be a device's.
+Status SubmitToStream(Communicators::Pin& communicator, Station& station, hcclStream_t stream,
+                      Launch& launch);
+
 // `bind(communicator, launch, station)` checks the arguments and fills in the launch. It may also
 // point to a station other than the communicator's own.
 template <typename Bind>
-Status SubmitCall(hcclComm_t comm, hcclStream_t given_stream, const Bind& bind) {
+Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
   Communicators::Pin communicator;
-  Streams::Pin stream;
   HCCL_RETURN_IF_ERROR(Use(comm, communicator));
-  if (given_stream != nullptr) HCCL_RETURN_IF_ERROR(Use(given_stream, stream));
-  if (Status error = communicator->error(); !error.ok()) [[unlikely]]
-    return ReturnErrorOf(*communicator, std::move(error));
+  if (communicator->failed()) [[unlikely]]
+    return ReturnErrorOf(*communicator, communicator->error());
 
   Launch launch;
   Station* station = &communicator->station();
   HCCL_RETURN_IF_ERROR(bind(*communicator, launch, station));
-  if (MayHaveCudaDriver()) [[unlikely]] {
-    if (!stream || stream->device() == nullptr) {
-      HCCL_RETURN_IF_ERROR(CheckHostMemory(launch));
-    } else if (CallGroup::Open() == nullptr) {
-      return SubmitOnDevice(*communicator, *station, *stream, launch);
-    }
+  CallGroup* group = CallGroup::Open();
+  if (stream != nullptr || MayHaveCudaDriver()) {
+    return SubmitToStream(communicator, *station, stream, launch);
   }
-  if (CallGroup* group = CallGroup::Open(); group != nullptr) {
-    group->Add(std::move(communicator), *station, std::move(stream), std::move(launch));
+  if (group != nullptr) {
+    group->Add(communicator, *station, {}, launch);
     return OkStatus();
   }
-  Status status = stream ? stream->Submit(*station, launch) : Stream::RunBlocking(*station, launch);
-  if (!status.ok()) [[unlikely]]
-    return ReturnErrorOf(*communicator, std::move(status));
-  return status;
+  Status status = Stream::RunBlocking(*station, launch);
+  return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
 }
 
 // For the calls that order a stream's work, which a group's calls have no order for.

@@ -138,7 +138,8 @@ constexpr Setting kTable[] = {
     {"HCCL_TIMEOUT", nullptr, "10min",
      "Deadline for start-up, and for an operation that makes no progress.",
      Duration<&Settings::timeout>},
-    {"HCCL_PLAN_CACHE", nullptr, "1024", "Plans that a communicator keeps, 1 to 1000000.",
+    {"HCCL_PLAN_CACHE", nullptr, "1024",
+     "Plans that a communicator keeps, 1 to 1000000. Similar counts share one.",
      Integer<&Settings::plan_cache, 1, 1000000>},
     {"HCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "",
      "Network interfaces to listen on: prefixes such as `eth,ib`, with `=` in front for exact "

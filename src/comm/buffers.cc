@@ -1,14 +1,12 @@
 #include "comm/buffers.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/process.h"
 
 namespace hccl {
 namespace {
-
-// No address space is larger, and sums of such sizes cannot overflow.
-constexpr uint64_t kMostBytes = uint64_t{1} << 56;
 
 struct Range {
   uintptr_t begin;
@@ -19,33 +17,45 @@ struct Range {
 uintptr_t AddressOf(const void* buffer) { return reinterpret_cast<uintptr_t>(buffer); }
 
 Status CheckBuffer(const Collective& call, const void* buffer, const char* name) {
-  if (buffer == nullptr) return Error(hcclInvalidArgument, "the %s buffer is NULL", name);
-  if (Reduces(call.kind) && (AddressOf(buffer) & (SizeOf(call.type) - 1)) != 0) {
-    return Error(hcclInvalidArgument, "the %s buffer, at %p, is not aligned for %s", name, buffer,
-                 Name(call.type));
-  }
-  return OkStatus();
+  return IsUsable(call, buffer) ? OkStatus() : UnusableBuffer(call.type, buffer, name);
 }
 
+// Where a side's blocks lie, in bytes.
+struct Hull {
+  uintptr_t begin = UINTPTR_MAX;
+  uintptr_t end = 0;
+  bool ascending = true;  // Each block starts after the one before has ended.
+};
+
 Status ReadSide(const Collective& call, const BlockArrays& side, const char* name, int ranks,
-                std::vector<Extent>& extents) {
+                std::vector<Extent>& extents, uint64_t& longest, Hull& hull) {
   if (side.counts == nullptr || side.offsets == nullptr) {
     return Error(hcclInvalidArgument, "the %s counts or offsets are NULL", name);
   }
-  extents.clear();
-  const uint64_t most = kMostBytes / SizeOf(call.type);
+  extents.resize(ranks);
+  const uint64_t size = SizeOf(call.type);
+  const uint64_t most = kMostBytes >> std::countr_zero(size);
+  uint64_t first = UINT64_MAX;
+  uint64_t end = 0;
   for (int peer = 0; peer < ranks; ++peer) {
     const uint64_t count = side.counts[peer];
     const uint64_t offset = count > 0 ? side.offsets[peer] : 0;
+    extents[peer] = {offset, count};
+    if (count == 0) continue;
     if (count > most || offset > most) {
       return Error(hcclInvalidArgument,
-                   "the %s count %d at offset %d, for rank %d, exceeds 2^56 bytes", name, count,
-                   offset, peer);
+                   "the %s count %d at offset %d, for rank %d, exceeds 2^56 bytes", name,
+                   uint64_t{count}, uint64_t{offset}, int{peer});
     }
-    if (count > 0) HCCL_RETURN_IF_ERROR(CheckBuffer(call, side.buffer, name));
-    extents.push_back({offset, count});
+    if (offset < end) hull.ascending = false;
+    first = std::min(first, offset);
+    end = std::max(end, offset + count);
+    longest = std::max(longest, count);
   }
-  return OkStatus();
+  if (end == 0) return OkStatus();
+  hull.begin = AddressOf(side.buffer) + first * size;
+  hull.end = AddressOf(side.buffer) + end * size;
+  return CheckBuffer(call, side.buffer, name);
 }
 
 // Whether a range that is written overlaps any other.
@@ -62,56 +72,15 @@ bool Collide(std::vector<Range>& ranges) {
   return false;
 }
 
-}  // namespace
-
-[[gnu::flatten]] Status CheckBuffers(Collective& call, const void* input, const void* output,
-                                     int rank, int ranks) {
-  if (call.count == 0) return OkStatus();
-  const BlockCounts blocks = BlocksOf(call, rank, ranks);
-  uint64_t largest = 0;
-  if (__builtin_mul_overflow(call.count, SizeOf(call.type) * ranks, &largest) ||
-      largest > kMostBytes) {
-    return Error(hcclInvalidArgument, "a count of %d exceeds 2^56 bytes over all ranks",
-                 call.count);
-  }
-  if (blocks.input > 0) HCCL_RETURN_IF_ERROR(CheckBuffer(call, input, "send"));
-  if (blocks.output > 0) HCCL_RETURN_IF_ERROR(CheckBuffer(call, output, "receive"));
-
-  const uint64_t block = call.count * SizeOf(call.type);
-  const uintptr_t from = AddressOf(input);
-  const uintptr_t into = AddressOf(output);
-  if (blocks.input == 0 || blocks.output == 0 || from + blocks.input * block <= into ||
-      into + blocks.output * block <= from) {
-    return OkStatus();
-  }
-  const Aliasing aliasing = AliasingOf(blocks, rank);
-  call.in_place = from + aliasing.output_block * block == into + aliasing.input_block * block;
-  if (call.in_place) return OkStatus();
-  return Error(hcclInvalidArgument, "the buffers overlap, but are not in place, which needs %s",
-               blocks.input < blocks.output   ? "sendbuff == recvbuff + rank * count"
-               : blocks.input > blocks.output ? "recvbuff == sendbuff + rank * count"
-                                              : "sendbuff == recvbuff");
-}
-
-Status CheckBlocks(Collective& call, const BlockArrays& input, const BlockArrays& output, int rank,
-                   int ranks, BlockTable& table) {
-  HCCL_RETURN_IF_ERROR(ReadSide(call, input, "send", ranks, table.input));
-  HCCL_RETURN_IF_ERROR(ReadSide(call, output, "receive", ranks, table.output));
-  if (table.input[rank].length != table.output[rank].length) {
-    return Error(hcclInvalidArgument, "rank %d sends itself %d elements, but expects %d", rank,
-                 table.input[rank].length, table.output[rank].length);
-  }
-  call.in_place = input.buffer == output.buffer && table.input == table.output;
-
+[[gnu::noinline]] Status CheckEachBlock(const Collective& call, const BlockArrays& input,
+                                        const BlockArrays& output, const BlockTable& table) {
   auto& ranges = PerThread<std::vector<Range>>();
   ranges.clear();
-  table.longest = 0;
   const auto add = [&](const void* buffer, const std::vector<Extent>& extents, bool written) {
     for (const Extent& extent : extents) {
       const uintptr_t begin = AddressOf(buffer) + extent.offset * SizeOf(call.type);
       if (extent.length > 0)
         ranges.push_back({begin, begin + extent.length * SizeOf(call.type), written});
-      table.longest = std::max(table.longest, extent.length);
     }
   };
   add(output.buffer, table.output, true);
@@ -120,6 +89,47 @@ Status CheckBlocks(Collective& call, const BlockArrays& input, const BlockArrays
   return Error(hcclInvalidArgument,
                "a receive block overlaps another block; in place needs the same buffer, counts and "
                "offsets on both sides");
+}
+
+}  // namespace
+
+Status TooManyBytes(uint64_t count) {
+  return Error(hcclInvalidArgument, "a count of %d exceeds 2^56 bytes over all ranks", count);
+}
+
+Status UnusableBuffer(DataType type, const void* buffer, const char* name) {
+  if (buffer == nullptr) return Error(hcclInvalidArgument, "the %s buffer is NULL", name);
+  return Error(hcclInvalidArgument, "the %s buffer, at %p, is not aligned for %s", name, buffer,
+               Name(type));
+}
+
+Status NotInPlace(BlockCounts blocks) {
+  return Error(hcclInvalidArgument, "the buffers overlap, but are not in place, which needs %s",
+               blocks.input < blocks.output   ? "sendbuff == recvbuff + rank * count"
+               : blocks.input > blocks.output ? "recvbuff == sendbuff + rank * count"
+                                              : "sendbuff == recvbuff");
+}
+
+[[gnu::flatten]] Status CheckBlocks(Collective& call, const BlockArrays& input,
+                                    const BlockArrays& output, int rank, int ranks,
+                                    BlockTable& table) {
+  Hull read;
+  Hull written;
+  uint64_t longest = 0;
+  HCCL_RETURN_IF_ERROR(ReadSide(call, input, "send", ranks, table.input, longest, read));
+  HCCL_RETURN_IF_ERROR(ReadSide(call, output, "receive", ranks, table.output, longest, written));
+  table.longest = longest;
+  if (table.input[rank].length != table.output[rank].length) {
+    return Error(hcclInvalidArgument, "rank %d sends itself %d elements, but expects %d", rank,
+                 table.input[rank].length, table.output[rank].length);
+  }
+  call.in_place = input.buffer == output.buffer && table.input == table.output;
+  // Blocks are usually in order, in two buffers that lie apart, and then need no sorting.
+  if (written.ascending &&
+      (call.in_place || read.end <= written.begin || written.end <= read.begin)) {
+    return OkStatus();
+  }
+  return CheckEachBlock(call, input, output, table);
 }
 
 Status CheckDynamicBlocks(const Collective& call, const void* input, const void* output,

@@ -14,8 +14,8 @@ bool IsOneOf(const Launch& launch) {
 
 bool AreMessagesOfOneQueue(const Graph::Node& a, const Graph::Node& b) {
   if (!IsOneOf<PointToPoint>(a.launch) || !IsOneOf<PointToPoint>(b.launch)) return false;
-  const Collective& first = a.launch.program->plan.call;
-  const Collective& second = b.launch.program->plan.call;
+  const Collective& first = a.launch.plan->call;
+  const Collective& second = b.launch.plan->call;
   return a.worker == b.worker && first.to == second.to && first.from == second.from &&
          TagOf(a.launch.route) == TagOf(b.launch.route);
 }
@@ -132,16 +132,16 @@ Capture::Call Capture::Examine(const Launch& launch) {
     return call;
   }
   // These order what peers do to memory, which no buffer shows.
-  if (IsOneOf<Access, SignalWait>(launch) || launch.program->plan.call.kind == Kind::kBarrier) {
+  if (IsOneOf<Access, SignalWait>(launch) || launch.plan->call.kind == Kind::kBarrier) {
     call.follows_all = call.precedes_all = true;
     return call;
   }
 
-  const Plan& plan = launch.program->plan;
+  const Plan& plan = *launch.plan;
   const uint64_t size = SizeOf(plan.call.type);
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
-  Extent input = {0, plan.call.count * blocks.input};
-  Extent output = {0, plan.call.count * blocks.output};
+  Extent input = {0, launch.count * blocks.input};
+  Extent output = {0, launch.count * blocks.output};
   if (launch.blocks != nullptr && launch.blocks->dynamic) {
     const BlockLayout::Dynamic& dynamic = *launch.blocks->dynamic;
     input = {0, dynamic.send_capacity};

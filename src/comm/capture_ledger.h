@@ -17,7 +17,7 @@ class CaptureLedger {
   StatusOr<Route> NextRoute(const Launch& launch) {
     const auto* message = std::get_if<PointToPoint>(&launch.operation);
     const int tag = TagOf(launch.route);
-    const bool sends = launch.program->plan.call.to != kNoRank;
+    const bool sends = launch.plan->call.to != kNoRank;
     const std::lock_guard lock(mutex_);
     uint64_t& captured = message != nullptr ? messages_[{message->peer, sends, tag}] : collectives_;
     if (captured == kMostCaptures) {

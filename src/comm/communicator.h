@@ -86,7 +86,8 @@ class Communicator final : private DataPlane {
     HCCL_RETURN_IF_ERROR(CheckBuffers(call, input, output, rank_, ranks()));
     launch.input = static_cast<const std::byte*>(input);
     launch.output = static_cast<std::byte*>(output);
-    return plans_.Find(call, launch.program);
+    launch.count = call.count;
+    return plans_.Find(call, launch.plan);
   }
   Status Bind(Collective& call, const BlockArrays& input, const BlockArrays& output,
               Launch& launch);
@@ -103,6 +104,7 @@ class Communicator final : private DataPlane {
 
   // The first error. After one, nothing more can be done.
   Status error() const { return worker_->error(); }
+  bool failed() const { return worker_->failed(); }
 
   // Waits until no launch is pending and peers have all that was sent. Returns the error of those
   // launches, or of a mismatch that no call has noticed.

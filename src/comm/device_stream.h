@@ -12,10 +12,17 @@ class Communicator;
 class Stream;
 
 struct StreamRequest {
+  StreamRequest(Station* its_station, Stream* its_stream, Launch&& its_launch,
+                Communicator* its_communicator = nullptr)
+      : station(its_station),
+        stream(its_stream),
+        launch(std::move(its_launch)),
+        communicator(its_communicator) {}
+
   Station* station;
   Stream* stream;  // Null to block.
   Launch launch;
-  Communicator* communicator = nullptr;  // Null for a sequencer's launch.
+  Communicator* communicator;  // Null for a sequencer's launch.
 };
 
 // Its Stream's lock is held in all calls but Synchronize.

@@ -1,46 +1,66 @@
 #include "comm/plan_cache.h"
 
+#include <sched.h>
+
 #include "base/cuda_presence.h"
 #include "base/log.h"
 
 namespace hccl {
 
-size_t PlanCache::Hash::operator()(const Collective& call) const {
-  return absl::HashOf(call.count, LabelOf(call, 0).signature, call.to, call.from, call.in_place);
-}
-
-Status PlanCache::FindAmongAll(const Collective& call, std::shared_ptr<const Program>& program) {
+[[gnu::noinline]] Status PlanCache::FindAmongAll(Collective call,
+                                                 std::shared_ptr<const PreparedPlan>& plan) {
+  const Key key = KeyOf(call);
   const std::lock_guard lock(mutex_);
-  HCCL_RETURN_IF_ERROR(MoveToFront(call));
-  program = programs_.front();
-  if (const Try at_hand(at_hand_busy_); at_hand.held) {
-    at_hand_[1] = std::exchange(at_hand_[0], {call, program});
+  if (const auto found = index_.find(key); found != index_.end()) {
+    plans_.splice(plans_.begin(), plans_, found->second);
+  } else {
+    // The list changes last, in a way that cannot fail.
+    Plans made;
+    HCCL_ASSIGN_OR_RETURN(made.emplace_back(), Make(call));
+    index_[key] = made.begin();
+    if (plans_.size() == capacity_) EvictOne();
+    plans_.splice(plans_.begin(), made);
   }
+  plan = plans_.front();
+  WithTable([&] { SlotFor(key) = {key, plan}; });
   return OkStatus();
 }
 
-Status PlanCache::MoveToFront(const Collective& call) {
-  if (const auto found = index_.find(call); found != index_.end()) {
-    programs_.splice(programs_.begin(), programs_, found->second);
-    return OkStatus();
-  }
+StatusOr<std::shared_ptr<const PreparedPlan>> PlanCache::Make(const Collective& call) const {
   LookForCudaDriverAgain();
   HCCL_ASSIGN_OR_RETURN(Plan plan, Compile(Select(call, profile_), call, group_, profile_.target));
+  if (Logs(LogLevel::kTrace)) {
+    Log(LogLevel::kTrace, "rank %d compiled %s with %s, into %d entries", group_.rank(),
+        Describe(call), plan.algorithm, plan.entries.size());
+  }
   // In place, the lines are in the cache already, from being read.
   const BlockCounts blocks = BlocksOf(call, group_.rank(), group_.size());
   const bool streams_output = !(call.in_place && blocks.input >= blocks.output) &&
                               call.count * SizeOf(call.type) * blocks.output >= streaming_bytes_;
-  const auto program = std::make_shared<const Program>(std::move(plan), streams_output);
-  Log(LogLevel::kTrace, "rank %d compiled %s with %s, into %d entries", group_.rank(),
-      Describe(call), program->plan.algorithm, program->plan.entries.size());
+  return std::make_shared<const PreparedPlan>(std::move(plan), streams_output);
+}
 
-  if (programs_.size() == capacity_) {
-    index_.erase(programs_.back()->plan.call);
-    programs_.pop_back();
+void PlanCache::WithTable(absl::FunctionRef<void()> use) {
+  for (;; sched_yield()) {
+    if (const TryLock lock(table_busy_); lock.held) return use();
   }
-  programs_.push_front(program);
-  index_[call] = programs_.begin();
-  return OkStatus();
+}
+
+// A hit in the table leaves the list alone, so its plan gets a second chance here.
+void PlanCache::EvictOne() {
+  WithTable([&] {
+    for (;;) {
+      const Key oldest = KeyOf(plans_.back()->call);
+      Slot& slot = SlotFor(oldest);
+      if (slot.key == oldest && std::exchange(slot.was_hit, false)) {
+        plans_.splice(plans_.begin(), plans_, std::prev(plans_.end()));
+        continue;
+      }
+      if (slot.key == oldest) slot = {};
+      index_.erase(oldest);
+      return plans_.pop_back();
+    }
+  });
 }
 
 }  // namespace hccl

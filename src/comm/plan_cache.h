@@ -1,4 +1,5 @@
-// Selects and compiles a call's plan once, and keeps those that were used most recently.
+// Selects, compiles and prepares a plan once for each size class of a call, and keeps those that
+// were used recently.
 #pragma once
 
 #include <array>
@@ -22,30 +23,46 @@ class PlanCache {
         capacity_(capacity),
         streaming_bytes_(streaming_bytes) {}
 
-  // A program that is evicted lives on while launches hold it.
-  Status Find(const Collective& call, std::shared_ptr<const Program>& program) {
-    if (const Try at_hand(at_hand_busy_); at_hand.held) {
-      for (const auto& [key, each] : at_hand_) {
-        if (key != call || each == nullptr) continue;
-        program = each;
+  // `plan` must be empty. A plan that is evicted lives on while launches hold it.
+  Status Find(Collective call, std::shared_ptr<const PreparedPlan>& plan) {
+    call.count = SizeClassOf(call.count);
+    const Key key = KeyOf(call);
+    if (const TryLock lock(table_busy_); lock.held) {
+      if (Slot& slot = SlotFor(key); slot.key == key) [[likely]] {
+        slot.was_hit = true;
+        plan = slot.plan;
         return OkStatus();
       }
     }
-    return FindAmongAll(call, program);
+    return FindAmongAll(call, plan);
   }
 
  private:
-  using Programs = std::list<std::shared_ptr<const Program>>;
-  struct Hash {
-    size_t operator()(const Collective& call) const;
-  };
+  // A call, packed so that it is quick to hash and compare. No call has the default value.
+  struct Key {
+    uint64_t count = UINT64_MAX;
+    uint64_t rest = 0;
 
-  // A lock that nobody waits for, which costs far less than a mutex.
-  struct Try {
-    explicit Try(std::atomic<bool>& lock)
+    bool operator==(const Key&) const = default;
+  };
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      return (key.count * 0x9e3779b97f4a7c15 + key.rest) * 0xbf58476d1ce4e5b9 >> 32;
+    }
+  };
+  struct Slot {
+    Key key;
+    std::shared_ptr<const PreparedPlan> plan;
+    bool was_hit = false;  // Since the plan last moved to the front of the list.
+  };
+  using Plans = std::list<std::shared_ptr<const PreparedPlan>>;
+
+  // A lock that a hit never waits for, which costs far less than a mutex.
+  struct TryLock {
+    explicit TryLock(std::atomic<bool>& lock)
         : busy(lock), held(!lock.exchange(true, std::memory_order_acquire)) {}
-    Try(const Try&) = delete;
-    ~Try() {
+    TryLock(const TryLock&) = delete;
+    ~TryLock() {
       if (held) busy.store(false, std::memory_order_release);
     }
 
@@ -53,21 +70,32 @@ class PlanCache {
     const bool held;
   };
 
-  Status FindAmongAll(const Collective& call, std::shared_ptr<const Program>& program);
-  Status MoveToFront(const Collective& call);
+  // A message has one peer, and any other call at most a root. Each takes 20 bits.
+  static Key KeyOf(const Collective& call) {
+    const auto peers =
+        static_cast<uint64_t>(call.to + 1) << 20 | static_cast<uint64_t>(call.from + 1);
+    const uint64_t signature = LabelOf(call, 0).signature;
+    return {call.count, (peers << (kRootShift + 1)) + (signature << 1) + (call.in_place ? 1 : 0)};
+  }
+  Slot& SlotFor(const Key& key) { return table_[Hash()(key) >> 24]; }
+
+  Status FindAmongAll(Collective call, std::shared_ptr<const PreparedPlan>& plan);
+  StatusOr<std::shared_ptr<const PreparedPlan>> Make(const Collective& call) const;
+  void WithTable(absl::FunctionRef<void()> use);
+  void EvictOne();
 
   const Profile profile_;
   const Group group_;
   const size_t capacity_;
   const uint64_t streaming_bytes_;
 
-  // The last two, as for a send and its receive.
-  std::atomic<bool> at_hand_busy_{false};
-  std::array<std::pair<Collective, std::shared_ptr<const Program>>, 2> at_hand_;
+  // A direct-mapped table in front of the list, guarded by table_busy_.
+  std::atomic<bool> table_busy_{false};
+  std::array<Slot, 256> table_;
 
   std::mutex mutex_;
-  Programs programs_;  // The most recent first. Guarded by mutex_, as is the index.
-  HashMap<Collective, Programs::iterator, Hash> index_;
+  Plans plans_;  // The most recent first. Guarded by mutex_, as is the index.
+  HashMap<Key, Plans::iterator, Hash> index_;
 };
 
 }  // namespace hccl

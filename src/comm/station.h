@@ -45,13 +45,8 @@ class Station {
     worker_.Submit(launch);
     if (!blocking || for_engine) worker_.Wake(for_engine);
   }
-  // Submit for a caller that blocks until the launch's timeline has finished `until`. That may be
-  // so when it returns.
-  void SubmitAndHelp(Launch& launch, uint64_t until) {
-    if (mode_ == Mode::kOffload || workers_.size() > 1) return Submit(launch, /*blocking=*/true);
-    worker_.SubmitAndAdvance(launch, until, Backoff(room_.for_caller).passes());
-    worker_.HandOver();
-  }
+  // For a blocking caller. It is not held where callers run nothing, or the work is a graph.
+  Worker::InLine TryHold() const { return {worker_, starts_in_line_}; }
   Wait WaitStyle(bool blocking) const {
     return {.helped = {workers_.data(), mode_ == Mode::kOffload ? 0 : workers_.size()},
             .spins = IsForEngine(blocking) ? room_.for_engine : room_.for_caller};
@@ -62,6 +57,7 @@ class Station {
   Worker& worker_;
   const Mode mode_;
   const Room room_;
+  const bool starts_in_line_ = mode_ != Mode::kOffload && workers_.size() == 1;
   const std::shared_ptr<CaptureLedger> ledger_;
   bool staffed_ = false;
   std::shared_ptr<Engine> engine_;

@@ -17,38 +17,70 @@ Status WaitWhileCapturing() {
 
 }  // namespace
 
-Status Stream::RunBlocking(Station& station, Launch& launch) {
-  // The thread's own stream carries its blocking calls, and needs no lock.
+// The thread's own stream carries its blocking calls, and needs no lock.
+[[gnu::flatten]] Status Stream::RunBlocking(Station& station, Launch& launch) {
   Stream& stream = PerThread<Stream>();
   launch.timeline = stream.timeline_.get();
   launch.after = stream.submitted_;
-  station.SubmitAndHelp(launch, stream.submitted_ + 1);
-  ++stream.submitted_;
-  return stream.AwaitBlocking(station);
-}
-
-Status Stream::RunBlocking(Station& station, std::span<Request> requests) {
-  Stream& stream = PerThread<Stream>();
-  const uint64_t before = stream.submitted_;
-  for (Request& request : requests) {
-    request.launch.timeline = stream.timeline_.get();
-    request.launch.after = before;
-    try {
-      if (&request == &requests.back()) {
-        station.SubmitAndHelp(request.launch, stream.submitted_ + 1);
-      } else {
-        station.Submit(request.launch, /*blocking=*/true);
-      }
-    } catch (const std::bad_alloc&) {
-      // The earlier calls are under way, so this one must end with them.
-      station.Submit(request.launch, /*blocking=*/true);
-    }
-    ++stream.submitted_;
+  if (Worker::InLine hold = station.TryHold(); hold.held()) [[likely]] {
+    const bool spins = station.room().for_caller;
+    const bool ended = hold.Start(launch, spins);
+    if (!ended) ++stream.submitted_;
+    hold.Finish(*stream.timeline_, ended ? 0 : stream.submitted_, Backoff(spins).passes());
+    if (ended) return OkStatus();
+  } else {
+    stream.SubmitBlocking(station, launch);
   }
   return stream.AwaitBlocking(station);
 }
 
-inline Status Stream::AwaitBlocking(const Station& station) {
+[[gnu::noinline]] void Stream::SubmitBlocking(Station& station, Launch& launch) {
+  station.Submit(launch, /*blocking=*/true);
+  ++submitted_;
+}
+
+[[gnu::flatten]] Status Stream::RunBlocking(Station& station, std::span<Request> requests) {
+  Stream& stream = PerThread<Stream>();
+  const uint64_t before = stream.submitted_;
+  // A launch has a timeline once it has been submitted.
+  if (!stream.StartInLine(station, requests)) [[unlikely]] {
+    for (Request& request : requests) {
+      if (request.launch.timeline != nullptr) continue;
+      request.launch.timeline = stream.timeline_.get();
+      request.launch.after = before;
+      stream.SubmitBlocking(station, request.launch);
+    }
+  }
+  return stream.submitted_ == before ? OkStatus() : stream.AwaitBlocking(station);
+}
+
+// Sends go first, since peers wait for them. Returns false if it has left some requests out.
+inline bool Stream::StartInLine(const Station& station, std::span<Request> requests) {
+  Worker::InLine hold = station.TryHold();
+  if (!hold.held()) return false;
+  const uint64_t before = submitted_;
+  const bool spins = station.room().for_caller;
+  size_t left = requests.size();
+  for (const bool receives : {false, true}) {
+    for (Request& request : requests) {
+      Launch& launch = request.launch;
+      if (launch.timeline != nullptr || (!receives && launch.IsReceive())) continue;
+      launch.timeline = timeline_.get();
+      launch.after = before;
+      try {
+        if (!hold.Start(launch, spins && --left == 0)) ++submitted_;
+      } catch (const std::bad_alloc&) {
+        // The earlier calls are under way, so the rest must end with them.
+        launch.timeline = nullptr;
+        return false;
+      }
+    }
+  }
+  hold.Finish(*timeline_, submitted_, Backoff(spins).passes());
+  return true;
+}
+
+[[gnu::noinline]] Status Stream::AwaitBlocking(const Station& station) {
   const auto done = [&] { return timeline_->finished() == submitted_; };
   if (!done()) {
     Wait wait = station.WaitStyle(/*blocking=*/true);
@@ -65,6 +97,10 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
       })) {
     return RunBlocking(*requests[0].station, requests);
   }
+  return SubmitToStreams(requests);
+}
+
+[[gnu::noinline]] Status Stream::SubmitToStreams(std::span<Request> requests) {
   Stream* own = nullptr;
   absl::InlinedVector<Stream*, 16> streams;
   for (Request& request : requests) {

@@ -56,6 +56,9 @@ class Stream {
 
  private:
   static Status RunBlocking(Station& station, std::span<Request> requests);
+  static Status SubmitToStreams(std::span<Request> requests);
+  bool StartInLine(const Station& station, std::span<Request> requests);
+  void SubmitBlocking(Station& station, Launch& launch);
   Status AwaitBlocking(const Station& station);
   void WillHelp(const Wait& style);
   void Append(Station& station, Launch& launch, bool blocking);

@@ -9,20 +9,18 @@
 namespace hccl {
 namespace {
 
-// Long enough for its slices to be of full size.
-constexpr uint64_t kManyBytes = uint64_t{1} << 40;
-
 Status UnknownWindow() {
   return Error(hcclInvalidArgument, "the window is not one of this communicator's, or is released");
 }
 
-StatusOr<std::shared_ptr<const Program>> ByteProgram(Communicator& communicator,
-                                                     int32_t Collective::*peer_field) {
-  Collective call = {.count = kManyBytes, .kind = Kind::kSendRecv, .type = DataType::kUint8};
+// A message has the same entries at any size and for any peer, so this plan serves every access.
+StatusOr<std::shared_ptr<const PreparedPlan>> PlanForBytes(Communicator& communicator,
+                                                           int32_t Collective::*peer_field) {
+  Collective call = {.count = 1, .kind = Kind::kSendRecv, .type = DataType::kUint8};
   call.*peer_field = communicator.rank();
-  std::shared_ptr<const Program> program;
-  HCCL_RETURN_IF_ERROR(communicator.plans().Find(call, program));
-  return std::make_shared<const Program>(program->plan, /*streams_output=*/false);
+  std::shared_ptr<const PreparedPlan> plan;
+  HCCL_RETURN_IF_ERROR(communicator.plans().Find(call, plan));
+  return plan;
 }
 
 }  // namespace
@@ -36,8 +34,8 @@ Status Windows::MakeTwin() {
     return Error(hcclInvalidUsage,
                  "windows need an engine to serve them, and HCCL_MODE=host has none");
   }
-  HCCL_ASSIGN_OR_RETURN(const auto send, ByteProgram(communicator_, &Collective::to));
-  HCCL_ASSIGN_OR_RETURN(const auto receive, ByteProgram(communicator_, &Collective::from));
+  HCCL_ASSIGN_OR_RETURN(const auto send, PlanForBytes(communicator_, &Collective::to));
+  HCCL_ASSIGN_OR_RETURN(const auto receive, PlanForBytes(communicator_, &Collective::from));
   HCCL_ASSIGN_OR_RETURN(
       std::unique_ptr<Communicator> twin,
       Split(communicator_, 0, communicator_.rank(), communicator_.ConfigToInherit()));

@@ -7,6 +7,8 @@ namespace hccl {
 StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int ranks,
                        const Target& target) {
   Draft draft = {std::move(schedule), target, {.call = call, .rank = rank, .ranks = ranks}};
+  // The passes see only the size class, so that all of its counts get the same entries.
+  draft.plan.call.count = SizeClassOf(call.count);
   // Before the passes, which take long on the largest plans, and again once they have striped it.
   HCCL_RETURN_IF_ERROR(Slice(draft));
   for (const auto pass : {DropSelfCopies, SplitWideReductions, FuseReceives, FuseSends, Stripe}) {
@@ -15,7 +17,9 @@ StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int 
   HCCL_RETURN_IF_ERROR(Lower(draft));
   DeriveDependencies(draft);
   MarkLastUses(draft);
+  MarkZeroCopy(draft);
   HCCL_RETURN_IF_ERROR(Slice(draft));
+  draft.plan.SetCount(call.count);
   return std::move(draft.plan);
 }
 

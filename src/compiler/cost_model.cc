@@ -81,7 +81,8 @@ const char* Objection(const Algorithm& algorithm, const Collective& call, const 
              : nullptr;
 }
 
-const Algorithm& Select(const Collective& call, const Profile& profile) {
+const Algorithm& Select(Collective call, const Profile& profile) {
+  call.count = SizeClassOf(call.count);
   for (const Algorithm& algorithm : Algorithms()) {
     if (algorithm.kind == call.kind && profile.algorithm == algorithm.name) return algorithm;
   }

@@ -14,6 +14,6 @@ int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
 // Why the selector passes an algorithm over whatever its time, or null.
 const char* Objection(const Algorithm& algorithm, const Collective& call, const Profile& profile);
 
-const Algorithm& Select(const Collective& call, const Profile& profile);
+const Algorithm& Select(Collective call, const Profile& profile);
 
 }  // namespace hccl

@@ -66,10 +66,10 @@ class Connector {
   // An obstacle is no error. It leaves the communicator without a peer path.
   Status Connect() {
     const Scope scope(cuda_.context());
-    std::shared_ptr<const Program> barrier;
+    std::shared_ptr<const PreparedPlan> barrier;
     HCCL_RETURN_IF_ERROR(
         communicator_.plans().Find({.kind = Kind::kBarrier, .type = DataType::kUint8}, barrier));
-    path_ = std::make_shared<PeerPath>(cuda_.context(), barrier->plan);
+    path_ = std::make_shared<PeerPath>(cuda_.context(), *barrier);
 
     Offer offer = {.choice = communicator_.settings().cuda_path};
     const Status prepared = offer.choice == CudaPath::kHost ? OkStatus() : Prepare(offer);

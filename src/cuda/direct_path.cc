@@ -10,7 +10,7 @@ namespace {
 
 bool HasOnlyVerbsLinks(const Communicator& communicator, const Launch& launch) {
   const auto* message = std::get_if<PointToPoint>(&launch.operation);
-  return std::ranges::all_of(launch.program->lanes, [&](const Program::LaneUse& lane) {
+  return std::ranges::all_of(launch.plan->lanes, [&](const PreparedPlan::LaneUse& lane) {
     const int peer = message != nullptr ? message->peer : lane.peer;
     return peer != PointToPoint::kAnyPeer && peer != communicator.rank() &&
            communicator.TransportTo(peer) == TransportKind::kVerbs;
@@ -42,7 +42,7 @@ bool OnlyMovesOnce(const Plan& plan) {
 
 // Blocks [first, end) of the input or the output, and what lies between them.
 std::span<std::byte> BytesOfBlocks(const Launch& launch, Space space, size_t first, size_t end) {
-  const Collective& call = launch.program->plan.call;
+  const Collective call = launch.call();
   uint64_t from = first * call.count;
   uint64_t to = end * call.count;
   if (launch.blocks != nullptr) {
@@ -65,7 +65,7 @@ class DirectPassage final : public Passage {
   DirectPassage(const Launch& launch, Gate::Leases leases) {
     gate.on_device = true;
     gate.leases = std::move(leases);
-    const Plan& plan = launch.program->plan;
+    const Plan& plan = *launch.plan;
     for (const Wqe& entry : plan.entries) {
       if (entry.destinations == 0 || entry.part > 0) continue;
       const Operand& from = plan.Sources(entry)[0];
@@ -98,7 +98,7 @@ class DirectPassage final : public Passage {
 }  // namespace
 
 std::unique_ptr<Passage> DirectPassageFor(Communicator& communicator, const Launch& launch) {
-  const Plan& plan = launch.program->plan;
+  const Plan& plan = *launch.plan;
   if (!communicator.settings().gpudirect || !HasOnlyVerbsLinks(communicator, launch) ||
       !OnlyMovesOnce(plan)) {
     return nullptr;

@@ -21,11 +21,10 @@ bool Stores(const Plan& plan) {
 
 HostPassage::HostPassage(const Launch& launch)
     : Passage(launch),
-      slicing_(launch.program->plan.slicing),
-      element_bytes_(SizeOf(launch.program->plan.call.type)),
-      longest_(launch.blocks != nullptr ? launch.blocks->longest
-                                        : launch.program->plan.call.count) {
-  const Plan& plan = launch.program->plan;
+      slicing_(launch.plan->SlicingFor(launch.count)),
+      element_bytes_(SizeOf(launch.plan->call.type)),
+      longest_(launch.blocks != nullptr ? launch.blocks->longest : launch.count) {
+  const Plan& plan = *launch.plan;
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   input_ = {const_cast<std::byte*>(launch.input), static_cast<uint64_t>(blocks.input)};
   output_ = {launch.output, static_cast<uint64_t>(blocks.output)};

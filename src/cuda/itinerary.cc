@@ -106,7 +106,7 @@ void Itinerary::OrderPhases() {
 
 size_t Itinerary::CountEarlierMessages(const StreamRequest& request) {
   if (!std::holds_alternative<PointToPoint>(request.launch.operation)) return 0;
-  const Collective& call = request.launch.program->plan.call;
+  const Collective& call = request.launch.plan->call;
   return messages_[{request.communicator, call.to, call.from, request.launch.route}]++;
 }
 

@@ -21,13 +21,13 @@ bool HasElements(const std::vector<Extent>& blocks) {
 
 // Whether a plan's buffers need the copy engines.
 StatusOr<bool> HasBufferOnGpu(const Launch& launch) {
-  const Plan& plan = launch.program->plan;
+  const Plan& plan = *launch.plan;
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   const BlockLayout* layout = launch.blocks.get();
   const bool reads =
-      layout != nullptr ? HasElements(layout->input) : plan.call.count * blocks.input > 0;
+      layout != nullptr ? HasElements(layout->input) : launch.count * blocks.input > 0;
   const bool writes =
-      layout != nullptr ? HasElements(layout->output) : plan.call.count * blocks.output > 0;
+      layout != nullptr ? HasElements(layout->output) : launch.count * blocks.output > 0;
   const Residence input = reads ? ResidenceOf(launch.input) : Residence::kPinned;
   const Residence output = writes ? ResidenceOf(launch.output) : Residence::kPinned;
   if (std::max(input, output) <= Residence::kPinned) return false;
@@ -47,7 +47,7 @@ StatusOr<std::unique_ptr<Passage>> Passage::For(const StreamRequest& request, bo
   if (!on_gpu) return std::make_unique<Passage>(launch);
   // Replays may run beside other calls, so they cannot share the peers' buffers with them.
   const std::shared_ptr<PeerPath>& peers = request.communicator->peer_path();
-  if (!captured && peers != nullptr && peers->Takes(launch.program->plan.call)) {
+  if (!captured && peers != nullptr && peers->Takes(launch.call())) {
     return peers->PassageFor(launch);
   }
   // A graph may outlive the registration.
@@ -64,7 +64,7 @@ Passage::Passage(const Launch& launch) {
   }
   const auto* scalar = std::get_if<Scalar>(&launch.operation);
   if (scalar == nullptr) return;
-  const Plan& plan = launch.program->plan;
+  const Plan& plan = *launch.plan;
   const size_t size = SizeOf(plan.call.type);
   Reflect(scalar->address, size, true, false);
   if (launch.blocks == nullptr || !launch.blocks->dynamic) return;

@@ -34,11 +34,11 @@ class PeerPassage final : public Passage {
         scalar_(std::get<Scalar>(launch.operation)) {
     gate.between_gpus = true;
     gate.segments.count =
-        plan_->program.plan.slicing.iterations * plan_->steps.size() + kClosingBarriers;
+        plan_->prepared.slicing.iterations * plan_->steps.size() + kClosingBarriers;
   }
 
   void Place(std::byte* /*staging*/, Launch& launch) override {
-    launch.program = {plan_, &plan_->pacer};
+    launch.plan = {plan_, &plan_->pacer};
     launch.input = launch.output = nullptr;
     launch.operation = Scalar{};
     launch.gate = &gate;
@@ -55,26 +55,28 @@ class PeerPassage final : public Passage {
 
  private:
   void* PlaceOf(const PeerPlan::Move& move, size_t operand, uint64_t offset) const {
-    const Program& program = plan_->program;
-    const Program::Port& port = move.instruction->ports[operand];
-    const CUdeviceptr own = path_->buffers.Of(program.plan.rank);
-    if (port.space == Space::kScratch) return PointerTo(own + plan_->scratch_offset + port.place);
-    if (port.space != Space::kLane) {
-      return PointerTo(buffers_[static_cast<size_t>(port.space)] + port.place +
-                       offset * port.element_bytes);
+    const Plan& plan = plan_->prepared;
+    const Operand& port = plan.operands[move.entry->first_operand + operand];
+    const CUdeviceptr own = path_->buffers.Of(plan.rank);
+    if (port.space == Space::kScratch) {
+      return PointerTo(own + plan_->scratch_offset + port.index * plan.slicing.slice);
     }
-    const bool receives = operand < move.instruction->entry.sources;
-    return PointerTo((receives ? own : path_->buffers.Of(program.lanes[port.place].peer)) +
+    if (port.space != Space::kLane) {
+      return PointerTo(buffers_[static_cast<size_t>(port.space)] +
+                       (port.index * plan.call.count + offset) * SizeOf(plan.call.type));
+    }
+    const bool receives = operand < move.entry->sources;
+    return PointerTo((receives ? own : path_->buffers.Of(static_cast<int>(port.index))) +
                      move.frames[operand]);
   }
 
   Status Issue(const PeerPlan::Move& move, uint64_t iteration, CUstream stream) const {
-    const Plan& plan = plan_->program.plan;
-    const Wqe& entry = move.instruction->entry;
+    const Plan& plan = plan_->prepared;
+    const Wqe& entry = *move.entry;
     const Extent extent = plan.slicing.ExtentOf(entry, iteration, plan.call.count);
     if (extent.length == 0) return OkStatus();
     if (entry.computes) return Reduce(move, extent, stream);
-    const size_t bytes = extent.length * move.instruction->ports[0].element_bytes;
+    const size_t bytes = extent.length * ElementBytes(plan.call, plan.Sources(entry)[0]);
     for (size_t to = 1; to <= entry.destinations; ++to) {
       HCCL_RETURN_IF_ERROR(
           Copy(PlaceOf(move, to, extent.offset), PlaceOf(move, 0, extent.offset), bytes, stream));
@@ -83,9 +85,9 @@ class PeerPassage final : public Passage {
   }
 
   Status Reduce(const PeerPlan::Move& move, const Extent& extent, CUstream stream) const {
-    const Collective& call = plan_->program.plan.call;
-    const Wqe& entry = move.instruction->entry;
-    const Reduction& reduction = move.instruction->reduction;
+    const Collective& call = plan_->prepared.call;
+    const Wqe& entry = *move.entry;
+    const Reduction reduction = plan_->prepared.ReductionOf(entry);
     Fold fold = {.count = extent.length,
                  .scalar_address = scalar_.address,
                  .partial_inputs = reduction.partial_inputs,
@@ -151,7 +153,7 @@ StatusOr<std::unique_ptr<Passage>> PeerPath::PassageFor(const Launch& launch) {
                  "the scalar is in pageable host memory, which a GPU cannot read; use "
                  "hcclScalarHostImmediate");
   }
-  HCCL_ASSIGN_OR_RETURN(std::shared_ptr<const PeerPlan> plan, PlanFor(launch.program->plan.call));
+  HCCL_ASSIGN_OR_RETURN(std::shared_ptr<const PeerPlan> plan, PlanFor(launch.call()));
   return std::make_unique<PeerPassage>(launch, shared_from_this(), std::move(plan));
 }
 

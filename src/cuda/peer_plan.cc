@@ -24,21 +24,20 @@ StatusOr<Plan> CompileDirect(const Collective& call, int rank, int ranks, size_t
 }
 
 Status SortIntoSteps(PeerPlan& peer, size_t slot_bytes) {
-  const Program& program = peer.program;
-  const Plan& plan = program.plan;
+  const Plan& plan = peer.prepared;
   std::vector<size_t> received(plan.ranks);
   std::vector<size_t> sent(plan.ranks);
   size_t step = 0;
   bool fits = plan.subgraphs.size() <= 1 && !plan.SpansBlocks() &&
               plan.ScratchBytes() <= plan.ranks * slot_bytes;
-  for (const Program::Instruction& instruction : program.instructions) {
-    const Wqe& entry = instruction.entry;
+  for (const Wqe& entry : plan.entries) {
     // The kernel has no type for partial results.
     fits &= entry.sources == 1 || entry.completes;
-    PeerPlan::Move move = {&instruction, std::vector<size_t>(entry.sources + entry.destinations)};
+    PeerPlan::Move move = {&entry, std::vector<size_t>(entry.sources + entry.destinations)};
     for (size_t i = 0; i < move.frames.size(); ++i) {
-      if (instruction.ports[i].space != Space::kLane) continue;
-      const int other = program.lanes[instruction.ports[i].place].peer;
+      const Operand& operand = plan.operands[entry.first_operand + i];
+      if (!IsLane(operand)) continue;
+      const auto other = static_cast<int>(operand.index);
       const bool receives = i < entry.sources;
       const size_t frame = (receives ? received : sent)[other]++;
       if (receives) step = std::max(step, frame + 1);
@@ -62,7 +61,7 @@ StatusOr<std::shared_ptr<const PeerPlan>> PeerPlan::For(const Collective& call, 
   HCCL_ASSIGN_OR_RETURN(Plan plan, CompileDirect(call, barrier.rank, barrier.ranks, slot_bytes));
   Plan pace = barrier;
   pace.call = call;
-  pace.slicing.slice = 0;
+  pace.slicing.largest = 0;
   auto peer = std::make_shared<PeerPlan>(std::move(plan), std::move(pace));
   peer->scratch_offset = kFramesPerLane * barrier.ranks * slot_bytes;
   HCCL_RETURN_IF_ERROR(SortIntoSteps(*peer, slot_bytes));

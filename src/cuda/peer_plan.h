@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "base/status.h"
-#include "offload/program.h"
+#include "offload/prepared_plan.h"
 
 namespace hccl::cuda {
 
 struct PeerPlan {
   struct Move {
-    const Program::Instruction* instruction;
-    // For each of its ports that is a lane, where the frame lies in the receiver's buffer.
+    const Wqe* entry;
+    // For each of its operands that is a lane, where the frame lies in the receiver's buffer.
     std::vector<size_t> frames;
   };
 
@@ -21,11 +21,12 @@ struct PeerPlan {
   static StatusOr<std::shared_ptr<const PeerPlan>> For(const Collective& call, const Plan& barrier,
                                                        size_t buffer_bytes);
 
-  PeerPlan(Plan plan, Plan pace) : program(std::move(plan), false), pacer(std::move(pace), false) {}
+  PeerPlan(Plan plan, Plan pace)
+      : prepared(std::move(plan), false), pacer(std::move(pace), false) {}
 
-  const Program program;
+  const PreparedPlan prepared;
   // What the engine runs before each step: a barrier whose empty frames carry the call's label.
-  const Program pacer;
+  const PreparedPlan pacer;
   std::vector<std::vector<Move>> steps;  // Of one iteration. All ranks have as many.
   size_t scratch_offset = 0;             // In this rank's buffer.
 };

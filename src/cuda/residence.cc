@@ -24,16 +24,24 @@ constexpr unsigned kDeviceMemoryType = 2;
 // It only looks: to initialise the driver would leave the program's forked children without CUDA.
 GetAttributes FindInLoadedDriver() {
   // Before dlopen, which would search the file system for a library that is not loaded.
-  const auto is_driver = [](dl_phdr_info* library, size_t /*size*/, void* /*data*/) {
+  // The loader counts the libraries that it has added, so the same ones are searched only once.
+  static std::atomic<uint64_t> searched{0};
+  uint64_t added = 0;
+  const auto is_driver = [](dl_phdr_info* library, size_t /*size*/, void* data) {
+    *static_cast<uint64_t*>(data) = library->dlpi_adds;
+    if (library->dlpi_adds == searched.load()) return -1;
     return absl::StrContains(library->dlpi_name, "libcuda.so") ? 1 : 0;
   };
   bool loaded = false;
   // This holds forks off, since a child would inherit the loader's lock.
   Fd::Receive([&] {
-    loaded = dl_iterate_phdr(is_driver, nullptr) != 0;
+    loaded = dl_iterate_phdr(is_driver, &added) == 1;
     return -1;
   });
-  if (!loaded) return nullptr;
+  if (!loaded) {
+    searched.store(added);
+    return nullptr;
+  }
   void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) return nullptr;
   return reinterpret_cast<GetAttributes>(dlsym(library, "cuPointerGetAttributes"));

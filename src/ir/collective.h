@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <string>
 
@@ -51,6 +52,12 @@ struct Collective {
 
 constexpr bool Reduces(Kind kind) {
   return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
+}
+
+// The largest count of those that share a plan with `count`. There are eight classes to an octave.
+constexpr uint64_t SizeClassOf(uint64_t count) {
+  const uint64_t low_bits = (uint64_t{1} << std::bit_width(count >> 4)) - 1;
+  return (count + low_bits) & ~low_bits;
 }
 
 constexpr bool HasRoot(Kind kind) { return kind >= Kind::kBroadcast && kind <= Kind::kScatter; }

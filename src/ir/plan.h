@@ -109,13 +109,21 @@ struct Wqe {
   uint8_t sources = 0;
   uint8_t destinations = 0;
   // The fold includes every rank, so an average divides it now.
-  bool completes = false;
+  bool completes : 1 = false;
   // It takes a reduce kernel. Other entries move their bytes unchanged.
-  bool computes = false;
+  bool computes : 1 = false;
+  // A peer on the same host may read what it sends where that lies: the source of a SEND, or else
+  // the destination in the output. The latter may last until the run ends.
+  bool zero_copy : 1 = false;
 
   uint32_t signal = 0;  // For kSet and kWait.
 };
 static_assert(std::is_trivially_copyable_v<Wqe> && sizeof(Wqe) == 32);
+
+// Whether peers may read the entry's stored result in place.
+constexpr bool OffersResult(const Wqe& entry) {
+  return entry.zero_copy && entry.opcode != Opcode::kSend;
+}
 
 // The blocks from an operand's first to its last, with those in between that it skips.
 constexpr uint64_t ReachOf(const Wqe& entry, const Operand& operand) {
@@ -146,6 +154,23 @@ struct Slicing {
   uint32_t parts = 1;
   uint32_t window = 1;  // Iterations in a batch.
   uint64_t iterations = 1;
+  // The limits within which `For` chooses a slice: what fills a slot, and what fills a cache line.
+  uint32_t largest = 1;
+  uint32_t line = 1;
+
+  // Equal slices, of whole cache lines where that leaves no part without work. Both ends of a lane
+  // call it with the same count. The tests for 1 spare a small call its divisions.
+  Slicing For(uint64_t count) const {
+    Slicing cut = *this;
+    cut.slice = largest;
+    cut.iterations = cut.IterationsFor(count);
+    const uint64_t slices = cut.iterations * parts;
+    uint64_t even = std::max<uint64_t>(slices == 1 ? count : (count + slices - 1) / slices, 1);
+    if (even > uint64_t{line} * parts) even = (even + line - 1) & ~uint64_t{line - 1};
+    cut.slice = std::min<uint64_t>(even, largest);
+    if (cut.iterations > 1) cut.iterations = cut.IterationsFor(count);
+    return cut;
+  }
 
   uint64_t IterationsFor(uint64_t count) const {
     // The first test spares a small call the division.
@@ -188,10 +213,20 @@ struct Plan {
     return std::any_of(entries.begin(), entries.end(),
                        [](const Wqe& entry) { return entry.blocks > 1; });
   }
-  uint64_t ScratchBytes() const {
+  uint64_t ScratchBytes(const Slicing& cut) const {
     const bool fixed = call.kind != Kind::kAllToAllV;
-    return slicing.slice * scratch_units *
-           (fixed ? std::min<uint64_t>(slicing.window, slicing.iterations) : slicing.window);
+    return cut.slice * scratch_units *
+           (fixed ? std::min<uint64_t>(cut.window, cut.iterations) : cut.window);
+  }
+  uint64_t ScratchBytes() const { return ScratchBytes(slicing); }
+
+  // A plan serves every count of its size class. Only the slicing differs between them.
+  Slicing SlicingFor(uint64_t count) const {
+    return call.kind == Kind::kAllToAllV ? slicing : slicing.For(count);
+  }
+  void SetCount(uint64_t count) {
+    slicing = SlicingFor(count);
+    call.count = count;
   }
 };
 

@@ -21,10 +21,10 @@ Dispatcher::Dispatcher(int rank, LinkSet& links, Recorder& recorder)
       collectives_(rank, links, recorder, kCallsRemembered),
       tidy_at_(kQueuesKept) {}
 
-Queue& Dispatcher::OtherQueueFor(Task& task) {
+[[gnu::noinline]] Queue& Dispatcher::OtherQueueFor(Task& task) {
   const Operation& operation = task.launch.operation;
   task.notable = true;
-  if (task.stage == 0) task.label = {};
+  if (task.stage == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
   if (std::holds_alternative<Scalar>(operation)) return CollectiveQueueFor(task);
   if (const auto* message = std::get_if<PointToPoint>(&operation))
     return MessageQueueFor(task, *message);
@@ -43,7 +43,7 @@ Queue& Dispatcher::OtherQueueFor(Task& task) {
 Queue& Dispatcher::CollectiveQueueFor(Task& task) {
   const Launch& launch = task.launch;
   const bool captured = IsCaptured(launch.route);
-  task.label = LabelOf(launch.program->plan.call, captured ? 0 : next_number_++);
+  task.label = LabelOf(launch.call(), captured ? 0 : next_number_++);
   task.label.signature |= launch.SignatureFlags();
   if (!captured) return collectives_;
   return Obtain<CollectiveQueue>({Role::kCollectives, 0, launch.route}, rank_, links_, recorder_,
@@ -51,12 +51,17 @@ Queue& Dispatcher::CollectiveQueueFor(Task& task) {
 }
 
 Queue& Dispatcher::MessageQueueFor(Task& task, const PointToPoint& message) {
-  const Collective& call = task.launch.program->plan.call;
+  const Collective call = task.launch.call();
   task.label = LabelOf(call, 0);
   const Key key = {call.to != kNoRank ? Role::kSends : Role::kReceives, message.peer,
                    task.launch.route};
-  if (message.peer != PointToPoint::kAnyPeer)
-    return Obtain<MessageQueue>(key, rank_, links_, recorder_);
+  if (message.peer != PointToPoint::kAnyPeer) {
+    Queue& queue = Obtain<MessageQueue>(key, rank_, links_, recorder_);
+    if (task.launch.route != MessageRoute(0)) return queue;
+    const size_t index = 2 * message.peer + (call.to != kNoRank ? 1 : 0);
+    untagged_.resize(std::max(untagged_.size(), index + 1));
+    return *(untagged_[index] = &queue);
+  }
   return Obtain<AnyPeerQueue>(key, links_, [this](int peer, Route route) {
     const Queue* receives = Find({Role::kReceives, peer, route});
     const Task* next = receives != nullptr ? receives->head : nullptr;
@@ -107,6 +112,7 @@ bool Dispatcher::IsServing(int peer) const {
 
 void Dispatcher::ForgetIdleQueues() {
   std::erase_if(queues_, [](const auto& entry) { return entry.second->head == nullptr; });
+  untagged_.clear();
   tidy_at_ = std::max(kQueuesKept, 2 * queues_.size());
 }
 

@@ -14,15 +14,24 @@ class Dispatcher {
  public:
   Dispatcher(int rank, LinkSet& links, Recorder& recorder);
 
-  // It also labels a task that is new.
+  // It also labels a task that is new. For one, it may free idle queues.
   Queue& QueueFor(Task& task) {
     const Launch& launch = task.launch;
-    if (launch.route != kCollectiveRoute || launch.blocks != nullptr || launch.gate != nullptr ||
-        !std::holds_alternative<Scalar>(launch.operation)) [[unlikely]] {
-      return OtherQueueFor(task);
+    if (launch.route == kCollectiveRoute && std::holds_alternative<Scalar>(launch.operation) &&
+        launch.gate == nullptr && (launch.blocks == nullptr || !launch.blocks->dynamic)) {
+      task.label = {launch.count, next_number_++, launch.plan->signature};
+      return collectives_;
     }
-    task.label = LabelOf(launch.program->plan.call, next_number_++);
-    return collectives_;
+    if (launch.route == MessageRoute(0)) {
+      const int peer = std::get<PointToPoint>(launch.operation).peer;
+      const uint32_t index = 2 * peer + (launch.IsReceive() ? 0 : 1);
+      if (index < untagged_.size() && untagged_[index] != nullptr) {
+        task.label = {launch.count, 0, launch.plan->signature};
+        task.peer_and_direction = index;
+        return *untagged_[index];
+      }
+    }
+    return OtherQueueFor(task);
   }
 
   // This rank's counterpart of a peer's collective, if it is pending or recent.
@@ -30,12 +39,6 @@ class Dispatcher {
   uint32_t collectives() const { return next_number_ - 1; }
   bool IsServing(int peer) const;
   Exposure& exposure() { return exposure_; }
-
-  // Frees idle queues if there are many. No reference to one may be held.
-  void Tidy() {
-    if (queues_.size() >= tidy_at_) [[unlikely]]
-      ForgetIdleQueues();
-  }
 
  private:
   enum class Role : uint8_t {
@@ -68,6 +71,8 @@ class Dispatcher {
   CollectiveQueue collectives_;
   uint32_t next_number_ = 1;
   HashMap<Key, std::unique_ptr<Queue>> queues_;
+  // Those of `queues_` for messages with tag 0, as by Task::peer_and_direction.
+  std::vector<Queue*> untagged_;
   size_t tidy_at_;
 };
 

@@ -1,15 +1,17 @@
-// The one executor. It runs a launch's subgraphs on lanes, as far as they can go without waiting.
+// The one executor. It binds a plan, and runs its subgraphs on lanes as far as they can go without
+// waiting.
 //
-// Entries run to completion as they are issued, except a SEND whose source a link has borrowed. So
-// flow control only ever has to wait for those.
+// Each step is run by a handler from the table that the run chose when it started, so a plain run
+// never tests for zero copy, a device's memory or tracing. Entries are complete as soon as they are
+// issued, except a SEND whose source a link still reads. So flow control only ever has to wait for
+// those.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "base/shared_heap.h"
+#include "offload/bound_plan.h"
 #include "offload/local_lane.h"
-#include "offload/recorder.h"
 #include "transport/link_set.h"
 
 namespace hccl {
@@ -25,63 +27,62 @@ class Executor {
     Label found;
   };
 
-  // A program, bound. What it points to must last until it is done.
+  // A plan with its arguments. What it points to must last until it is done.
   struct Run {
-    const Program* program;
+    const PreparedPlan* plan;
     const std::byte* input = nullptr;
     std::byte* output = nullptr;
     const BlockLayout* blocks = nullptr;
-    Label label;
+    Label label;  // It has the count.
     Route route;
-    // For a message: it takes the place of the plan's peer, and the label's count that of the
-    // plan's.
+    // For a message, it takes the place of the plan's peer. An executor only ever has one.
     int peer = kNoRank;
     Gate* gate = nullptr;  // If set, the run goes by its segments.
+    const Scalar* scalar = nullptr;
   };
   static Run RunOf(const Launch& launch, const Label& label) {
-    return {launch.program.get(), launch.input, launch.output, launch.blocks.get(), label,
-            launch.route,         kNoRank,      launch.gate};
+    return {launch.plan.get(), launch.input, launch.output, launch.blocks.get(), label,
+            launch.route,      kNoRank,      launch.gate};
   }
 
-  Executor(LinkSet& links, Recorder& recorder) : links_(links), recorder_(recorder) {}
+  // It keeps so many bound plans, a power of two.
+  Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
+      : links_(links), recorder_(recorder), slot_mask_(plans_kept - 1), slots_(plans_kept) {}
 
-  void Start(const Run& run, const Scalar& scalar = {}) {
-    program_ = run.program;
-    blocks_ = run.blocks;
+  void Start(const Run& run) {
+    BoundPlan& bound = slots_[run.plan->id & slot_mask_];
+    bound_ = &bound;
     buffers_ = {const_cast<std::byte*>(run.input), run.output};
     label_ = run.label;
-    route_ = run.route;
-    peer_ = run.peer;
-    gate_ = run.gate;
-    pitch_ = 0;
-    scalar_ = scalar;
-    const Plan& plan = program_->plan;
-    iterations_ = plan.slicing.iterations;
-    links_wanted_ = false;
-    unsettled_peer_ = kNoRank;
-    unfinished_ = plan.subgraphs.size();
-    may_lend_ = links_.has_network() || (program_->has_large_frames && SharedHeap::Get().in_use());
-    if (blocks_ != nullptr || scalar_.address != nullptr || program_->has_state ||
-        cursors_.size() < unfinished_ || lanes_.size() < program_->lanes.size() || may_lend_ ||
-        peer_ != kNoRank) {
-      Prepare();
+    if (!bound.ready || bound.plan_id != run.plan->id || bound.count != run.label.count ||
+        bound.route != run.route || run.gate != nullptr) [[unlikely]] {
+      return SetUp(*run.plan, run.route, run.peer, run.blocks, run.gate, run.scalar);
     }
-    for (size_t i = 0; i < program_->lanes.size(); ++i) OpenLane(i);
-    for (size_t i = 0; i < unfinished_; ++i) {
-      cursors_[i].Reset(plan.subgraphs[i]);
-    }
-    if (gate_ != nullptr) [[unlikely]]
-      StartSegments();
+    end_iteration_ = bound.slicing.iterations;
+    ResetCursors(0);
   }
 
   // The run that was just started, of a message or an alltoallv, is not its operation's first.
-  void CountAsContinuation() { continues_ = true; }
+  void CountAsContinuation() { extras_.any = extras_.continues = true; }
 
   // Runs each subgraph for at most one batch. If it `lingers`, it looks for a missing frame many
   // times over, and so is already at the entry when the frame comes.
   Outcome Advance(bool lingers) {
-    looks_ = lingers && !links_.has_network() ? kLooks : 0;
-    return recorder_.trace() == nullptr ? AdvanceUntraced() : AdvanceTraced();
+    lingers_ = lingers;
+    bool moved = false;
+    for (Cursor* cursor = cursors_.data(); cursor != unfinished_end_;) {
+      moved |= RunBatch(*cursor);
+      if (cursor->batch < end_iteration_) {
+        ++cursor;
+      } else if (--unfinished_end_ != cursor) {
+        *cursor = *unfinished_end_;
+      }
+    }
+    if (!unfinished().empty()) return moved ? Outcome::kMoved : Outcome::kBlocked;
+    if (extras_.any) [[unlikely]]
+      return TearDown(moved);
+    CountOperation();
+    return Outcome::kDone;
   }
 
   const std::optional<Stray>& stray() const { return stray_; }
@@ -92,115 +93,166 @@ class Executor {
   std::string Position() const;
 
  private:
-  using Instruction = Program::Instruction;
-  using Port = Program::Port;
+  using Step = BoundPlan::Step;
+  using Shape = BoundPlan::Shape;
+  using BoundOperand = BoundPlan::BoundOperand;
+  using BoundLane = BoundPlan::BoundLane;
 
-  // They take about as long as a cache line does between distant cores.
-  static constexpr int kLooks = 24;
-
+  // How far a subgraph has come.
   struct Cursor {
-    Subgraph subgraph;
-    uint32_t entry = 0;
-    uint32_t turn = 0;   // The iteration within the batch.
-    uint64_t batch = 0;  // The batch's first iteration.
-    int awaited_peer = kNoRank;
-    uint16_t expected = 0;  // Turns of this entry whose destination its lane has been told.
-    bool lent = false;
-    uint8_t landed = 0;  // Turns that are on their way to a device. It is 0 between entries.
-
-    // Field by field: a copy of a fresh temporary would stall on the stores that built it.
-    void Reset(const Subgraph& whole) {
-      subgraph = whole;
-      entry = whole.begin;
-      turn = 0;
-      batch = 0;
-      expected = 0;
-      lent = false;
-    }
+    Step* begin;
+    Step* end;
+    Step* step;      // Where it goes on. It is out of date while handlers run.
+    uint64_t batch;  // The batch's first iteration.
+    uint32_t turn;   // The iteration within the batch.
+    uint32_t turns;  // Iterations in the batch.
+    int awaited_peer;
+    uint8_t expected;  // Turns of this step whose destination its lane has been told.
+    uint8_t landed;    // Turns that are on their way to a device. It is 0 between steps.
+    bool lent;         // Some SEND of this subgraph has left its source with a link.
   };
 
-  // One iteration of an entry.
+  // Runs the rest of the cursor's batch through the step. Returns false if it has to wait.
+  using Handler = bool (*)(Executor&, Step&, Cursor&);
+  using Handlers = std::array<Handler, BoundPlan::kShapes>;
+  // How a table's handlers treat the user's buffers. Each kind falls back to those before it.
+  enum class Handling : uint8_t { kCopy, kZeroCopy, kDeviceMemory };
+  static const Handlers kCopyHandlers;
+  static const Handlers kZeroCopyHandlers;
+  static const Handlers kDeviceHandlers;
+  static const Handlers kTracingHandlers;  // They wrap another table.
+
+  // One iteration of a step.
   struct Piece {
-    const Instruction& instruction;
+    Step& step;
     uint32_t turn;
     Extent extent;
-    Label label;
   };
 
-  void Prepare();
-  void StartSegments();
+  // What only some runs have. SetUp fills it in, and TearDown clears it.
+  struct Extras {
+    bool any = false;
+    bool continues = false;
+    bool links_wanted = false;
+    bool zero_copy = false;
+    bool segment_passed = false;
+    int unsettled_peer = kNoRank;
+    Gate* gate = nullptr;
+    const Handlers* untraced = nullptr;
+  };
+
+  void SetUp(const PreparedPlan& plan, Route route, int peer, const BlockLayout* blocks, Gate* gate,
+             const Scalar* scalar);
+  void SetUpState(const Scalar* scalar);
+  void OpenLane(size_t index);
+  void ChooseHandlers();
+  Outcome TearDown(bool moved);
+  Lane* AwaitLink(const BoundLane& lane);
+  void CountOperation() {
+    for (Tally* peer : bound_->peers) ++peer->operations;
+  }
+  void ResetCursors(uint64_t first_iteration) {
+    Step* const steps = bound_->steps.data();
+    Cursor* cursor = cursors_.data();
+    for (const Subgraph& subgraph : bound_->plan->subgraphs) {
+      cursor->begin = cursor->step = steps + subgraph.begin;
+      cursor->end = steps + subgraph.end;
+      cursor->batch = first_iteration;
+      cursor->turn = 0;
+      cursor->awaited_peer = kNoRank;
+      cursor->expected = cursor->landed = 0;
+      cursor++->lent = false;
+    }
+    unfinished_end_ = cursor;
+  }
+  std::span<const Cursor> unfinished() const { return {cursors_.data(), unfinished_end_}; }
+  uint32_t IndexOf(const Step& step) const {
+    return static_cast<uint32_t>(&step - bound_->steps.data());
+  }
+
+  // Returns whether anything moved.
+  bool RunBatch(Cursor& cursor) {
+    cursor.turns = std::min<uint64_t>(bound_->slicing.window, end_iteration_ - cursor.batch);
+    const uint32_t first_turn = cursor.turn;
+    for (Step* step = cursor.step; step != cursor.end; ++step) {
+      if (!(*handlers_)[static_cast<size_t>(step->shape)](*this, *step, cursor)) {
+        return std::exchange(cursor.step, step) != step || cursor.turn != first_turn;
+      }
+    }
+    cursor.step = cursor.begin;
+    cursor.batch += cursor.turns;
+    cursor.awaited_peer = kNoRank;
+    return true;
+  }
+
+  // The handlers, in executor_steps.h.
+
+  template <Handling kHandling>
+  static constexpr Handlers HandlersFor();
+  template <Handling kHandling, Shape kShape>
+  static bool RunStep(Executor& self, Step& step, Cursor& cursor);
+  template <Handling kHandling, Shape kShape>
+  bool Issue(Step& step, Cursor& cursor);
+  template <Handling kHandling, Shape kShape>
+  bool Transfer(const Piece& piece, Cursor& cursor);
+  template <Shape kShape>
+  void Produce(const Piece& piece, std::byte* const* addresses, bool in_place = false) const;
+  void ProduceFurtherBlocks(Piece piece, std::byte** addresses) const;
+  Piece PieceOf(Step& step, uint64_t batch, uint32_t turn) const;
+  std::byte* AddressOf(const Piece& piece, const BoundOperand& operand) const;
+  std::span<std::byte> BytesOf(const Piece& piece, const BoundOperand& operand) const;
+  // Null until the frame that is expected is there.
+  const Frame* Receive(const BoundLane& from, size_t bytes);
+  const Frame* Linger(Lane& lane);
+  // Notes the peer that the cursor waits for, and returns false.
+  static bool WaitFor(const BoundOperand& lane, Cursor& cursor) {
+    cursor.awaited_peer = lane.lane->peer;
+    return false;
+  }
+
+  // Zero copy, in executor_zero_copy.cc.
+
+  bool FlowAllows(const Step& step, Cursor& cursor);
+  bool Settled(const Step& step, Cursor& cursor);
+  bool AllSettled();
+  std::optional<bool> IssueWithoutSlot(const Piece& piece, Cursor& cursor);
+  std::optional<uint64_t> ProduceInPlace(Piece piece, std::byte** addresses, uint64_t in_place,
+                                         Cursor& cursor);
+
+  // A device's stream and memory, in executor_device.cc.
+
   void EnterSegment(uint64_t segment);
   Outcome AwaitNextSegment(bool moved);
-  // kNoRank for a local lane.
-  int PeerOf(size_t lane) const {
-    return peer_ != kNoRank || lane >= program_->lanes.size() ? peer_ : program_->lanes[lane].peer;
-  }
-  void OpenLane(size_t lane) {
-    const Program::LaneUse& use = program_->lanes[lane];
-    lanes_[lane] = links_.OpenLane(PeerOf(lane), route_ + use.channel, use.sends, use.receives);
-  }
-  Lane* AwaitLink(size_t lane);
-  void CloseLanes();
-  void TallyBoundRun();
-  Outcome AdvanceUntraced();
-  Outcome AdvanceTraced();
-  template <bool kTraced>
-  Outcome RunSubgraphs();
-  template <bool kTraced>
-  bool RunBatch(Cursor& cursor);
-  void TraceTurns(const Cursor& cursor, uint32_t first_turn);
-  bool FlowAllows(Cursor& cursor);
-  bool Settled(uint32_t entry, Cursor& cursor);
-  bool AllSettled();
-  bool Issue(const Instruction& instruction, Cursor& cursor, uint32_t turns);
-  std::optional<bool> IssueWithoutSlot(const Piece& piece, Cursor& cursor, uint32_t turns);
-  std::optional<bool> IssueOnDevice(const Piece& piece, Cursor& cursor, uint32_t turns);
-  bool LandBatch(const Instruction& instruction, Cursor& cursor, uint32_t turns);
-  bool Transfer(const Piece& piece, Cursor& cursor);
-  std::byte* Receive(const Piece& piece, const Port& from, Lane& lane, size_t bytes,
-                     uint32_t& borrowed);
-  bool TransferShared(const Piece& piece, std::byte** addresses, uint32_t borrowed, Cursor& cursor);
-  void Produce(const Piece& piece, std::byte* const* addresses, bool shared = false) const;
-  void ProduceFurtherBlocks(const Piece& piece, std::byte** addresses) const;
+  std::optional<bool> IssueOnDevice(const Piece& piece, Cursor& cursor);
+  bool LandBatch(Step& step, Cursor& cursor);
 
-  Piece PieceOf(const Instruction& instruction, uint64_t batch, uint32_t turn) const;
-  bool IsBeyondItsBlock(const Piece& piece, uint64_t batch) const;
-  std::byte* AddressOf(const Piece& piece, const Port& port) const;
-  std::span<std::byte> BytesOf(const Piece& piece, const Port& port) const;
+  // Tracing, in executor_reports.cc.
+
+  static bool RunTracedStep(Executor& self, Step& step, Cursor& cursor);
 
   LinkSet& links_;
   Recorder& recorder_;
-  const Program* program_ = nullptr;
-  const BlockLayout* blocks_ = nullptr;
-  std::array<std::byte*, 2> buffers_{};  // By Space.
-  Label label_;
-  Route route_ = 0;
-  int peer_ = kNoRank;
-  Scalar scalar_;
-  bool may_lend_ = false;
-  int looks_ = 0;
-  uint64_t iterations_ = 0;  // The end of the run, or of its segment.
-  Gate* gate_ = nullptr;
-  uint64_t pitch_ = 0;  // As in the gate's segments.
-  bool links_wanted_ = false;
-  bool continues_ = false;
-  int unsettled_peer_ = kNoRank;
-  int64_t traced_until_ = 0;  // Where the next entry begins on the timeline.
-  std::optional<Stray> stray_;
+  const size_t slot_mask_;
+  std::vector<BoundPlan> slots_;  // By the plan's id.
 
-  // For a run with a gate.
+  // The run.
+  BoundPlan* bound_ = nullptr;
+  const Handlers* handlers_ = &kCopyHandlers;
+  std::array<std::byte*, 2> buffers_{};  // By Space.
+  Label label_;                          // Its count is that of the step in hand.
+  uint64_t end_iteration_ = 0;           // Of the run, or of its segment.
+  bool lingers_ = false;
+  Cursor* unfinished_end_ = nullptr;
+  std::optional<Stray> stray_;
+  Extras extras_;
+  Scalar scalar_;
   uint64_t segment_ = 0;
-  bool segment_passed_ = false;
-  uint64_t segment_offset_ = 0;  // In elements of a block.
-  uint64_t all_iterations_ = 0;
-  std::array<std::byte*, 2> first_slot_{};
+  std::array<std::byte*, 2> first_slot_{};  // Of the staging buffer.
 
   // These keep their room from one run to the next.
-  std::vector<Lane*> lanes_;     // As in the program. One is null until its link has started.
-  std::vector<uint64_t> marks_;  // For each SEND, its lane's mark after its last loan.
+  std::vector<Cursor> cursors_;  // The unfinished ones come first.
+  std::vector<uint64_t> marks_;  // For each SEND, its lane's mark after it last lent its source.
   std::vector<LocalLane> local_lanes_;
-  std::vector<Cursor> cursors_;
-  size_t unfinished_ = 0;          // The cursors in front.
   std::vector<uint64_t> signals_;  // Iterations for which each has been raised.
   struct alignas(64) CacheLine {
     std::array<std::byte, 64> bytes;

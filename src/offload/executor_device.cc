@@ -1,75 +1,67 @@
 // Runs that take turns with a device's stream, or whose buffers are a device's.
 #include <algorithm>
 
-#include "offload/executor_pieces.h"
+#include "offload/executor_steps.h"
 
 namespace hccl {
 
-[[gnu::noinline]] void Executor::StartSegments() {
-  all_iterations_ = iterations_;
-  first_slot_ = buffers_;
-  pitch_ = gate_->segments.pitch;
-  EnterSegment(0);
-}
+constinit const Executor::Handlers Executor::kDeviceHandlers =
+    HandlersFor<Handling::kDeviceMemory>();
 
 // No batch depends on a later one, on any rank. So ranks need not agree on their segments.
-void Executor::EnterSegment(uint64_t segment) {
-  const Plan& plan = program_->plan;
-  const Gate::Segments& segments = gate_->segments;
+[[gnu::noinline]] void Executor::EnterSegment(uint64_t segment) {
+  const Gate::Segments& segments = extras_.gate->segments;
   const uint64_t first = segment * segments.iterations;
   segment_ = segment;
-  segment_passed_ = false;
-  segment_offset_ = first * plan.slicing.parts * plan.slicing.slice;
-  if (segments.iterations > 0) iterations_ = std::min(first + segments.iterations, all_iterations_);
-  for (size_t space = 0; space < buffers_.size(); ++space) {
-    buffers_[space] = first_slot_[space] + segment % segments.slots * segments.slot_bytes;
+  extras_.segment_passed = false;
+  if (segments.iterations > 0) {
+    end_iteration_ = std::min(first + segments.iterations, bound_->slicing.iterations);
+    // A slot starts with the segment's first element, and not with the block's.
+    const uint64_t skipped = first * bound_->iteration_elements * SizeOf(bound_->plan->call.type);
+    for (size_t space = 0; space < buffers_.size(); ++space) {
+      buffers_[space] =
+          first_slot_[space] + segment % segments.slots * segments.slot_bytes - skipped;
+    }
   }
-  signals_.assign(plan.signals, 0);
-  unsettled_peer_ = kNoRank;
-  unfinished_ = plan.subgraphs.size();
-  for (size_t i = 0; i < unfinished_; ++i) {
-    cursors_[i].Reset(plan.subgraphs[i]);
-    cursors_[i].batch = first;
-  }
+  signals_.assign(bound_->plan->signals, 0);
+  extras_.unsettled_peer = kNoRank;
+  ResetCursors(first);
 }
 
-[[gnu::noinline]] Executor::Outcome Executor::AwaitNextSegment(bool moved) {
-  unsettled_peer_ = kNoRank;
-  if (!std::exchange(segment_passed_, true)) {
-    gate_->Pass();
+Executor::Outcome Executor::AwaitNextSegment(bool moved) {
+  extras_.unsettled_peer = kNoRank;
+  if (!std::exchange(extras_.segment_passed, true)) {
+    extras_.gate->Pass();
     moved = true;
   }
-  if (!gate_->Reached(segment_ + 1)) return moved ? Outcome::kMoved : Outcome::kBlocked;
+  if (!extras_.gate->Reached(segment_ + 1)) return moved ? Outcome::kMoved : Outcome::kBlocked;
   EnterSegment(segment_ + 1);
   return Outcome::kMoved;
 }
 
 // The buffers are a device's, and only links may touch them. Such a plan moves single blocks
 // unchanged, and overwrites nothing that it sends. Empty for an entry that only forwards.
-[[gnu::noinline]] std::optional<bool> Executor::IssueOnDevice(const Piece& piece, Cursor& cursor,
-                                                              uint32_t turns) {
-  const Wqe& entry = piece.instruction.entry;
-  const std::span ports(piece.instruction.ports, 1U + entry.destinations);
-  if (std::ranges::count(ports, Space::kLane, &Port::space) == std::ssize(ports))
+[[gnu::noinline]] std::optional<bool> Executor::IssueOnDevice(const Piece& piece, Cursor& cursor) {
+  const std::span operands(piece.step.operands, 1U + piece.step.entry.destinations);
+  if (std::ranges::count(operands, Space::kLane, &BoundOperand::space) == std::ssize(operands)) {
     return std::nullopt;
-  for (const Port& port : ports) {
-    if (port.space != Space::kLane || lanes_[port.place] != nullptr) continue;
-    if (AwaitLink(port.place) != nullptr) continue;
-    cursor.awaited_peer = PeerOf(port.place);
-    return false;
   }
-  const bool receives = ports[0].space == Space::kLane;
-  if (receives && cursor.turn == 0 && !LandBatch(piece.instruction, cursor, turns)) return false;
+  for (const BoundOperand& operand : operands) {
+    if (operand.space != Space::kLane || operand.lane->lane != nullptr) continue;
+    if (AwaitLink(*operand.lane) == nullptr) return WaitFor(operand, cursor);
+  }
+  const bool receives = operands[0].space == Space::kLane;
+  if (receives && cursor.turn == 0 && !LandBatch(piece.step, cursor)) return false;
 
   // A copy from memory to memory has been made by the device's stream.
-  const std::span onward = ports.subspan(ports[1].space == Space::kLane ? 1 : 2);
-  for (const Port& to : onward) {
-    if (lanes_[to.place]->Reserve(0) != nullptr) continue;
-    cursor.awaited_peer = PeerOf(to.place);
-    return false;
+  const std::span onward = operands.subspan(operands[1].space == Space::kLane ? 1 : 2);
+  for (const BoundOperand& to : onward) {
+    if (to.lane->lane->Reserve(0) == nullptr) return WaitFor(to, cursor);
   }
-  for (const Port& to : onward) {
-    HCCL_CHECK(lanes_[to.place]->Lend(piece.label, BytesOf(piece, ports[receives ? 1 : 0])));
+  for (const BoundOperand& to : onward) {
+    const std::span<std::byte> bytes = BytesOf(piece, operands[receives ? 1 : 0]);
+    HCCL_CHECK(to.lane->lane->Lend(label_, bytes));
+    to.lane->tally->bytes_sent += bytes.size();
   }
   cursor.landed = 0;
   return true;
@@ -77,29 +69,28 @@ void Executor::EnterSegment(uint64_t segment) {
 
 // Receives all turns before any is sent on, because a frame on the device cannot be parked, and so
 // must not wait for another lane's credit.
-bool Executor::LandBatch(const Instruction& instruction, Cursor& cursor, uint32_t turns) {
-  const Port& from = instruction.ports[0];
-  const Port& to = instruction.ports[1];
-  Lane& lane = *lanes_[from.place];
-  while (cursor.expected < turns) {
-    const Piece piece = PieceOf(instruction, cursor.batch, cursor.expected);
-    if (IsBeyondItsBlock(piece, cursor.batch)) break;
-    lane.Expect(cursor.expected++, piece.label, BytesOf(piece, to));
+bool Executor::LandBatch(Step& step, Cursor& cursor) {
+  const BoundOperand& from = step.operands[0];
+  const BoundOperand& to = step.operands[1];
+  Lane* const lane = from.lane->lane;
+  while (cursor.expected < cursor.turns && cursor.batch + cursor.expected < step.iterations) {
+    const Piece piece = PieceOf(step, cursor.batch, cursor.expected);
+    lane->Expect(cursor.expected++, label_, BytesOf(piece, to));
   }
   while (cursor.landed < cursor.expected) {
-    const Piece piece = PieceOf(instruction, cursor.batch, cursor.landed);
+    const Piece piece = PieceOf(step, cursor.batch, cursor.landed);
     const std::span<std::byte> place = BytesOf(piece, to);
-    uint32_t borrowed = 0;
-    const std::byte* data = Receive(piece, from, lane, place.size(), borrowed);
-    if (data == nullptr) {
-      cursor.awaited_peer = PeerOf(from.place);
+    const Frame* frame = Receive(*from.lane, place.size());
+    if (frame == nullptr) return WaitFor(from, cursor);
+    cursor.awaited_peer = kNoRank;
+    if (!place.empty() && frame->data != place.data() && !lane->Upload(frame->data, place)) {
       return false;
     }
-    if (!place.empty() && data != place.data() && !lane.Upload(data, place)) return false;
-    lane.Release();
+    from.lane->tally->bytes_received += place.size();
+    lane->Release();
     ++cursor.landed;
   }
-  return !lane.uploading();
+  return !lane->uploading();
 }
 
 }  // namespace hccl

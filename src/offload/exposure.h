@@ -22,8 +22,8 @@ struct Exposure {
   };
 
   // Plans that send and receive bytes. A run gives them its own peer and count.
-  std::shared_ptr<const Program> send;
-  std::shared_ptr<const Program> receive;
+  std::shared_ptr<const PreparedPlan> send;
+  std::shared_ptr<const PreparedPlan> receive;
 
   // This rank's puts to one peer: those that have started, and those known to be applied.
   struct Puts {

@@ -20,7 +20,7 @@ Graph::Graph(std::deque<Node> nodes) : nodes_(std::move(nodes)) {
 }
 
 Launch Graph::MakeLaunch(const Operation& operation) {
-  return {.program = {shared_from_this(), nullptr}, .operation = operation};
+  return {.plan = {shared_from_this(), nullptr}, .operation = operation};
 }
 
 bool Graph::HasPendingRun() {

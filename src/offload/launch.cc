@@ -35,9 +35,8 @@ bool Launch::UsesMemory(absl::FunctionRef<bool(const void*)> matches) const {
     return any({input, output, dynamic.send_counts, dynamic.send_offsets, dynamic.receive_counts});
   }
   // A buffer that the call does not use may be any pointer.
-  const Plan& plan = program->plan;
-  const BlockCounts used = BlocksOf(plan.call, plan.rank, plan.ranks);
-  return (blocks != nullptr ? blocks->longest : plan.call.count) > 0 &&
+  const BlockCounts used = BlocksOf(plan->call, plan->rank, plan->ranks);
+  return (blocks != nullptr ? blocks->longest : count) > 0 &&
          any({used.input > 0 ? input : nullptr, used.output > 0 ? output : nullptr});
 }
 

@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "offload/gate.h"
-#include "offload/program.h"
+#include "offload/prepared_plan.h"
 #include "offload/timeline.h"
 #include "transport/route.h"
 
@@ -24,7 +24,7 @@ class Watcher;
 struct BlockLayout {
   // For an alltoallv that reads its counts when it runs, and fills the extents in then.
   struct Dynamic {
-    std::shared_ptr<const Program> exchange;  // An alltoall of one count.
+    std::shared_ptr<const PreparedPlan> exchange;  // An alltoall of one count.
     const size_t* send_counts;
     const size_t* send_offsets;  // Null if the blocks are packed.
     size_t* receive_counts;
@@ -131,7 +131,8 @@ using Operation = std::variant<Scalar, PointToPoint, Access, SignalWait, Service
 struct Launch {
   // The plan of a collective or message. For the launch of a graph it is null, but shares the
   // ownership of that graph.
-  std::shared_ptr<const Program> program;
+  std::shared_ptr<const PreparedPlan> plan;
+  uint64_t count = 0;  // The call's own. The plan has that of its size class.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
   BlockTable::Loan blocks;
@@ -139,17 +140,26 @@ struct Launch {
   Operation operation;
 
   Timeline* timeline = nullptr;
-  uint64_t after = 0;    // It starts once this many of the timeline's launches have finished.
   Gate* gate = nullptr;  // If set, it also waits for a device's stream.
+  // It starts once this many of the timeline's launches have finished. Sharing a word keeps an
+  // entry of the doorbell to two cache lines.
+  uint64_t after : 63 = 0;
   // No caller is bound to run it, so an engine must.
-  bool for_engine = false;
+  bool for_engine : 1 = false;
 
+  // For a launch with a plan.
+  Collective call() const {
+    Collective exact = plan->call;
+    exact.count = count;
+    return exact;
+  }
   bool IsReceive() const {
-    return std::holds_alternative<PointToPoint>(operation) && program->plan.call.to == kNoRank;
+    return std::holds_alternative<PointToPoint>(operation) && plan->call.to == kNoRank;
   }
   // The same operation, for another run. It owns nothing, so this launch must outlast it.
   Launch Again() const {
-    return {.program = {std::shared_ptr<void>(), program.get()},
+    return {.plan = {std::shared_ptr<void>(), plan.get()},
+            .count = count,
             .input = input,
             .output = output,
             .blocks = BlockTable::Loan(blocks.get()),

@@ -26,7 +26,7 @@ struct Describer {
 
 }  // namespace
 
-[[gnu::noinline]] void Task::StartClock() {
+[[gnu::noinline]] void TaskState::StartClock() {
   if (began == 0) began = SteadyNanoseconds();
   notable = true;
 }

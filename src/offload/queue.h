@@ -10,18 +10,26 @@
 
 namespace hccl {
 
-// A launch that a worker has taken from its doorbell.
-struct Task {
-  Launch launch;
+// What a worker knows of a launch, beyond the launch itself.
+struct TaskState {
   Label label;
-  int stage = 0;  // How many queues have passed it on.
-  // For the recorder, which clears both. A task is notable if its label does not say all.
+  // For a message that is not notable: twice its peer, plus one for a send.
+  uint32_t peer_and_direction = 0;
+  uint8_t stage = 0;  // How many queues have passed it on.
+  // For the recorder. A task is notable if the first two fields do not say all about it.
   bool notable = false;
   int64_t began = 0;
-  Task* next = nullptr;
 
   // The first call counts.
   void StartClock();
+};
+
+// A blocking call's first task is on the caller's stack. Those in queues belong to the worker.
+struct Task : TaskState {
+  explicit Task(Launch& its_launch) : launch(its_launch) {}
+
+  Launch& launch;
+  Task* next = nullptr;
 };
 
 enum class Progress : uint8_t {
@@ -51,6 +59,9 @@ class Queue {
   virtual std::string Position() const { return {}; }
 
   const Status& error() const { return error_; }
+
+  // Its tasks end in this queue, and cannot fail singly. So one may start before it is queued.
+  bool starts_in_line = false;
 
   // The worker's.
   Task* head = nullptr;

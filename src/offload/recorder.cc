@@ -14,8 +14,7 @@ void Recorder::TraceTo(TraceBuffer* buffer) {
 }
 
 [[gnu::noinline]] void Recorder::EndNotable(Task& task, bool failed) {
-  task.notable = false;
-  const int64_t begin = std::exchange(task.began, 0);
+  const int64_t begin = task.began;
   if (notables_.empty()) return;
   const Record record = {SynopsisOf(task.launch, task.label.number), begin,
                          begin != 0 ? SteadyNanoseconds() : 0};
@@ -38,7 +37,7 @@ void Recorder::NoteLatency(const Task& task, const Record& record) {
   if (record.operation.type != Synopsis::Type::kCollective) {
     return raise(links_[record.operation.peer].worst_latency);
   }
-  for (const Program::LaneUse& use : task.launch.program->lanes) {
+  for (const PreparedPlan::LaneUse& use : task.launch.plan->lanes) {
     raise(links_[use.peer].worst_latency);
   }
 }
@@ -60,9 +59,12 @@ std::vector<Recorder::Record> Recorder::Last(size_t most) const {
   for (uint64_t place = finished_ - count; place < finished_; ++place) {
     const Notable& notable = notables_[place % kKept];
     const BareLabel& label = labels_[place % kKept];
-    records.push_back(notable.place == place
-                          ? notable.record
-                          : Record{SynopsisOf(Label{label.count, label.number, label.signature})});
+    Synopsis bare = SynopsisOf(Label{label.count, label.number, label.signature});
+    if (KindOf(bare.label()) == Kind::kSendRecv) {
+      bare.type = bare.number % 2 == 1 ? Synopsis::Type::kSend : Synopsis::Type::kReceive;
+      bare.peer = static_cast<int32_t>(std::exchange(bare.number, 0) / 2);
+    }
+    records.push_back(notable.place == place ? notable.record : Record{bare});
   }
   return records;
 }

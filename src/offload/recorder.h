@@ -42,11 +42,14 @@ class Recorder {
   TraceBuffer* trace() const { return trace_; }
   uint64_t timed_count() const { return timed_count_; }
   Tally& link(int peer) { return links_[peer]; }
+  // For traffic that uses no link.
+  Tally& discarded() { return discarded_; }
 
   void Finish(Task& task) {
     if (task.notable) [[unlikely]]
       return EndNotable(task, /*failed=*/false);
-    labels_[finished_++ % kKept] = {task.label.count, task.label.number, task.label.signature};
+    labels_[finished_++ % kKept] = {task.label.count, task.label.number | task.peer_and_direction,
+                                    task.label.signature};
   }
   void Fail(Task& task) { EndNotable(task, /*failed=*/true); }
 
@@ -57,7 +60,7 @@ class Recorder {
  private:
   struct BareLabel {
     uint64_t count;
-    uint32_t number;
+    uint32_t number;  // A message has none, and has its peer and direction here.
     uint32_t signature;
   };
   struct Notable {
@@ -73,6 +76,7 @@ class Recorder {
   uint64_t timed_count_ = UINT64_MAX;
   uint64_t finished_ = 0;
   std::vector<Tally> links_;
+  Tally discarded_;
   // Two rings with the same places. Each operation is in one of them.
   std::array<BareLabel, kKept> labels_{};
   std::vector<Notable> notables_;

@@ -23,11 +23,11 @@ Synopsis SynopsisOfAccess(const Access& access) {
 Synopsis SynopsisOf(const Launch& launch, uint32_t number) {
   Synopsis synopsis;
   if (std::holds_alternative<Scalar>(launch.operation)) {
-    synopsis = SynopsisOf(LabelOf(launch.program->plan.call, number));
+    synopsis = SynopsisOf(LabelOf(launch.call(), number));
     synopsis.signature |= launch.SignatureFlags();
     if (IsCaptured(launch.route)) synopsis.place = launch.route;
   } else if (const auto* message = std::get_if<PointToPoint>(&launch.operation)) {
-    const Collective& call = launch.program->plan.call;
+    const Collective call = launch.call();
     synopsis = SynopsisOf(LabelOf(call, 0));
     synopsis.peer = message->peer;
     synopsis.index = TagOf(launch.route);

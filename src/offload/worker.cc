@@ -42,7 +42,7 @@ Worker::Worker(int rank, std::unique_ptr<LinkSet> links, std::function<void(Stat
   pool_.resize(kDoorbellEntries);
   for (Task& task : pool_) task.next = std::exchange(spare_, &task);
   active_.reserve(kDoorbellEntries);
-  kept_.reserve(kProgramsKept);
+  kept_.reserve(kPlansKept);
 }
 
 [[gnu::noinline]] void Worker::Submit(Launch& launch) {
@@ -53,28 +53,26 @@ Worker::Worker(int rank, std::unique_ptr<LinkSet> links, std::function<void(Stat
   }
 }
 
-[[gnu::flatten]] void Worker::SubmitAndAdvance(Launch& launch, uint64_t until, int passes) {
-  if (!TryLock()) return Submit(launch);
-  const Timeline& timeline = *launch.timeline;
-  try {
-    // This thread's earlier launches go first, also from behind one that is still being written.
-    while (!doorbell_.empty()) {
-      if (!AdmitLaunches()) sched_yield();
-    }
-    Admit(launch);
-  } catch (const std::bad_alloc&) {
-    Unlock();
-    HandOver();
-    throw;
+// After this, a launch that has started can be queued without allocating.
+[[gnu::noinline]] void Worker::PrepareToQueue() {
+  // This thread's earlier launches go first, also from behind one that is still being written.
+  while (!doorbell_.empty()) {
+    if (!AdmitLaunches()) sched_yield();
   }
-  // The first pass sends, and must flush before anything lingers.
-  bool spinning = false;
+  MakeRoomForTask();
+}
+
+inline void Worker::MakeRoomForTask() {
+  if (spare_ == nullptr) spare_ = &pool_.emplace_back();
+  if (active_.size() == active_.capacity()) active_.reserve(2 * active_.size());
+}
+
+[[gnu::noinline]] void Worker::AdvanceUntil(const Timeline& timeline, uint64_t until, int passes) {
   for (int idle = 0;
        timeline.finished() < until && idle < passes && waiting_for_lock_.load() == 0;) {
-    idle = Pass(std::exchange(spinning, passes > 1)) ? 0 : idle + 1;
+    idle = Pass(/*spinning=*/passes > 1) ? 0 : idle + 1;
     if (idle > 0) RelaxCpu();
   }
-  Unlock();
 }
 
 Worker::Turn Worker::TryAdvance(int passes) {
@@ -153,25 +151,23 @@ inline bool Worker::Pass(bool spinning) try {
   return admitted;
 }
 
+// If it throws, the launch stays where it was, and is not lost.
 inline void Worker::Admit(Launch& launch) {
-  Task* task = spare_ != nullptr ? spare_ : NewTask();
-  spare_ = std::exchange(task->next, nullptr);
-  task->launch = std::move(launch);
-  task->stage = 0;
-  try {
-    dispatcher_.Tidy();
-    Append(dispatcher_.QueueFor(*task), *task);
-  } catch (const std::bad_alloc&) {
-    // The launch stays where it was, so that it is not lost.
-    launch = std::move(task->launch);
-    task->next = std::exchange(spare_, task);
-    throw;
-  }
-  busy_.store(true, std::memory_order_release);
-  if (task->launch.for_engine && engine_tasks_++ == 0) for_engine_.store(true);
+  MakeRoomForTask();
+  Task task(launch);
+  Enqueue(dispatcher_.QueueFor(task), task);
 }
 
-[[gnu::noinline]] Task* Worker::NewTask() { return &pool_.emplace_back(); }
+// Moves the launch into one of the worker's own tasks, at the end of the queue.
+void Worker::Enqueue(Queue& queue, const Task& started) {
+  Task& task = *spare_;
+  spare_ = std::exchange(task.next, nullptr);
+  static_cast<TaskState&>(task) = started;
+  task.launch = std::move(started.launch);
+  Append(queue, task);
+  busy_.store(true, std::memory_order_release);
+  if (task.launch.for_engine && engine_tasks_++ == 0) for_engine_.store(true);
+}
 
 inline void Worker::Append(Queue& queue, Task& task) {
   if (queue.head == nullptr) active_.push_back(&queue);
@@ -292,15 +288,15 @@ inline void Worker::Retire(Queue& queue, const Status* error) {
     launch.timeline->Fail(launch.after, failure);
   }
   if (launch.for_engine || halted_) Keep(launch);
-  launch.program.reset();
+  launch.plan.reset();
 }
 
-// A program's count of owners is in a line that submitters need, so an engine lets go in batches. A
+// A plan's count of owners is in a line that submitters need, so an engine lets go in batches. A
 // graph is kept only by a sequencer that has failed, since other workers may still run its nodes.
 [[gnu::noinline]] void Worker::Keep(Launch& launch) {
-  if (halted_ ? report_ != nullptr : launch.program == nullptr) return;
-  if (kept_.size() == kProgramsKept && !halted_) kept_.clear();
-  kept_.push_back(std::move(launch.program));
+  if (halted_ ? report_ != nullptr : launch.plan == nullptr) return;
+  if (kept_.size() == kPlansKept && !halted_) kept_.clear();
+  kept_.push_back(std::move(launch.plan));
 }
 
 // The holder has time to spare.

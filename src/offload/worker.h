@@ -67,10 +67,34 @@ class Worker {
   // The same, but it returns false if the doorbell is full.
   bool TrySubmit(Launch& launch) { return doorbell_.TryRing(launch); }
 
-  // Submit, for a caller that would run the launch itself. If the worker is free, it skips the
-  // doorbell, and makes passes until the launch's timeline has finished `until`, or `passes` in a
-  // row have not moved.
-  void SubmitAndAdvance(Launch& launch, uint64_t until, int passes);
+  // A blocking caller's hold on the worker, if that is free. Its launches skip the doorbell, start
+  // at once, and are queued only if they have to wait.
+  class InLine {
+   public:
+    InLine(Worker& worker, bool wanted) : worker_(worker), held_(wanted && worker.TryLock()) {}
+    InLine(const InLine&) = delete;
+    ~InLine() {
+      if (!held_) return;
+      worker_.Unlock();
+      worker_.HandOver();
+    }
+
+    bool held() const { return held_; }
+    // Returns true if the launch has ended, in which case its timeline does not count it. If it
+    // throws, the launch has not been submitted. If it `spins`, it looks for a missing frame
+    // for a moment before it gives up.
+    bool Start(Launch& launch, bool spins) { return worker_.StartInLine(launch, spins); }
+    // Sends off what has been started. Then it makes passes until `timeline` has finished `until`,
+    // or `passes` in a row have not moved.
+    void Finish(const Timeline& timeline, uint64_t until, int passes) {
+      worker_.Flush();
+      if (timeline.finished() < until) worker_.AdvanceUntil(timeline, until, passes);
+    }
+
+   private:
+    Worker& worker_;
+    const bool held_;
+  };
 
   // Takes the worker if it is free, and makes passes until one moves or `passes` have not.
   enum class Turn : uint8_t { kTaken, kIdle, kMoved };
@@ -105,6 +129,7 @@ class Worker {
   void Fail(const Status& error);
   // That error. Once anyone can see it, nothing touches the user's buffers.
   Status error() const { return failed_.load() ? error_ : OkStatus(); }
+  bool failed() const { return failed_.load(); }
   // Fails the launches that were rung too late, since a worker that has failed may have no thread.
   void FailIfBroken() {
     if (failed_.load()) [[unlikely]]
@@ -144,8 +169,13 @@ class Worker {
     Worker& worker_;
   };
 
+  struct OwnTask : Task {
+    OwnTask() : Task(owned) {}
+    Launch owned;
+  };
+
   static constexpr size_t kDoorbellEntries = 128;
-  static constexpr size_t kProgramsKept = 64;
+  static constexpr size_t kPlansKept = 64;
 
   bool TryLock() {
     return waiting_for_lock_.load() == 0 && !locked_.load() && !locked_.exchange(true);
@@ -155,9 +185,14 @@ class Worker {
 
   // The holder's.
   bool Pass(bool spinning = false);
+  bool StartInLine(Launch& launch, bool spins);
+  void PrepareToQueue();
+  void MakeRoomForTask();
+  void Flush();
+  void AdvanceUntil(const Timeline& timeline, uint64_t until, int passes);
   bool AdmitLaunches();
   void Admit(Launch& launch);
-  Task* NewTask();
+  void Enqueue(Queue& queue, const Task& started);
   void Append(Queue& queue, Task& task);
   void Listen();
   bool Advance(Queue& queue);
@@ -198,10 +233,41 @@ class Worker {
   Dispatcher dispatcher_;
   std::vector<Queue*> active_;
   size_t engine_tasks_ = 0;
-  std::deque<Task> pool_;
+  std::deque<OwnTask> pool_;
   Task* spare_ = nullptr;
-  std::vector<std::shared_ptr<const Program>> kept_;
+  std::vector<std::shared_ptr<const PreparedPlan>> kept_;
   const Timeline::Lease services_ = Timeline::Take();  // Nobody waits for it.
 };
+
+inline bool Worker::StartInLine(Launch& launch, bool spins) {
+  if (!doorbell_.empty() || spare_ == nullptr || active_.size() == active_.capacity()) [[unlikely]]
+    PrepareToQueue();
+  Task task(launch);
+  Queue& queue = dispatcher_.QueueFor(task);
+  if (queue.head == nullptr && queue.starts_in_line && !halted_) [[likely]] {
+    if (task.label.count >= recorder_.timed_count()) [[unlikely]]
+      task.StartClock();
+    queue.lingers = spins && active_.empty();
+    try {
+      const Progress progress = queue.Start(task);
+      if (progress == Progress::kDone) [[likely]] {
+        recorder_.Finish(task);
+        return true;
+      }
+      if (progress == Progress::kBroken) Halt(queue.error());
+    } catch (const std::bad_alloc&) {
+      RunOutOfMemory();
+    }
+    queue.running = queue.moved = true;
+  }
+  Enqueue(queue, task);
+  return false;
+}
+
+inline void Worker::Flush() try {
+  if (!halted_) links_->Flush();
+} catch (const std::bad_alloc&) {
+  RunOutOfMemory();
+}
 
 }  // namespace hccl

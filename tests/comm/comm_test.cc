@@ -102,11 +102,11 @@ TEST(Agree, FindsTheSlowestPairOfAnyMixture) {
 
 class PlanCacheTest : public testing::Test {
  protected:
-  std::shared_ptr<const Program> Find(const Collective& call) {
-    std::shared_ptr<const Program> program;
-    EXPECT_TRUE(cache_.Find(call, program).ok());
-    EXPECT_TRUE(program->plan.call == call);
-    return program;
+  std::shared_ptr<const PreparedPlan> Find(const Collective& call) {
+    std::shared_ptr<const PreparedPlan> plan;
+    EXPECT_TRUE(cache_.Find(call, plan).ok());
+    EXPECT_TRUE(plan->call.count == SizeClassOf(call.count));
+    return plan;
   }
 
  private:
@@ -118,20 +118,21 @@ class PlanCacheTest : public testing::Test {
 };
 
 TEST_F(PlanCacheTest, EvictsTheLeastRecentlyUsed) {
-  std::vector<std::weak_ptr<const Program>> programs;
-  for (const uint64_t count : {0, 1, 2}) programs.push_back(Find({.count = count}));
-  EXPECT_EQ(Find({.count = 0}), programs[0].lock());
+  std::vector<std::weak_ptr<const PreparedPlan>> plans;
+  for (const uint64_t count : {0, 1, 2}) plans.push_back(Find({.count = count}));
+  EXPECT_EQ(Find({.count = 0}), plans[0].lock());
   Find({.count = 3});
-  EXPECT_FALSE(programs[0].expired());
-  EXPECT_TRUE(programs[1].expired());
-  EXPECT_FALSE(programs[2].expired());
+  EXPECT_FALSE(plans[0].expired());
+  EXPECT_TRUE(plans[1].expired());
+  EXPECT_FALSE(plans[2].expired());
 }
 
-TEST_F(PlanCacheTest, StaysBoundedWhileHeldProgramsLiveOn) {
+TEST_F(PlanCacheTest, StaysBoundedWhileHeldPlansLiveOn) {
   const auto held = Find({.count = 1000});
-  std::vector<std::weak_ptr<const Program>> programs;
-  for (uint64_t count = 0; count < 50; ++count) programs.push_back(Find({.count = count}));
-  EXPECT_EQ(std::erase_if(programs, [](const auto& program) { return program.expired(); }), 47);
+  std::vector<std::weak_ptr<const PreparedPlan>> plans;
+  for (uint64_t count = 0; count < 50; ++count)
+    plans.push_back(Find({.count = uint64_t{1} << count}));
+  EXPECT_EQ(std::erase_if(plans, [](const auto& plan) { return plan.expired(); }), 47);
   EXPECT_EQ(held.use_count(), 1);
   EXPECT_NE(Find({.count = 1000}), held);
 }
@@ -144,18 +145,19 @@ TEST_F(PlanCacheTest, TellsApartCallsThatDifferInOneField) {
   calls[2].op = ReduceOp::kMax;
   calls[3].in_place = true;
   calls[4].kind = Kind::kAllReduce;
-  const auto program = Find(base);
+  const auto plan = Find(base);
   for (const Collective& call : calls) {
-    EXPECT_NE(Find(call), program);
-    EXPECT_EQ(Find(base), program);
+    EXPECT_NE(Find(call), plan);
+    EXPECT_EQ(Find(base), plan);
   }
 }
 
 TEST_F(PlanCacheTest, StreamsOnlyLargeOutputsThatWereNotJustRead) {
   const auto streams = [&](const Collective& call) {
-    return Find(call)->instructions.back().reduction.stream;
+    const auto plan = Find(call);
+    return plan->ReductionOf(plan->entries.back()).stream;
   };
-  EXPECT_FALSE(streams({.count = 1023, .kind = Kind::kReduce}));
+  EXPECT_FALSE(streams({.count = 960, .kind = Kind::kReduce}));
   EXPECT_TRUE(streams({.count = 1024, .kind = Kind::kReduce}));
   EXPECT_FALSE(streams({.count = 1024, .kind = Kind::kReduce, .in_place = true}));
 }

@@ -83,7 +83,7 @@ class FlowControl {
  public:
   explicit FlowControl(Plan& plan) : plan_(plan), begin_(Next()), synced_(begin_) {}
 
-  int32_t Append(Wqe entry, Entries after) {
+  int32_t Append(Wqe entry, Entries&& after) {
     // Entries start in order, so what an earlier one has waited for is complete.
     after.erase(std::remove_if(after.begin(), after.end(),
                                [&](int32_t other) { return other < synced_ || Awaited(other); }),

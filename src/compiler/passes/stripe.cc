@@ -6,8 +6,8 @@ int StripesFor(const Collective& call, const Division& division, const Target& t
   // Sends and receives have one lane, and alltoallv's counts are not known yet.
   if (target.stripes == 1 || call.kind == Kind::kSendRecv || call.kind == Kind::kAllToAllV)
     return 1;
-  const uint64_t batches =
-      (SlicingFor(call, division, target).iterations - 1) / (target.slots / 2) + 1;
+  const Slicing slicing = SlicingFor(call, division, target).For(SizeClassOf(call.count));
+  const uint64_t batches = (slicing.iterations - 1) / (target.slots / 2) + 1;
   return static_cast<int>(
       std::min<uint64_t>(batches, std::min(target.stripes, kChannels / division.channels)));
 }

@@ -60,8 +60,9 @@ Json EntryAsJson(const Plan& plan, uint32_t index) {
   json["part"] = entry.part;
   json["parts"] = entry.parts;
   json["blocks"] = entry.blocks;
-  json["completes"] = entry.completes;
-  json["computes"] = entry.computes;
+  json["completes"] = bool{entry.completes};
+  json["computes"] = bool{entry.computes};
+  json["zero_copy"] = bool{entry.zero_copy};
   for (const Operand& source : plan.Sources(entry)) {
     json["sources"].push_back(OperandAsJson(plan, entry, source));
   }

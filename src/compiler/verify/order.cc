@@ -99,6 +99,10 @@ class RankOrder {
         for (const uint32_t reader : accesses.readers) {
           if (races(reader)) return race(reader, "reading");
         }
+        // Nothing in a plan waits for a peer to have read a stored result in place.
+        if (accesses.writer && OffersResult(plan_.entries[*accesses.writer])) {
+          return race(*accesses.writer, "letting a peer read");
+        }
         accesses.writer = index;
         accesses.readers.clear();
       }

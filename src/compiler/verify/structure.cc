@@ -126,6 +126,9 @@ class PlanChecker {
     if (!std::all_of(destinations.begin() + 1, destinations.end(), IsLane)) {
       return "has memory as a destination other than the first";
     }
+    if (OffersResult(entry) && (destinations[0].space != Space::kOutput || entry.blocks > 1)) {
+      return "lets a peer read what is not one range of the output";
+    }
     if (OverlapsInPart(entry)) return "writes over part of a source";
     return plan_.call.kind == Kind::kAllToAllV ? CountFault(entry) : nullptr;
   }

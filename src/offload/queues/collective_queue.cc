@@ -16,14 +16,16 @@ Status MismatchError(int rank, const Label& call, int other_rank, const Label& o
   return WithDisputedCall(error, call);
 }
 
-Progress CollectiveQueue::Start(Task& task) {
+[[gnu::flatten]] Progress CollectiveQueue::Start(Task& task) {
   const Launch& launch = task.launch;
-  started_[task.label.number & (started_.size() - 1)] = task.label;
+  started_[task.label.number & history_mask_] = task.label;
   if (launch.blocks != nullptr) [[unlikely]] {
     if (launch.blocks->dynamic) return StartExchangeOfCounts(task);
     if (launch.blocks->longest >= Recorder::kTimedCount) task.StartClock();
   }
-  executor_.Start(Executor::RunOf(launch, task.label), *std::get_if<Scalar>(&launch.operation));
+  Executor::Run run = Executor::RunOf(launch, task.label);
+  run.scalar = std::get_if<Scalar>(&launch.operation);
+  executor_.Start(run);
   return Run();
 }
 
@@ -36,10 +38,10 @@ Progress CollectiveQueue::Advance(Task& task) {
 }
 
 // The counts are copied, so that the blocks that are sent are those that were announced.
-Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
+[[gnu::noinline]] Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
   BlockTable& table = *task.launch.blocks;
   const BlockLayout::Dynamic& dynamic = *table.dynamic;
-  const int ranks = dynamic.exchange->plan.ranks;
+  const int ranks = dynamic.exchange->ranks;
   counts_.resize(size_t{2} * ranks);
   table.input.clear();
   uint64_t packed = 0;
@@ -59,7 +61,7 @@ Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
   }
   Label label = task.label;
   label.count = 1;
-  executor_.Start({.program = dynamic.exchange.get(),
+  executor_.Start({.plan = dynamic.exchange.get(),
                    .input = reinterpret_cast<std::byte*>(counts_.data()),
                    .output = reinterpret_cast<std::byte*>(counts_.data() + ranks),
                    .label = label,
@@ -107,7 +109,7 @@ std::optional<Label> CollectiveQueue::Recall(uint32_t number) const {
   for (const Task* task = head; task != nullptr; task = task->next) {
     if (task->label.number == number) return task->label;
   }
-  const Label& label = started_[number & (started_.size() - 1)];
+  const Label& label = started_[number & history_mask_];
   return number != 0 && label.number == number ? std::optional(label) : std::nullopt;
 }
 

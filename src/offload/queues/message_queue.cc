@@ -8,7 +8,7 @@ namespace hccl {
 // asked for one to find that out. One live peer is enough, so the number asked starts at one, and
 // doubles for as long as they turn out to be gone.
 std::vector<int> AnyPeerQueue::AwaitedPeers(const Task& task) const {
-  const Plan& plan = task.launch.program->plan;
+  const Plan& plan = *task.launch.plan;
   const auto is_live = [&](int peer) { return peer != plan.rank && links_.Health(peer).ok(); };
   if (plan.ranks == 1 || std::ranges::any_of(links_.linked(), is_live)) return {};
   int gone = 0;

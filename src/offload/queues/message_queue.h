@@ -10,18 +10,18 @@ namespace hccl {
 // The sends to one peer with one tag, or the receives.
 class MessageQueue final : public PlanQueue {
  public:
-  using PlanQueue::PlanQueue;
+  MessageQueue(int rank, LinkSet& links, Recorder& recorder) : PlanQueue(rank, links, recorder) {
+    starts_in_line = true;
+  }
 
   // Start, but nothing moves until the next Advance.
   void Begin(const Task& task) {
     Executor::Run run = Executor::RunOf(task.launch, task.label);
-    // Only a receive from any peer was compiled without its own.
-    const int peer = std::get<PointToPoint>(task.launch.operation).peer;
-    const Collective& call = run.program->plan.call;
-    if (peer != call.to && peer != call.from) run.peer = peer;
+    // A receive from any peer was compiled without its own.
+    run.peer = std::get<PointToPoint>(task.launch.operation).peer;
     executor_.Start(run);
   }
-  Progress Start(Task& task) override {
+  [[gnu::flatten]] Progress Start(Task& task) override {
     Begin(task);
     return Run();
   }

@@ -10,7 +10,7 @@ Label LabelOfBytes(uint64_t count) {
 }  // namespace
 
 void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
-  executor_.Start({.program = exposure_.send.get(),
+  executor_.Start({.plan = exposure_.send.get(),
                    .input = static_cast<const std::byte*>(bytes),
                    .label = LabelOfBytes(count),
                    .route = route,
@@ -18,7 +18,7 @@ void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
 }
 
 void TransferQueue::StartReceive(Route route, void* bytes, uint64_t count) {
-  executor_.Start({.program = exposure_.receive.get(),
+  executor_.Start({.plan = exposure_.receive.get(),
                    .output = static_cast<std::byte*>(bytes),
                    .label = LabelOfBytes(count),
                    .route = route,

@@ -8,8 +8,8 @@ namespace hccl {
 
 class PlanQueue : public Queue {
  public:
-  PlanQueue(int rank, LinkSet& links, Recorder& recorder)
-      : rank_(rank), executor_(links, recorder) {}
+  PlanQueue(int rank, LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
+      : rank_(rank), executor_(links, recorder, plans_kept) {}
 
   std::vector<int> AwaitedPeers(const Task& /*task*/) const final {
     return executor_.AwaitedPeers();
@@ -22,9 +22,8 @@ class PlanQueue : public Queue {
   Progress Run() {
     const Executor::Outcome outcome = executor_.Advance(lingers);
     if (outcome == Executor::Outcome::kDone) return Progress::kDone;
-    if (executor_.stray()) [[unlikely]] {
-      if (Status verdict = Judge(*executor_.stray()); !verdict.ok()) return Break(verdict);
-    }
+    if (executor_.stray() && BreakOnStray()) [[unlikely]]
+      return Progress::kBroken;
     return outcome == Executor::Outcome::kMoved ? Progress::kMoved : Progress::kBlocked;
   }
 
@@ -36,6 +35,12 @@ class PlanQueue : public Queue {
 
   const int rank_;
   Executor executor_;
+
+ private:
+  [[gnu::cold, gnu::noinline]] bool BreakOnStray() {
+    const Status verdict = Judge(*executor_.stray());
+    return !verdict.ok() && Break(verdict) == Progress::kBroken;
+  }
 };
 
 }  // namespace hccl

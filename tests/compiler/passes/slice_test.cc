@@ -1,3 +1,5 @@
+#include <set>
+
 #include "compiler/passes/drafts.h"
 
 namespace hccl {
@@ -23,6 +25,27 @@ TEST(Slice, CoversAnyCountInTheFewestIterationsThatFitASlot) {
       EXPECT_EQ(slicing.iterations, std::max((count + most - 1) / most, 1UL));
       EXPECT_EQ(slicing.window, 4);
     }
+  }
+}
+
+TEST(SizeClass, IsAtMostAnEighthAboveTheCount) {
+  std::set<uint64_t> classes;
+  for (uint64_t count = 0; count <= 4096; ++count) {
+    const uint64_t size_class = SizeClassOf(count);
+    ASSERT_GE(size_class, count);
+    ASSERT_LE(size_class, count + count / 8);
+    ASSERT_EQ(SizeClassOf(size_class), size_class);
+    if (count > 2048) classes.insert(size_class);
+  }
+  EXPECT_EQ(classes.size(), 8);
+}
+
+TEST(Slice, GivesACountTheSameCutFromAnyOtherCountsSlicing) {
+  const Slicing other = SlicingOf({.count = 1 << 20}, 3, 1).value();
+  for (const uint64_t count : {0, 1, 47, 3072, 3073, 1'000'003}) {
+    const Slicing own = SlicingOf({.count = count}, 3, 1).value();
+    EXPECT_EQ(other.For(count).slice, own.slice);
+    EXPECT_EQ(other.For(count).iterations, own.iterations);
   }
 }
 

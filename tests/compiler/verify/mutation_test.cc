@@ -94,6 +94,17 @@ TEST(Race, SignalsOrderOnlyWithFlowControlAtBothEnds) {
   EXPECT_THAT(Verdict(job), StartsWith("race:"));
 }
 
+TEST(Race, WritingOverAResultThatAPeerMayReadInPlace) {
+  Job job = Proved(Kind::kAllReduce, "ring", 3);
+  Plan& plan = job.plans[0];
+  const auto offered = std::ranges::find_if(plan.entries, OffersResult);
+  ASSERT_NE(offered, plan.entries.end());
+  const Operand result = Destination(plan, *offered);
+  Append(plan, {.opcode = Opcode::kCopy, .sync = true, .part = offered->part},
+         {{.space = Space::kInput}, result});
+  EXPECT_THAT(Verdict(job), AllOf(StartsWith("race:"), HasSubstr("letting a peer read")));
+}
+
 TEST(Deadlock, CyclicWait) {
   Job job = Proved(Kind::kAllReduce, "ring", 3);
   ASSERT_TRUE(Inject(Fault::kCyclicWait, job));

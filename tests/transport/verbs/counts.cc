@@ -61,12 +61,12 @@ double Total(int count, std::atomic<size_t> fake::Counters::*counter) {
   return static_cast<double>(total);
 }
 
-std::unique_ptr<Program> ProgramOf(const Collective& call, int rank, const Profile& profile) {
+std::unique_ptr<PreparedPlan> PlanOf(const Collective& call, int rank, const Profile& profile) {
   std::vector<int> ranks(profile.ranks);
   std::iota(ranks.begin(), ranks.end(), 0);
   StatusOr<Plan> plan = Compile(Select(call, profile), call, {ranks, rank}, profile.target);
   Must(plan.status());
-  return std::make_unique<Program>(*std::move(plan), false);
+  return std::make_unique<PreparedPlan>(*std::move(plan), false);
 }
 
 Profile ProfileOf(int ranks) {
@@ -86,7 +86,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     Recorder recorder;
     std::chrono::duration<double> busy{};  // In its own passes, the double's work included.
     std::unique_ptr<LinkSet> links;
-    std::unique_ptr<Program> program;
+    std::unique_ptr<PreparedPlan> plan;
     std::unique_ptr<Executor> executor;
   };
   std::array<Rank, 2> ranks;
@@ -96,7 +96,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     rank.links = std::make_unique<LinkSet>(side, 2, shape, [](int) {});
     rank.links->Adopt(TransportKind::kVerbs, TransportOf(side, shape, queue_pairs));
     if (registered) Must(rank.links->Register(1, {rank.memory.data(), kBytes}));
-    rank.program = ProgramOf(call, side, profile);
+    rank.plan = PlanOf(call, side, profile);
     rank.recorder.Open(2);
     rank.executor = std::make_unique<Executor>(*rank.links, rank.recorder);
   }
@@ -112,7 +112,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     for (const auto end = rails::Clock::now() + time; rails::Clock::now() < end;) {
       for (const int side : {0, 1}) {
         std::byte* memory = ranks[side].memory.data();
-        ranks[side].executor->Start({ranks[side].program.get(),
+        ranks[side].executor->Start({ranks[side].plan.get(),
                                      memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0),
                                      memory, nullptr, LabelOf(call, 0), kCollectiveRoute});
       }
@@ -158,9 +158,9 @@ void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
   const Profile profile = ProfileOf(ranks);
   const LinkShape shape{kLanesPerLink, profile.target.slots, profile.target.slot_bytes};
   const uint64_t elements = (256 << 20) / 4 / (kind == Kind::kAllToAll ? ranks : 1);
-  const auto program = ProgramOf({.count = elements, .kind = kind}, 0, profile);
+  const auto plan = PlanOf({.count = elements, .kind = kind}, 0, profile);
   std::set<int> peers;
-  for (const Program::LaneUse& lane : program->lanes) peers.insert(lane.peer);
+  for (const PreparedPlan::LaneUse& lane : plan->lanes) peers.insert(lane.peer);
 
   const std::array transports{TransportOf(0, shape, queue_pairs),
                               TransportOf(1, shape, queue_pairs)};

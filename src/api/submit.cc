@@ -1,0 +1,25 @@
+#include "api/submit.h"
+
+namespace hccl {
+
+[[gnu::noinline]] Status SubmitToStream(Communicators::Pin& communicator, Station& station,
+                                        hcclStream_t given_stream, Launch& launch) {
+  Streams::Pin stream;
+  if (given_stream != nullptr) HCCL_RETURN_IF_ERROR(Use(given_stream, stream));
+  CallGroup* group = CallGroup::Open();
+  if (MayHaveCudaDriver()) [[unlikely]] {
+    if (!stream || stream->device() == nullptr) {
+      HCCL_RETURN_IF_ERROR(CheckHostMemory(launch));
+    } else if (group == nullptr) {
+      return SubmitOnDevice(*communicator, station, *stream, launch);
+    }
+  }
+  if (group != nullptr) {
+    group->Add(communicator, station, std::move(stream), launch);
+    return OkStatus();
+  }
+  Status status = stream ? stream->Submit(station, launch) : Stream::RunBlocking(station, launch);
+  return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
+}
+
+}  // namespace hccl

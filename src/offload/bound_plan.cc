@@ -1,0 +1,95 @@
+#include "offload/bound_plan.h"
+
+#include "ir/relations.h"
+
+namespace hccl {
+namespace {
+
+BoundPlan::Shape ShapeOf(const Plan& plan, const Wqe& entry) {
+  using enum BoundPlan::Shape;
+  if (IsSignal(entry)) return kSignal;
+  if (entry.blocks > 1) return kAny;
+  if (entry.opcode == Opcode::kSend) return kSend;
+  if (entry.opcode == Opcode::kRecv) return kReceive;
+  if (entry.opcode == Opcode::kCopy && !entry.computes) return kCopy;
+  const std::span sources = plan.Sources(entry);
+  if (entry.opcode != Opcode::kRecvReduce || sources.size() != 2 ||
+      IsLane(sources[0]) == IsLane(sources[1])) {
+    return kAny;
+  }
+  return IsLane(sources[0]) ? kReduceFrameFirst : kReduceFrameSecond;
+}
+
+}  // namespace
+
+void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_peer,
+                     Recorder& recorder) {
+  plan_id = 0;  // Memory may run out on the way.
+  ready = false;
+  plan = &prepared;
+  route = its_route;
+
+  lanes.clear();
+  peers.clear();
+  for (const PreparedPlan::LaneUse& use : prepared.lanes) {
+    const int peer = message_peer != kNoRank ? message_peer : use.peer;
+    lanes.push_back({.tally = &recorder.link(peer), .peer = peer});
+    if (use.first_of_peer) peers.push_back(lanes.back().tally);
+  }
+  lanes.resize(lanes.size() + prepared.local_lanes.size(),
+               {.tally = &recorder.discarded(), .peer = kNoRank});
+
+  operands.clear();
+  for (const Operand& operand : prepared.operands) {
+    operands.push_back(
+        {.lane = IsLane(operand) ? &lanes[prepared.lane_of[operands.size()]] : nullptr,
+         .index = operand.index,
+         .element_bytes = static_cast<uint8_t>(ElementBytes(prepared.call, operand)),
+         .space = operand.space});
+  }
+  steps.clear();
+  for (const Wqe& entry : prepared.entries) {
+    steps.push_back({.operands = operands.data() + entry.first_operand,
+                     .reduction = prepared.ReductionOf(entry),
+                     .entry = entry,
+                     .shape = ShapeOf(prepared, entry)});
+  }
+  plan_id = prepared.id;
+}
+
+void BoundPlan::BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockLayout* blocks) {
+  count = its_count;
+  pitch = its_pitch;
+  slicing = plan->SlicingFor(count);
+  if (blocks != nullptr) slicing.iterations = slicing.IterationsFor(blocks->longest);
+  iteration_elements = slicing.slice * slicing.parts;
+  largest_frame = 0;
+  for (Step& step : steps) {
+    step.count = count;
+    step.iterations = slicing.iterations;
+    step.first = step.entry.part * slicing.slice;
+    step.width = step.entry.parts * slicing.slice;
+    for (BoundOperand& operand :
+         std::span(step.operands, step.entry.sources + step.entry.destinations)) {
+      if (operand.space == Space::kLane) continue;
+      if (operand.space == Space::kScratch) {
+        operand.offset = operand.index * slicing.slice;
+        continue;
+      }
+      uint64_t first = operand.index * pitch;
+      if (blocks != nullptr) {
+        const Extent& block =
+            (operand.space == Space::kInput ? blocks->input : blocks->output)[operand.index];
+        if (pitch == 0) first = block.offset;
+        step.count = block.length;
+        step.iterations = slicing.IterationsFor(block.length);
+      }
+      operand.offset = first * operand.element_bytes;
+    }
+    if (step.shape == Shape::kSignal) continue;
+    largest_frame =
+        std::max(largest_frame, std::min(step.width, step.count) * step.operands[0].element_bytes);
+  }
+}
+
+}  // namespace hccl

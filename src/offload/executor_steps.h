@@ -1,0 +1,221 @@
+// The template of which all handlers are instances. For the executor's own files.
+#pragma once
+
+#include <cstring>
+
+#include "offload/executor.h"
+
+namespace hccl {
+
+// A step's operands, with as much as its shape tells known at compile time.
+template <BoundPlan::Shape kShape>
+struct OperandsOfShape {
+  using enum BoundPlan::Shape;
+  static constexpr bool kReduces = kShape == kReduceFrameFirst || kShape == kReduceFrameSecond;
+
+  size_t sources() const { return kShape == kAny ? step.entry.sources : kReduces ? 2 : 1; }
+  size_t total() const { return sources() + (kShape == kAny ? step.entry.destinations : 1); }
+  uint32_t blocks() const { return kShape == kAny ? step.entry.blocks : 1; }
+  bool computes() const { return kShape == kAny ? step.entry.computes : kReduces; }
+  bool IsLane(size_t i) const {
+    if (kShape == kAny) return step.operands[i].lane != nullptr;
+    return i == 0 ? kShape == kReceive || kShape == kReduceFrameFirst
+                  : i == 1 && (kShape == kSend || kShape == kReduceFrameSecond);
+  }
+
+  // Calls `visit` with each operand's number until it returns false. Compilers do not unroll so
+  // long a body by themselves.
+  template <typename Visit>
+  bool All(const Visit& visit) const {
+    if constexpr (kShape != kAny) return visit(0) && visit(1) && (!kReduces || visit(2));
+    for (size_t i = 0; i < total(); ++i) {
+      if (!visit(i)) return false;
+    }
+    return true;
+  }
+
+  const BoundPlan::Step& step;
+};
+
+// Only the handlers that copy are quick enough to gain from knowing the shape.
+template <Executor::Handling kHandling>
+constexpr Executor::Handlers Executor::HandlersFor() {
+  return []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    constexpr auto known = [](Shape shape) {
+      return kHandling == Handling::kCopy || shape == Shape::kSignal ? shape : Shape::kAny;
+    };
+    return Handlers{RunStep<kHandling, known(static_cast<Shape>(kIndex))>...};
+  }
+  (std::make_index_sequence<BoundPlan::kShapes>());
+}
+
+template <Executor::Handling kHandling, Executor::Shape kShape>
+[[gnu::flatten]] bool Executor::RunStep(Executor& self, Step& step, Cursor& cursor) {
+  if constexpr (kHandling != Handling::kCopy) {
+    if (cursor.lent && cursor.turn == 0 && !self.FlowAllows(step, cursor)) return false;
+  }
+  self.label_.count = step.count;
+  do {
+    if (cursor.batch + cursor.turn >= step.iterations) break;
+    if (!self.Issue<kHandling, kShape>(step, cursor)) return false;
+  } while (++cursor.turn < cursor.turns);
+  cursor.turn = 0;
+  if constexpr (kHandling != Handling::kCopy) cursor.expected = 0;
+  return true;
+}
+
+template <Executor::Handling kHandling, Executor::Shape kShape>
+bool Executor::Issue(Step& step, Cursor& cursor) {
+  if constexpr (kShape == Shape::kSignal) {
+    const uint64_t iteration = cursor.batch + cursor.turn;
+    if (step.entry.opcode == Opcode::kSet) signals_[step.entry.signal] = iteration + 1;
+    cursor.awaited_peer = kNoRank;
+    return signals_[step.entry.signal] > iteration;
+  } else {
+    const Piece piece = PieceOf(step, cursor.batch, cursor.turn);
+    if constexpr (kHandling == Handling::kDeviceMemory) {
+      if (const std::optional<bool> issued = IssueOnDevice(piece, cursor)) return *issued;
+    } else if constexpr (kHandling == Handling::kZeroCopy) {
+      if (const std::optional<bool> issued = IssueWithoutSlot(piece, cursor)) return *issued;
+    }
+    return Transfer<kHandling, kShape>(piece, cursor);
+  }
+}
+
+// Waits for every frame and every slot, and then does the whole entry at once.
+template <Executor::Handling kHandling, Executor::Shape kShape>
+bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
+  const OperandsOfShape<kShape> shape = {piece.step};
+  const BoundOperand* const operands = piece.step.operands;
+  const uint64_t elements = piece.extent.length * shape.blocks();
+  std::array<std::byte*, kShape == Shape::kAny ? 2 * kMaxOperands : 3> addresses;
+  uint64_t in_place = 0;  // A bit for each frame that lies in its sender's own buffer.
+
+  const bool all_there = shape.All([&](size_t i) {
+    const BoundOperand& operand = operands[i];
+    if (!shape.IsLane(i)) {
+      addresses[i] = AddressOf(piece, operand);
+      return true;
+    }
+    if (operand.lane->lane == nullptr && AwaitLink(*operand.lane) == nullptr) [[unlikely]]
+      return WaitFor(operand, cursor);
+    const size_t bytes = elements * operand.element_bytes;
+    if (i >= shape.sources()) {
+      addresses[i] = operand.lane->lane->Reserve(bytes);
+      return addresses[i] != nullptr || WaitFor(operand, cursor);
+    }
+    const Frame* frame = Receive(*operand.lane, bytes);
+    if (frame == nullptr) return WaitFor(operand, cursor);
+    addresses[i] = const_cast<std::byte*>(frame->data);
+    // A peer may send in place although this rank cannot.
+    in_place |= uint64_t{frame->borrowed} << i;
+    return true;
+  });
+  if (!all_there) return false;
+
+  if (in_place != 0 || (kHandling != Handling::kCopy && OffersResult(piece.step.entry)))
+      [[unlikely]] {
+    const std::optional<uint64_t> all = ProduceInPlace(piece, addresses.data(), in_place, cursor);
+    if (!all) return false;
+    in_place = *all;
+  } else if (elements > 0) {
+    Produce<kShape>(piece, addresses.data());
+    if (shape.blocks() > 1) ProduceFurtherBlocks(piece, addresses.data());
+  }
+
+  // Backwards, so that frames go out before slots are handed back.
+  return shape.All([&](size_t from_end) {
+    const size_t i = shape.total() - 1 - from_end;
+    if (!shape.IsLane(i)) return true;
+    const BoundLane& bound = *operands[i].lane;
+    const size_t bytes = elements * operands[i].element_bytes;
+    if (i < shape.sources()) {
+      bound.tally->bytes_received += bytes;
+      bound.lane->Release();
+      return true;
+    }
+    bound.tally->bytes_sent += bytes;
+    if (kHandling != Handling::kCopy && (in_place >> i & 1) != 0) {
+      HCCL_CHECK(bound.lane->Lend(label_, {addresses[i], bytes}));  // It has reserved a slot.
+    } else {
+      bound.lane->Commit(label_, bytes);
+    }
+    return true;
+  });
+}
+
+// Fills every destination of one block. The kernel writes the first ones, and the rest are copies.
+// A result that peers read `in_place` is stored once, and stays in the cache for them.
+template <Executor::Shape kShape>
+void Executor::Produce(const Piece& piece, std::byte* const* addresses, bool in_place) const {
+  const OperandsOfShape<kShape> shape = {piece.step};
+  const size_t first = shape.sources();
+  size_t next = first;
+  const std::byte* result = addresses[0];
+  if (shape.computes()) {
+    Reduction stored_once;
+    Reduction& reduction = in_place ? stored_once = piece.step.reduction : piece.step.reduction;
+    reduction.inputs = addresses;
+    reduction.outputs = addresses + first;
+    reduction.count = piece.extent.length;
+    reduction.scalar = scalar_.value.data();
+    if (in_place) {
+      reduction.num_outputs = 1;
+      reduction.stream = false;
+    }
+    bound_->plan->kernel(reduction);
+    if (kShape != Shape::kAny) return;
+    next += reduction.num_outputs;
+    result = addresses[next - 1];
+  }
+  for (; next < shape.total(); ++next) {
+    const size_t bytes = piece.extent.length * piece.step.operands[next].element_bytes;
+    // The link has put it there, or the peer will read it there.
+    if (addresses[next] == result ||
+        (in_place && next > first && addresses[next] == addresses[first])) {
+      continue;
+    }
+    if (kShape != Shape::kSend && piece.step.reduction.stream && next == first && !in_place) {
+      StreamingCopy(addresses[next], result, bytes);
+    } else if (bytes >= kVectorCopyBytes) {
+      VectorCopy(addresses[next], result, bytes);
+    } else {
+      std::memcpy(addresses[next], result, bytes);
+    }
+  }
+}
+
+// As Slicing::ExtentOf.
+inline Executor::Piece Executor::PieceOf(Step& step, uint64_t batch, uint32_t turn) const {
+  const uint64_t offset =
+      std::min((batch + turn) * bound_->iteration_elements + step.first, step.count);
+  return {step, turn, {offset, std::min(step.width, step.count - offset)}};
+}
+
+inline std::byte* Executor::AddressOf(const Piece& piece, const BoundOperand& operand) const {
+  if (operand.space == Space::kScratch) {
+    auto* scratch = reinterpret_cast<std::byte*>(const_cast<CacheLine*>(scratch_.data()));
+    return scratch + bound_->slicing.slice * bound_->plan->scratch_units * piece.turn +
+           operand.offset;
+  }
+  return buffers_[static_cast<size_t>(operand.space)] + operand.offset +
+         piece.extent.offset * operand.element_bytes;
+}
+
+inline std::span<std::byte> Executor::BytesOf(const Piece& piece,
+                                              const BoundOperand& operand) const {
+  return {AddressOf(piece, operand), piece.extent.length * operand.element_bytes};
+}
+
+inline const Frame* Executor::Receive(const BoundLane& from, size_t bytes) {
+  const Frame* frame = from.lane->Peek();
+  if (frame == nullptr && lingers_) frame = Linger(*from.lane);
+  if (frame == nullptr) return nullptr;
+  static_assert(std::has_unique_object_representations_v<Label>);
+  if (std::memcmp(&frame->label, &label_, sizeof(Label)) == 0 && frame->size == bytes) [[likely]]
+    return frame;
+  stray_ = {from.peer, label_, frame->label};
+  return nullptr;
+}
+
+}  // namespace hccl
