@@ -27,7 +27,7 @@ StatusOr<std::thread> StartThread(const char* name, std::function<void()> body) 
     pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {
-    return SystemError(absl::StrFormat("cannot start the thread %s", name), error.code().value());
+    return SystemError(FormatText("cannot start the thread %s", name), error.code().value());
   }
 }
 

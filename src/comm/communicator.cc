@@ -72,7 +72,7 @@ std::optional<TransportKind> Communicator::TransportTo(int peer) const {
 }
 
 Status Communicator::Start() {
-  const Status status = WithContext(SetUp(), absl::StrFormat("rank %d cannot start", rank_));
+  const Status status = WithContext(SetUp(), FormatText("rank %d cannot start", rank_));
   if (!status.ok()) session_->Run([&](Member& member) { member.Fail(status); });
   return session_->Start(this, config_.name);
 }

@@ -1,6 +1,6 @@
 #include "ir/collective.h"
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 
 namespace hccl {
 namespace {
@@ -20,21 +20,20 @@ const char* TypeName(const Label& label) {
 }  // namespace
 
 std::string DescribeData(const Label& label) {
-  return absl::StrFormat("%d %s", label.count, TypeName(label));
+  return FormatText("%d %s", label.count, TypeName(label));
 }
 
 std::string Describe(const Label& label) {
   const Kind kind = KindOf(label);
   if (kind == Kind::kBarrier) return Name(kind);
-  std::string text =
-      absl::StrFormat("%s(%s", NameIn(kKindNames, label, 0, kTypeShift),
-                      kind == Kind::kAllToAllV ? TypeName(label) : DescribeData(label));
+  std::string text = FormatText("%s(%s", NameIn(kKindNames, label, 0, kTypeShift),
+                                kind == Kind::kAllToAllV ? TypeName(label) : DescribeData(label));
   if (kind == Kind::kAllToAllV && (label.signature & kDynamicCounts) != 0)
     text.insert(0, "dynamic ");
   if (Reduces(kind)) {
-    absl::StrAppendFormat(&text, ", %s", NameIn(kReduceOpNames, label, kOpShift, kRootShift));
+    AppendText(&text, ", %s", NameIn(kReduceOpNames, label, kOpShift, kRootShift));
   }
-  if (HasRoot(kind)) absl::StrAppendFormat(&text, ", root %d", label.signature >> kRootShift);
+  if (HasRoot(kind)) AppendText(&text, ", root %d", label.signature >> kRootShift);
   return text + ((label.signature & kBetweenGpus) != 0 ? ", between GPUs)" : ")");
 }
 

@@ -66,14 +66,14 @@ bool Executor::HasMovedData() const {
 
 std::string Executor::Position() const {
   if (extras_.segment_passed) {
-    return absl::StrFormat("waiting for its device's stream, after segment %d of %d", segment_ + 1,
-                           extras_.gate->segments.count);
+    return FormatText("waiting for its device's stream, after segment %d of %d", segment_ + 1,
+                      extras_.gate->segments.count);
   }
   for (const Cursor& held : unfinished()) {
     if (held.awaited_peer == kNoRank) continue;
-    return absl::StrFormat("entry #%d %s, iteration %d of %d", IndexOf(*held.step),
-                           Name(held.step->entry.opcode), held.batch + held.turn + 1,
-                           bound_->slicing.iterations);
+    return FormatText("entry #%d %s, iteration %d of %d", IndexOf(*held.step),
+                      Name(held.step->entry.opcode), held.batch + held.turn + 1,
+                      bound_->slicing.iterations);
   }
   return extras_.unsettled_peer != kNoRank ? "after its last entry" : "";
 }

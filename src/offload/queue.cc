@@ -13,10 +13,10 @@ struct Describer {
     return Describe(SynopsisOf(launch, 0));
   }
   std::string operator()(const ValueWait& wait) const {
-    return absl::StrFormat("waitvalue(%p, %d)", wait.word, wait.value);
+    return FormatText("waitvalue(%p, %d)", wait.word, wait.value);
   }
   std::string operator()(const ValueWrite& write) const {
-    return absl::StrFormat("writevalue(%p, %d)", write.word, write.value);
+    return FormatText("writevalue(%p, %d)", write.word, write.value);
   }
   std::string operator()(const Callback& /*callback*/) const { return "a callback"; }
   std::string operator()(const GraphRun& /*run*/) const { return "a graph"; }

@@ -1,6 +1,6 @@
 #include "offload/synopsis.h"
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 
 namespace hccl {
 namespace {
@@ -53,24 +53,24 @@ std::string Describe(const Synopsis& synopsis) {
       return Describe(synopsis.label());
     case kSend:
     case kReceive:
-      return absl::StrFormat(
+      return FormatText(
           "%s(%s, %s%s)", synopsis.type == kSend ? "send" : "recv", DescribeData(synopsis.label()),
           synopsis.peer == PointToPoint::kAnyPeer ? "any peer"
-                                                  : absl::StrFormat("peer %d", synopsis.peer),
-          synopsis.index == 0 ? "" : absl::StrFormat(", tag %d", synopsis.index));
+                                                  : FormatText("peer %d", synopsis.peer),
+          synopsis.index == 0 ? "" : FormatText(", tag %d", synopsis.index));
     case kPut:
     case kGet:
-      return absl::StrFormat("%s(%d bytes at %d, peer %d)", synopsis.type == kPut ? "put" : "get",
-                             synopsis.count, synopsis.place, synopsis.peer);
+      return FormatText("%s(%d bytes at %d, peer %d)", synopsis.type == kPut ? "put" : "get",
+                        synopsis.count, synopsis.place, synopsis.peer);
     case kFlush:
-      return absl::StrFormat("flush(peer %d)", synopsis.peer);
+      return FormatText("flush(peer %d)", synopsis.peer);
     case kSignal:
-      return absl::StrFormat("signal(%d, peer %d)", synopsis.index, synopsis.peer);
+      return FormatText("signal(%d, peer %d)", synopsis.index, synopsis.peer);
     case kSignalWait:
-      return absl::StrFormat("waitsignal(%d of signal %d, peer %d)", synopsis.count, synopsis.index,
-                             synopsis.peer);
+      return FormatText("waitsignal(%d of signal %d, peer %d)", synopsis.count, synopsis.index,
+                        synopsis.peer);
     case kService:
-      return absl::StrFormat("a one-sided operation of rank %d", synopsis.peer);
+      return FormatText("a one-sided operation of rank %d", synopsis.peer);
   }
   return "?";  // It was read from a damaged file.
 }
@@ -78,7 +78,7 @@ std::string Describe(const Synopsis& synopsis) {
 std::string DescribeInFull(const Synopsis& synopsis) {
   if (synopsis.captured != 0) return "captured " + Describe(synopsis);
   if (synopsis.type != Synopsis::Type::kCollective) return Describe(synopsis);
-  return absl::StrFormat("%s #%d", Describe(synopsis), synopsis.number);
+  return FormatText("%s #%d", Describe(synopsis), synopsis.number);
 }
 
 }  // namespace hccl

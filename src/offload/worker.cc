@@ -334,7 +334,7 @@ void Worker::CloseLinks() {
   if (!report_) return WithContext(error, operation);
   return absl::StrContains(error.message(), operation + " ")
              ? error
-             : WithContext(error, absl::StrFormat("%s on rank %d", operation, rank_));
+             : WithContext(error, FormatText("%s on rank %d", operation, rank_));
 }
 
 void Worker::Pause() {

@@ -52,4 +52,8 @@ FNR == 1 {
   }
 }
 
+/absl::Str(Append)?Format\(/ && FILENAME ~ /^src\// && FILENAME !~ /^src\/(cli|chart)\// {
+  complain(FILENAME ":" FNR ": abseil's formatting does not survive a failed allocation; use FormatText")
+}
+
 END { exit failed }

@@ -1,5 +1,5 @@
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "base/format.h"
 #include "compiler/print/entry.h"
 #include "compiler/print/print.h"
 #include "ir/relations.h"
@@ -19,20 +19,18 @@ const char* ColorOf(const Wqe& entry) {
 
 void AppendSubgraph(const Plan& plan, size_t number, std::string& dot) {
   const Subgraph& subgraph = plan.subgraphs[number];
-  absl::StrAppendFormat(&dot, "  subgraph cluster_%d {\n    label=\"subgraph %d\";\n", number,
-                        number);
+  AppendText(&dot, "  subgraph cluster_%d {\n    label=\"subgraph %d\";\n", number, number);
   for (uint32_t i = subgraph.begin; i < subgraph.end; ++i) {
     const Wqe& entry = plan.entries[i];
-    const std::string label = absl::StrFormat("#%d %s  %s\n%s\n", i, Name(entry.opcode),
-                                              FormatFlowControl(entry), FormatAction(plan, entry));
-    absl::StrAppendFormat(&dot, "    e%d [label=%s, fillcolor=\"%s\"];\n", i, Quote(label),
-                          ColorOf(entry));
+    const std::string label = FormatText("#%d %s  %s\n%s\n", i, Name(entry.opcode),
+                                         FormatFlowControl(entry), FormatAction(plan, entry));
+    AppendText(&dot, "    e%d [label=%s, fillcolor=\"%s\"];\n", i, Quote(label), ColorOf(entry));
     const std::vector<uint32_t> awaited = AwaitedBy(plan, subgraph, i);
     for (const uint32_t earlier : awaited) {
-      absl::StrAppendFormat(&dot, "    e%d -> e%d;\n", earlier, i);
+      AppendText(&dot, "    e%d -> e%d;\n", earlier, i);
     }
     if (i > subgraph.begin && (awaited.empty() || awaited.back() != i - 1)) {
-      absl::StrAppendFormat(&dot, "    e%d -> e%d [style=dotted];\n", i - 1, i);
+      AppendText(&dot, "    e%d -> e%d [style=dotted];\n", i - 1, i);
     }
   }
   dot += "  }\n";
@@ -41,7 +39,7 @@ void AppendSubgraph(const Plan& plan, size_t number, std::string& dot) {
 }  // namespace
 
 std::string PlanAsDot(const Plan& plan, std::optional<int64_t> predicted_ns) {
-  std::string dot = absl::StrFormat(
+  std::string dot = FormatText(
       "digraph plan {\n"
       "  graph [label=%s, labelloc=t, labeljust=l, fontname=monospace, ranksep=0.3];\n"
       "  node [shape=box, style=\"rounded,filled\", fontname=monospace, fontsize=11];\n",
@@ -55,7 +53,7 @@ std::string PlanAsDot(const Plan& plan, std::optional<int64_t> predicted_ns) {
     for (size_t wait = 0; wait < plan.entries.size(); ++wait) {
       const Wqe& entry = plan.entries[wait];
       if (entry.opcode == Opcode::kWait && entry.signal == plan.entries[set].signal) {
-        absl::StrAppendFormat(&dot, "  e%d -> e%d [color=red];\n", set, wait);
+        AppendText(&dot, "  e%d -> e%d [color=red];\n", set, wait);
       }
     }
   }

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/format.h"
 #include "ir/relations.h"
 
 namespace hccl {
@@ -31,21 +31,21 @@ std::optional<ByteRange> RangeOf(const Plan& plan, const Wqe& entry, const Opera
 std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& operand) {
   std::string text = kSpaceNames[static_cast<size_t>(operand.space)];
   if (plan.IsLocal(operand)) {
-    text = absl::StrFormat("local%d", operand.channel);
+    text = FormatText("local%d", operand.channel);
   } else if (operand.space == Space::kLane) {
-    absl::StrAppendFormat(&text, "%d", operand.index);
-    if (operand.channel != 0) absl::StrAppendFormat(&text, ".%d", operand.channel);
+    AppendText(&text, "%d", operand.index);
+    if (operand.channel != 0) AppendText(&text, ".%d", operand.channel);
   } else if (const std::optional<ByteRange> range = RangeOf(plan, entry, operand)) {
-    absl::StrAppendFormat(&text, "[%d+%d", range->offset, range->length);
-    if (range->rows > 1) absl::StrAppendFormat(&text, " x%d", range->rows);
-    if (operand.stride > 1) absl::StrAppendFormat(&text, " every %d", range->stride);
+    AppendText(&text, "[%d+%d", range->offset, range->length);
+    if (range->rows > 1) AppendText(&text, " x%d", range->rows);
+    if (operand.stride > 1) AppendText(&text, " every %d", range->stride);
     text += ']';
   } else {
-    absl::StrAppendFormat(&text, "[%s %d]", operand.space == Space::kScratch ? "unit" : "block",
-                          operand.index);
+    AppendText(&text, "[%s %d]", operand.space == Space::kScratch ? "unit" : "block",
+               operand.index);
   }
   if (ElementBytes(plan.call, operand) != SizeOf(plan.call.type)) {
-    absl::StrAppendFormat(&text, ":%s", TypeName(plan.call, operand));
+    AppendText(&text, ":%s", TypeName(plan.call, operand));
   }
   if (operand.last_use) text += '!';
   return text;
@@ -57,7 +57,7 @@ std::string FormatChunk(const Plan& plan, Space space, uint32_t block, uint32_t 
 
 std::string FormatAction(const Plan& plan, const Wqe& entry) {
   if (IsSignal(entry)) {
-    return absl::StrFormat("signal %d", entry.signal);
+    return FormatText("signal %d", entry.signal);
   }
   const auto join = [&](std::span<const Operand> operands) {
     return absl::StrJoin(operands, ", ", [&](std::string* text, const Operand& operand) {
@@ -65,14 +65,13 @@ std::string FormatAction(const Plan& plan, const Wqe& entry) {
     });
   };
   const bool divides = entry.completes && plan.call.op == ReduceOp::kAvg;
-  return absl::StrFormat("%s%s -> %s", join(plan.Sources(entry)),
-                         divides ? absl::StrFormat(" /%d", plan.ranks) : "",
-                         join(plan.Destinations(entry)));
+  return FormatText("%s%s -> %s", join(plan.Sources(entry)),
+                    divides ? FormatText(" /%d", plan.ranks) : "", join(plan.Destinations(entry)));
 }
 
 std::string FormatFlowControl(const Wqe& entry) {
   std::vector<std::string> fields;
-  if (entry.wqe_sync != kNoEntry) fields.push_back(absl::StrFormat("after #%d", entry.wqe_sync));
+  if (entry.wqe_sync != kNoEntry) fields.push_back(FormatText("after #%d", entry.wqe_sync));
   if (entry.rx_sync) fields.emplace_back("rx_sync");
   if (entry.sync) fields.emplace_back("sync");
   if (entry.fence) fields.emplace_back("fence");
@@ -82,14 +81,14 @@ std::string FormatFlowControl(const Wqe& entry) {
 std::string FormatEntry(const Plan& plan, uint32_t index) {
   const Wqe& entry = plan.entries[index];
   const std::string flow_control = FormatFlowControl(entry);
-  return absl::StrFormat("#%d %s %s%s", index, Name(entry.opcode), FormatAction(plan, entry),
-                         flow_control.empty() ? "" : "  (" + flow_control + ")");
+  return FormatText("#%d %s %s%s", index, Name(entry.opcode), FormatAction(plan, entry),
+                    flow_control.empty() ? "" : "  (" + flow_control + ")");
 }
 
 std::string FormatCall(const Collective& call) {
   std::string text = Describe(call);
-  if (call.to != kNoRank) absl::StrAppendFormat(&text, ", to rank %d", call.to);
-  if (call.from != kNoRank) absl::StrAppendFormat(&text, ", from rank %d", call.from);
+  if (call.to != kNoRank) AppendText(&text, ", to rank %d", call.to);
+  if (call.from != kNoRank) AppendText(&text, ", from rank %d", call.from);
   return call.in_place ? text + ", in place" : text;
 }
 

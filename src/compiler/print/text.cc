@@ -15,27 +15,27 @@ constexpr size_t kWidestAlignedAction = 64;
 
 std::string Summarize(const Plan& plan, std::optional<int64_t> predicted_ns) {
   const Slicing& slicing = plan.slicing;
-  std::string text = absl::StrFormat("%s by %s, rank %d of %d\n", FormatCall(plan.call),
-                                     plan.algorithm, plan.rank, plan.ranks);
-  absl::StrAppendFormat(
+  std::string text = FormatText("%s by %s, rank %d of %d\n", FormatCall(plan.call), plan.algorithm,
+                                plan.rank, plan.ranks);
+  AppendText(
       &text, "slicing: %s of %s x %s a block, window %d\n",
       plan.call.kind == Kind::kAllToAllV ? "iterations" : Counted(slicing.iterations, "iteration"),
       Counted(slicing.parts, "part"), FormatBytes(slicing.slice * SizeOf(plan.call.type)),
       slicing.window);
-  absl::StrAppendFormat(&text, "scratch: %s\n", FormatBytes(plan.ScratchBytes()));
+  AppendText(&text, "scratch: %s\n", FormatBytes(plan.ScratchBytes()));
   if (predicted_ns) {
-    absl::StrAppendFormat(&text, "predicted: %.1f us (a model, not a measurement)\n",
-                          static_cast<double>(*predicted_ns) / 1e3);
+    AppendText(&text, "predicted: %.1f us (a model, not a measurement)\n",
+               static_cast<double>(*predicted_ns) / 1e3);
   }
   return text;
 }
 
 std::string ChoiceAsText(const Choice& choice) {
-  std::string text = absl::StrFormat("why: %s\n", choice.reason);
+  std::string text = FormatText("why: %s\n", choice.reason);
   for (const auto& [algorithm, ns, objection] : choice.candidates) {
-    absl::StrAppendFormat(&text, "  %-20s %s\n", algorithm,
-                          objection != nullptr ? absl::StrFormat("passed over: %s", objection)
-                                               : FormatLatency(static_cast<double>(ns) * 1e3));
+    AppendText(&text, "  %-20s %s\n", algorithm,
+               objection != nullptr ? FormatText("passed over: %s", objection)
+                                    : FormatLatency(static_cast<double>(ns) * 1e3));
   }
   return text;
 }
@@ -54,11 +54,11 @@ std::string PlanAsText(const Plan& plan, std::optional<int64_t> predicted_ns) {
     opcode_width = std::max(opcode_width, absl::string_view(Name(entry.opcode)).size());
   }
   for (size_t s = 0; s < plan.subgraphs.size(); ++s) {
-    absl::StrAppendFormat(&text, "\nsubgraph %d\n", s);
+    AppendText(&text, "\nsubgraph %d\n", s);
     for (uint32_t i = plan.subgraphs[s].begin; i < plan.subgraphs[s].end; ++i) {
       const Wqe& entry = plan.entries[i];
-      absl::StrAppendFormat(&text, "  #%-*d  %-*s  %-*s  %s", index_width, i, opcode_width,
-                            Name(entry.opcode), action_width, actions[i], FormatFlowControl(entry));
+      AppendText(&text, "  #%-*d  %-*s  %-*s  %s", index_width, i, opcode_width, Name(entry.opcode),
+                 action_width, actions[i], FormatFlowControl(entry));
       absl::StripTrailingAsciiWhitespace(&text);
       text += '\n';
     }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_format.h"
+#include "base/format.h"
 #include "compiler/print/entry.h"
 
 namespace hccl {
@@ -100,10 +100,10 @@ void Expressions::Append(Expression value, const Plan& plan, bool bracketed,
       text += "uninitialized";
       break;
     case Form::kInput:
-      absl::StrAppendFormat(&text, "r%d.%s", a, FormatChunk(plan, Space::kInput, b, c));
+      AppendText(&text, "r%d.%s", a, FormatChunk(plan, Space::kInput, b, c));
       break;
     case Form::kScale:
-      absl::StrAppendFormat(&text, "r%d.scalar*", b);
+      AppendText(&text, "r%d.scalar*", b);
       Append(a, plan, /*bracketed=*/true, text);
       break;
     case Form::kFold:
@@ -113,11 +113,11 @@ void Expressions::Append(Expression value, const Plan& plan, bool bracketed,
       break;
     case Form::kDivide:
       Append(a, plan, /*bracketed=*/true, text);
-      absl::StrAppendFormat(&text, " / %d", plan.ranks);
+      AppendText(&text, " / %d", plan.ranks);
       break;
     case Form::kNarrow:
     case Form::kPartial:
-      absl::StrAppendFormat(&text, "%s(", form == Form::kNarrow ? Name(plan.call.type) : "partial");
+      AppendText(&text, "%s(", form == Form::kNarrow ? Name(plan.call.type) : "partial");
       Append(a, plan, /*bracketed=*/false, text);
       text += ')';
       break;

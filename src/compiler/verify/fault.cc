@@ -12,7 +12,7 @@ std::optional<std::string> ChangeOneEntry(Job& job, Change change) {
     for (uint32_t i = 0; i < plan.entries.size(); ++i) {
       const std::string original = job.Show({plan.rank, i});
       if (change(plan, plan.entries[i])) {
-        return absl::StrFormat("%s\n  became %s", original, job.Show({plan.rank, i}));
+        return FormatText("%s\n  became %s", original, job.Show({plan.rank, i}));
       }
     }
   }
@@ -80,7 +80,7 @@ std::optional<std::string> NarrowPartials(Job& job) {
     for (Operand& operand : plan.operands) changed |= std::exchange(operand.partial, false);
   }
   if (!changed || PartialBytes(call) == SizeOf(call.type)) return std::nullopt;
-  return absl::StrFormat("partial results are now kept in %s", Name(call.type));
+  return FormatText("partial results are now kept in %s", Name(call.type));
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ uint64_t Job::CountOf(EntryId id) const {
 }
 
 std::string Job::Show(EntryId id) const {
-  return absl::StrFormat("rank %d %s", id.rank, FormatEntry(plans[id.rank], id.index));
+  return FormatText("rank %d %s", id.rank, FormatEntry(plans[id.rank], id.index));
 }
 
 bool Divides(const Plan& plan, const Wqe& entry) {

@@ -26,9 +26,9 @@ struct Frame {
 };
 
 std::string Describe(const Frame& frame) {
-  return absl::StrFormat("%d B %sin %s, for iteration %d of operation %d", frame.bytes,
-                         frame.partial ? "of partial results " : "", Counted(frame.chunks, "chunk"),
-                         frame.iteration, frame.operation + 1);
+  return FormatText("%d B %sin %s, for iteration %d of operation %d", frame.bytes,
+                    frame.partial ? "of partial results " : "", Counted(frame.chunks, "chunk"),
+                    frame.iteration, frame.operation + 1);
 }
 
 // One direction of a lane.
@@ -262,10 +262,10 @@ class Simulation {
     path.push_back(runner);
     for (size_t i = first; i < needs.size(); ++i) {
       const Runner& waiter = runners_[path[i]];
-      absl::StrAppendFormat(
+      AppendText(
           &text, "\n  %s\n    in iteration %d of operation %d, needs %s %s", job_.Show(waiter.at()),
           waiter.iteration, ranks_[waiter.rank].operation + 1, needs[i],
-          cycle ? absl::StrFormat("from rank %d", runners_[path[i + 1]].rank) : "that never comes");
+          cycle ? FormatText("from rank %d", runners_[path[i + 1]].rank) : "that never comes");
     }
     return Counterexample("%s", text);
   }

@@ -138,15 +138,14 @@ std::string Describe(const Scenario& scenario, const Job& job) {
   const Plan& plan = job.plans[0];
   static constexpr std::array kPlacements = {"not in place", "in place", "in place on odd ranks"};
   std::string text =
-      absl::StrFormat("%s by %s on %s, %s\n  iterations: %d, window: %d, slots: %d of %d B%s",
-                      Describe(plan.call), plan.algorithm, Counted(job.ranks(), "rank"),
-                      kPlacements[static_cast<size_t>(scenario.placement)], plan.slicing.iterations,
-                      plan.slicing.window, job.target.slots, job.target.slot_bytes,
-                      job.target.sends_in_place ? ", links send in place" : "");
+      FormatText("%s by %s on %s, %s\n  iterations: %d, window: %d, slots: %d of %d B%s",
+                 Describe(plan.call), plan.algorithm, Counted(job.ranks(), "rank"),
+                 kPlacements[static_cast<size_t>(scenario.placement)], plan.slicing.iterations,
+                 plan.slicing.window, job.target.slots, job.target.slot_bytes,
+                 job.target.sends_in_place ? ", links send in place" : "");
   text += "\n  ranks: " + job.network;
   for (size_t from = 0; from < job.counts.size(); ++from) {
-    absl::StrAppendFormat(&text, "\n  rank %d sends: %s", from,
-                          absl::StrJoin(job.counts[from], " "));
+    AppendText(&text, "\n  rank %d sends: %s", from, absl::StrJoin(job.counts[from], " "));
   }
   return text;
 }

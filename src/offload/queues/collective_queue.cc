@@ -7,12 +7,12 @@
 namespace hccl {
 
 Status MismatchError(int rank, const Label& call, int other_rank, const Label& other_call) {
-  const Status error = Error(
-      hcclMismatch,
-      "ranks disagree on %s: rank %d called %s but rank %d called %s; all ranks must make "
-      "the same calls in the same order",
-      call.number == 0 ? "a captured collective" : absl::StrFormat("collective #%d", call.number),
-      rank, Describe(call), other_rank, Describe(other_call));
+  const Status error =
+      Error(hcclMismatch,
+            "ranks disagree on %s: rank %d called %s but rank %d called %s; all ranks must make "
+            "the same calls in the same order",
+            call.number == 0 ? "a captured collective" : FormatText("collective #%d", call.number),
+            rank, Describe(call), other_rank, Describe(other_call));
   return WithDisputedCall(error, call);
 }
 
