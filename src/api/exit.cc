@@ -107,16 +107,28 @@ void FinishPendingWork(const std::vector<Communicators::Pin>& communicators) {
   }
 }
 
+void Stop(Worker& sequencer) { sequencer.Fail(Error(hcclAborted, "the process is exiting")); }
+
 // Locals of main are gone by now. To go on would send whatever has taken their place.
-void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communicators) {
-  const ReleasedMemory released;
+void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communicators,
+                                const ReleasedMemory& released) {
   const auto is_released = [&](const void* address) { return released.Has(address); };
-  FailSequencersIf([&](Worker& sequencer) { return sequencer.UsesMemory(is_released); });
+  for (const std::shared_ptr<Worker>& sequencer : AllSequencers()) {
+    if (sequencer->UsesMemory(is_released)) Stop(*sequencer);
+  }
   for (const Communicators::Pin& each : communicators) {
     each->AbortIfUsing(is_released,
                        "exited with an operation pending whose buffer no longer exists; wait for "
                        "it before the buffer is freed or main returns");
   }
+}
+
+// A signal handler or a stream's callback may call exit while its thread holds a worker. That pass
+// can never end, so whatever waited for the worker would wait for ever.
+bool HasInterruptedAPass(const std::vector<Communicators::Pin>& communicators) {
+  const auto is_held = [](const auto& each) { return each->IsHeldByThisThread(); };
+  return std::ranges::any_of(communicators, is_held) ||
+         std::ranges::any_of(AllSequencers(), is_held);
 }
 
 struct Exiting {
@@ -126,12 +138,15 @@ struct Exiting {
 }  // namespace
 
 void LeaveAtExit(int status) {
+  const ReleasedMemory released;  // First, before an allocation of ours reuses a freed buffer.
   if (PerProcess<Exiting>().begun.exchange(true)) return;
   const std::vector<Communicators::Pin> communicators = PerProcess<Communicators>().UseAll();
   cuda::ReleaseStreamsAtExit();
+  if (HasInterruptedAPass(communicators)) return;  // Peers see a death.
+  status &= 0xff;                                  // The parent is told no more of it.
   if (status == 0) {
     SweepAllStreams();  // Calls on a GPU that has failed would never end.
-    AbortUsersOfReleasedMemory(communicators);
+    AbortUsersOfReleasedMemory(communicators, released);
     FinishPendingWork(communicators);
   } else {
     for (const Communicators::Pin& each : communicators) {
@@ -139,7 +154,7 @@ void LeaveAtExit(int status) {
     }
   }
   // The words that sequencers watch, and the code of their callbacks, are about to go.
-  FailSequencersIf([](Worker& /*sequencer*/) { return true; });
+  for (const std::shared_ptr<Worker>& sequencer : AllSequencers()) Stop(*sequencer);
   const RunningClock::time_point now = RunningClock::now();
   for (const Communicators::Pin& each : communicators) {
     each->SayGoodbye(now + (status == 0 ? each->timeout() : kGracePeriod));

@@ -1,11 +1,13 @@
 #include "base/released_memory.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <unwind.h>
 
+#include <algorithm>
 #include <cerrno>
 
 namespace hccl {
@@ -35,7 +37,20 @@ uintptr_t StackPointerOfExitsCaller() {
 
 }  // namespace
 
+// No allocator says which blocks are free, but each hands out those that were freed last before it
+// asks the system for more. So this takes blocks of many sizes, and whatever lies in one was free.
+// Their pages are not touched. The large ones go first, so that small ones do not cut them up.
+void ReleasedMemory::TakeFreeBlocks() {
+  for (size_t i = 0; i < were_free_.size(); ++i) {
+    const size_t step = kSmallSizes + kLargeSizes - i / kBlocksOfASize;
+    const size_t size = step <= kSmallSizes ? 16 * step : 16 * kSmallSizes << (step - kSmallSizes);
+    were_free_[i].begin.reset(std::malloc(size));
+    were_free_[i].size = malloc_usable_size(were_free_[i].begin.get());
+  }
+}
+
 ReleasedMemory::ReleasedMemory() {
+  TakeFreeBlocks();
   pthread_attr_t attributes;
   if (pthread_getattr_np(pthread_self(), &attributes) != 0) return;
   void* begin = nullptr;
@@ -51,6 +66,10 @@ ReleasedMemory::ReleasedMemory() {
 bool ReleasedMemory::Has(const void* address) const {
   const auto place = reinterpret_cast<uintptr_t>(address);
   if (place >= stack_begin_ && place < live_frames_) return true;
+  const auto holds_it = [&](const Block& block) {
+    return place - reinterpret_cast<uintptr_t>(block.begin.get()) < block.size;
+  };
+  if (std::ranges::any_of(were_free_, holds_it)) return true;
   void* page = const_cast<char*>(static_cast<const char*>(address)) - place % getpagesize();
   unsigned char resident = 0;
   return mincore(page, 1, &resident) != 0 && errno == ENOMEM;

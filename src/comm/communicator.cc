@@ -250,6 +250,11 @@ void Communicator::AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, co
   Log(LogLevel::kWarn, "rank %d %s", rank_, what);
 }
 
+bool Communicator::IsHeldByThisThread() const {
+  const Communicator* twin = twin_.load();
+  return worker_->IsHeldByThisThread() || (twin != nullptr && twin->IsHeldByThisThread());
+}
+
 bool Communicator::HasPendingWork() {
   Communicator* twin = twin_.load();
   return station_.ledger()->HasPendingLaunch() || worker_->HasPendingLaunch() ||

@@ -113,6 +113,8 @@ class Communicator final : private DataPlane {
   void Abort(const char* what);
   // Aborts it, with a warning, if a pending launch has a buffer at such an address.
   void AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what);
+  // As Worker::IsHeldByThisThread, for any of its workers.
+  bool IsHeldByThisThread() const;
   bool HasPendingWork();
   // Also for one-sided operations.
   void ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit);

@@ -54,15 +54,14 @@ StatusOr<std::shared_ptr<Station>> SequencerFor(Mode mode) {
   return sequencer;
 }
 
-void FailSequencersIf(absl::FunctionRef<bool(Worker&)> must_stop) {
+std::vector<std::shared_ptr<Worker>> AllSequencers() {
   Sequencers& sequencers = PerProcess<Sequencers>();
   const std::lock_guard lock(sequencers.mutex);
+  std::vector<std::shared_ptr<Worker>> all;
   for (const std::weak_ptr<Station>& each : sequencers.by_mode) {
-    const std::shared_ptr<Station> sequencer = each.lock();
-    if (sequencer != nullptr && must_stop(*sequencer->worker())) {
-      sequencer->worker()->Fail(Error(hcclAborted, "the process is exiting"));
-    }
+    if (const std::shared_ptr<Station> sequencer = each.lock()) all.push_back(sequencer->worker());
   }
+  return all;
 }
 
 }  // namespace hccl

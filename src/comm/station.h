@@ -65,7 +65,7 @@ class Station {
 
 // The process's sequencer for a mode. It lives as long as a stream or a graph uses it.
 StatusOr<std::shared_ptr<Station>> SequencerFor(Mode mode);
-// For the exit of the process.
-void FailSequencersIf(absl::FunctionRef<bool(Worker&)> must_stop);
+// Those that exist, for the exit of the process.
+std::vector<std::shared_ptr<Worker>> AllSequencers();
 
 }  // namespace hccl

@@ -24,7 +24,7 @@ void RelaxCpu() {
 Worker::Exclusive::Exclusive(Worker& worker) : worker_(worker) {
   worker_.waiting_for_lock_.fetch_add(1);
   // It sleeps, since the holder may need this very core.
-  while (worker_.locked_.exchange(true)) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  while (!worker_.TakeIfFree()) std::this_thread::sleep_for(std::chrono::microseconds(20));
   worker_.waiting_for_lock_.fetch_sub(1);
 }
 

@@ -6,6 +6,8 @@
 // keep coming back, sleep on the links by TryPrepareToSleep, or call HandOver as it leaves.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <deque>
@@ -116,6 +118,8 @@ class Worker {
   bool HasWorkForEngine() const {
     return doorbell_.rung() || for_engine_.load() || listening_.load();
   }
+  // Only a signal handler or a stream's callback can find it so.
+  bool IsHeldByThisThread() const { return holder_.load() == pthread_self(); }
   Event& wakes_callers() { return wakes_callers_; }
   Event& wakes_engine() { return wakes_engine_; }
 
@@ -176,14 +180,19 @@ class Worker {
 
   static constexpr size_t kDoorbellEntries = 128;
   static constexpr size_t kPlansKept = 64;
+  static constexpr pthread_t kNobody{};
 
   bool TryLock() {
-    return waiting_for_lock_.load() == 0 && !locked_.load() && !locked_.exchange(true);
+    return waiting_for_lock_.load() == 0 && holder_.load() == kNobody && TakeIfFree();
+  }
+  bool TakeIfFree() {
+    pthread_t expected = kNobody;
+    return holder_.compare_exchange_strong(expected, pthread_self());
   }
   // Sequentially consistent, since the holder next looks for launches that were rung meanwhile.
-  void Unlock() { locked_.store(false); }
+  void Unlock() { holder_.store(kNobody); }
 
-  // The holder's.
+  // Only the thread that holds the worker may call these.
   bool Pass(bool spinning = false);
   bool StartInLine(Launch& launch, bool spins);
   void PrepareToQueue();
@@ -218,13 +227,13 @@ class Worker {
   Event wakes_callers_;
   Event wakes_engine_;
   Status error_;  // Written once, before failed_ is set.
-  alignas(64) std::atomic<bool> locked_{false};
+  alignas(64) std::atomic<pthread_t> holder_{kNobody};
   std::atomic<bool> busy_{false};        // Whether active_ has a queue.
   std::atomic<bool> for_engine_{false};  // Whether engine_tasks_ is above 0.
   // Threads in Exclusive go first, or a spinning caller would starve them.
   std::atomic<int> waiting_for_lock_{0};
 
-  // The rest is guarded by locked_.
+  // The rest is guarded by holder_.
   const int rank_;
   const std::unique_ptr<LinkSet> links_;
   const std::function<void(Status)> report_;

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "failure/jobs.h"
+#include "support/ranks.h"
 
 namespace hccl::failure {
 namespace {
@@ -153,6 +154,48 @@ TEST(NormalExit, SendsNothingFromMemoryThatIsGone) {
       }
     });
   }
+}
+
+// As a vector that is a local of main is, when main returns.
+TEST(NormalExit, SendsNothingFromABlockThatWasFreed) {
+  if (test::kSanitized) GTEST_SKIP() << "the sanitizers do not hand freed blocks out again";
+  Jobs jobs;
+  for (const size_t count : {1, 100, 1000, 30'000, 1'000'000}) {
+    for (const bool freed : {false, true}) {
+      jobs.Start({2, {"shm", "host", true}}, [count, freed](Rank& me) {
+        SCOPED_TRACE(count);
+        me.JoinAndSum();
+        std::vector<int32_t> data(count, 7 * (1 - me.rank));
+        if (me.rank == 0) {
+          ASSERT_TRUE(Ok(hcclSend(data.data(), count, hcclInt32, 1, me.comm, me.stream)));
+          if (freed) data = std::vector<int32_t>();
+          std::exit(256);  // Its parent sees 0.
+        }
+        const hcclResult_t result = hcclRecv(data.data(), count, hcclInt32, 0, me.comm, nullptr);
+        if (freed) {
+          EXPECT_TRUE(Failed(result, hcclRemoteError, {"rank 0", "buffer no longer exists"}));
+        } else {
+          EXPECT_TRUE(Ok(result));
+          EXPECT_EQ(std::ranges::count(data, 7), count);
+        }
+      });
+    }
+  }
+}
+
+TEST(NormalExit, FromACallbackDoesNotHang) {
+  OnEachStreamWay([](Rank& me) {
+    me.JoinAndSum();
+    if (me.rank == 1) {
+      EXPECT_TRUE(Failed(hcclBarrier(me.comm, nullptr), hcclRemoteError, {"rank 0"}));
+      return;
+    }
+    const auto leave = [](hcclResult_t /*result*/, void* /*argument*/) { std::exit(0); };
+    ASSERT_TRUE(Ok(hcclStreamAddCallback(me.stream, leave, nullptr)));
+    ASSERT_TRUE(Ok(hcclBarrier(me.comm, me.stream)));
+    hcclStreamSynchronize(me.stream);
+    for (;;) pause();
+  });
 }
 
 TEST(NormalExit, LogsAMismatchThatNoCallReported) {
