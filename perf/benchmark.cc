@@ -47,10 +47,22 @@ Benchmark::Benchmark(Options options, MpiContender* mpi)
                     options_.csv != kStandardOutput),
       results_{LibraryVersion(), mpi ? mpi->Version() : "", job_.processes()} {}
 
-bool Benchmark::Run() {
+// All ranks learn the answer, so that none reports rank 0's absence as another error.
+bool Benchmark::CanWriteFiles() const {
+  size_t refusals = 0;
   for (const std::string& path : {options_.json, options_.csv, options_.plot}) {
-    if (job_.is_first() && !path.empty()) RequireWritable(path, options_.force);
+    try {
+      if (job_.is_first() && !path.empty()) RequireWritable(path, options_.force);
+    } catch (const std::runtime_error& error) {
+      std::fprintf(stderr, "hccl-perf: %s\n", error.what());
+      ++refusals;
+    }
   }
+  return job_.Total(refusals) == 0;
+}
+
+bool Benchmark::Run() {
+  if (!CanWriteFiles()) return false;
   const std::vector<Round> rounds = PlanRounds();
   size_t bytes = 0;
   for (const Round& round : rounds) {

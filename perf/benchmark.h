@@ -37,6 +37,7 @@ class Benchmark {
   void RunSoak(const Round& round, double seconds);
   void RunStudies(const Round& round);
   bool ReachesBandwidth() const;
+  bool CanWriteFiles() const;
   void Report() const;
 
   const Options options_;

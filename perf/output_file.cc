@@ -9,10 +9,6 @@
 namespace hccl::perf {
 namespace {
 
-bool IsStandardOutput(const std::string& path) {
-  return path == kStandardOutput || path == "/dev/stdout";
-}
-
 void ThrowUnlessOk(const Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
 }
@@ -20,11 +16,11 @@ void ThrowUnlessOk(const Status& status) {
 }  // namespace
 
 void RequireWritable(const std::string& path, bool replace) {
-  if (!IsStandardOutput(path)) ThrowUnlessOk(CheckNewFile(path, replace));
+  if (path != kStandardOutput) ThrowUnlessOk(CheckNewFile(path, replace));
 }
 
 void WriteOutput(const std::string& path, const std::string& text, bool replace) {
-  if (!IsStandardOutput(path)) return ThrowUnlessOk(WriteNewFile(path, text, replace));
+  if (path != kStandardOutput) return ThrowUnlessOk(WriteNewFile(path, text, replace));
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
     ThrowUnlessOk(SystemError("cannot write standard output"));
   }

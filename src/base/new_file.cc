@@ -5,6 +5,10 @@
 
 #include <cstdio>
 #include <filesystem>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 
 namespace hccl {
 namespace {
@@ -14,6 +18,17 @@ namespace fs = std::filesystem;
 bool IsPipeOrDevice(const std::string& path) {
   std::error_code ignored;
   return fs::is_fifo(path, ignored) || fs::is_character_file(path, ignored);
+}
+
+// Such a name stands for what the shell has opened, which may be a log that has other lines.
+std::optional<int> DescriptorNamed(absl::string_view path) {
+  if (path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  int descriptor = -1;
+  const bool is_number =
+      (absl::ConsumePrefix(&path, "/dev/fd/") || absl::ConsumePrefix(&path, "/proc/self/fd/")) &&
+      absl::SimpleAtoi(path, &descriptor);
+  return is_number ? std::optional(descriptor) : std::nullopt;
 }
 
 // On failure, errno says why.
@@ -64,6 +79,11 @@ bool RenameUnlessTaken(const fs::path& from, const fs::path& to) {
 }  // namespace
 
 Status CheckNewFile(const std::string& path, bool replace) {
+  if (const std::optional<int> descriptor = DescriptorNamed(path)) {
+    const int flags = fcntl(*descriptor, F_GETFL);
+    if (flags >= 0 && (flags & O_ACCMODE) != O_RDONLY) return OkStatus();
+    return Error(hcclInvalidArgument, "%s is not open for writing", path);
+  }
   std::error_code ignored;
   const fs::file_status status = fs::status(path, ignored);
   if (fs::exists(status) && access(path.c_str(), W_OK) != 0) {
@@ -87,9 +107,12 @@ Status CheckNewFile(const std::string& path, bool replace) {
 
 Status WriteNewFile(const std::string& path, const std::string& text, bool replace) {
   HCCL_RETURN_IF_ERROR(CheckNewFile(path, /*replace=*/true));
-  if (IsPipeOrDevice(path)) {
-    if (WriteAndClose(std::fopen(path.c_str(), "we"), text)) return OkStatus();
-    return SystemError("cannot write " + path);
+  if (const std::optional<int> descriptor = DescriptorNamed(path);
+      descriptor || IsPipeOrDevice(path)) {
+    std::fflush(stdout);  // It may lead to the same place.
+    std::FILE* file = descriptor ? fdopen(fcntl(*descriptor, F_DUPFD_CLOEXEC, 0), "w")
+                                 : std::fopen(path.c_str(), "we");
+    return WriteAndClose(file, text) ? OkStatus() : SystemError("cannot write " + path);
   }
   HCCL_ASSIGN_OR_RETURN(const fs::path target, TargetOf(path));
   HCCL_ASSIGN_OR_RETURN(const fs::path draft, WriteDraft(path, target, text));

@@ -1,5 +1,5 @@
 // A file that a command writes. It appears whole or not at all, and replaces one only if told to. A
-// pipe or a character device holds nothing that could be lost, and is simply written to.
+// pipe, a character device or a descriptor such as /dev/stderr is simply written to.
 #pragma once
 
 #include <string>

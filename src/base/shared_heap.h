@@ -5,8 +5,9 @@
 //
 // The kernel allows a process about 65,000 mappings, so small blocks share one, called an arena.
 //
-// A forked child maps the arenas privately: it reads the parent's bytes, and its own writes stay
-// its own. A block that the parent frees stays in the file for as long as such a child lives.
+// A forked child maps the arenas privately, so its writes stay its own. That is no snapshot: until
+// it writes to a page, it sees the parent's later changes there. A block that the parent frees
+// stays in the file for as long as such a child lives.
 #pragma once
 
 #include <atomic>

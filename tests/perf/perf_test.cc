@@ -197,6 +197,20 @@ TEST_F(PerfTest, ReplacesAFileOnlyWhenForced) {
   }
 }
 
+TEST_F(PerfTest, ARefusedFileIsTheOnlyErrorOfAnyRank) {
+  const Outcome refused =
+      Fail(1, "echo mine >r.json; " + Ranks(3) + "barrier --json r.json", "r.json exists");
+  EXPECT_THAT(refused.err, testing::Not(HasSubstr("has left")));
+}
+
+TEST_F(PerfTest, AddsToWhatTheShellHasOpened) {
+  for (const char* target : {"/dev/stderr 2>>log", "/dev/fd/3 --force 3>>log"}) {
+    Succeed("echo earlier >log; " + std::string(kAlone) + "barrier -n 1 --json " + target);
+    EXPECT_THAT(Read("log"), testing::StartsWith("earlier\n{")) << target;
+  }
+  Fail(1, std::string(kAlone) + "barrier --json /dev/fd/3 --force 3<log", "not open for writing");
+}
+
 TEST_F(PerfTest, OneWrongBitFailsTheRunAndKeepsTheOldFile) {
   const Outcome outcome = Fail(1,
                                R"(echo old >r.json; "$HCCL" run -n 2 )" + WithFault("bit") +
