@@ -37,7 +37,11 @@ NewCommunicator AgreeOnSuccessor(Communicator& parent, Regrouping::Way way,
   const StatusOr<Seating> seating = parent.session().Regroup(bid);
   HCCL_RETURN_IF_ERROR(arrival.card.status());
   HCCL_RETURN_IF_ERROR(seating.status());
-  if (!seating->RankOf(bid.contact)) return Dropped(parent.rank());
+  // A rank that wakes may find both one side's outcome and the news that the other has dropped it.
+  // The other side may have won a tie by that, so the news prevails.
+  bool is_fenced = false;
+  parent.session().Run([&](Member& member) { is_fenced = member.is_fenced(); });
+  if (is_fenced || !seating->RankOf(bid.contact)) return Dropped(parent.rank());
   return Assemble(std::move(arrival), *seating, &parent);
 }
 

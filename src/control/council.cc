@@ -236,7 +236,10 @@ void Council::Record(const Answer& answer) {
   }
   heard_news_ |= roll_[answer.rank].state == Answer::State::kSilent && !answer.unreachable;
   orphans_.erase(answer.rank);
-  if (roll_[answer.rank].state != Answer::State::kGone) roll_[answer.rank] = answer;
+  if (Answer& entry = roll_[answer.rank]; entry.state != Answer::State::kGone) {
+    entry = answer;
+    entry.recorded = ticks_ * kPulsePeriod;
+  }
   if (answer.state == Answer::State::kDecided) return Conclude(answer.statement);
   if (std::exchange(will_decide_, true)) return;
   loop_.After(kBatchingPerRank * roll_.size(), IfAlive(this, [](Council& self) {

@@ -10,6 +10,9 @@ namespace {
 constexpr std::chrono::milliseconds kHeartbeatPeriod = kLeaseTime / 4;
 // Dying processes may stand still for seconds, while they dump core or free their memory.
 constexpr size_t kMostWatches = 16;
+// A frozen rank's host stops acknowledging once the socket's buffer is full, so a long freeze needs
+// a new connection from time to time.
+constexpr int kMostUnread = 512;
 
 }  // namespace
 
@@ -43,8 +46,11 @@ void Lease::Tick() {
   for (auto& [distance, watch] : watches_) {
     const bool reached = watch.connection != nullptr && watch.connection->acknowledged();
     all_frozen &= reached && watch.unanswered > 0;
-    if (reached) Beat(distance);
-    if (watch.connection == nullptr) Dial(distance);
+    if (watch.connection == nullptr || (reached && watch.unread >= kMostUnread)) {
+      Dial(distance);
+    } else if (reached) {
+      Beat(distance);
+    }
   }
   // A frozen rank cannot speak for those behind it.
   WatchAtLeast(all_frozen ? kMostWatches : 1);
@@ -62,6 +68,7 @@ void Lease::WatchAtLeast(size_t count) {
 void Lease::Dial(int distance) {
   Watch& watch = watches_.at(distance);
   watch.connection = Connection::Dial(loop_, peers_.contacts[RankAt(distance)]);
+  watch.unread = 0;
   watch.connection->KeepAlive(link_timeout_);
   watch.connection->SetHandlers(
       IfAlive(this, [distance](Lease& self, const Connection::Ptr& /*from*/,
@@ -82,6 +89,7 @@ void Lease::Beat(int distance) {
   const Time now = Now();
   watch.fenced = IsToBeFenced(distance);
   ++watch.unanswered;
+  ++watch.unread;
   watch.sent = now;
   watch.connection->Send(MessageType::kHeartbeat,
                          BytesOf(Heartbeat{peers_.generation, now, peers_.rank, watch.fenced}));
@@ -96,7 +104,7 @@ void Lease::Expire() {
     watch.covered &= now - watch.acknowledged <= kLeaseTime;
     if (watch.connection == nullptr || !watch.connection->acknowledged()) continue;
     watch.acknowledged = watch.sent;
-    has_fenced_ |= watch.fenced && watch.covered;
+    if (watch.fenced && watch.covered) fenced_.insert(RankAt(distance));
   }
 }
 
@@ -105,7 +113,7 @@ void Lease::OnReply(int distance, Message& message) {
   if (!reply) return;
   const Time now = Now();
   Watch& watch = watches_.at(distance);
-  watch.closes = watch.unanswered = 0;
+  watch.closes = watch.unanswered = watch.unread = 0;
   watch.covered &= reply->covered >= 0;
   const int horizon =
       distance + static_cast<int>(std::clamp<int64_t>(reply->covered, -1, others() - distance));
@@ -173,9 +181,9 @@ void Lease::Fence(const std::set<int>& ranks) {
   WatchAtLeast(1);
 }
 
-bool Lease::HasFenced() {
+std::vector<int32_t> Lease::Fenced() {
   Expire();
-  return has_fenced_;
+  return {fenced_.begin(), fenced_.end()};
 }
 
 void Lease::OnCaller(const Connection::Ptr& connection, Message& message) {

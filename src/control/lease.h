@@ -40,8 +40,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   // Tells those of `ranks` that are frozen, if they are being watched, that they are dropped.
   void Fence(const std::set<int>& ranks);
-  // Whether the host of such a rank has acknowledged that. The rank reads it first when it wakes.
-  bool HasFenced();
+  // Those whose hosts have acknowledged that. Such a rank reads it when it wakes, and gives up.
+  std::vector<int32_t> Fenced();
 
   std::vector<int32_t> witnessed() const;
   // Whether the end of any other rank would now be witnessed.
@@ -66,6 +66,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
     // These count since the last reply.
     int closes = 0;
     int unanswered = 0;
+    int unread = 0;  // Those of the unanswered heartbeats that are on this connection.
     Time sent{};
     Time acknowledged{};  // When the last heartbeat that its host is known to have was sent.
   };
@@ -99,8 +100,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
   std::map<int, bool> ended_;     // With whether that was witnessed.
   int horizon_ = 0;               // The ranks up to here were covered at `renewed_`.
   Time renewed_{};
-  std::set<int> to_fence_;  // By rank.
-  bool has_fenced_ = false;
+  std::set<int> to_fence_;  // This and the next are by rank.
+  std::set<int> fenced_;
 
   std::map<Connection::Ptr, Heartbeat> callers_;
   int published_ = 0;

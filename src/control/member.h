@@ -69,6 +69,8 @@ class Member : public std::enable_shared_from_this<Member> {
   // Whether its only error is that a rank is already replacing it, which that rank's program asked
   // for.
   bool ended_on_request() const { return ended_on_request_; }
+  // Whether another rank has dropped this one while it was frozen. See control/lease.h.
+  bool is_fenced() const { return is_fenced_; }
   void WaitAsSpare(const std::string& card, const Seating& seating, Succession::Done done);
 
   // The end of this process will be no death.
@@ -118,6 +120,7 @@ class Member : public std::enable_shared_from_this<Member> {
   Status error_;
   Status aborted_;
   bool ended_on_request_ = false;
+  bool is_fenced_ = false;
   std::set<int> failed_;
   std::optional<Verdict> early_failure_;
   Status superseded_;  // Why the communicator cannot be regrouped again.

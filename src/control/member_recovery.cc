@@ -35,13 +35,14 @@ void Member::OnLongRegrouping() {
 }
 
 void Member::OnFenced() {
+  is_fenced_ = true;
   failed_.insert(peers_.rank);
   succession_->Cancel(Dropped(peers_.rank));
 }
 
 Evidence Member::GatherEvidence() {
   const Verdict failure = early_failure_.value_or(Verdict{});
-  return {tree_->started(), lease_->witnessed(), lease_->HasFenced(), failure.sentence,
+  return {tree_->started(), lease_->witnessed(), lease_->Fenced(), failure.sentence,
           failure.suspect};
 }
 

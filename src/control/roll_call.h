@@ -52,6 +52,8 @@ struct Answer {
   State state = State::kSilent;
   std::string statement;
   bool unreachable = false;  // It is silent, and so has its host been for the link timeout.
+  // When the leader recorded it, since the start of its term. It is not sent.
+  std::chrono::milliseconds recorded{0};
 
   auto Fields() { return std::tie(rank, state, statement, unreachable); }
 };

@@ -43,7 +43,10 @@ class Arrangement {
         bids_[rank] = *bid;
       }
       if (bid && rank < ranks_) Hear(bid->evidence);
-      if (StateOf(rank) == Answer::State::kGone) lost_.insert(rank);
+      if (StateOf(rank) == Answer::State::kGone) {
+        lost_.insert(rank);
+        last_end_ = std::max(last_end_, roll[rank].recorded);
+      }
     }
     std::erase_if(lost_, [&](int rank) { return rank < 0 || rank >= ranks_; });
   }
@@ -74,7 +77,8 @@ class Arrangement {
     if (regrouping_.way == Way::kShrink) return Seat({});
     const StatusOr<JointQuorum> quorum = CountVotes();
     if (!quorum.ok()) {
-      if (elapsed < deadline + kPatience) return std::nullopt;
+      // Late ranks yield after the deadline, and the witness of an end reports after the end.
+      if (elapsed < std::max(deadline, last_end_) + kPatience) return std::nullopt;
       return Seating{.error = EncodeError(quorum.status())};
     }
     if (elapsed < kPatience && (AwaitsSpares() || AwaitsLease())) return std::nullopt;
@@ -89,7 +93,7 @@ class Arrangement {
 
   void Hear(const Evidence& evidence) {
     started_ |= evidence.started;
-    has_fenced_ |= evidence.has_fenced;
+    fenced_.insert(evidence.fenced.begin(), evidence.fenced.end());
     witnessed_.insert(evidence.witnessed.begin(), evidence.witnessed.end());
     if (early_failure_.empty()) early_failure_ = evidence.early_failure;
     if (evidence.suspect < ranks_) suspect_ = std::max(suspect_, evidence.suspect);
@@ -100,9 +104,13 @@ class Arrangement {
     return is_futile ? peers_.futile_recoveries + 1 : 0;
   }
 
-  // Drops the suspect of a failure that keeps coming back, or else ends the loop.
+  // Drops the suspect of a failure that keeps coming back, or else ends the loop. That waits for
+  // all ranks, since the one at fault names no suspect, and one that does not call is dropped
+  // anyway.
   Status CheckProgress() {
-    if (regrouping_.way == Way::kShrink || FutileRecoveries() < kMostFutileRecoveries) {
+    const bool all_have_called = std::distance(bids_.begin(), bids_.lower_bound(ranks_)) == ranks_;
+    if (regrouping_.way == Way::kShrink || !all_have_called ||
+        FutileRecoveries() < kMostFutileRecoveries) {
       return OkStatus();
     }
     if (suspect_ >= 0 && ranks_ > 1) {
@@ -139,7 +147,7 @@ class Arrangement {
 
   StatusOr<JointQuorum> CountVotes() const {
     std::vector<Vote> votes;
-    bool one_gave_up = has_fenced_;
+    bool one_gave_up = false;
     for (int rank = 0; rank < ranks_; ++rank) {
       const bool yields = yielded_.contains(rank);
       if (Stays(rank)) {
@@ -148,7 +156,8 @@ class Arrangement {
         votes.push_back(Vote::kAbstained);
       } else {
         votes.push_back(Vote::kAgainst);
-        one_gave_up |= yields;
+        // A leader that leaves itself out is the first to know.
+        one_gave_up |= yields || fenced_.contains(rank) || rank == peers_.rank;
       }
     }
     return CheckQuorum(votes, one_gave_up, started_ ? JointQuorum{} : peers_.joint_quorum);
@@ -212,10 +221,11 @@ class Arrangement {
   std::set<int> lost_;
   std::map<int, Bid> bids_;
   std::set<int> yielded_;
+  std::chrono::milliseconds last_end_{0};  // When the leader last heard that a process has gone.
 
   // The evidence of all that answer.
   bool started_ = false;
-  bool has_fenced_ = false;
+  std::set<int> fenced_;
   std::set<int> witnessed_;
   std::string early_failure_;
   int32_t suspect_ = -1;

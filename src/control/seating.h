@@ -23,12 +23,12 @@ struct Regrouping {
 struct Evidence {
   bool started = false;
   std::vector<int32_t> witnessed;  // Ranks that it saw end. See control/lease.h.
-  bool has_fenced = false;
+  std::vector<int32_t> fenced;     // Frozen ranks that it has told that they are dropped.
   // The sentence, if the communicator failed so early that the recovery before it was of no use.
   std::string early_failure;
   int32_t suspect = -1;  // That of the verdict.
 
-  auto Fields() { return std::tie(started, witnessed, has_fenced, early_failure, suspect); }
+  auto Fields() { return std::tie(started, witnessed, fenced, early_failure, suspect); }
 };
 
 // A process that is ready to be a rank of the next communicator, where it will have `contact`.

@@ -223,6 +223,27 @@ TEST(Quorum, ALoneSurvivorOfDeathsGoesOn) {
   }
 }
 
+// The leader hears that they have ended before any rank has reported witnessing it.
+TEST(Quorum, ExcusesRanksThatDieLongAfterRecoveryHasBegun) {
+  Jobs jobs;
+  for (const int ranks : {3, 5}) {
+    jobs.Start({ranks}, [&](Rank& me) {
+      const int survivors = ranks / 2;
+      me.JoinAndSum();
+      me.Meet();
+      if (me.rank >= survivors) {
+        me.AwaitAsyncError();
+        Sleep(1500ms);
+        me.Die();
+      }
+      ASSERT_TRUE(Ok(me.TryRecover()));
+      EXPECT_EQ(me.size, survivors);
+      EXPECT_TRUE(Ok(me.Sum()));
+      me.Leave();
+    });
+  }
+}
+
 TEST(Quorum, IsNotNeededOfRanksThatAreAliveAndLeftOut) {
   Jobs jobs;
   jobs.Start({3, {}, "excluded"}, [](Rank& me) {
