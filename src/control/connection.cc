@@ -218,6 +218,7 @@ Status Connection::Read() {
       return Broken(write_error_);
     } else if (got == 0) {
       fate_ = Fate::kClosed;
+      closed_in_order_ = true;
       return Error(hcclRemoteError, "the connection was closed");
     } else {
       return errno == EAGAIN ? OkStatus() : Broken(errno);

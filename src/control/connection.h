@@ -54,6 +54,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Whether the other host has all that was sent, even if its process has not read it.
   bool acknowledged() const;
   Fate fate() const { return fate_; }
+  // Whether the other end closed it with no reset, so that all that it had sent has been read.
+  bool closed_in_order() const { return closed_in_order_; }
 
  private:
   struct Header {
@@ -80,6 +82,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   EndHandler on_end_;
   bool connected_ = false;
   Fate fate_ = Fate::kUnknown;
+  bool closed_in_order_ = false;
 
   std::string outgoing_;
   size_t written_ = 0;

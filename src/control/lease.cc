@@ -69,6 +69,7 @@ void Lease::Dial(int distance) {
   Watch& watch = watches_.at(distance);
   watch.connection = Connection::Dial(loop_, peers_.contacts[RankAt(distance)]);
   watch.unread = 0;
+  watch.would_report = false;
   watch.connection->KeepAlive(link_timeout_);
   watch.connection->SetHandlers(
       IfAlive(this, [distance](Lease& self, const Connection::Ptr& /*from*/,
@@ -115,8 +116,9 @@ void Lease::OnReply(int distance, Message& message) {
   Watch& watch = watches_.at(distance);
   watch.closes = watch.unanswered = watch.unread = 0;
   watch.covered &= reply->covered >= 0;
-  const int horizon =
-      distance + static_cast<int>(std::clamp<int64_t>(reply->covered, -1, others() - distance));
+  watch.would_report = reply->covered >= 0 && reply->retired == 0;
+  watch.closed_unretired = false;
+  const int horizon = distance + std::clamp(reply->covered, -1, others() - distance);
   horizon_ = std::min(horizon_, horizon);
   // A rank that wakes finds old replies in its socket.
   if (reply->sent >= now - kLeaseTime && reply->sent <= now) {
@@ -131,13 +133,14 @@ void Lease::OnReply(int distance, Message& message) {
 
 void Lease::OnEnd(int distance) {
   Watch& watch = watches_.at(distance);
+  watch.closed_unretired |= watch.would_report && watch.connection->closed_in_order();
   const Connection::Fate fate = std::exchange(watch.connection, nullptr)->fate();
   Expire();
   if (fate == Connection::Fate::kClosed && ++watch.closes < Connection::kClosesOfTheDead) {
     return Dial(distance);
   }
   if (fate != Connection::Fate::kClosed && fate != Connection::Fate::kRefused) return;
-  ended_[distance] = watch.covered;
+  ended_[distance] = watch.covered || watch.closed_unretired;
   const size_t count = watches_.size();
   watches_.erase(distance);
   WatchAtLeast(count);
@@ -199,14 +202,15 @@ void Lease::OnHeartbeat(const Connection::Ptr& connection, Message& message) {
   callers_[connection] = heartbeat;
   if (peers_.contacts.empty()) return;
   Expire();
-  Answer(connection, heartbeat);
+  Answer(connection, heartbeat, /*has_gone_on=*/retired_);
   if (heartbeat.fences != 0 && heartbeat.generation == peers_.generation) on_fenced_();
 }
 
-void Lease::Answer(const Connection::Ptr& connection, const Heartbeat& heartbeat) {
-  const bool has_gone_on = retired_ || heartbeat.generation != peers_.generation;
+void Lease::Answer(const Connection::Ptr& connection, const Heartbeat& heartbeat,
+                   bool has_gone_on) {
+  has_gone_on |= heartbeat.generation != peers_.generation;
   connection->Send(MessageType::kHeartbeat,
-                   BytesOf(Reply{heartbeat.sent, has_gone_on ? -1 : Covered()}));
+                   BytesOf(Reply{heartbeat.sent, has_gone_on ? -1 : Covered(), retired_}));
 }
 
 // A loss of cover goes round the ring at once, and so does its full return. Smaller gains wait for
@@ -215,13 +219,17 @@ void Lease::Publish() {
   const int covered = Covered();
   const int before = std::exchange(published_, covered);
   if (retired_ || covered == before || (covered > before && covered < others())) return;
-  for (const auto& [connection, heartbeat] : callers_) Answer(connection, heartbeat);
+  for (const auto& [connection, heartbeat] : callers_) {
+    Answer(connection, heartbeat, /*has_gone_on=*/false);
+  }
 }
 
+// A rank that stays keeps its cover, which the next communicator inherits.
 void Lease::Retire(const std::set<int>& left_out) {
   retired_ = true;
+  Expire();
   for (const auto& [connection, heartbeat] : callers_) {
-    if (left_out.contains(heartbeat.rank)) Answer(connection, heartbeat);
+    Answer(connection, heartbeat, /*has_gone_on=*/left_out.contains(heartbeat.rank));
   }
 }
 

@@ -2,10 +2,14 @@
 //
 // Both refuse connections. But no recovery drops a rank until that rank has been told, or has been
 // silent for kLeaseTime. So a rank that ends while this one has been running and in touch with it,
-// with no gap of that length, has not gone on without it. Such an end is "witnessed".
+// with no gap of that length, has not gone on without it. Such an end is "witnessed", and a rank
+// whose end would be witnessed is "covered".
 //
-// Each rank sends heartbeats to the next live rank in a ring. The reply says for how many further
-// ranks the same holds, so that one connection a rank covers any number of simultaneous deaths.
+// Each rank sends heartbeats to the next live rank in a ring. The reply says how many further ranks
+// that one covers, so that one connection a rank covers any number of simultaneous deaths.
+//
+// A rank also says on that connection when it moves to the next communicator. TCP delivers that
+// before the close, so an orderly close without it is witnessed however late it is read.
 #pragma once
 
 #include <map>
@@ -57,12 +61,16 @@ class Lease : public std::enable_shared_from_this<Lease> {
   struct Reply {
     Time sent{};  // That of the caller's last heartbeat.
     // How many of the next ranks the sender covers. -1 if it has gone on itself.
-    int64_t covered = 0;
+    int32_t covered = 0;
+    int32_t retired = 0;  // The sender has learned of the next communicator.
   };
   struct Watch {
     Connection::Ptr connection;
     bool covered = false;
     bool fenced = false;  // By the last heartbeat.
+    // It has replied on this connection, and so would report its retirement there.
+    bool would_report = false;
+    bool closed_unretired = false;
     // These count since the last reply.
     int closes = 0;
     int unanswered = 0;
@@ -85,7 +93,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   int Covered() const;
 
   void OnHeartbeat(const Connection::Ptr& connection, Message& message);
-  void Answer(const Connection::Ptr& connection, const Heartbeat& heartbeat);
+  void Answer(const Connection::Ptr& connection, const Heartbeat& heartbeat, bool has_gone_on);
   void Publish();
 
   EventLoop& loop_;

@@ -223,6 +223,35 @@ TEST(Quorum, ALoneSurvivorOfDeathsGoesOn) {
   }
 }
 
+// A host that is short of memory may stall its processes for longer than a lease, and then kill
+// some.
+TEST(Quorum, SurvivorsThatWereStoppedWhileHalfTheRanksDiedGoOn) {
+  Jobs jobs;
+  for (const int ranks : {2, 4}) {
+    jobs.Start({ranks}, [&](Rank& me) {
+      const int half = ranks / 2;
+      const pid_t waker = me.rank < half ? 0 : Fork([&] {
+        Await([&] { return IsStopped(me.PidOf(me.rank)); });
+        Sleep(1200ms);
+        me.Kill({me.rank - half});
+        Sleep(200ms);
+        kill(me.PidOf(me.rank), SIGCONT);
+      });
+      me.JoinAndSum();
+      Sleep(1500ms);  // The first heartbeats are answered meanwhile.
+      me.Meet();
+      if (me.rank < half) Sleep(1h);
+      me.Freeze();
+      EXPECT_TRUE(ExitsCleanly(waker));
+      EXPECT_EQ(me.Sum(), hcclRemoteError);
+      ASSERT_TRUE(Ok(me.TryRecover()));
+      EXPECT_EQ(me.size, half);
+      EXPECT_TRUE(Ok(me.Sum()));
+      me.Leave();
+    });
+  }
+}
+
 // The leader hears that they have ended before any rank has reported witnessing it.
 TEST(Quorum, ExcusesRanksThatDieLongAfterRecoveryHasBegun) {
   Jobs jobs;
