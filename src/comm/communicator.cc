@@ -54,8 +54,7 @@ Communicator::~Communicator() {
 std::shared_ptr<Worker> Communicator::MakeWorker() {
   const Target& target = agreement_.profile.target;
   const auto want = [this](int peer) {
-    const TransportKind kind = agreement_.TransportBetween(rank_, peer);
-    session_->Post([peer, kind](Member& member) { member.Connect(peer, kind); });
+    session_->Post([peer](Member& member) { member.Connect(peer); });
   };
   const auto report = [this](const Status& error) {
     session_->Post([error](Member& member) { member.Fail(error); });
@@ -79,7 +78,9 @@ Status Communicator::Start() {
 
 Status Communicator::SetUp() {
   Status status;
-  WithLinks([&](LinkSet& links) { status = PrepareLinks(links, agreement_, rank_, settings_); });
+  WithLinks([&](LinkSet& links) {
+    status = PrepareLinks(links, agreement_, rank_, settings_, [this] { return timeout(); });
+  });
   HCCL_RETURN_IF_ERROR(status);
   HCCL_RETURN_IF_ERROR(observer_.Start(session_->CommunicatorId()));
   const auto place = [cpus = agreement_.topology.SeatOf(rank_).cpus, near = sched_getcpu(),

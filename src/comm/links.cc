@@ -124,8 +124,8 @@ StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Setting
   return plan;
 }
 
-Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank,
-                    const Settings& settings) {
+Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings,
+                    const std::function<std::chrono::milliseconds()>& timeout) {
   HCCL_RETURN_IF_ERROR(links.Prepare(
       {.allowed = [&agreement, rank](int peer) { return agreement.TransportsBetween(rank, peer); },
        .make =
@@ -133,7 +133,8 @@ Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank,
              return MakeTransport(kind, shape, agreement, rank, settings);
            },
        // An operation must still have time to run on the next transport.
-       .probe_patience = std::min(settings.link_timeout, settings.timeout / 2)}));
+       .probe_patience = [&settings,
+                          timeout] { return std::min(settings.link_timeout, timeout() / 2); }}));
   std::optional<int> over_tcp;  // A peer on another host.
   for (int peer = 0; peer < agreement.profile.ranks; ++peer) {
     if (peer == rank) continue;
@@ -144,8 +145,9 @@ Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank,
         (links.TransportsTo(peer) == Bit(kind) || ResultOf(made) == hcclInvalidArgument)) {
       return WithContext(made, Name(kind));
     }
-    if (kind == TransportKind::kTcp && !over_tcp && !agreement.topology.SameHost(rank, peer))
+    if (kind == TransportKind::kTcp && !over_tcp && !agreement.topology.SameHost(rank, peer)) {
       over_tcp = peer;
+    }
   }
   if (over_tcp) WarnOfTcp(agreement, rank, *over_tcp, settings);
   return OkStatus();

@@ -13,7 +13,9 @@ StatusOr<std::vector<std::string>> NicsOfTiers(const std::string& setting, const
 // TCP's interfaces are not in it.
 StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Settings& settings);
 
-// `agreement` and `settings` must last until the links are closed.
-Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings);
+// `agreement` and `settings` must last until the links are closed. `timeout` gives that of
+// operations, which the user may change at any time.
+Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings,
+                    const std::function<std::chrono::milliseconds()>& timeout);
 
 }  // namespace hccl

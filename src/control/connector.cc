@@ -31,10 +31,9 @@ Connector::Pending& Connector::PendingFor(int peer) {
   return pending;
 }
 
-void Connector::Dial(const Contact& peer, TransportKind preferred) {
+void Connector::Dial(const Contact& peer) {
   if (linked_.contains(peer.rank)) return;
   Pending& pending = PendingFor(peer.rank);
-  pending.allowed &= ~(Bit(preferred) - 1);
   pending.wanted = peer;
   if (!pending.attempt) Offer(peer.rank);
 }

@@ -30,8 +30,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
             std::function<void(const Status&)> fail)
       : loop_(loop), rank_(rank), data_plane_(data_plane), fail_(std::move(fail)) {}
 
-  // No transport before `preferred` is tried.
-  void Dial(const Contact& peer, TransportKind preferred);
+  void Dial(const Contact& peer);
   void OnOffer(const Connection::Ptr& connection, Message& message, int ranks);
 
  private:

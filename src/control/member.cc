@@ -248,9 +248,9 @@ void Member::OnNews(Message& message) {
   if (message.type == MessageType::kCause && cause) Hear(*cause);
 }
 
-void Member::Connect(int peer, TransportKind kind) {
+void Member::Connect(int peer) {
   if (const std::shared_ptr<Connector> connector = connector_) {
-    connector->Dial(peers_.contacts[peer], kind);
+    connector->Dial(peers_.contacts[peer]);
   }
 }
 

@@ -47,7 +47,7 @@ class Member : public std::enable_shared_from_this<Member> {
   std::vector<int32_t> failed() const { return {failed_.begin(), failed_.end()}; }
   const std::set<int>& out_of_reach() const { return tree_->out_of_reach(); }
 
-  void Connect(int peer, TransportKind kind);
+  void Connect(int peer);
   Prober& prober() { return *prober_; }
   void Warn(const Cause& stall, EventLoop::Clock::duration stalled) {
     inquiry_.Warn(stall, stalled);

@@ -200,7 +200,7 @@ Status LinkSet::StartProbe(int peer, Fd socket, bool dialer) {
   Link* link = peers_[peer].link.get();
   if (link == nullptr) return Closed();
   peers_[peer].probe = std::make_unique<LinkProbe>(
-      *link, link->lane(kCreditLane), shape_.slot_bytes, dialer, choices_.probe_patience);
+      *link, link->lane(kCreditLane), shape_.slot_bytes, dialer, choices_.probe_patience());
   return link->Start(std::move(socket));
 }
 

@@ -26,7 +26,8 @@ class LinkSet {
     // The bits of the transports that may carry the link to a peer.
     std::function<uint8_t(int peer)> allowed;
     std::function<StatusOr<std::unique_ptr<Transport>>(TransportKind)> make;
-    std::chrono::milliseconds probe_patience;
+    // How long a probe that starts now may take.
+    std::function<std::chrono::milliseconds()> probe_patience;
   };
   Status Prepare(Choices choices);
   // Makes the transport, unless that has been tried. One that no link needs is never made, since

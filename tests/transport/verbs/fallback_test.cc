@@ -69,6 +69,14 @@ TEST_F(VerbsFallback, WhereNoneOfSeveralRailsWorks) {
   EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic1:1"));
 }
 
+TEST_F(VerbsFallback, IsTakenWithinATimeoutThatWasShortenedLater) {
+  fake::Cut(0);
+  RunRanks(2, {{"HCCL_TRANSPORT", "verbs,tcp"}}, [](Rank& self) {
+    ASSERT_HCCL_OK(hcclCommSetTimeout(self.comm, 4000));
+    EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr));
+  });
+}
+
 TEST_F(VerbsFallback, WhereASwitchDropsFullPackets) {
   nic_.switch_mtu = 1024;
   fake::Install({nic_});
