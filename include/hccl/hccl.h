@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define HCCL_MAJOR 0
-#define HCCL_MINOR 1
+#define HCCL_MINOR 2
 #define HCCL_PATCH 0
 #define HCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
 #define HCCL_VERSION_CODE HCCL_VERSION(HCCL_MAJOR, HCCL_MINOR, HCCL_PATCH)
