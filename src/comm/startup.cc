@@ -101,6 +101,10 @@ NewCommunicator JoinWithSpares(const LaunchedJob& job, int spares) {
         BytesOf(Application{Take<Card>(card).value_or(Card{}), arrival.session->contact(), spares});
   }
   HCCL_ASSIGN_OR_RETURN(const auto rows, Meet(*lobby.session, job.meeting, application));
+  // No rank goes further until this one has called Start.
+  if (job.rank < job.ranks - spares) {
+    arrival.session->Run([](Member& member) { member.StartLeaseAt(Lease::Now()); });
+  }
   HCCL_RETURN_IF_ERROR(lobby.session->Start(nullptr, ""));
   lobby.session.reset();
 

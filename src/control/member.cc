@@ -144,8 +144,9 @@ void Member::TakeSeat(const Seating& seating, std::shared_ptr<Member> predecesso
   // Without this, a death before the communicator has started could not be witnessed.
   if (predecessor_ != nullptr && seating.joint_quorum.absent == 0 &&
       predecessor_->lease_->CoversAll()) {
-    lease_->Renew(Lease::Now());
+    lease_start_ = Lease::Now();
   }
+  if (lease_start_) lease_->Renew(*lease_start_);
 }
 
 void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {

@@ -36,6 +36,8 @@ class Member : public std::enable_shared_from_this<Member> {
   // Registers, and waits for everyone's cards. A rank that has an error to give instead declines.
   void Join(const StatusOr<std::string>& card, Done done);
   std::vector<std::string> TakeCards() { return std::move(cards_); }
+  // Before TakeSeat, if no rank can have given this one up by `time`.
+  void StartLeaseAt(Lease::Time time) { lease_start_ = time; }
   // `predecessor` is kept, to tell the seating to those who have missed it.
   void TakeSeat(const Seating& seating, std::shared_ptr<Member> predecessor);
   // Waits until all ranks have called it. A meeting that carries no data has no data plane.
@@ -129,6 +131,7 @@ class Member : public std::enable_shared_from_this<Member> {
   Done done_;
   EventLoop::Clock::time_point begun_ = EventLoop::Clock::now();
   std::shared_ptr<Registrant> registrant_;
+  std::optional<Lease::Time> lease_start_;
   Lease::Time ready_at_{};
   size_t card_size_ = 0;
   std::vector<std::string> cards_;

@@ -26,7 +26,7 @@ StatusOr<JointQuorum> CheckQuorum(std::span<const Vote> votes, bool one_gave_up,
                "may have gone on beyond a broken network%s; end this process, and restart the job "
                "if no other part of it goes on",
                in_favour, against, against == 1 ? "is" : "are", against == 1 ? "was" : "were",
-               in_favour == against ? ", as a tie goes to the side with the lowest rank" : "");
+               in_favour == against ? ", and they win the tie" : "");
 }
 
 }  // namespace hccl

@@ -1,4 +1,5 @@
 // Who goes on when the network splits, or a rank comes back late, and that recovery always ends.
+#include <fcntl.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -271,6 +272,24 @@ TEST(Quorum, ExcusesRanksThatDieLongAfterRecoveryHasBegun) {
       me.Leave();
     });
   }
+}
+
+// Rank 0 is killed as it makes its trace file, when all have met but no heartbeat has been sent.
+TEST(Quorum, ExcusesARankThatDiesAsAJobWithSparesStarts) {
+  const test::ScratchFolder folder;
+  Jobs().Start({3}, [&](Rank& me) {
+    if (me.rank == 0) {
+      setenv("HCCL_TRACE", folder.path().c_str(), 1);
+      const int watched = open(folder.path().c_str(), O_RDONLY | O_CLOEXEC);
+      ASSERT_EQ(fcntl(watched, F_SETSIG, SIGKILL), 0);
+      ASSERT_EQ(fcntl(watched, F_NOTIFY, DN_CREATE), 0);
+    }
+    ASSERT_TRUE(me.JoinWithSpares(1));
+    me.Kill({0});  // It has died already, and this says that it was meant to.
+    EXPECT_EQ(me.size, 2);
+    EXPECT_TRUE(Ok(me.Sum()));
+    me.Leave();
+  });
 }
 
 TEST(Quorum, IsNotNeededOfRanksThatAreAliveAndLeftOut) {
