@@ -39,7 +39,7 @@ hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType
                      hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
   return EnterInGroup(function, [&] {
     return SubmitCall(comm, stream,
-                      [&](Communicator& communicator, Launch& launch, Station*& /*station*/) {
+                      [&](Communicator& communicator, Launch& launch, Submitter*& /*submitter*/) {
                         Collective collective = {.count = count, .kind = kind};
                         HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
                         return bind(communicator, collective, launch);

@@ -12,13 +12,14 @@ hcclResult_t hcclCommGetCounters(hcclComm_t comm, int peer, hcclCounters_t* coun
     }
     const bool whole = peer == HCCL_ALL_PEERS;
     if (!whole) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", *communicator));
-    const Tally tally = communicator->observer().Count(whole ? std::nullopt : std::optional(peer));
+    const Counters counted =
+        communicator->observer().Count(whole ? std::nullopt : std::optional(peer));
     *counters = {.size = counters->size,
-                 .operations = tally.operations,
-                 .bytesSent = tally.bytes_sent,
-                 .bytesReceived = tally.bytes_received,
-                 .retries = tally.retries,
-                 .worstLatencyNs = tally.worst_latency};
+                 .operations = counted.operations,
+                 .bytesSent = counted.bytes_sent,
+                 .bytesReceived = counted.bytes_received,
+                 .retries = counted.retries,
+                 .worstLatencyNs = counted.worst_latency};
     return OkStatus();
   });
 }

@@ -53,9 +53,9 @@ Status ReturnErrorOf(Communicator& communicator, Status error) {
   return error;
 }
 
-Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stream,
+Status SubmitOnDevice(Communicator& communicator, Submitter& submitter, Stream& stream,
                       Launch& launch) {
-  Stream::Request request = {&station, &stream, std::move(launch), &communicator};
+  Stream::Request request = {&submitter, &stream, std::move(launch), &communicator};
   return Stream::SubmitTogether({&request, 1});
 }
 

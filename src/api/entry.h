@@ -61,7 +61,7 @@ inline Status Convert(hcclDataType_t from, DataType& to) {
 
 // Keeps the sentence for hcclGetLastError.
 hcclResult_t Report(const char* function, const Status& error);
-// Needs no memory, which is what most exceptions say is lacking.
+// This one allocates nothing, since most exceptions mean that memory has run out.
 hcclResult_t Report(const char* function, const std::exception& exception) noexcept;
 
 // Runs an entry point's body. No exception crosses into C.

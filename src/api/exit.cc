@@ -32,23 +32,23 @@ class Backlog {
 
   explicit Backlog(Communicator& communicator) : communicator_(communicator) {
     communicator.ForEachPending([&](const Launch& launch, Worker::Stage /*stage*/) {
-      uint64_t& last = last_after_[launch.timeline];
+      uint64_t& last = last_after_[launch.completions];
       last = std::max<uint64_t>(last, launch.after);
     });
   }
 
   State Look() {
     if (!communicator_.error().ok()) return {};
-    has_graph_runs_ = has_graph_runs_ && communicator_.station().ledger()->HasPendingLaunch();
+    has_graph_runs_ = has_graph_runs_ && communicator_.submitter().ledger()->HasPendingLaunch();
     State state = {.pending = has_graph_runs_, .needed = has_graph_runs_};
     communicator_.ForEachPending([&](const Launch& launch, Worker::Stage stage) {
       state.running |= stage != Worker::Stage::kQueued;
-      const auto last = last_after_.find(launch.timeline);
+      const auto last = last_after_.find(launch.completions);
       if (last == last_after_.end() || launch.after > last->second) return;
       state.pending = true;
       if (stage != Worker::Stage::kMovingData && OnlyWaitsForPeer(launch)) return;
       state.needed = true;
-      launch.timeline->set_timeout_paused(false);  // The timeout must bound the wait.
+      launch.completions->set_timeout_paused(false);  // The timeout must bound the wait.
     });
     return state;
   }
@@ -57,7 +57,7 @@ class Backlog {
 
  private:
   Communicator& communicator_;
-  HashMap<const Timeline*, uint64_t> last_after_;
+  HashMap<const CompletionCounter*, uint64_t> last_after_;
   bool has_graph_runs_ = true;
 };
 

@@ -18,7 +18,7 @@ Status CallGroup::End() {
   return std::exchange(open_, nullptr)->Submit();
 }
 
-[[gnu::noinline]] void CallGroup::Add(Communicators::Pin& communicator, Station& station,
+[[gnu::noinline]] void CallGroup::Add(Communicators::Pin& communicator, Submitter& submitter,
                                       Streams::Pin stream, Launch& launch) {
   Communicator* const its_communicator = communicator.get();
   Stream* const its_stream = stream.get();
@@ -26,7 +26,7 @@ Status CallGroup::End() {
     communicators_.push_back(std::move(communicator));
   }
   if (stream) streams_.push_back(std::move(stream));
-  requests_.emplace_back(&station, its_stream, std::move(launch), its_communicator);
+  requests_.emplace_back(&submitter, its_stream, std::move(launch), its_communicator);
 }
 
 bool CallGroup::Uses(const Communicator& communicator) const {

@@ -11,14 +11,15 @@ namespace hccl {
 
 class CallGroup {
  public:
-  // Null unless this thread is in a group.
+  // The result is null unless this thread is in a group.
   static CallGroup* Open() { return open_; }
 
   static void Start();
   static Status End();
 
   // It takes the launch, and the communicator's pin if it needs it.
-  void Add(Communicators::Pin& communicator, Station& station, Streams::Pin stream, Launch& launch);
+  void Add(Communicators::Pin& communicator, Submitter& submitter, Streams::Pin stream,
+           Launch& launch);
   // The start-ups of a group run side by side, so that one thread can make several ranks. Those of
   // one `sequence` run in order, since other ranks match them by their order.
   void Add(uint64_t sequence, std::function<Status()> start_up) {
@@ -26,7 +27,7 @@ class CallGroup {
   }
   bool Uses(const Communicator& communicator) const;
   // After a failed call the group submits nothing, and its end gives that call's error.
-  void Spoil(const Status& error) { error_.Update(error); }
+  void Poison(const Status& error) { error_.Update(error); }
 
  private:
   Status Submit();
@@ -53,7 +54,7 @@ hcclResult_t EnterInGroup(const char* function, const Body& body) noexcept {
       status = MakeError(hcclSystemError, exception.what());
     }
     if (!status.ok() && CallGroup::Open() != nullptr) {
-      CallGroup::Open()->Spoil(WithContext(status, function));
+      CallGroup::Open()->Poison(WithContext(status, function));
     }
     return status;
   });

@@ -14,16 +14,16 @@ struct AllocationLock {
 
 }  // namespace
 
-void WelcomeAllocations(Communicator& communicator) {
+void RegisterAllocations(Communicator& communicator) {
   const std::lock_guard lock(PerProcess<AllocationLock>().mutex);
   for (const std::span<std::byte> each : SharedHeap::Get().Allocations())
-    communicator.Welcome(each);
+    communicator.RegisterAllocation(each);
 }
 
 StatusOr<std::span<std::byte>> AllocateShared(size_t bytes) {
   const std::lock_guard lock(PerProcess<AllocationLock>().mutex);
   HCCL_ASSIGN_OR_RETURN(const std::span<std::byte> memory, SharedHeap::Get().Allocate(bytes));
-  PerProcess<Communicators>().ForEach([&](Communicator& each) { each.Welcome(memory); });
+  PerProcess<Communicators>().ForEach([&](Communicator& each) { each.RegisterAllocation(memory); });
   return memory;
 }
 
@@ -36,7 +36,7 @@ Status FreeShared(void* pointer) {
   }
   Status status;
   PerProcess<Communicators>().ForEach(
-      [&](Communicator& each) { status.Update(each.Dismiss(memory)); });
+      [&](Communicator& each) { status.Update(each.DeregisterAllocation(memory)); });
   if (status.ok()) SharedHeap::Get().Free(pointer);
   return status;
 }

@@ -5,7 +5,7 @@
 namespace hccl {
 
 // Tells a new communicator, once it has a handle, of the memory that hcclMemAlloc has given out.
-void WelcomeAllocations(Communicator& communicator);
+void RegisterAllocations(Communicator& communicator);
 
 // What hcclMemAlloc and hcclMemFree do.
 StatusOr<std::span<std::byte>> AllocateShared(size_t bytes);

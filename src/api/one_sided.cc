@@ -24,7 +24,7 @@ struct Transfer {
   size_t offset;
 };
 
-Status Aim(const Transfer& transfer, Windows& windows, Access& access, Launch& launch) {
+Status Resolve(const Transfer& transfer, Windows& windows, Access& access, Launch& launch) {
   DataType type{};
   HCCL_RETURN_IF_ERROR(Convert(transfer.type, type));
   if (__builtin_mul_overflow(transfer.count, SizeOf(type), &access.bytes)) {
@@ -34,30 +34,34 @@ Status Aim(const Transfer& transfer, Windows& windows, Access& access, Launch& l
   access.offset = transfer.offset;
   launch.input = static_cast<const std::byte*>(transfer.local);
   launch.output = const_cast<std::byte*>(launch.input);
-  return windows.Aim(ValueOf(transfer.window), access);
+  return windows.Resolve(ValueOf(transfer.window), access);
 }
 
 Status SubmitAccess(Access access, const Transfer* transfer, hcclComm_t comm, hcclStream_t stream) {
-  return SubmitCall(comm, stream, [&](Communicator& communicator, Launch& launch, Station*& where) {
-    Windows& windows = communicator.windows();
-    HCCL_RETURN_IF_ERROR(CheckRank(access.peer, "peer", communicator));
-    HCCL_ASSIGN_OR_RETURN(where, windows.station());
-    if (transfer != nullptr) HCCL_RETURN_IF_ERROR(Aim(*transfer, windows, access, launch));
-    if (access.type == Access::Type::kPut) windows.NoteWrite(access.peer);
-    launch.operation = access;
-    return OkStatus();
-  });
+  return SubmitCall(comm, stream,
+                    [&](Communicator& communicator, Launch& launch, Submitter*& where) {
+                      Windows& windows = communicator.windows();
+                      HCCL_RETURN_IF_ERROR(CheckRank(access.peer, "peer", communicator));
+                      HCCL_ASSIGN_OR_RETURN(where, windows.submitter());
+                      if (transfer != nullptr)
+                        HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, access, launch));
+                      if (access.type == Access::Type::kPut) windows.NoteWrite(access.peer);
+                      launch.operation = access;
+                      return OkStatus();
+                    });
 }
 
 Status SubmitWait(const hcclWaitSignalDesc_t& wait, hcclComm_t comm, hcclStream_t stream) {
-  return SubmitCall(comm, stream, [&](Communicator& communicator, Launch& launch, Station*& where) {
-    HCCL_RETURN_IF_ERROR(CheckRank(wait.peer, "peer", communicator));
-    HCCL_RETURN_IF_ERROR(CheckSignal(wait.sigIdx, wait.ctx, 0));
-    if (wait.opCnt < 0) return Error(hcclInvalidArgument, "opCnt is negative, at %d", wait.opCnt);
-    HCCL_ASSIGN_OR_RETURN(where, communicator.windows().station());
-    launch.operation = SignalWait{wait.peer, wait.sigIdx, static_cast<uint64_t>(wait.opCnt)};
-    return OkStatus();
-  });
+  return SubmitCall(
+      comm, stream, [&](Communicator& communicator, Launch& launch, Submitter*& where) {
+        HCCL_RETURN_IF_ERROR(CheckRank(wait.peer, "peer", communicator));
+        HCCL_RETURN_IF_ERROR(CheckSignal(wait.sigIdx, wait.ctx, 0));
+        if (wait.opCnt < 0)
+          return Error(hcclInvalidArgument, "opCnt is negative, at %d", wait.opCnt);
+        HCCL_ASSIGN_OR_RETURN(where, communicator.windows().submitter());
+        launch.operation = SignalWait{wait.peer, wait.sigIdx, static_cast<uint64_t>(wait.opCnt)};
+        return OkStatus();
+      });
 }
 
 // Makes the calls of `body` a group.
@@ -69,7 +73,7 @@ Status Together(absl::FunctionRef<Status()> body) {
   } catch (const std::exception& exception) {
     status = MakeError(hcclSystemError, exception.what());
   }
-  CallGroup::Open()->Spoil(status);
+  CallGroup::Open()->Poison(status);
   status.Update(CallGroup::End());
   return status;
 }
@@ -172,7 +176,7 @@ hcclResult_t hcclFlush(int peer, hcclComm_t comm, hcclStream_t stream) {
     Communicators::Pin communicator;
     HCCL_RETURN_IF_ERROR(Use(comm, communicator));
     HCCL_RETURN_IF_ERROR(communicator->error());
-    HCCL_RETURN_IF_ERROR(communicator->windows().station().status());
+    HCCL_RETURN_IF_ERROR(communicator->windows().submitter().status());
     Streams::Pin pin;
     if (stream != nullptr) HCCL_RETURN_IF_ERROR(Use(stream, pin));
     // By the time that a graph runs, any peer may have been written to.

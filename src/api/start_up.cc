@@ -58,7 +58,7 @@ Status StartUp(hcclComm_t* comm, uint64_t sequence, std::function<NewCommunicato
     HCCL_ASSIGN_OR_RETURN(const uint64_t handle,
                           PerProcess<Communicators>().Add(std::move(communicator)));
     if (const Communicators::Pin added = PerProcess<Communicators>().Use(handle)) {
-      WelcomeAllocations(*added);
+      RegisterAllocations(*added);
     }
     *comm = HandleOf<hcclComm_t>(handle);
     return OkStatus();

@@ -14,7 +14,7 @@ StatusOr<Config> ConfigOf(const hcclConfig_t* given, const Config& otherwise);
 hcclUniqueId UniqueIdOf(const Meeting& meeting);
 StatusOr<Meeting> MeetingIn(const hcclUniqueId& id);
 
-// Checks and empties the place for a new communicator.
+// Checks the pointer that is to receive a new communicator, and stores null there.
 Status Clear(hcclComm_t* comm);
 // Runs a start-up now, or at the end of the group, and stores its handle. For `sequence`, see
 // CallGroup::Add.

@@ -2,7 +2,7 @@
 
 namespace hccl {
 
-[[gnu::noinline]] Status SubmitToStream(Communicators::Pin& communicator, Station& station,
+[[gnu::noinline]] Status SubmitToStream(Communicators::Pin& communicator, Submitter& submitter,
                                         hcclStream_t given_stream, Launch& launch) {
   Streams::Pin stream;
   if (given_stream != nullptr) HCCL_RETURN_IF_ERROR(Use(given_stream, stream));
@@ -11,14 +11,15 @@ namespace hccl {
     if (!stream || stream->device() == nullptr) {
       HCCL_RETURN_IF_ERROR(CheckHostMemory(launch));
     } else if (group == nullptr) {
-      return SubmitOnDevice(*communicator, station, *stream, launch);
+      return SubmitOnDevice(*communicator, submitter, *stream, launch);
     }
   }
   if (group != nullptr) {
-    group->Add(communicator, station, std::move(stream), launch);
+    group->Add(communicator, submitter, std::move(stream), launch);
     return OkStatus();
   }
-  Status status = stream ? stream->Submit(station, launch) : Stream::RunBlocking(station, launch);
+  Status status =
+      stream ? stream->Submit(submitter, launch) : Stream::RunBlocking(submitter, launch);
   return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
 }
 

@@ -1,4 +1,4 @@
-// The way of every call on a communicator to its stream or group.
+// Every call on a communicator goes through here, to its stream or its group.
 #pragma once
 
 #include "api/group.h"
@@ -14,7 +14,8 @@ inline Status CheckRank(int rank, const char* role, const Communicator& communic
 
 // For a process that uses CUDA: an engine would crash on device memory without a CUDA stream.
 Status CheckHostMemory(const Launch& launch);
-Status SubmitOnDevice(Communicator& communicator, Station& station, Stream& stream, Launch& launch);
+Status SubmitOnDevice(Communicator& communicator, Submitter& submitter, Stream& stream,
+                      Launch& launch);
 // Stream::SweepDevice on all streams. Returns whether all are idle.
 bool SweepAllStreams();
 
@@ -22,11 +23,11 @@ bool SweepAllStreams();
 [[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
 
 // The rest of SubmitCall, where there is a stream or the buffers may be a device's.
-Status SubmitToStream(Communicators::Pin& communicator, Station& station, hcclStream_t stream,
+Status SubmitToStream(Communicators::Pin& communicator, Submitter& submitter, hcclStream_t stream,
                       Launch& launch);
 
-// `bind(communicator, launch, station)` checks the arguments and fills in the launch. It may also
-// point to a station other than the communicator's own.
+// `bind(communicator, launch, submitter)` checks the arguments and fills in the launch. It may also
+// point to a submitter other than the communicator's own.
 template <typename Bind>
 Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
   Communicators::Pin communicator;
@@ -35,21 +36,21 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
     return ReturnErrorOf(*communicator, communicator->error());
 
   Launch launch;
-  Station* station = &communicator->station();
-  HCCL_RETURN_IF_ERROR(bind(*communicator, launch, station));
+  Submitter* submitter = &communicator->submitter();
+  HCCL_RETURN_IF_ERROR(bind(*communicator, launch, submitter));
   CallGroup* group = CallGroup::Open();
   if (stream != nullptr || MayHaveCudaDriver()) {
-    return SubmitToStream(communicator, *station, stream, launch);
+    return SubmitToStream(communicator, *submitter, stream, launch);
   }
   if (group != nullptr) {
-    group->Add(communicator, *station, {}, launch);
+    group->Add(communicator, *submitter, {}, launch);
     return OkStatus();
   }
-  Status status = Stream::RunBlocking(*station, launch);
+  Status status = Stream::RunBlocking(*submitter, launch);
   return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
 }
 
-// For the calls that order a stream's work, which a group's calls have no order for.
+// A group's calls have no order, so the calls that order a stream's work are refused in one.
 inline Status RefuseInGroup() {
   if (CallGroup::Open() == nullptr) return OkStatus();
   return Error(hcclInvalidUsage, "it cannot be part of a group; call it before or after");

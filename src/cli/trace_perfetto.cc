@@ -80,7 +80,7 @@ class PerfettoWriter {
       AddSlice(entry_row_, begin, end, "entry", kOpcodeNames[event.entry.opcode],
                ArgumentsOf(event.entry));
     } else {
-      const Synopsis& operation = event.operation;
+      const OpDescriptor& operation = event.operation;
       AddSlice(RowFor(begin, end), begin, end,
                event.type == TraceEvent::Type::kOperation ? "operation" : "failed",
                (event.type == TraceEvent::Type::kOperation ? "" : "failed ") +

@@ -19,8 +19,8 @@ bool IsSound(const TraceEvent& event) {
   return event.type != TraceEvent::Type::kEntry || event.entry.opcode < kOpcodeNames.size();
 }
 
-bool WaitsForAll(const Synopsis& operation) {
-  if (operation.type != Synopsis::Type::kCollective) return false;
+bool WaitsForAll(const OpDescriptor& operation) {
+  if (operation.type != OpDescriptor::Type::kCollective) return false;
   const Kind kind = KindOf(operation.label());
   return kind == Kind::kBarrier || kind == Kind::kAllToAllV ||
          (operation.count > 0 && !HasRoot(kind));

@@ -12,7 +12,7 @@
 
 namespace hccl {
 
-// Sent as it is.
+// Ranks send it as it lies in memory.
 struct Card {
   Location location;
   uint8_t transports = 0;  // Bits of those that the rank may and can use.

@@ -48,12 +48,13 @@ NewCommunicator Assemble(Arrival arrival, int rank, const std::vector<Card>& car
   }
   // The ranks that a split leaves out still run on this host.
   const Topology& topology = agreement->topology;
-  const Room around = parent != nullptr ? parent->room() : Room{true, true};
-  const Room room = {around.for_caller && topology.HasCpusFor(rank, 1),
-                     around.for_engine && topology.HasCpusFor(rank, 1 + arrival.settings.engines) &&
-                         topology.SeatOf(rank).cpus.count() > 1};
+  const MaySpin around = parent != nullptr ? parent->may_spin() : MaySpin{true, true};
+  const MaySpin may_spin = {around.caller && topology.HasCpusFor(rank, 1),
+                            around.engine &&
+                                topology.HasCpusFor(rank, 1 + arrival.settings.engines) &&
+                                topology.SeatOf(rank).cpus.count() > 1};
   return std::make_unique<Communicator>(Communicator::Membership{
-      rank, std::move(arrival.settings), std::move(arrival.config), arrival.address, room,
+      rank, std::move(arrival.settings), std::move(arrival.config), arrival.address, may_spin,
       *std::move(agreement), std::move(arrival.session)});
 }
 

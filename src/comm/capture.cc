@@ -68,22 +68,24 @@ Status Capture::Check(const Launch& launch, size_t calls) const {
   return OkStatus();
 }
 
-Status Capture::Add(const Station* station, Launch& launch) {
+Status Capture::Add(const Submitter* submitter, Launch& launch) {
   if (IsOneOf<Scalar, PointToPoint>(launch)) {
-    HCCL_ASSIGN_OR_RETURN(launch.route, station->ledger()->NextRoute(launch));
+    HCCL_ASSIGN_OR_RETURN(launch.route, submitter->ledger()->NextRoute(launch));
   }
   Call& call = calls_.emplace_back(Examine(launch));
   Graph::Node& node = nodes_.emplace_back();
   node.launch = std::move(launch);
   node.launch.KeepBlocksIn(node.table);
-  if (station != nullptr) {
-    node.worker = station->worker();
-    node.for_engine = {station->IsForEngine(false), station->IsForEngine(true)};
+  if (submitter != nullptr) {
+    node.worker = submitter->worker();
+    node.for_engine = {submitter->IsForEngine(false), submitter->IsForEngine(true)};
     // Host mode asks that no engine is needed, and offload mode that callers run nothing.
-    if (mode_ != Mode::kHost && (!mode_ || station->mode() != Mode::kAuto)) mode_ = station->mode();
-    room_ = {room_.for_caller && station->room().for_caller,
-             room_.for_engine && station->room().for_engine};
-    if (std::ranges::count(ledgers_, station->ledger()) == 0) ledgers_.push_back(station->ledger());
+    if (mode_ != Mode::kHost && (!mode_ || submitter->mode() != Mode::kAuto))
+      mode_ = submitter->mode();
+    may_spin_ = {may_spin_.caller && submitter->may_spin().caller,
+                 may_spin_.engine && submitter->may_spin().engine};
+    if (std::ranges::count(ledgers_, submitter->ledger()) == 0)
+      ledgers_.push_back(submitter->ledger());
   }
 
   // Going backwards leaves out each edge that others imply.
@@ -163,7 +165,7 @@ Capture::Call Capture::Examine(const Launch& launch) {
   return call;
 }
 
-std::shared_ptr<Graph> Capture::Finish(const Station& sequencer) {
+std::shared_ptr<Graph> Capture::Finish(const Submitter& sequencer) {
   for (Graph::Node& node : nodes_) {
     if (node.worker != nullptr) continue;
     node.worker = sequencer.worker();

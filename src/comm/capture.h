@@ -8,7 +8,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "comm/exposed_memory.h"
-#include "comm/station.h"
+#include "comm/submitter.h"
 #include "offload/graph.h"
 
 namespace hccl {
@@ -26,13 +26,13 @@ class Capture {
   Status Check(const Launch& launch, size_t calls) const;
   // The calls that are added from now on form one group, until it is called again.
   void StartGroup() { group_ = nodes_.size(); }
-  // `station` is null for a launch that a sequencer runs.
-  Status Add(const Station* station, Launch& launch);
+  // `submitter` is null for a launch that a sequencer runs.
+  Status Add(const Submitter* submitter, Launch& launch);
 
-  // The mode and room that suit all of its communicators. Empty if it has none.
+  // These two suit all of its communicators. The mode is empty if it has none.
   std::optional<Mode> mode() const { return mode_; }
-  Room room() const { return room_; }
-  std::shared_ptr<Graph> Finish(const Station& sequencer);
+  MaySpin may_spin() const { return may_spin_; }
+  std::shared_ptr<Graph> Finish(const Submitter& sequencer);
 
  private:
   struct Range : ExposedMemory::Range {
@@ -53,7 +53,7 @@ class Capture {
   std::deque<Call> calls_;
   size_t group_ = 0;  // The first node of the current group.
   std::optional<Mode> mode_;
-  Room room_ = {true, true};
+  MaySpin may_spin_ = {true, true};
   std::vector<std::shared_ptr<CaptureLedger>> ledgers_;
 };
 

@@ -3,7 +3,7 @@
 namespace hccl {
 namespace {
 
-Workers SequencerFirst(const Station& sequencer, const Graph& graph) {
+Workers SequencerFirst(const Submitter& sequencer, const Graph& graph) {
   Workers workers = graph.workers();
   std::erase(workers, sequencer.worker());
   workers.insert(workers.begin(), sequencer.worker());
@@ -18,15 +18,15 @@ StatusOr<std::unique_ptr<CapturedGraph>> CapturedGraph::Make(Capture& capture) {
     HCCL_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
     mode = settings.mode;
   }
-  HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<Station> sequencer, SequencerFor(*mode));
-  return std::make_unique<CapturedGraph>(sequencer, capture.Finish(*sequencer), capture.room());
+  HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<Submitter> sequencer, SequencerFor(*mode));
+  return std::make_unique<CapturedGraph>(sequencer, capture.Finish(*sequencer), capture.may_spin());
 }
 
-CapturedGraph::CapturedGraph(std::shared_ptr<Station> sequencer, std::shared_ptr<Graph> graph,
-                             Room room)
+CapturedGraph::CapturedGraph(std::shared_ptr<Submitter> sequencer, std::shared_ptr<Graph> graph,
+                             MaySpin may_spin)
     : sequencer_(std::move(sequencer)),
       graph_(std::move(graph)),
-      station_(SequencerFirst(*sequencer_, *graph_), sequencer_->mode(), room) {}
+      submitter_(SequencerFirst(*sequencer_, *graph_), sequencer_->mode(), may_spin) {}
 
 Status CapturedGraph::Start(Stream* stream) {
   if (trigger_.load() != nullptr) {
@@ -35,14 +35,14 @@ Status CapturedGraph::Start(Stream* stream) {
   HCCL_RETURN_IF_ERROR(graph_->FindBrokenCommunicator());
   Launch launch = graph_->MakeLaunch(GraphRun{graph_.get(), /*blocking=*/stream == nullptr});
   graph_->CountLaunches(1);
-  if (stream == nullptr) return Stream::RunBlocking(station_, launch);
-  Status status = stream->Submit(station_, launch, sequencer_);
+  if (stream == nullptr) return Stream::RunBlocking(submitter_, launch);
+  Status status = stream->Submit(submitter_, launch, sequencer_);
   if (!status.ok()) graph_->CountLaunches(-1);
   return status;
 }
 
 Status CapturedGraph::Arm(const uint64_t* trigger, uint64_t* done) {
-  if (station_.mode() == Mode::kHost) {
+  if (submitter_.mode() == Mode::kHost) {
     return Error(hcclInvalidUsage,
                  "arming needs an engine to watch the trigger, and HCCL_MODE=host has none");
   }
@@ -52,7 +52,7 @@ Status CapturedGraph::Arm(const uint64_t* trigger, uint64_t* done) {
   armed_ = std::make_unique<Stream>();
   trigger_.store(trigger);
   Launch launch = graph_->MakeLaunch(graph_->Arm(trigger, done));
-  return armed_->Submit(station_, launch);
+  return armed_->Submit(submitter_, launch);
 }
 
 Status CapturedGraph::Disarm() {

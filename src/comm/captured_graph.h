@@ -12,7 +12,8 @@ namespace hccl {
 class CapturedGraph {
  public:
   static StatusOr<std::unique_ptr<CapturedGraph>> Make(Capture& capture);
-  CapturedGraph(std::shared_ptr<Station> sequencer, std::shared_ptr<Graph> graph, Room room);
+  CapturedGraph(std::shared_ptr<Submitter> sequencer, std::shared_ptr<Graph> graph,
+                MaySpin may_spin);
   ~CapturedGraph() { Disarm().IgnoreError(); }
 
   const Graph& graph() const { return *graph_; }
@@ -25,9 +26,9 @@ class CapturedGraph {
   Status Disarm();
 
  private:
-  const std::shared_ptr<Station> sequencer_;
+  const std::shared_ptr<Submitter> sequencer_;
   const std::shared_ptr<Graph> graph_;
-  Station station_;
+  Submitter submitter_;
 
   std::mutex mutex_;
   std::atomic<const uint64_t*> trigger_{nullptr};

@@ -37,7 +37,7 @@ Communicator::Communicator(Membership membership)
       worker_(MakeWorker()),
       observer_(*worker_, settings_, {rank_, agreement_.profile.ranks, config_.name},
                 agreement_.topology),
-      station_({worker_}, settings_.mode, membership.room),
+      submitter_({worker_}, settings_.mode, membership.may_spin),
       registrations_(*worker_),
       watchdog_(*worker_, rank_, settings_) {}
 
@@ -87,7 +87,7 @@ Status Communicator::SetUp() {
                       to_itself = agreement_.topology.HasCpusToItself(rank_)](int index) {
     BindThisThread(Machine::Local()->EngineCpus(cpus, to_itself, index, near));
   };
-  return station_.Staff({settings_.engines, room().for_engine, place});
+  return submitter_.AttachEngine({settings_.engines, may_spin().engine, place});
 }
 
 Status Communicator::Bind(Collective& call, const BlockArrays& input, const BlockArrays& output,
@@ -108,7 +108,7 @@ Status Communicator::Bind(Collective& call, const void* input, void* output,
   return Bind(call, input, output, launch);
 }
 
-void Communicator::Welcome(std::span<std::byte> allocation) {
+void Communicator::RegisterAllocation(std::span<std::byte> allocation) {
   if ((agreement_.TransportsOf(rank_) & (Bit(TransportKind::kVerbs) | Bit(TransportKind::kOfi))) !=
       0) {
     registrations_.AddAllocation(allocation);
@@ -116,7 +116,7 @@ void Communicator::Welcome(std::span<std::byte> allocation) {
 }
 
 // A registration that outlived its memory would send the old pages from a new buffer's address.
-Status Communicator::Dismiss(std::span<std::byte> allocation) {
+Status Communicator::DeregisterAllocation(std::span<std::byte> allocation) {
   windows_.Release(allocation);
   HCCL_RETURN_IF_ERROR(registrations_.Revoke(allocation));
   const auto is_inside = [&](const void* address) {
@@ -147,15 +147,15 @@ void Communicator::SetTimeout(std::chrono::milliseconds timeout) {
 }
 
 // Tables come back in about the order in which they were lent, so the search starts after the last.
-BlockTable::Loan Communicator::BorrowTable() {
+BlockTable::Handle Communicator::BorrowTable() {
   const std::lock_guard lock(tables_mutex_);
   for (size_t tried = 0; tried < std::min<size_t>(tables_.size(), 16); ++tried) {
     if (next_table_ >= tables_.size()) next_table_ = 0;
     BlockTable& table = *tables_[next_table_++];
-    if (!table.in_use.exchange(true, std::memory_order_acquire)) return BlockTable::Loan(&table);
+    if (!table.in_use.exchange(true, std::memory_order_acquire)) return BlockTable::Handle(&table);
   }
   tables_.emplace_back(std::make_unique<BlockTable>())->in_use = true;
-  return BlockTable::Loan(tables_.back().get());
+  return BlockTable::Handle(tables_.back().get());
 }
 
 Status Communicator::CompareCall(int peer, const Label& call) {
@@ -205,20 +205,20 @@ void Communicator::Fail(const Verdict& verdict) {
 Status Communicator::Drain() {
   // An earlier error has been reported by the launches that it failed.
   if (!error().ok()) return OkStatus();
-  CaptureLedger& graphs = *station_.ledger();
+  CaptureLedger& graphs = *submitter_.ledger();
   // A paused receive may have been posted in vain. Dropping it spares the peers an abort.
   bool needed = graphs.HasPendingLaunch();
   worker_->ForEachPending([&](const Launch& launch, Worker::Stage stage) {
     needed |= !launch.IsReceive() || stage == Worker::Stage::kMovingData ||
-              !launch.timeline->timeout_paused();
+              !launch.completions->timeout_paused();
   });
   if (needed) {
     worker_->ForEachPending([](const Launch& launch, Worker::Stage /*stage*/) {
-      launch.timeline->set_timeout_paused(false);
+      launch.completions->set_timeout_paused(false);
     });
     // The watchdog bounds this wait.
     WaitUntil([&] { return !graphs.HasPendingLaunch() && !worker_->HasLaunches(); },
-              station_.WaitStyle(/*blocking=*/false));
+              submitter_.WaitStyle(/*blocking=*/false));
     HCCL_RETURN_IF_ERROR(error());
   }
   if (Communicator* twin = twin_.load()) HCCL_RETURN_IF_ERROR(twin->Drain());
@@ -258,7 +258,7 @@ bool Communicator::IsHeldByThisThread() const {
 
 bool Communicator::HasPendingWork() {
   Communicator* twin = twin_.load();
-  return station_.ledger()->HasPendingLaunch() || worker_->HasPendingLaunch() ||
+  return submitter_.ledger()->HasPendingLaunch() || worker_->HasPendingLaunch() ||
          (twin != nullptr && twin->HasPendingWork());
 }
 

@@ -16,7 +16,7 @@
 #include "comm/plan_cache.h"
 #include "comm/registrations.h"
 #include "comm/scalars.h"
-#include "comm/station.h"
+#include "comm/submitter.h"
 #include "comm/watchdog.h"
 #include "comm/windows.h"
 #include "control/session.h"
@@ -42,7 +42,7 @@ class Communicator final : private DataPlane {
     Settings settings;
     Config config;
     Address address;
-    Room room;
+    MaySpin may_spin;
     Agreement agreement;
     std::unique_ptr<Session> session;
   };
@@ -56,16 +56,16 @@ class Communicator final : private DataPlane {
 
   int rank() const { return rank_; }
   int ranks() const { return agreement_.profile.ranks; }
-  // With the timeout as it now is.
+  // The result has the timeout as it now is.
   Config ConfigToInherit() const { return {config_.name, timeout()}; }
   const Settings& settings() const { return settings_; }
   bool on_one_host() const { return agreement_.profile.one_host; }
   // Empty while the link may yet fall back to another.
   std::optional<TransportKind> TransportTo(int peer) const;
   const Address& address() const { return address_; }
-  Room room() const { return station_.room(); }
+  MaySpin may_spin() const { return submitter_.may_spin(); }
   Session& session() const { return *session_; }
-  Station& station() { return station_; }
+  Submitter& submitter() { return submitter_; }
   PlanCache& plans() { return plans_; }
   Windows& windows() { return windows_; }
   const Topology& topology() const { return agreement_.topology; }
@@ -94,9 +94,9 @@ class Communicator final : private DataPlane {
   Status Bind(Collective& call, const void* input, void* output, BlockLayout::Dynamic dynamic,
               Launch& launch);
 
-  // Memory from hcclMemAlloc, as it comes and before it goes.
-  void Welcome(std::span<std::byte> allocation);
-  Status Dismiss(std::span<std::byte> allocation);
+  // These are called after hcclMemAlloc has made a block, and before hcclMemFree removes it.
+  void RegisterAllocation(std::span<std::byte> allocation);
+  Status DeregisterAllocation(std::span<std::byte> allocation);
   // The twin carries one-sided operations. The two fail together and end together.
   void AdoptTwin(std::unique_ptr<Communicator> twin);
   std::chrono::milliseconds timeout() const { return watchdog_.timeout(); }
@@ -113,10 +113,10 @@ class Communicator final : private DataPlane {
   void Abort(const char* what);
   // Aborts it, with a warning, if a pending launch has a buffer at such an address.
   void AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what);
-  // As Worker::IsHeldByThisThread, for any of its workers.
+  // Whether this thread holds any of its workers.
   bool IsHeldByThisThread() const;
   bool HasPendingWork();
-  // Also for one-sided operations.
+  // It visits one-sided operations too.
   void ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit);
   // For the exit of the process. Once peers have all that was sent, it logs a mismatch that no call
   // has noticed, tells them that this rank is leaving on purpose, and fails what is still pending.
@@ -133,7 +133,7 @@ class Communicator final : private DataPlane {
   std::shared_ptr<Worker> MakeWorker();
   Status SetUp();
   void AwaitDelivery(Worker::Clock::time_point deadline);
-  BlockTable::Loan BorrowTable();
+  BlockTable::Handle BorrowTable();
 
   const int rank_;
   const Settings settings_;
@@ -150,7 +150,7 @@ class Communicator final : private DataPlane {
   const std::unique_ptr<Session> session_;
   const std::shared_ptr<Worker> worker_;
   Observer observer_;
-  Station station_;
+  Submitter submitter_;
   Registrations registrations_;
   Watchdog watchdog_;
   Windows windows_{*this};
@@ -158,8 +158,8 @@ class Communicator final : private DataPlane {
   Successor successor_;
 
   std::unique_ptr<Communicator> own_twin_;
-  std::atomic<Communicator*> twin_{nullptr};  // The same, for any thread.
-  Communicator* fails_with_ = nullptr;        // In both twins, the other. The control thread's.
+  std::atomic<Communicator*> twin_{nullptr};  // The same object, for any thread to read.
+  Communicator* fails_with_ = nullptr;        // The other twin. Only the control thread uses it.
 };
 
 }  // namespace hccl

@@ -10,16 +10,16 @@ StatusOr<std::unique_ptr<DeviceQueue>> DeviceQueue::Start(hcclDeviceQueue_t& rin
                                                           uint64_t window,
                                                           Communicator& communicator) {
   Windows& windows = communicator.windows();
-  HCCL_ASSIGN_OR_RETURN(const Station* station, windows.station());
+  HCCL_ASSIGN_OR_RETURN(const Submitter* submitter, windows.submitter());
   HCCL_ASSIGN_OR_RETURN(Windows::Target target, windows.Find(window));
   // A flush of all peers cannot know where kernels have written.
   for (int peer = 0; peer < communicator.ranks(); ++peer) windows.NoteWrite(peer);
 
   std::unique_ptr<DeviceQueue> queue(
-      new DeviceQueue(ring, source, std::move(target), station->worker()));
-  HCCL_ASSIGN_OR_RETURN(queue->sequencer_, SequencerFor(station->mode()));
+      new DeviceQueue(ring, source, std::move(target), submitter->worker()));
+  HCCL_ASSIGN_OR_RETURN(queue->sequencer_, SequencerFor(submitter->mode()));
   Launch launch = {.operation = Watching{queue.get()}};
-  HCCL_RETURN_IF_ERROR(queue->carrier_.Submit(*queue->sequencer_, launch));
+  HCCL_RETURN_IF_ERROR(queue->stream_.Submit(*queue->sequencer_, launch));
   return queue;
 }
 
@@ -32,18 +32,18 @@ DeviceQueue::DeviceQueue(hcclDeviceQueue_t& ring, std::span<const std::byte> sou
 Status DeviceQueue::Stop() {
   if (stopping_.exchange(true) || sequencer_ == nullptr) return OkStatus();
   sequencer_->worker()->HandOver();
-  const Status abandoned = carrier_.Drain();
-  WaitUntil([&] { return timeline_->finished() - finished_at_start_ == taken_; },
-            {.spins = false, .event = &timeline_->advanced()});
-  error_.Update(timeline_->TakeError());
+  const Status abandoned = stream_.Drain();
+  WaitUntil([&] { return completions_->finished() - finished_at_start_ == taken_; },
+            {.spins = false, .event = &completions_->advanced()});
+  error_.Update(completions_->TakeError());
   error_.Update(abandoned);
   return error_;
 }
 
 Progress DeviceQueue::Poll() {
   // Even a failure is told only once nothing reads the source. It ends the launches soon.
-  if (timeline_->finished() - finished_at_start_ < taken_) return Progress::kBlocked;
-  error_.Update(timeline_->TakeError());
+  if (completions_->finished() - finished_at_start_ < taken_) return Progress::kBlocked;
+  error_.Update(completions_->TakeError());
   if (error_.ok() && done_ < taken_) {
     Publish(done_ = taken_);
     return Progress::kMoved;
@@ -76,7 +76,7 @@ bool DeviceQueue::SubmitBatch() {
       Log(LogLevel::kWarn, "%s", error_.message());
       break;
     }
-    launch->timeline = timeline_.get();
+    launch->completions = completions_.get();
     launch->for_engine = true;
     if (!worker_->TrySubmit(*launch)) break;
     ++taken_;
@@ -107,7 +107,7 @@ StatusOr<Launch> DeviceQueue::LaunchFor(const hcclDevicePut_t& put) const {
                    .signal = put.sigIdx,
                    .offset = put.peerWinOffset,
                    .bytes = put.bytes};
-  HCCL_RETURN_IF_ERROR(target_.Aim(access));
+  HCCL_RETURN_IF_ERROR(target_.Resolve(access));
   return Launch{.input = source_.data() + put.sourceOffset, .operation = access};
 }
 

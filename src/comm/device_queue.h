@@ -39,16 +39,16 @@ class DeviceQueue final : private Watcher {
   const std::shared_ptr<Worker> worker_;
   std::atomic<bool> stopping_{false};
 
-  // The sequencer's, until the carrier is idle.
-  const Timeline::Lease timeline_ = Timeline::Take();
-  const uint64_t finished_at_start_ = timeline_->finished();
+  // Only the sequencer uses these, until `stream_` is idle.
+  const CompletionCounter::Handle completions_ = CompletionCounter::Take();
+  const uint64_t finished_at_start_ = completions_->finished();
   uint64_t taken_ = 0;
   uint64_t done_ = 0;
   uint64_t last_ = UINT64_MAX;  // A kernel that goes on submitting must not hold Stop up.
   Status error_;
 
-  std::shared_ptr<Station> sequencer_;
-  Stream carrier_;  // Of the launch that polls.
+  std::shared_ptr<Submitter> sequencer_;
+  Stream stream_;  // It holds the launch that polls.
 };
 
 }  // namespace hccl

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/functional/function_ref.h"
-#include "comm/station.h"
+#include "comm/submitter.h"
 
 namespace hccl {
 
@@ -12,14 +12,14 @@ class Communicator;
 class Stream;
 
 struct StreamRequest {
-  StreamRequest(Station* its_station, Stream* its_stream, Launch&& its_launch,
+  StreamRequest(Submitter* its_submitter, Stream* its_stream, Launch&& its_launch,
                 Communicator* its_communicator = nullptr)
-      : station(its_station),
+      : submitter(its_submitter),
         stream(its_stream),
         launch(std::move(its_launch)),
         communicator(its_communicator) {}
 
-  Station* station;
+  Submitter* submitter;
   Stream* stream;  // Null to block.
   Launch launch;
   Communicator* communicator;  // Null for a sequencer's launch.
@@ -31,7 +31,7 @@ class DeviceStream {
   virtual ~DeviceStream() = default;
 
   // Ties the launches on all device streams among `requests` to those, calls `ring` to submit them,
-  // and then enqueues the devices' part. It clears the station of a request that it captures.
+  // and then enqueues the devices' part. It clears the submitter of a request that it captures.
   virtual Status Escort(std::span<StreamRequest> requests, absl::FunctionRef<Status()> ring) = 0;
 
   virtual bool IsCapturing() = 0;

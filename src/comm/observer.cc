@@ -28,14 +28,14 @@ std::string JsonLines(const std::vector<std::string>& items) {
   return items.empty() ? "[]" : "[\n    " + absl::StrJoin(items, ",\n    ") + "\n  ]";
 }
 
-std::string FieldsOf(const Tally& tally) {
+std::string FieldsOf(const Counters& counters) {
   return FormatText(R"("operations": %d, "bytes_sent": %d, "bytes_received": %d, "retries": %d, )"
                     R"("worst_latency_ns": %d)",
-                    tally.operations, tally.bytes_sent, tally.bytes_received, tally.retries,
-                    tally.worst_latency);
+                    counters.operations, counters.bytes_sent, counters.bytes_received,
+                    counters.retries, counters.worst_latency);
 }
 
-std::string FieldsOf(const Synopsis& operation) {
+std::string FieldsOf(const OpDescriptor& operation) {
   std::string fields = R"("operation": )" + JsonString(DescribeInFull(operation));
   if (operation.number != 0) AppendText(&fields, R"(, "number": %d)", operation.number);
   return fields;
@@ -136,11 +136,11 @@ void Observer::OnExit() try {
   // The writer's destructor stops it too.
 }
 
-Tally Observer::Count(std::optional<int> peer) {
+Counters Observer::Count(std::optional<int> peer) {
   Observer* twin = twin_.load();
-  Tally sum = twin != nullptr ? twin->Count(peer) : Tally{};
+  Counters sum = twin != nullptr ? twin->Count(peer) : Counters{};
   worker_.WithRecorder([&](Recorder& recorder) {
-    const Tally own = peer ? recorder.link(*peer) : recorder.Total();
+    const Counters own = peer ? recorder.link(*peer) : recorder.Total();
     sum.operations += own.operations;
     sum.bytes_sent += own.bytes_sent;
     sum.bytes_received += own.bytes_received;
@@ -153,7 +153,7 @@ Tally Observer::Count(std::optional<int> peer) {
 std::string Observer::FileStem() const { return FormatText("%08x-rank%d", id_, subject_.rank); }
 
 Status Observer::WriteRecord(const Status& error) {
-  const Worker::History history = worker_.Recount();
+  const Worker::History history = worker_.ReadHistory();
   const int64_t now = SteadyNanoseconds();
   const std::chrono::duration<double> wall = std::chrono::system_clock::now().time_since_epoch();
   std::vector<std::string> finished;
@@ -163,11 +163,11 @@ Status Observer::WriteRecord(const Status& error) {
   pending.reserve(history.pending.size());
   for (const Recorder::Record& each : history.finished) finished.push_back(JsonOf(each, now));
   for (const auto& each : history.pending) pending.push_back(JsonOf(each, now));
-  Tally total;
+  Counters total;
   worker_.WithRecorder([&](Recorder& recorder) {
     total = recorder.Total();
     for (int peer = 0; peer < subject_.ranks; ++peer) {
-      const Tally& link = recorder.link(peer);
+      const Counters& link = recorder.link(peer);
       if (link.operations == 0 && link.retries == 0) continue;
       links.push_back(FormatText(R"({"peer": %d, %s})", peer, FieldsOf(link)));
     }
@@ -207,7 +207,7 @@ Status Observer::WriteRecord(const Status& error) {
 
 void Observer::LogTail() {
   if (!Logs(LogLevel::kInfo)) return;
-  const Worker::History history = worker_.Recount();
+  const Worker::History history = worker_.ReadHistory();
   const size_t shown = std::min(history.finished.size(), kOperationsLogged);
   std::string lines;
   for (const Recorder::Record& record : std::span(history.finished).last(shown)) {

@@ -1,4 +1,4 @@
-// What a communicator shows of its work: counters, the flight recorder's file, and its timeline.
+// What a communicator shows of its work: counters, the flight recorder's file, and its trace.
 #pragma once
 
 #include <atomic>
@@ -27,18 +27,18 @@ class Observer {
            const Topology& topology);
   ~Observer();
 
-  // Before any launch. `id` is the communicator's, and the same on all ranks. A file that
-  // cannot be written is a warning, here and later.
+  // It must be called before any launch. `id` is the communicator's, and the same on all ranks. A
+  // file that cannot be written is a warning, here and later.
   Status Start(uint64_t id);
   // The twin's work counts as this communicator's. The twin ends first.
   void Include(Observer& twin);
-  // On the control thread. Pending launches have not been failed yet.
+  // The control thread calls it, before the pending launches are failed.
   void OnFailure(const Status& error);
   // The process is exiting, and this object will not be destroyed.
   void OnExit();
 
-  // For the link to a peer, or else for the whole communicator.
-  Tally Count(std::optional<int> peer);
+  // Gives the counters for the link to a peer, or else for the whole communicator.
+  Counters Count(std::optional<int> peer);
 
  private:
   std::string FileStem() const;
@@ -57,7 +57,7 @@ class Observer {
   std::optional<RecordFolder> record_folder_;
   std::shared_ptr<TraceWriter> trace_;
   std::atomic<bool> started_{false};
-  bool has_failed_ = false;  // The control thread's.
+  bool has_failed_ = false;  // Only the control thread uses it.
 };
 
 }  // namespace hccl

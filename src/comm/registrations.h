@@ -26,7 +26,7 @@ class Registrations {
 
   // The id is never 0, and never given out again.
   StatusOr<uint64_t> Add(std::span<std::byte> region);
-  // For GPUDirect RDMA. Only the first worker gets it.
+  // Registers a device's memory for GPUDirect RDMA. Only the first worker gets it.
   StatusOr<uint64_t> AddOnDevice(const DeviceRegion& region);
   // Null unless such a region holds all of `bytes`. It cannot be removed while the lease lasts.
   std::shared_ptr<const void> LeaseOnDevice(std::span<const std::byte> bytes);
@@ -39,7 +39,7 @@ class Registrations {
  private:
   struct Region {
     std::span<std::byte> memory;
-    size_t workers = 0;                 // The first so many have it.
+    size_t workers = 0;                 // How many of `workers_` have it.
     std::shared_ptr<const void> lease;  // Only on a device.
   };
 

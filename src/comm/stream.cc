@@ -18,84 +18,84 @@ Status WaitWhileCapturing() {
 }  // namespace
 
 // The thread's own stream carries its blocking calls, and needs no lock.
-[[gnu::flatten]] Status Stream::RunBlocking(Station& station, Launch& launch) {
+[[gnu::flatten]] Status Stream::RunBlocking(Submitter& submitter, Launch& launch) {
   Stream& stream = PerThread<Stream>();
-  launch.timeline = stream.timeline_.get();
+  launch.completions = stream.completions_.get();
   launch.after = stream.submitted_;
-  if (Worker::InLine hold = station.TryHold(); hold.held()) [[likely]] {
-    const bool spins = station.room().for_caller;
+  if (Worker::InLine hold = submitter.TryHold(); hold.held()) [[likely]] {
+    const bool spins = submitter.may_spin().caller;
     const bool ended = hold.Start(launch, spins);
     if (!ended) ++stream.submitted_;
-    hold.Finish(*stream.timeline_, ended ? 0 : stream.submitted_, Backoff(spins).passes());
+    hold.Finish(*stream.completions_, ended ? 0 : stream.submitted_, Backoff(spins).passes());
     if (ended) return OkStatus();
   } else {
-    stream.SubmitBlocking(station, launch);
+    stream.SubmitBlocking(submitter, launch);
   }
-  return stream.AwaitBlocking(station);
+  return stream.AwaitBlocking(submitter);
 }
 
-[[gnu::noinline]] void Stream::SubmitBlocking(Station& station, Launch& launch) {
-  station.Submit(launch, /*blocking=*/true);
+[[gnu::noinline]] void Stream::SubmitBlocking(Submitter& submitter, Launch& launch) {
+  submitter.Submit(launch, /*blocking=*/true);
   ++submitted_;
 }
 
-[[gnu::flatten]] Status Stream::RunBlocking(Station& station, std::span<Request> requests) {
+[[gnu::flatten]] Status Stream::RunBlocking(Submitter& submitter, std::span<Request> requests) {
   Stream& stream = PerThread<Stream>();
   const uint64_t before = stream.submitted_;
-  // A launch has a timeline once it has been submitted.
-  if (!stream.StartInLine(station, requests)) [[unlikely]] {
+  // A launch has a completion counter once it has been submitted.
+  if (!stream.StartInLine(submitter, requests)) [[unlikely]] {
     for (Request& request : requests) {
-      if (request.launch.timeline != nullptr) continue;
-      request.launch.timeline = stream.timeline_.get();
+      if (request.launch.completions != nullptr) continue;
+      request.launch.completions = stream.completions_.get();
       request.launch.after = before;
-      stream.SubmitBlocking(station, request.launch);
+      stream.SubmitBlocking(submitter, request.launch);
     }
   }
-  return stream.submitted_ == before ? OkStatus() : stream.AwaitBlocking(station);
+  return stream.submitted_ == before ? OkStatus() : stream.AwaitBlocking(submitter);
 }
 
 // Sends go first, since peers wait for them. Returns false if it has left some requests out.
-inline bool Stream::StartInLine(const Station& station, std::span<Request> requests) {
-  Worker::InLine hold = station.TryHold();
+inline bool Stream::StartInLine(const Submitter& submitter, std::span<Request> requests) {
+  Worker::InLine hold = submitter.TryHold();
   if (!hold.held()) return false;
   const uint64_t before = submitted_;
-  const bool spins = station.room().for_caller;
+  const bool spins = submitter.may_spin().caller;
   size_t left = requests.size();
   for (const bool receives : {false, true}) {
     for (Request& request : requests) {
       Launch& launch = request.launch;
-      if (launch.timeline != nullptr || (!receives && launch.IsReceive())) continue;
-      launch.timeline = timeline_.get();
+      if (launch.completions != nullptr || (!receives && launch.IsReceive())) continue;
+      launch.completions = completions_.get();
       launch.after = before;
       try {
         if (!hold.Start(launch, spins && --left == 0)) ++submitted_;
       } catch (const std::bad_alloc&) {
         // The earlier calls are under way, so the rest must end with them.
-        launch.timeline = nullptr;
+        launch.completions = nullptr;
         return false;
       }
     }
   }
-  hold.Finish(*timeline_, submitted_, Backoff(spins).passes());
+  hold.Finish(*completions_, submitted_, Backoff(spins).passes());
   return true;
 }
 
-[[gnu::noinline]] Status Stream::AwaitBlocking(const Station& station) {
-  const auto done = [&] { return timeline_->finished() == submitted_; };
+[[gnu::noinline]] Status Stream::AwaitBlocking(const Submitter& submitter) {
+  const auto done = [&] { return completions_->finished() == submitted_; };
   if (!done()) {
-    Wait wait = station.WaitStyle(/*blocking=*/true);
-    wait.event = &timeline_->advanced();
+    Wait wait = submitter.WaitStyle(/*blocking=*/true);
+    wait.event = &completions_->advanced();
     WaitUntil(done, wait);
   }
-  return timeline_->TakeError();
+  return completions_->TakeError();
 }
 
 Status Stream::SubmitTogether(std::span<Request> requests) {
   if (requests.empty()) return OkStatus();
   if (std::ranges::all_of(requests, [&](const Request& request) {
-        return request.stream == nullptr && request.station == requests[0].station;
+        return request.stream == nullptr && request.submitter == requests[0].submitter;
       })) {
-    return RunBlocking(*requests[0].station, requests);
+    return RunBlocking(*requests[0].submitter, requests);
   }
   return SubmitToStreams(requests);
 }
@@ -131,14 +131,14 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
     // Memory must not run out once some of the calls are under way.
     for (Request& request : requests) {
       if (request.stream->capture_ != nullptr) continue;
-      request.stream->WillHelp(request.station->WaitStyle(request.stream == own));
+      request.stream->WillHelp(request.submitter->WaitStyle(request.stream == own));
     }
     const auto ring = [&] {
       for (Request& request : requests) {
         if (Capture* capture = request.stream->capture_.get(); capture != nullptr) {
-          HCCL_RETURN_IF_ERROR(capture->Add(request.station, request.launch));
-        } else if (request.station != nullptr) {
-          request.stream->Append(*request.station, request.launch, request.stream == own);
+          HCCL_RETURN_IF_ERROR(capture->Add(request.submitter, request.launch));
+        } else if (request.submitter != nullptr) {
+          request.stream->Append(*request.submitter, request.launch, request.stream == own);
         }
       }
       return OkStatus();
@@ -148,15 +148,16 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
   return own != nullptr ? own->Synchronize() : OkStatus();
 }
 
-Status Stream::Submit(Station& station, Launch& launch, const std::shared_ptr<Station>& sequencer) {
+Status Stream::Submit(Submitter& submitter, Launch& launch,
+                      const std::shared_ptr<Submitter>& sequencer) {
   const std::lock_guard lock(mutex_);
   if (capture_ != nullptr) [[unlikely]]
-    return Record(&station, launch);
+    return Record(&submitter, launch);
   if (sequencer != nullptr) {
-    std::shared_ptr<Station>& kept = sequencers_[static_cast<size_t>(sequencer->mode())];
+    std::shared_ptr<Submitter>& kept = sequencers_[static_cast<size_t>(sequencer->mode())];
     if (kept == nullptr) kept = sequencer;
   }
-  return AppendAlone(station, launch);
+  return AppendAlone(submitter, launch);
 }
 
 inline void Stream::StartGroup() {
@@ -168,22 +169,23 @@ inline void Stream::StartGroup() {
 }
 
 [[gnu::noinline]] void Stream::DropErrorIfRead() {
-  if (timeline_->finished() == submitted_ && timeline_->has_error() && !device_->HasUnreadError())
-    unreported_.Update(timeline_->TakeError());
+  if (completions_->finished() == submitted_ && completions_->has_error() &&
+      !device_->HasUnreadError())
+    unreported_.Update(completions_->TakeError());
 }
 
-inline Status Stream::AppendAlone(Station& station, Launch& launch) {
+inline Status Stream::AppendAlone(Submitter& submitter, Launch& launch) {
   StartGroup();
   if (device_ != nullptr) [[unlikely]]
-    return AppendOnDevice(station, launch);
-  Append(station, launch, /*blocking=*/false);
+    return AppendOnDevice(submitter, launch);
+  Append(submitter, launch, /*blocking=*/false);
   return OkStatus();
 }
 
-[[gnu::noinline]] Status Stream::AppendOnDevice(Station& station, Launch& launch) {
-  Request request = {&station, this, std::move(launch)};
+[[gnu::noinline]] Status Stream::AppendOnDevice(Submitter& submitter, Launch& launch) {
+  Request request = {&submitter, this, std::move(launch)};
   return device_->Escort({&request, 1}, [&] {
-    if (request.station != nullptr) Append(station, request.launch, /*blocking=*/false);
+    if (request.submitter != nullptr) Append(submitter, request.launch, /*blocking=*/false);
     return OkStatus();
   });
 }
@@ -195,17 +197,17 @@ Status Stream::SubmitLocal(Launch& launch) {
   }
   if (auto* wait = std::get_if<ValueWait>(&launch.operation)) wait->timeout = settings_->timeout;
   if (capture_ != nullptr) return Record(nullptr, launch);
-  std::shared_ptr<Station>& sequencer = sequencers_[static_cast<size_t>(settings_->mode)];
+  std::shared_ptr<Submitter>& sequencer = sequencers_[static_cast<size_t>(settings_->mode)];
   if (sequencer == nullptr) {
     HCCL_ASSIGN_OR_RETURN(sequencer, SequencerFor(settings_->mode));
   }
   return AppendAlone(*sequencer, launch);
 }
 
-[[gnu::noinline]] Status Stream::Record(const Station* station, Launch& launch) {
+[[gnu::noinline]] Status Stream::Record(const Submitter* submitter, Launch& launch) {
   HCCL_RETURN_IF_ERROR(capture_->Check(launch, 1));
   capture_->StartGroup();
-  return capture_->Add(station, launch);
+  return capture_->Add(submitter, launch);
 }
 
 Status Stream::BeginCapture() {
@@ -239,11 +241,11 @@ void Stream::WillHelp(const Wait& style) {
   }
 }
 
-void Stream::Append(Station& station, Launch& launch, bool blocking) {
-  WillHelp(station.WaitStyle(blocking));
-  launch.timeline = timeline_.get();
+void Stream::Append(Submitter& submitter, Launch& launch, bool blocking) {
+  WillHelp(submitter.WaitStyle(blocking));
+  launch.completions = completions_.get();
   launch.after = before_group_;
-  station.Submit(launch, blocking);
+  submitter.Submit(launch, blocking);
   ++submitted_;
 }
 
@@ -280,11 +282,11 @@ Status Stream::AwaitLaunches() {
   const uint64_t submitted = submitted_;
   // A copy, since another thread may submit meanwhile.
   const absl::InlinedVector<std::shared_ptr<Worker>, 8> helped(helped_.begin(), helped_.end());
-  const Wait wait = {{helped.data(), helped.size()}, spins_, &timeline_->advanced()};
+  const Wait wait = {{helped.data(), helped.size()}, spins_, &completions_->advanced()};
   lock.unlock();
-  WaitUntil([&] { return timeline_->finished() >= submitted; }, wait);
+  WaitUntil([&] { return completions_->finished() >= submitted; }, wait);
   lock.lock();
-  return Conclude();
+  return TakeFirstError();
 }
 
 std::optional<Status> Stream::Query() {
@@ -299,15 +301,15 @@ std::optional<Status> Stream::Query() {
     }
     if (!*idle) return std::nullopt;
   }
-  return timeline_->finished() == submitted_ ? std::optional(Conclude()) : std::nullopt;
+  return completions_->finished() == submitted_ ? std::optional(TakeFirstError()) : std::nullopt;
 }
 
-Status Stream::Conclude() {
-  if (timeline_->finished() == submitted_) {
+Status Stream::TakeFirstError() {
+  if (completions_->finished() == submitted_) {
     helped_.clear();
     spins_ = true;
   }
-  unreported_.Update(timeline_->TakeError());
+  unreported_.Update(completions_->TakeError());
   if (device_ != nullptr) [[unlikely]]
     unreported_.Update(device_->MarkErrorsRead());
   return std::exchange(unreported_, OkStatus());

@@ -17,16 +17,16 @@ class Stream {
   explicit Stream(std::unique_ptr<DeviceStream> device = nullptr) : device_(std::move(device)) {
     PrepareToWait();
   }
-  // A timeline must have nothing pending when it is recycled.
+  // A completion counter must have nothing pending when it is recycled.
   ~Stream() { Drain().IgnoreError(); }
 
   DeviceStream* device() const { return device_.get(); }
 
   // Submits one launch and waits for it.
-  static Status RunBlocking(Station& station, Launch& launch);
+  static Status RunBlocking(Submitter& submitter, Launch& launch);
   // Submits one launch, after all earlier ones. The stream keeps `sequencer`, if it is given one.
-  Status Submit(Station& station, Launch& launch,
-                const std::shared_ptr<Station>& sequencer = nullptr);
+  Status Submit(Submitter& submitter, Launch& launch,
+                const std::shared_ptr<Submitter>& sequencer = nullptr);
   // The same for a launch that needs no communicator.
   Status SubmitLocal(Launch& launch);
   // Submits launches that may run side by side, each after its stream's earlier work. Then it waits
@@ -35,19 +35,20 @@ class Stream {
 
   // These give the first error since the last one was given, once nothing is pending.
   Status Synchronize();
-  // For a stream with a device. It leaves out an error that was read from its communicator.
+  // Synchronizes a stream that has a device. It leaves out an error that was read from its
+  // communicator.
   Status SynchronizeForReuse();
-  // Empty while launches are pending.
+  // The result is empty while launches are pending.
   std::optional<Status> Query();
   // DeviceStream::Sweep, without waiting. A stream that another thread is using is not idle.
   bool SweepDevice();
   // Synchronize, after dropping a capture that was not ended.
   Status Drain();
-  void PauseTimeout(bool paused) { timeline_->set_timeout_paused(paused); }
+  void PauseTimeout(bool paused) { completions_->set_timeout_paused(paused); }
 
   // In between, launches are recorded, and not run.
   Status BeginCapture();
-  // By BeginCapture, or by its device.
+  // Whether BeginCapture or its device is capturing it.
   bool capturing() {
     const std::lock_guard lock(mutex_);
     return capture_ != nullptr || (device_ != nullptr && device_->IsCapturing());
@@ -55,34 +56,35 @@ class Stream {
   StatusOr<std::unique_ptr<Capture>> EndCapture();
 
  private:
-  static Status RunBlocking(Station& station, std::span<Request> requests);
+  static Status RunBlocking(Submitter& submitter, std::span<Request> requests);
   static Status SubmitToStreams(std::span<Request> requests);
-  bool StartInLine(const Station& station, std::span<Request> requests);
-  void SubmitBlocking(Station& station, Launch& launch);
-  Status AwaitBlocking(const Station& station);
+  bool StartInLine(const Submitter& submitter, std::span<Request> requests);
+  void SubmitBlocking(Submitter& submitter, Launch& launch);
+  Status AwaitBlocking(const Submitter& submitter);
   void WillHelp(const Wait& style);
-  void Append(Station& station, Launch& launch, bool blocking);
+  void Append(Submitter& submitter, Launch& launch, bool blocking);
   void StartGroup();
   void DropErrorIfRead();
-  Status AppendAlone(Station& station, Launch& launch);
-  Status AppendOnDevice(Station& station, Launch& launch);
+  Status AppendAlone(Submitter& submitter, Launch& launch);
+  Status AppendOnDevice(Submitter& submitter, Launch& launch);
   Status AwaitLaunches();
-  Status Record(const Station* station, Launch& launch);
-  Status Conclude();
+  Status Record(const Submitter* submitter, Launch& launch);
+  Status TakeFirstError();
 
-  const Timeline::Lease timeline_ = Timeline::Take();
+  const CompletionCounter::Handle completions_ = CompletionCounter::Take();
   const std::unique_ptr<DeviceStream> device_;
   std::mutex mutex_;
   // The rest is guarded by mutex_.
-  uint64_t submitted_ = timeline_->finished();
+  uint64_t submitted_ = completions_->finished();
   uint64_t before_group_ = 0;
   Status unreported_;  // An error that later launches are not to suffer from.
   // How to wait for the launches that may be pending.
   Workers helped_;
   bool spins_ = true;
   std::unique_ptr<Capture> capture_;
-  // By mode. They must have their engines until the stream's launches have finished.
-  std::array<std::shared_ptr<Station>, 3> sequencers_;
+  // There is one for each mode. They must have their engines until the stream's launches have
+  // finished.
+  std::array<std::shared_ptr<Submitter>, 3> sequencers_;
   std::optional<Settings> settings_;  // Read for the first launch that has no communicator.
 };
 

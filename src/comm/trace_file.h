@@ -1,4 +1,4 @@
-// The file of one rank's timeline on one communicator: a header, the communicator's name, and then
+// The file of one rank's trace on one communicator: a header, the communicator's name, and then
 // TraceEvents in the order of their ends. All lie as they do in memory.
 #pragma once
 

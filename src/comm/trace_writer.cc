@@ -100,7 +100,7 @@ void TraceWriter::NoteDropped(uint64_t count) {
   Write({&event, 1});
 }
 
-// A full disk ends the timeline, and not the job.
+// A full disk ends the trace, and not the job.
 void TraceWriter::Write(std::span<const TraceEvent> events) {
   if (ended_) return;
   const Status status = file_.Append(StoredForm(events));

@@ -1,4 +1,4 @@
-// Writes a timeline to its file. It has a thread to itself, since a file system can stall, and
+// Writes a trace to its file. It has a thread to itself, since a file system can stall, and
 // neither the data path nor the control thread may.
 #pragma once
 
@@ -28,7 +28,7 @@ class TraceWriter {
   TraceBuffer& buffer() { return buffer_; }
   // Writes what the buffer holds, and ends the file.
   void Stop();
-  // Only the first call in a process logs, since all its timelines share a folder.
+  // Only the first call in a process logs, since all its traces share a folder.
   static void WarnOfEnd(const Status& why);
 
  private:

@@ -22,7 +22,7 @@ class Watchdog {
 
   void Tick(Member& member);
 
-  // For any thread.
+  // Any thread may call these two.
   std::chrono::milliseconds timeout() const { return timeout_.load(); }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_.store(timeout); }
 

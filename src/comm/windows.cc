@@ -30,7 +30,7 @@ Windows::~Windows() {
 }
 
 Status Windows::MakeTwin() {
-  if (communicator_.station().mode() == Mode::kHost) {
+  if (communicator_.submitter().mode() == Mode::kHost) {
     return Error(hcclInvalidUsage,
                  "windows need an engine to serve them, and HCCL_MODE=host has none");
   }
@@ -39,25 +39,25 @@ Status Windows::MakeTwin() {
   HCCL_ASSIGN_OR_RETURN(
       std::unique_ptr<Communicator> twin,
       Split(communicator_, 0, communicator_.rank(), communicator_.ConfigToInherit()));
-  Station& station = twin->station();
-  station.worker()->WithExposure([&](Exposure& exposure) {
-    exposure.send = send;
-    exposure.receive = receive;
+  Submitter& submitter = twin->submitter();
+  submitter.worker()->WithWindowTable([&](WindowTable& window_table) {
+    window_table.send = send;
+    window_table.receive = receive;
   });
   communicator_.AdoptTwin(std::move(twin));
   written_ = std::vector<std::atomic<bool>>(communicator_.ranks());
-  station_.store(&station);
+  submitter_.store(&submitter);
   return OkStatus();
 }
 
 StatusOr<uint64_t> Windows::Add(std::span<std::byte> memory) {
   static std::atomic<uint64_t> last_id{0};
   const std::lock_guard adding(adding_);
-  if (station_.load() == nullptr) HCCL_RETURN_IF_ERROR(MakeTwin());
+  if (submitter_.load() == nullptr) HCCL_RETURN_IF_ERROR(MakeTwin());
   // Without a registration, verbs copies.
   Window window = {{next_index_++}, memory, communicator_.registrations().Add(memory).value_or(0)};
-  station_.load()->worker()->WithExposure(
-      [&](Exposure& exposure) { exposure.windows[window.index] = {memory}; });
+  submitter_.load()->worker()->WithWindowTable(
+      [&](WindowTable& window_table) { window_table.windows[window.index] = {memory}; });
   // No rank returns, and so none makes an access, before all have opened the window.
   StatusOr<std::vector<uint64_t>> sizes = AllGather<uint64_t>(communicator_, memory.size());
   if (!sizes.ok()) {
@@ -106,20 +106,20 @@ void Windows::Deregister(uint64_t registration) {
 
 // The watchdog bounds the wait: an access that stalls fails the worker.
 void Windows::Close(int index) {
-  Worker& worker = *station_.load()->worker();
+  Worker& worker = *submitter_.load()->worker();
   for (bool in_use = true;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
-    worker.WithExposure([&](Exposure& exposure) {
-      Exposure::Window& window = exposure.windows[index];
+    worker.WithWindowTable([&](WindowTable& window_table) {
+      WindowTable::Window& window = window_table.windows[index];
       window.open = false;
       in_use = window.users > 0 && worker.error().ok();
-      if (!in_use) exposure.windows.erase(index);
+      if (!in_use) window_table.windows.erase(index);
     });
     if (!in_use) return;
   }
 }
 
-StatusOr<Station*> Windows::station() {
-  if (Station* station = station_.load(); station != nullptr) return station;
+StatusOr<Submitter*> Windows::submitter() {
+  if (Submitter* submitter = submitter_.load(); submitter != nullptr) return submitter;
   return Error(
       hcclInvalidUsage,
       "one-sided operations need a window; call hcclCommWindowRegister on all ranks first");
@@ -132,13 +132,13 @@ StatusOr<Windows::Target> Windows::Find(uint64_t id) {
   return static_cast<const Target&>(found->second);
 }
 
-Status Windows::Aim(uint64_t id, Access& access) {
+Status Windows::Resolve(uint64_t id, Access& access) {
   const std::lock_guard lock(mutex_);
   const auto found = windows_.find(id);
-  return found != windows_.end() ? found->second.Aim(access) : UnknownWindow();
+  return found != windows_.end() ? found->second.Resolve(access) : UnknownWindow();
 }
 
-Status Windows::Target::Aim(Access& access) const {
+Status Windows::Target::Resolve(Access& access) const {
   const uint64_t size = sizes[access.peer];
   if (access.offset > size || access.bytes > size - access.offset) {
     return Error(hcclInvalidArgument, "%d bytes at offset %d lie outside rank %d's window of %d",

@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/station.h"
+#include "comm/submitter.h"
 
 namespace hccl {
 
@@ -26,7 +26,7 @@ class Windows {
     std::vector<uint64_t> sizes;  // By rank.
 
     // Checks that the access lies within its peer's window, and names that window in it.
-    Status Aim(Access& access) const;
+    Status Resolve(Access& access) const;
   };
 
   explicit Windows(Communicator& communicator) : communicator_(communicator) {}
@@ -39,10 +39,10 @@ class Windows {
   void Release(std::span<std::byte> memory);
 
   // Where one-sided operations are submitted.
-  StatusOr<Station*> station();
+  StatusOr<Submitter*> submitter();
   StatusOr<Target> Find(uint64_t id);
-  // Target::Aim, without the copy.
-  Status Aim(uint64_t id, Access& access);
+  // Does what Find and Target::Resolve do, without copying the target.
+  Status Resolve(uint64_t id, Access& access);
   // Notes a put or signal to the peer. A flush of all peers goes to those.
   void NoteWrite(int peer) { written_[peer].store(true); }
   bool WasWritten(int peer) const { return written_[peer].load(); }
@@ -60,8 +60,8 @@ class Windows {
   Communicator& communicator_;
   std::mutex adding_;
   int next_index_ = 0;                      // Guarded by adding_.
-  std::vector<std::atomic<bool>> written_;  // Sized before station_ is set.
-  std::atomic<Station*> station_{nullptr};
+  std::vector<std::atomic<bool>> written_;  // Sized before submitter_ is set.
+  std::atomic<Submitter*> submitter_{nullptr};
   std::mutex mutex_;
   std::map<uint64_t, Window> windows_;  // Guarded by mutex_.
 };

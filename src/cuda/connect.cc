@@ -157,7 +157,7 @@ class Connector {
   }
 
   Status Run(Collective call) {
-    Stream::Request request = {&communicator_.station(), &stream_, {}, &communicator_};
+    Stream::Request request = {&communicator_.submitter(), &stream_, {}, &communicator_};
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the GPU's alone.
     auto* memory = reinterpret_cast<std::byte*>(trial_);
     HCCL_RETURN_IF_ERROR(communicator_.Bind(call, memory, memory + kTrialBytes, request.launch));

@@ -53,7 +53,7 @@ struct AllFailures {
       by_worker;
 
   const std::shared_ptr<CommunicatorFailures>& Of(Communicator& communicator) {
-    const std::shared_ptr<Worker>& worker = communicator.station().worker();
+    const std::shared_ptr<Worker>& worker = communicator.submitter().worker();
     if (const auto found = by_worker.find(worker); found != by_worker.end()) return found->second;
     std::erase_if(by_worker, [](const auto& each) { return each.first.expired(); });
     auto made = std::make_shared<CommunicatorFailures>();
@@ -110,7 +110,7 @@ Status Acknowledge(Communicator& communicator, bool releases, bool ends) {
   if (!InUse()) return OkStatus();
   const bool failed = !communicator.error().ok();
   // The error shows just before the pending launches fail. This waits until they all have.
-  communicator.station().worker()->FailIfBroken();
+  communicator.submitter().worker()->FailIfBroken();
   AllFailures& all = PerProcess<AllFailures>();
   const std::lock_guard lock(all.mutex);
   CommunicatorFailures& state = *all.Of(communicator);
@@ -139,7 +139,7 @@ void MarkErrorRead(Communicator& communicator) {
 void UpdateTimeout(Communicator& communicator) {
   AllFailures& all = PerProcess<AllFailures>();
   const std::lock_guard lock(all.mutex);
-  const auto found = all.by_worker.find(communicator.station().worker());
+  const auto found = all.by_worker.find(communicator.submitter().worker());
   if (found != all.by_worker.end()) found->second->timeout.store(communicator.timeout());
 }
 
@@ -193,7 +193,7 @@ FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
                                std::shared_ptr<StreamFailures> stream, bool captured,
                                std::chrono::milliseconds stream_timeout)
     : gate_(gate),
-      worker_(*request.station->worker()),
+      worker_(*request.submitter->worker()),
       stream_(std::move(stream)),
       captured_(captured),
       stream_timeout_(stream_timeout) {
@@ -261,7 +261,8 @@ void FailureTracker::OnFailure() {
   if (!held) gate_.Open();
 }
 
-// Calls that are not captured also wait for their stream's timeline, which has its own error.
+// Calls that are not captured also wait for their stream's completion counter, which has its own
+// error.
 Status FailureTracker::EarlierFailure() const {
   AllFailures& all = PerProcess<AllFailures>();
   if (!all.any.load()) return OkStatus();

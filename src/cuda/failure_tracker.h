@@ -25,7 +25,7 @@ class StreamFailures {
   // Whether a call on this stream, other than a replay, has an error that has not been read.
   bool HasUnread() const;
   // For a stream that has drained, and whose errors the program is about to be given. Returns that
-  // of a replay, which the stream's timeline does not have.
+  // of a replay, which the stream's completion counter does not have.
   Status MarkRead();
 
  private:

@@ -32,7 +32,7 @@ Itinerary::~Itinerary() {
 Status Itinerary::Prepare(std::span<StreamRequest> requests) {
   for (StreamRequest& request : requests) {
     if (request.stream->device() == nullptr) continue;
-    if (request.station->mode() == Mode::kHost) {
+    if (request.submitter->mode() == Mode::kHost) {
       return Error(hcclInvalidUsage,
                    "a CUDA stream needs an engine to serve it, and HCCL_MODE=host has none");
     }
@@ -56,7 +56,7 @@ StatusOr<Itinerary::Leg*> Itinerary::LegOf(const StreamRequest& request) {
   auto* stream = static_cast<CudaStream*>(request.stream->device());
   const auto found = std::ranges::find(legs_, stream, &Leg::stream);
   if (found != legs_.end()) return &*found;
-  HCCL_ASSIGN_OR_RETURN(CudaStream::Turn turn, stream->StartGroup(request.station->mode()));
+  HCCL_ASSIGN_OR_RETURN(CudaStream::Turn turn, stream->StartGroup(request.submitter->mode()));
   return &legs_.emplace_back(Leg{stream, std::move(turn)});
 }
 

@@ -59,9 +59,9 @@ Recording::~Recording() {
   carrier_.Drain().IgnoreError();
   // Only a replay that died with its context leaves launches waiting.
   stage_->Break(Error(hcclAborted, "its CUDA graph was destroyed"));
-  WaitUntil([&] { return timeline_->finished() >= submitted_; },
-            {.spins = false, .event = &timeline_->advanced()});
-  timeline_->TakeError().IgnoreError();
+  WaitUntil([&] { return completions_->finished() >= submitted_; },
+            {.spins = false, .event = &completions_->advanced()});
+  completions_->TakeError().IgnoreError();
   RecordingCounts& counts = PerProcess<RecordingCounts>();
   const std::lock_guard lock(counts.mutex);
   --counts.by_context[{owner_.context, owner_.id}];
@@ -69,15 +69,15 @@ Recording::~Recording() {
 
 Status Recording::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
   Launch& launch = request.launch;
-  Station& station = *std::exchange(request.station, nullptr);
+  Submitter& submitter = *std::exchange(request.submitter, nullptr);
   if (std::holds_alternative<Scalar>(launch.operation) ||
       std::holds_alternative<PointToPoint>(launch.operation)) {
-    HCCL_ASSIGN_OR_RETURN(launch.route, station.ledger()->NextRoute(launch));
+    HCCL_ASSIGN_OR_RETURN(launch.route, submitter.ledger()->NextRoute(launch));
   }
   const std::lock_guard lock(mutex_);
   Call& call = calls_.emplace_back();
   call.group = group;
-  call.worker = station.worker();
+  call.worker = submitter.worker();
   call.tracker = &tracker;
   call.launch = std::move(launch);
   call.launch.KeepBlocksIn(call.table);
@@ -104,8 +104,8 @@ Progress Recording::Poll() {
 bool Recording::Submit(const Call& call) {
   if (const Status error = call.worker->error(); !error.ok()) call.tracker->WarnOfReplay(error);
   if (call.launch.gate->failed()) return true;
-  Launch launch = call.launch.Again();
-  launch.timeline = timeline_.get();
+  Launch launch = call.launch.ForReplay();
+  launch.completions = completions_.get();
   launch.after = before_group_;  // So that it does not pass on what a failed call left.
   launch.for_engine = true;
   const bool rung = call.worker->TrySubmit(launch);

@@ -48,13 +48,13 @@ class Recording final : private Watcher {
   std::atomic<bool> closing_{false};
 
   // The sequencer's.
-  const Timeline::Lease timeline_ = Timeline::Take();
-  uint64_t submitted_ = timeline_->finished();
+  const CompletionCounter::Handle completions_ = CompletionCounter::Take();
+  uint64_t submitted_ = completions_->finished();
   uint64_t before_group_ = 0;
   size_t next_ = 0;  // The calls from here to end_ are due.
   size_t end_ = 0;
 
-  std::shared_ptr<Station> sequencer_;
+  std::shared_ptr<Submitter> sequencer_;
   Stream carrier_;  // Of the launch that polls.
 };
 

@@ -33,11 +33,11 @@ void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_
   peers.clear();
   for (const PreparedPlan::LaneUse& use : prepared.lanes) {
     const int peer = message_peer != kNoRank ? message_peer : use.peer;
-    lanes.push_back({.tally = &recorder.link(peer), .peer = peer});
-    if (use.first_of_peer) peers.push_back(lanes.back().tally);
+    lanes.push_back({.counters = &recorder.link(peer), .peer = peer});
+    if (use.first_of_peer) peers.push_back(lanes.back().counters);
   }
   lanes.resize(lanes.size() + prepared.local_lanes.size(),
-               {.tally = &recorder.discarded(), .peer = kNoRank});
+               {.counters = &recorder.discarded(), .peer = kNoRank});
 
   operands.clear();
   for (const Operand& operand : prepared.operands) {

@@ -15,7 +15,7 @@ class Lane;
 struct BoundPlan {
   struct BoundLane {
     Lane* lane = nullptr;  // Null until its link has started.
-    Tally* tally;          // The link's counters.
+    Counters* counters;    // The link's counters.
     int peer;              // kNoRank for a local lane.
   };
 
@@ -70,7 +70,7 @@ struct BoundPlan {
   uint64_t iteration_elements = 0;  // Of each block.
   uint64_t largest_frame = 0;       // In bytes.
   std::vector<BoundLane> lanes;
-  std::vector<Tally*> peers;
+  std::vector<Counters*> peers;
   std::vector<BoundOperand> operands;
   std::vector<Step> steps;
 };

@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kCallsRemembered = 1024;
 constexpr size_t kQueuesKept = 1024;
 
-uint64_t StreamOf(const Task& task) { return reinterpret_cast<uintptr_t>(task.launch.timeline); }
+uint64_t StreamOf(const Task& task) { return reinterpret_cast<uintptr_t>(task.launch.completions); }
 
 }  // namespace
 
@@ -23,7 +23,7 @@ Dispatcher::Dispatcher(int rank, LinkSet& links, Recorder& recorder)
 
 [[gnu::noinline]] Queue& Dispatcher::OtherQueueFor(Task& task) {
   const Operation& operation = task.launch.operation;
-  task.notable = true;
+  task.needs_full_record = true;
   if (task.stage == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
   if (std::holds_alternative<Scalar>(operation)) return CollectiveQueueFor(task);
   if (const auto* message = std::get_if<PointToPoint>(&operation))
@@ -31,10 +31,10 @@ Dispatcher::Dispatcher(int rank, LinkSet& links, Recorder& recorder)
   if (const auto* access = std::get_if<Access>(&operation)) return AccessQueueFor(task, *access);
   if (const auto* service = std::get_if<Service>(&operation)) {
     return Obtain<ServiceQueue>({Role::kServices, service->peer, 0}, rank_, links_, recorder_,
-                                exposure_, service->peer);
+                                window_table_, service->peer);
   }
   if (std::holds_alternative<SignalWait>(operation)) {
-    return Obtain<SignalQueue>({Role::kSignals, 0, StreamOf(task)}, links_, exposure_);
+    return Obtain<SignalQueue>({Role::kSignals, 0, StreamOf(task)}, links_, window_table_);
   }
   return Obtain<LocalQueue>({Role::kLocal, 0, StreamOf(task)});
 }
@@ -65,7 +65,7 @@ Queue& Dispatcher::MessageQueueFor(Task& task, const PointToPoint& message) {
   return Obtain<AnyPeerQueue>(key, links_, [this](int peer, Route route) {
     const Queue* receives = Find({Role::kReceives, peer, route});
     const Task* next = receives != nullptr ? receives->head : nullptr;
-    return next != nullptr && next->launch.timeline->finished() >= next->launch.after &&
+    return next != nullptr && next->launch.completions->finished() >= next->launch.after &&
            (next->launch.gate == nullptr || next->launch.gate->Reached(0));
   });
 }
@@ -74,13 +74,14 @@ Queue& Dispatcher::AccessQueueFor(Task& task, const Access& access) {
   const int peer = access.peer;
   if (task.stage == 0) {
     task.label.count = access.bytes;  // Which decides whether it is timed.
-    return Obtain<GateQueue>({Role::kGate, 0, StreamOf(task)});
+    return Obtain<StreamAccessQueue>({Role::kStreamAccesses, 0, StreamOf(task)});
   }
   if (task.stage == 1) {
-    return Obtain<RequestQueue>({Role::kRequests, peer, 0}, rank_, links_, recorder_, exposure_,
+    return Obtain<RequestQueue>({Role::kRequests, peer, 0}, rank_, links_, recorder_, window_table_,
                                 peer);
   }
-  return Obtain<ReplyQueue>({Role::kReplies, peer, 0}, rank_, links_, recorder_, exposure_, peer);
+  return Obtain<ReplyQueue>({Role::kReplies, peer, 0}, rank_, links_, recorder_, window_table_,
+                            peer);
 }
 
 template <typename Made, typename... Arguments>
@@ -95,8 +96,8 @@ Queue* Dispatcher::Find(const Key& key) const {
   return found != queues_.end() ? found->second.get() : nullptr;
 }
 
-std::optional<Label> Dispatcher::Recall(const Label& call) {
-  if (!IsCaptured(call.route)) return collectives_.Recall(call.number);
+std::optional<Label> Dispatcher::FindCall(const Label& call) {
+  if (!IsCaptured(call.route)) return collectives_.FindCall(call.number);
   const Queue* queue = Find({Role::kCollectives, 0, call.route});
   if (queue == nullptr) return std::nullopt;
   Label mine = queue->head != nullptr ? queue->head->label

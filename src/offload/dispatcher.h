@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "base/hash_map.h"
-#include "offload/exposure.h"
 #include "offload/queues/collective_queue.h"
+#include "offload/window_table.h"
 
 namespace hccl {
 
@@ -14,7 +14,7 @@ class Dispatcher {
  public:
   Dispatcher(int rank, LinkSet& links, Recorder& recorder);
 
-  // It also labels a task that is new. For one, it may free idle queues.
+  // A task that is new also gets its label here. Idle queues may be freed meanwhile.
   Queue& QueueFor(Task& task) {
     const Launch& launch = task.launch;
     if (launch.route == kCollectiveRoute && std::holds_alternative<Scalar>(launch.operation) &&
@@ -35,24 +35,24 @@ class Dispatcher {
   }
 
   // This rank's counterpart of a peer's collective, if it is pending or recent.
-  std::optional<Label> Recall(const Label& call);
+  std::optional<Label> FindCall(const Label& call);
   uint32_t collectives() const { return next_number_ - 1; }
   bool IsServing(int peer) const;
-  Exposure& exposure() { return exposure_; }
+  WindowTable& window_table() { return window_table_; }
 
  private:
   enum class Role : uint8_t {
     kCollectives,
     kSends,
     kReceives,
-    kGate,
+    kStreamAccesses,
     kRequests,
     kReplies,
     kServices,
     kSignals,
     kLocal
   };
-  // A role, a peer, and a route or a timeline.
+  // A role, a peer, and a route or a completion counter.
   using Key = std::tuple<Role, int, uint64_t>;
 
   Queue& OtherQueueFor(Task& task);
@@ -67,11 +67,11 @@ class Dispatcher {
   const int rank_;
   LinkSet& links_;
   Recorder& recorder_;
-  Exposure exposure_;
+  WindowTable window_table_;
   CollectiveQueue collectives_;
   uint32_t next_number_ = 1;
   HashMap<Key, std::unique_ptr<Queue>> queues_;
-  // Those of `queues_` for messages with tag 0, as by Task::peer_and_direction.
+  // The queues for messages with tag 0 are also here, indexed by Task::peer_and_direction.
   std::vector<Queue*> untagged_;
   size_t tidy_at_;
 };

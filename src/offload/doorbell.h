@@ -1,5 +1,6 @@
-// The express doorbell: a lock-free ring whose entries are the launch descriptors themselves. Any
-// thread rings it, and whoever holds the worker takes from it.
+// A worker's submission queue, which the published design calls the express doorbell. It is
+// Vyukov's bounded queue, and its entries are the launch descriptors themselves. Any thread may
+// ring it, which adds an entry, and only the thread that holds the worker takes entries.
 #pragma once
 
 #include <array>
@@ -13,7 +14,7 @@ template <typename Descriptor, size_t kCapacity>
 class Doorbell {
  public:
   Doorbell() {
-    for (size_t i = 0; i < kCapacity; ++i) entries_[i].turn.store(i, std::memory_order_relaxed);
+    for (size_t i = 0; i < kCapacity; ++i) entries_[i].sequence.store(i, std::memory_order_relaxed);
   }
 
   // Returns false, and leaves `descriptor` alone, if the ring is full.
@@ -21,15 +22,15 @@ class Doorbell {
     uint64_t ticket = tail_.load(std::memory_order_relaxed);
     for (;;) {
       Entry& entry = entries_[ticket % kCapacity];
-      const uint64_t turn = entry.turn.load(std::memory_order_acquire);
-      if (turn < ticket) return false;
-      if (turn > ticket) {
+      const uint64_t sequence = entry.sequence.load(std::memory_order_acquire);
+      if (sequence < ticket) return false;
+      if (sequence > ticket) {
         ticket = tail_.load(std::memory_order_relaxed);
       } else if (tail_.compare_exchange_weak(ticket, ticket + 1)) {
         entry.descriptor = std::move(descriptor);
         // Sequentially consistent, since the caller next looks for a sleeper to wake.
-        entry.turn.store(ticket + 1);
-        // The next ring then waits only for the one line that the holder polls.
+        entry.sequence.store(ticket + 1);
+        // The next submission then has to wait only for the cache line that the consumer polls.
         const auto* next = reinterpret_cast<const char*>(&entries_[(ticket + 1) % kCapacity]);
         for (size_t at = 0; at < sizeof(Entry); at += 64) __builtin_prefetch(next + at, /*rw=*/1);
         return true;
@@ -41,20 +42,20 @@ class Doorbell {
   Descriptor* Front() {
     const uint64_t head = head_.load(std::memory_order_relaxed);
     Entry& entry = entries_[head % kCapacity];
-    return entry.turn.load() == head + 1 ? &entry.descriptor : nullptr;
+    return entry.sequence.load() == head + 1 ? &entry.descriptor : nullptr;
   }
 
   void Pop() {
     const uint64_t head = head_.load(std::memory_order_relaxed);
-    entries_[head % kCapacity].turn.store(head + kCapacity, std::memory_order_release);
+    entries_[head % kCapacity].sequence.store(head + kCapacity, std::memory_order_release);
     head_.store(head + 1, std::memory_order_release);
   }
 
-  // Whether Front would give one. Any thread may ask, and unlike empty it leaves the line that
-  // ringers count in alone.
+  // Whether Front would give a descriptor. Any thread may ask. Unlike empty, it does not read the
+  // tail, whose cache line the producers need.
   bool rung() const {
     const uint64_t head = head_.load();
-    return entries_[head % kCapacity].turn.load() == head + 1;
+    return entries_[head % kCapacity].sequence.load() == head + 1;
   }
 
   // Any thread may ask. An entry that is still being written counts.
@@ -62,8 +63,8 @@ class Doorbell {
 
  private:
   struct alignas(64) Entry {
-    // The ticket that may write this entry, plus one once it has.
-    std::atomic<uint64_t> turn;
+    // This is the ticket of the producer that may write the entry, plus one once it has.
+    std::atomic<uint64_t> sequence;
     Descriptor descriptor;
   };
 

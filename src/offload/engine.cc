@@ -25,14 +25,14 @@ Workers& PreparedWorkers() {
 
 }  // namespace
 
-StatusOr<std::shared_ptr<Engine>> Engine::Adopt(const std::shared_ptr<Worker>& worker,
-                                                const Options& options) {
+StatusOr<std::shared_ptr<Engine>> Engine::Attach(const std::shared_ptr<Worker>& worker,
+                                                 const Options& options) {
   Pool& pool = PerProcess<Pool>();
   const std::lock_guard lock(pool.mutex);
   if (std::ssize(pool.engines) < options.pool_size) pool.engines.resize(options.pool_size);
   const auto load = [](const std::weak_ptr<Engine>& slot) {
     const std::shared_ptr<Engine> engine = slot.lock();
-    return engine ? engine->roster_.size() : 0;
+    return engine ? engine->workers_.size() : 0;
   };
   const auto slot =
       std::min_element(pool.engines.begin(), pool.engines.begin() + options.pool_size,
@@ -50,13 +50,13 @@ StatusOr<std::shared_ptr<Engine>> Engine::Adopt(const std::shared_ptr<Worker>& w
     engine->options_ = options;
     engine->has_options_.store(true);
   }
-  engine->roster_.Add(worker);
+  engine->workers_.Add(worker);
   return engine;
 }
 
 Engine::~Engine() {
   stopping_.store(true);
-  roster_.changed().Notify();
+  workers_.changed().Notify();
   if (thread_.joinable()) thread_.join();
 }
 
@@ -66,9 +66,9 @@ void Engine::Run(int index) {
   bool placed = false;
   Backoff backoff(/*spins=*/false);
   while (!stopping_.load()) try {
-      if (const uint64_t latest = roster_.version(); std::exchange(version, latest) != latest) {
+      if (const uint64_t latest = workers_.version(); std::exchange(version, latest) != latest) {
         workers.clear();
-        roster_.CopyTo(workers);
+        workers_.CopyTo(workers);
         if (has_options_.load() && !std::exchange(placed, true)) {
           options_.place(index);
           backoff = Backoff(options_.spins);
@@ -78,9 +78,10 @@ void Engine::Run(int index) {
       bool contended = false;
       for (const std::shared_ptr<Worker>& worker : workers) {
         if (!worker->HasWorkForEngine()) continue;
-        const Worker::Turn turn = worker->TryAdvance(workers.size() == 1 ? backoff.passes() : 1);
-        moved |= turn == Worker::Turn::kMoved;
-        contended |= turn == Worker::Turn::kTaken;
+        const Worker::Attempt attempt =
+            worker->TryAdvance(workers.size() == 1 ? backoff.passes() : 1);
+        moved |= attempt == Worker::Attempt::kMoved;
+        contended |= attempt == Worker::Attempt::kContended;
         // What remains may be a blocking call, whose thread found the worker taken and sleeps.
         if (!worker->HasWorkForEngine()) worker->HandOver();
       }
@@ -99,7 +100,7 @@ void Engine::Run(int index) {
 // Returns false if a worker turned out to have more to do.
 bool Engine::Sleep(const Workers& workers, uint64_t version) {
   Sleeper& sleeper = Sleeper::ForThisThread();
-  sleeper.Watch(roster_.changed());
+  sleeper.Watch(workers_.changed());
   bool quiet = true;
   for (const std::shared_ptr<Worker>& worker : workers) {
     sleeper.Watch(worker->wakes_engine());
@@ -107,7 +108,7 @@ bool Engine::Sleep(const Workers& workers, uint64_t version) {
     quiet &= worker->TryPrepareToSleep(sleeper);
     if (!worker->HasWorkForEngine()) worker->HandOver();
   }
-  if (quiet && !stopping_.load() && roster_.version() == version) sleeper.Sleep();
+  if (quiet && !stopping_.load() && workers_.version() == version) sleeper.Sleep();
   sleeper.Reset();
   return quiet;
 }

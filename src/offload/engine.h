@@ -1,4 +1,4 @@
-// PointToPoint engines: threads that run workers' launches with no help from the application. A
+// Message engines: threads that run workers' launches with no help from the application. A
 // process has one pool of them, and each lives as long as a communicator uses it.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include <memory>
 #include <thread>
 
-#include "offload/roster.h"
+#include "offload/worker_list.h"
 
 namespace hccl {
 
@@ -21,18 +21,18 @@ class Engine {
   };
 
   // Gives the worker to the least busy of the pool's first `pool_size` engines.
-  static StatusOr<std::shared_ptr<Engine>> Adopt(const std::shared_ptr<Worker>& worker,
-                                                 const Options& options);
+  static StatusOr<std::shared_ptr<Engine>> Attach(const std::shared_ptr<Worker>& worker,
+                                                  const Options& options);
   ~Engine();
 
-  void Dismiss(const std::shared_ptr<Worker>& worker) { roster_.Remove(worker); }
+  void Detach(const std::shared_ptr<Worker>& worker) { workers_.Remove(worker); }
 
  private:
   void Run(int index);
   bool Sleep(const Workers& workers, uint64_t version);
 
-  Roster roster_;
-  // The first that come with a place. A sequencer may have started the engine without one.
+  WorkerList workers_;
+  // These are the first options that said where to place it. A sequencer gives none that do.
   Options options_;
   std::atomic<bool> has_options_{false};
   std::atomic<bool> stopping_{false};

@@ -116,13 +116,13 @@ inline void Executor::ChooseHandlers() {
 
 // It gives up, for the rest of the pass, after about as long as a cache line takes between distant
 // cores.
-[[gnu::noinline]] const Frame* Executor::Linger(Lane& lane) {
+[[gnu::noinline]] const Frame* Executor::BusyPoll(Lane& lane) {
   constexpr int kLooks = 24;
   // On a network each look would be a system call.
   for (int look = 0; look < kLooks && !links_.has_network(); ++look) {
     if (const Frame* frame = lane.Peek()) return frame;
   }
-  lingers_ = false;
+  busy_polls_ = false;
   return nullptr;
 }
 

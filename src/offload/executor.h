@@ -20,8 +20,8 @@ class Executor {
  public:
   enum class Outcome : uint8_t { kBlocked, kMoved, kDone };
 
-  // A frame that belongs to another call. It stays unread, and its subgraph stays blocked.
-  struct Stray {
+  // This frame belongs to another call. It stays unread, and its subgraph stays blocked.
+  struct UnexpectedFrame {
     int peer;
     Label expected;
     Label found;
@@ -45,7 +45,7 @@ class Executor {
             launch.route,      kNoRank,      launch.gate};
   }
 
-  // It keeps so many bound plans, a power of two.
+  // `plans_kept` is the number of bound plans that it keeps, and a power of two.
   Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
       : links_(links), recorder_(recorder), slot_mask_(plans_kept - 1), slots_(plans_kept) {}
 
@@ -65,10 +65,10 @@ class Executor {
   // The run that was just started, of a message or an alltoallv, is not its operation's first.
   void CountAsContinuation() { extras_.any = extras_.continues = true; }
 
-  // Runs each subgraph for at most one batch. If it `lingers`, it looks for a missing frame many
+  // Runs each subgraph for at most one batch. If it `busy_polls`, it looks for a missing frame many
   // times over, and so is already at the entry when the frame comes.
-  Outcome Advance(bool lingers) {
-    lingers_ = lingers;
+  Outcome Advance(bool busy_polls) {
+    busy_polls_ = busy_polls;
     bool moved = false;
     for (Cursor* cursor = cursors_.data(); cursor != unfinished_end_;) {
       moved |= RunBatch(*cursor);
@@ -85,7 +85,7 @@ class Executor {
     return Outcome::kDone;
   }
 
-  const std::optional<Stray>& stray() const { return stray_; }
+  const std::optional<UnexpectedFrame>& unexpected() const { return unexpected_; }
   // The peers that the last Advance was held up by.
   std::vector<int> AwaitedPeers() const;
   bool HasMovedData() const;
@@ -149,7 +149,7 @@ class Executor {
   Outcome TearDown(bool moved);
   Lane* AwaitLink(const BoundLane& lane);
   void CountOperation() {
-    for (Tally* peer : bound_->peers) ++peer->operations;
+    for (Counters* peer : bound_->peers) ++peer->operations;
   }
   void ResetCursors(uint64_t first_iteration) {
     Step* const steps = bound_->steps.data();
@@ -203,7 +203,7 @@ class Executor {
   std::span<std::byte> BytesOf(const Piece& piece, const BoundOperand& operand) const;
   // Null until the frame that is expected is there.
   const Frame* Receive(const BoundLane& from, size_t bytes);
-  const Frame* Linger(Lane& lane);
+  const Frame* BusyPoll(Lane& lane);
   // Notes the peer that the cursor waits for, and returns false.
   static bool WaitFor(const BoundOperand& lane, Cursor& cursor) {
     cursor.awaited_peer = lane.lane->peer;
@@ -241,9 +241,9 @@ class Executor {
   std::array<std::byte*, 2> buffers_{};  // By Space.
   Label label_;                          // Its count is that of the step in hand.
   uint64_t end_iteration_ = 0;           // Of the run, or of its segment.
-  bool lingers_ = false;
+  bool busy_polls_ = false;
   Cursor* unfinished_end_ = nullptr;
-  std::optional<Stray> stray_;
+  std::optional<UnexpectedFrame> unexpected_;
   Extras extras_;
   Scalar scalar_;
   uint64_t segment_ = 0;

@@ -61,7 +61,7 @@ Executor::Outcome Executor::AwaitNextSegment(bool moved) {
   for (const BoundOperand& to : onward) {
     const std::span<std::byte> bytes = BytesOf(piece, operands[receives ? 1 : 0]);
     HCCL_CHECK(to.lane->lane->Lend(label_, bytes));
-    to.lane->tally->bytes_sent += bytes.size();
+    to.lane->counters->bytes_sent += bytes.size();
   }
   cursor.landed = 0;
   return true;
@@ -86,7 +86,7 @@ bool Executor::LandBatch(Step& step, Cursor& cursor) {
     if (!place.empty() && frame->data != place.data() && !lane->Upload(frame->data, place)) {
       return false;
     }
-    from.lane->tally->bytes_received += place.size();
+    from.lane->counters->bytes_received += place.size();
     lane->Release();
     ++cursor.landed;
   }

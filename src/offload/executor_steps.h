@@ -130,11 +130,11 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     const BoundLane& bound = *operands[i].lane;
     const size_t bytes = elements * operands[i].element_bytes;
     if (i < shape.sources()) {
-      bound.tally->bytes_received += bytes;
+      bound.counters->bytes_received += bytes;
       bound.lane->Release();
       return true;
     }
-    bound.tally->bytes_sent += bytes;
+    bound.counters->bytes_sent += bytes;
     if (kHandling != Handling::kCopy && (in_place >> i & 1) != 0) {
       HCCL_CHECK(bound.lane->Lend(label_, {addresses[i], bytes}));  // It has reserved a slot.
     } else {
@@ -209,12 +209,12 @@ inline std::span<std::byte> Executor::BytesOf(const Piece& piece,
 
 inline const Frame* Executor::Receive(const BoundLane& from, size_t bytes) {
   const Frame* frame = from.lane->Peek();
-  if (frame == nullptr && lingers_) frame = Linger(*from.lane);
+  if (frame == nullptr && busy_polls_) frame = BusyPoll(*from.lane);
   if (frame == nullptr) return nullptr;
   static_assert(std::has_unique_object_representations_v<Label>);
   if (std::memcmp(&frame->label, &label_, sizeof(Label)) == 0 && frame->size == bytes) [[likely]]
     return frame;
-  stray_ = {from.peer, label_, frame->label};
+  unexpected_ = {from.peer, label_, frame->label};
   return nullptr;
 }
 

@@ -55,7 +55,7 @@ bool Executor::AllSettled() {
   }
   if (sends) {
     if (!lane->Lend(label_, bytes)) return WaitFor(remote, cursor);
-    remote.lane->tally->bytes_sent += bytes.size();
+    remote.lane->counters->bytes_sent += bytes.size();
     cursor.lent = true;
     marks_[IndexOf(step)] = lane->Mark();
     return true;

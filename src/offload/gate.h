@@ -10,7 +10,7 @@
 
 #include "base/running_clock.h"
 #include "base/status.h"
-#include "offload/nap.h"
+#include "offload/timed_poll.h"
 
 namespace hccl {
 
@@ -37,7 +37,8 @@ class Gate {
     uint64_t slot_bytes = 0;
   };
 
-  // Is told how the launch ends, and decides what a failure does to the device's later work.
+  // An observer is told how the launch ends, and decides what a failure does to the device's later
+  // work.
   class Observer {
    public:
     virtual void OnSuccess() = 0;
@@ -45,7 +46,7 @@ class Gate {
     virtual void OnFailure() = 0;
     // An unread error of work that may have written this launch's input.
     virtual Status EarlierFailure() const = 0;
-    // For the stream to reach the launch.
+    // How long the stream may take to reach the launch.
     virtual std::chrono::milliseconds timeout() const = 0;
 
    protected:
@@ -65,7 +66,7 @@ class Gate {
   bool on_device = false;
   Leases leases;
 
-  // The worker's.
+  // Only the thread that holds the worker calls these.
 
   bool Reached(uint64_t segment) const {
     // In this order, since an earlier failure is recorded before the stream gets here.
@@ -74,11 +75,11 @@ class Gate {
   }
   Status EarlierFailure() const { return observer->EarlierFailure(); }
   void Pass() {
-    naps_.Reset();
+    poll_.Reset();
     waiting_since_ = {};
     __atomic_fetch_add(&words->passed, 1, __ATOMIC_RELEASE);
   }
-  // The gate may be gone as soon as either has done its work.
+  // The gate may be destroyed as soon as End or Fail has released the stream.
   void End() {
     if (on_device) leases = {};
     observer->OnSuccess();
@@ -91,7 +92,7 @@ class Gate {
     observer->OnFailure();
   }
 
-  // Why there is no use in waiting on, if there is none.
+  // Returns an error if the stream will never reach the launch, or has not within the timeout.
   Status Check(bool started) {
     if (broken_.load()) return breakage_;
     if (started) return OkStatus();
@@ -103,9 +104,9 @@ class Gate {
     return Error(hcclTimeout, "the CUDA stream has not reached it in %.1f s: earlier work is stuck",
                  std::chrono::duration<double>(timeout).count());
   }
-  void Nap(Sleeper& sleeper) { naps_.Take(sleeper, Naps::kLongestForDevice); }
+  void LimitSleep(Sleeper& sleeper) { poll_.LimitSleep(sleeper, TimedPoll::kLongestForDevice); }
 
-  // Any thread's.
+  // Any thread may call these.
 
   bool failed() const { return failed_.load(); }
   // Lets the stream pass a gate that has failed, in every replay too. It may then be gone at once.
@@ -123,7 +124,7 @@ class Gate {
  private:
   static constexpr uint64_t kOpen = uint64_t{1} << 32;
 
-  Naps naps_;
+  TimedPoll poll_;
   RunningClock::time_point waiting_since_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> broken_{false};

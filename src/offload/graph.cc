@@ -94,10 +94,11 @@ bool Graph::SubmitReady() {
       ready_[kept++] = index;
       continue;
     }
-    // The node then finds that an earlier launch on its timeline has failed.
-    if (!error_.ok() && !node.timeline->has_error()) node.timeline->Fail(node.submitted++, error_);
-    Launch launch = node.launch.Again();  // The run keeps the graph alive.
-    launch.timeline = node.timeline.get();
+    // The node then finds that an earlier launch on its completion counter has failed.
+    if (!error_.ok() && !node.completions->has_error())
+      node.completions->Fail(node.submitted++, error_);
+    Launch launch = node.launch.ForReplay();  // The run keeps the graph alive.
+    launch.completions = node.completions.get();
     launch.after = node.submitted;
     launch.for_engine = node.for_engine[blocking_ ? 1 : 0];
     if (!node.worker->TrySubmit(launch)) {
@@ -119,8 +120,8 @@ bool Graph::SubmitReady() {
 bool Graph::CollectFinished() {
   const size_t erased = std::erase_if(running_, [&](uint32_t index) {
     Node& node = nodes_[index];
-    if (node.timeline->finished() < node.submitted) return false;
-    error_.Update(node.timeline->TakeError());
+    if (node.completions->finished() < node.submitted) return false;
+    error_.Update(node.completions->TakeError());
     node.finished = true;
     ++finished_;
     for (const uint32_t later : node.before) {
@@ -135,7 +136,7 @@ bool Graph::CollectFinished() {
 }
 
 void Graph::Watch(Sleeper& sleeper) {
-  for (const uint32_t index : running_) sleeper.Watch(nodes_[index].timeline->advanced());
+  for (const uint32_t index : running_) sleeper.Watch(nodes_[index].completions->advanced());
   // Nothing tells when a full doorbell has room again.
   if (!ready_.empty()) sleeper.WakeWithin(std::chrono::microseconds(100));
 }

@@ -30,16 +30,16 @@ class Graph : public std::enable_shared_from_this<Graph> {
    private:
     friend class Graph;
     std::vector<uint32_t> before;
-    Timeline::Lease timeline = Timeline::Take();
-    uint64_t submitted = timeline->finished();
-    size_t unfinished = 0;  // Of those that it comes after.
+    CompletionCounter::Handle completions = CompletionCounter::Take();
+    uint64_t submitted = completions->finished();
+    size_t unfinished = 0;  // How many of the nodes in `after` have yet to finish.
     bool finished = false;  // In this run.
   };
 
   explicit Graph(std::deque<Node> nodes);
 
   const std::deque<Node>& nodes() const { return nodes_; }
-  // Those of its nodes, each once.
+  // The workers of its nodes, each listed once.
   const std::vector<std::shared_ptr<Worker>>& workers() const { return workers_; }
 
   // Any thread may call these.
@@ -56,7 +56,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // The runs up to this value of the trigger are the last. Waits for words are cancelled.
   void Disarm(uint64_t last_trigger);
 
-  // The sequencer's.
+  // Only the thread that holds the sequencer calls these.
 
   // Returns false while another run is in progress. After an `earlier` error every node fails, and
   // breaks its communicator, since peers would otherwise wait for it.

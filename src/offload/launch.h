@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "offload/completion_counter.h"
 #include "offload/gate.h"
 #include "offload/prepared_plan.h"
-#include "offload/timeline.h"
 #include "transport/route.h"
 
 namespace hccl {
@@ -47,7 +47,7 @@ struct BlockTable : BlockLayout {
       table->in_use.store(false, std::memory_order_release);
     }
   };
-  using Loan = std::unique_ptr<BlockTable, GiveBack>;
+  using Handle = std::unique_ptr<BlockTable, GiveBack>;
 };
 
 // A collective, with its factor if it is a premultiplied sum.
@@ -81,7 +81,7 @@ struct SignalWait {
   uint64_t count;
 };
 
-// A worker's own task: to answer the next access from a peer.
+// A worker gives itself this task, to answer the next access from a peer.
 struct Service {
   int peer;
 };
@@ -135,19 +135,19 @@ struct Launch {
   uint64_t count = 0;  // The call's own. The plan has that of its size class.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  BlockTable::Loan blocks;
+  BlockTable::Handle blocks;
   Route route = kCollectiveRoute;
   Operation operation;
 
-  Timeline* timeline = nullptr;
+  CompletionCounter* completions = nullptr;
   Gate* gate = nullptr;  // If set, it also waits for a device's stream.
-  // It starts once this many of the timeline's launches have finished. Sharing a word keeps an
-  // entry of the doorbell to two cache lines.
+  // It starts once `completions` has counted this many finished launches. Sharing a word
+  // keeps an entry of the doorbell to two cache lines.
   uint64_t after : 63 = 0;
-  // No caller is bound to run it, so an engine must.
+  // If set, no caller is sure to wait for it, so an engine must run it.
   bool for_engine : 1 = false;
 
-  // For a launch with a plan.
+  // These two need a launch that has a plan.
   Collective call() const {
     Collective exact = plan->call;
     exact.count = count;
@@ -157,12 +157,12 @@ struct Launch {
     return std::holds_alternative<PointToPoint>(operation) && plan->call.to == kNoRank;
   }
   // The same operation, for another run. It owns nothing, so this launch must outlast it.
-  Launch Again() const {
+  Launch ForReplay() const {
     return {.plan = {std::shared_ptr<void>(), plan.get()},
             .count = count,
             .input = input,
             .output = output,
-            .blocks = BlockTable::Loan(blocks.get()),
+            .blocks = BlockTable::Handle(blocks.get()),
             .route = route,
             .operation = operation,
             .gate = gate};

@@ -10,7 +10,7 @@ struct Describer {
 
   template <typename OnLinks>
   std::string operator()(const OnLinks& /*operation*/) const {
-    return Describe(SynopsisOf(launch, 0));
+    return Describe(DescriptorOf(launch, 0));
   }
   std::string operator()(const ValueWait& wait) const {
     return FormatText("waitvalue(%p, %d)", wait.word, wait.value);
@@ -28,7 +28,7 @@ struct Describer {
 
 [[gnu::noinline]] void TaskState::StartClock() {
   if (began == 0) began = SteadyNanoseconds();
-  notable = true;
+  needs_full_record = true;
 }
 
 std::string Describe(const Launch& launch) {

@@ -13,14 +13,14 @@ namespace hccl {
 // What a worker knows of a launch, beyond the launch itself.
 struct TaskState {
   Label label;
-  // For a message that is not notable: twice its peer, plus one for a send.
+  // A message with tag 0 has twice its peer here, plus one for a send.
   uint32_t peer_and_direction = 0;
   uint8_t stage = 0;  // How many queues have passed it on.
-  // For the recorder. A task is notable if the first two fields do not say all about it.
-  bool notable = false;
+  // The recorder keeps only the first two fields of a task, unless this flag asks for all of it.
+  bool needs_full_record = false;
   int64_t began = 0;
 
-  // The first call counts.
+  // Notes the time at which the task began, unless that is known already.
   void StartClock();
 };
 
@@ -36,9 +36,9 @@ enum class Progress : uint8_t {
   kBlocked,
   kMoved,
   kDone,
-  kPassOn,  // The task goes on in another queue.
-  kFailed,  // The task ends with the queue's error.
-  kBroken,  // The queue's error breaks the communicator.
+  kRequeue,  // The task goes on in another queue.
+  kFailed,   // The task ends with the queue's error.
+  kBroken,   // The queue's error breaks the communicator.
 };
 
 class Queue {
@@ -60,15 +60,16 @@ class Queue {
 
   const Status& error() const { return error_; }
 
-  // Its tasks end in this queue, and cannot fail singly. So one may start before it is queued.
+  // If set, its tasks end in this queue and never fail without the communicator. So one may start
+  // before it is queued.
   bool starts_in_line = false;
 
-  // The worker's.
+  // Only the thread that holds the worker uses these.
   Task* head = nullptr;
   Task* tail = nullptr;
   bool running = false;
-  bool lingers = false;  // Its holder has nothing else to do, and may spin.
-  bool moved = true;     // Since the last look for stalls.
+  bool busy_polls = false;  // The thread has nothing else to do, and may spin.
+  bool moved = true;        // It has moved since the last look for stalls.
   Clock::time_point last_moved;
 
  protected:

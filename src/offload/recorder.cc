@@ -4,7 +4,7 @@ namespace hccl {
 
 void Recorder::Open(int ranks) {
   links_.resize(ranks);
-  notables_.resize(kKept);
+  full_records_.resize(kKept);
   timed_count_ = kTimedCount;
 }
 
@@ -13,16 +13,16 @@ void Recorder::TraceTo(TraceBuffer* buffer) {
   timed_count_ = buffer != nullptr ? 0 : kTimedCount;
 }
 
-[[gnu::noinline]] void Recorder::EndNotable(Task& task, bool failed) {
+[[gnu::noinline]] void Recorder::RecordInFull(Task& task, bool failed) {
   const int64_t begin = task.began;
-  if (notables_.empty()) return;
-  const Record record = {SynopsisOf(task.launch, task.label.number), begin,
+  if (full_records_.empty()) return;
+  const Record record = {DescriptorOf(task.launch, task.label.number), begin,
                          begin != 0 ? SteadyNanoseconds() : 0};
   if (trace_ != nullptr && begin != 0) Trace(record, failed);
   if (failed) return;
-  notables_[finished_ % kKept] = {finished_, record};
+  full_records_[finished_ % kKept] = {finished_, record};
   ++finished_;
-  if (record.operation.type == Synopsis::Type::kService) {
+  if (record.operation.type == OpDescriptor::Type::kService) {
     ++services_;
   } else if (begin != 0) {
     NoteLatency(task, record);
@@ -34,7 +34,7 @@ void Recorder::NoteLatency(const Task& task, const Record& record) {
     worst = std::max(worst, latency);
   };
   raise(worst_latency_);
-  if (record.operation.type != Synopsis::Type::kCollective) {
+  if (record.operation.type != OpDescriptor::Type::kCollective) {
     return raise(links_[record.operation.peer].worst_latency);
   }
   for (const PreparedPlan::LaneUse& use : task.launch.plan->lanes) {
@@ -43,8 +43,8 @@ void Recorder::NoteLatency(const Task& task, const Record& record) {
 }
 
 void Recorder::Trace(const Record& record, bool failed) {
-  Synopsis operation = record.operation;
-  if (operation.type == Synopsis::Type::kCollective && operation.captured != 0 && !failed) {
+  OpDescriptor operation = record.operation;
+  if (operation.type == OpDescriptor::Type::kCollective && operation.captured != 0 && !failed) {
     operation.number = ++captured_runs_[operation.place];
   }
   trace_->Push({.begin = record.begin,
@@ -55,23 +55,23 @@ void Recorder::Trace(const Record& record, bool failed) {
 
 std::vector<Recorder::Record> Recorder::Last(size_t most) const {
   std::vector<Record> records;
-  const uint64_t count = std::min<uint64_t>({most, notables_.size(), finished_});
+  const uint64_t count = std::min<uint64_t>({most, full_records_.size(), finished_});
   for (uint64_t place = finished_ - count; place < finished_; ++place) {
-    const Notable& notable = notables_[place % kKept];
+    const FullRecord& full = full_records_[place % kKept];
     const BareLabel& label = labels_[place % kKept];
-    Synopsis bare = SynopsisOf(Label{label.count, label.number, label.signature});
+    OpDescriptor bare = DescriptorOf(Label{label.count, label.number, label.signature});
     if (KindOf(bare.label()) == Kind::kSendRecv) {
-      bare.type = bare.number % 2 == 1 ? Synopsis::Type::kSend : Synopsis::Type::kReceive;
+      bare.type = bare.number % 2 == 1 ? OpDescriptor::Type::kSend : OpDescriptor::Type::kReceive;
       bare.peer = static_cast<int32_t>(std::exchange(bare.number, 0) / 2);
     }
-    records.push_back(notable.place == place ? notable.record : Record{bare});
+    records.push_back(full.place == place ? full.record : Record{bare});
   }
   return records;
 }
 
-Tally Recorder::Total() const {
-  Tally total = {.operations = finished_ - services_, .worst_latency = worst_latency_};
-  for (const Tally& link : links_) {
+Counters Recorder::Total() const {
+  Counters total = {.operations = finished_ - services_, .worst_latency = worst_latency_};
+  for (const Counters& link : links_) {
     total.bytes_sent += link.bytes_sent;
     total.bytes_received += link.bytes_received;
     total.retries += link.retries;

@@ -10,15 +10,15 @@ namespace hccl {
 
 void Event::WakeAll() {
   const std::lock_guard lock(mutex_);
-  for (const Sleeper* sleeper : sleepers_) eventfd_write(sleeper->bell_.get(), 1);
+  for (const Sleeper* sleeper : sleepers_) eventfd_write(sleeper->eventfd_.get(), 1);
   sleepers_.clear();
   watched_.store(false);
 }
 
 Sleeper& Sleeper::ForThisThread() {
   Sleeper& sleeper = PerThread<Sleeper>();
-  if (!sleeper.bell_.valid()) {
-    sleeper.bell_ =
+  if (!sleeper.eventfd_.valid()) {
+    sleeper.eventfd_ =
         Fd::Open("eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }).value_or(Fd());
   }
   return sleeper;
@@ -33,13 +33,13 @@ void Sleeper::Watch(Event& event) {
 }
 
 void Sleeper::Sleep() {
-  Watch(bell_.get());
-  // A process that is out of descriptors has no bell, and naps instead.
-  if (!bell_.valid()) WakeWithin(std::chrono::milliseconds(1));
+  Watch(eventfd_.get());
+  // A process that is out of descriptors has no eventfd to be woken by, and polls instead.
+  if (!eventfd_.valid()) WakeWithin(std::chrono::milliseconds(1));
   const timespec longest = {longest_.count() / std::nano::den, longest_.count() % std::nano::den};
   ppoll(fds_.data(), fds_.size(), longest_ != kForever ? &longest : nullptr, nullptr);
   eventfd_t rings = 0;
-  if (fds_.back().revents != 0) eventfd_read(bell_.get(), &rings);
+  if (fds_.back().revents != 0) eventfd_read(eventfd_.get(), &rings);
 }
 
 void Sleeper::Reset() {

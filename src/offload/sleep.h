@@ -58,7 +58,7 @@ class Sleeper {
 
   static constexpr std::chrono::nanoseconds kForever = std::chrono::nanoseconds::max();
 
-  Fd bell_;
+  Fd eventfd_;
   std::chrono::nanoseconds longest_ = kForever;
   std::vector<Event*> events_;
   std::vector<pollfd> fds_;

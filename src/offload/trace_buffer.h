@@ -1,4 +1,4 @@
-// The events of a worker's timeline, on their way from whoever holds the worker to one reader. The
+// The events of a worker's trace, on their way from whoever holds the worker to one reader. The
 // writer never waits: an event that finds no room is dropped, and counted.
 #pragma once
 
@@ -9,11 +9,11 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/mapping.h"
-#include "offload/synopsis.h"
+#include "offload/op_descriptor.h"
 
 namespace hccl {
 
-// The clock of timelines and latencies, in nanoseconds.
+// The clock of traces and latencies, in nanoseconds.
 inline int64_t SteadyNanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -39,12 +39,12 @@ struct TraceEvent {
   int64_t end;
   Type type;
   union {
-    Synopsis operation;  // The number of a captured collective counts its runs.
+    OpDescriptor operation;  // The number of a captured collective counts its runs.
     EntryRun entry;
     uint64_t dropped;
   };
 };
-static_assert(sizeof(TraceEvent) == 64 && sizeof(Synopsis) == sizeof(EntryRun));
+static_assert(sizeof(TraceEvent) == 64 && sizeof(OpDescriptor) == sizeof(EntryRun));
 
 class TraceBuffer {
  public:

@@ -11,10 +11,10 @@ using WorkerSpan = std::span<const std::shared_ptr<Worker>>;
 constexpr std::chrono::milliseconds kPollPeriod{10};
 
 struct Unattended {
-  Roster roster;
+  WorkerList roster;
 };
 
-// In this thread's list, which the caller clears.
+// Returns this thread's list, filled with both sets of workers. The caller clears it.
 Workers& WithThoseWithoutEngine(WorkerSpan workers) {
   Workers& all = PerThread<Workers>();
   WorkersWithoutEngine().CopyTo(all);
@@ -41,7 +41,7 @@ bool Sleep(absl::FunctionRef<bool()> done, WorkerSpan workers, Event* event) {
 
 }  // namespace
 
-Roster& WorkersWithoutEngine() { return PerProcess<Unattended>().roster; }
+WorkerList& WorkersWithoutEngine() { return PerProcess<Unattended>().roster; }
 
 void PrepareToWait() {
   PerThread<Sleeper>();
@@ -57,9 +57,10 @@ void WaitUntil(absl::FunctionRef<bool()> done, const Wait& wait) {
       bool contended = false;
       for (const std::shared_ptr<Worker>& worker : workers) {
         if (!worker->HasWork()) continue;
-        const Worker::Turn turn = worker->TryAdvance(workers.size() == 1 ? backoff.passes() : 1);
-        moved |= turn == Worker::Turn::kMoved;
-        contended |= turn == Worker::Turn::kTaken;
+        const Worker::Attempt attempt =
+            worker->TryAdvance(workers.size() == 1 ? backoff.passes() : 1);
+        moved |= attempt == Worker::Attempt::kMoved;
+        contended |= attempt == Worker::Attempt::kContended;
       }
       if (!moved && widened == nullptr && WorkersWithoutEngine().size() > 0) {
         widened = &WithThoseWithoutEngine(wait.helped);
@@ -79,7 +80,7 @@ void AdvanceWorkersWithoutEngine() {
   if (WorkersWithoutEngine().size() == 0) return;
   Workers& workers = WithThoseWithoutEngine({});
   for (const std::shared_ptr<Worker>& worker : workers) {
-    while (worker->HasWork() && worker->TryAdvance(1) == Worker::Turn::kMoved) {
+    while (worker->HasWork() && worker->TryAdvance(1) == Worker::Attempt::kMoved) {
     }
     worker->HandOver();
   }

@@ -6,13 +6,13 @@
 #include <span>
 
 #include "absl/functional/function_ref.h"
-#include "offload/roster.h"
+#include "offload/worker_list.h"
 
 namespace hccl {
 
 // The workers that no engine serves. Every caller that waits long runs all of them, or two
 // communicators used in opposite orders would wait for each other.
-Roster& WorkersWithoutEngine();
+WorkerList& WorkersWithoutEngine();
 
 struct Wait {
   std::span<const std::shared_ptr<Worker>> helped;  // The workers that this thread may run.

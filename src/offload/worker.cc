@@ -67,16 +67,17 @@ inline void Worker::MakeRoomForTask() {
   if (active_.size() == active_.capacity()) active_.reserve(2 * active_.size());
 }
 
-[[gnu::noinline]] void Worker::AdvanceUntil(const Timeline& timeline, uint64_t until, int passes) {
+[[gnu::noinline]] void Worker::AdvanceUntil(const CompletionCounter& completions, uint64_t until,
+                                            int passes) {
   for (int idle = 0;
-       timeline.finished() < until && idle < passes && waiting_for_lock_.load() == 0;) {
+       completions.finished() < until && idle < passes && waiting_for_lock_.load() == 0;) {
     idle = Pass(/*spinning=*/passes > 1) ? 0 : idle + 1;
     if (idle > 0) RelaxCpu();
   }
 }
 
-Worker::Turn Worker::TryAdvance(int passes) {
-  if (!TryLock()) return Turn::kTaken;
+Worker::Attempt Worker::TryAdvance(int passes) {
+  if (!TryLock()) return Attempt::kContended;
   bool moved = Pass();
   while (!moved && --passes > 0) {
     RelaxCpu();
@@ -84,7 +85,7 @@ Worker::Turn Worker::TryAdvance(int passes) {
   }
   if (!moved) StartClocks();
   Unlock();
-  return moved ? Turn::kMoved : Turn::kIdle;
+  return moved ? Attempt::kMoved : Attempt::kIdle;
 }
 
 bool Worker::TryPrepareToSleep(Sleeper& sleeper) {
@@ -96,10 +97,10 @@ bool Worker::TryPrepareToSleep(Sleeper& sleeper) {
       if (queue->running) {
         queue->Watch(*queue->head, sleeper);
       } else {
-        sleeper.Watch(launch.timeline->advanced());
+        sleeper.Watch(launch.completions->advanced());
       }
-      if (launch.gate != nullptr && launch.timeline->finished() >= launch.after) {
-        launch.gate->Nap(sleeper);
+      if (launch.gate != nullptr && launch.completions->finished() >= launch.after) {
+        launch.gate->LimitSleep(sleeper);
       }
     }
     quiet = quiet || links_->PrepareToSleep([&](int fd) { sleeper.Watch(fd); });
@@ -124,7 +125,7 @@ inline bool Worker::Pass(bool spinning) try {
   if (listening_.load(std::memory_order_relaxed)) [[unlikely]]
     Listen();
   for (size_t i = 0; i < active_.size();) {
-    active_[i]->lingers = spinning && active_.size() == 1;
+    active_[i]->busy_polls = spinning && active_.size() == 1;
     moved |= Advance(*active_[i]);
     if (active_[i]->head != nullptr) {
       ++i;
@@ -179,7 +180,7 @@ inline void Worker::Append(Queue& queue, Task& task) {
 [[gnu::noinline]] void Worker::Listen() {
   for (const int peer : links_->linked()) {
     if (!links_->HasFrame(peer, kRequestRoute) || dispatcher_.IsServing(peer)) continue;
-    Launch launch = {.operation = Service{peer}, .timeline = services_.get()};
+    Launch launch = {.operation = Service{peer}, .completions = services_.get()};
     Admit(launch);
   }
 }
@@ -191,11 +192,11 @@ inline bool Worker::Advance(Queue& queue) {
     progress = queue.Advance(task);
   } else {
     const Launch& launch = task.launch;
-    if (launch.timeline->finished() < launch.after) return false;
-    if (launch.timeline->has_error() && report_) [[unlikely]] {
+    if (launch.completions->finished() < launch.after) return false;
+    if (launch.completions->has_error() && report_) [[unlikely]] {
       // To run it would give peers an unwritten buffer as a success, and to skip it would hang
       // them.
-      if (const Status earlier = launch.timeline->ErrorBefore(launch.after); !earlier.ok()) {
+      if (const Status earlier = launch.completions->ErrorBefore(launch.after); !earlier.ok()) {
         return Halt(WithContext(earlier, "an earlier operation on the same stream failed"));
       }
     }
@@ -263,7 +264,7 @@ inline bool Worker::Advance(Queue& queue) {
   }
 }
 
-// Removes the head of the queue, and tells its timeline.
+// Removes the head of the queue, and tells its completion counter.
 inline void Worker::Retire(Queue& queue, const Status* error) {
   Task* task = queue.head;
   Launch& launch = task->launch;
@@ -279,27 +280,28 @@ inline void Worker::Retire(Queue& queue, const Status* error) {
   launch.blocks.reset();
   if (launch.for_engine && --engine_tasks_ == 0) for_engine_.store(false);
   if (error == nullptr) {
-    launch.timeline->Finish();
+    launch.completions->Finish();
     if (launch.gate != nullptr) [[unlikely]]
       launch.gate->End();
-  } else if (launch.timeline != services_.get()) {
+  } else if (launch.completions != services_.get()) {
     if (launch.gate != nullptr) launch.gate->Fail();
     if (auto* watching = std::get_if<Watching>(&launch.operation)) watching->watcher->Abandon();
-    launch.timeline->Fail(launch.after, failure);
+    launch.completions->Fail(launch.after, failure);
   }
   if (launch.for_engine || halted_) Keep(launch);
   launch.plan.reset();
 }
 
-// A plan's count of owners is in a line that submitters need, so an engine lets go in batches. A
-// graph is kept only by a sequencer that has failed, since other workers may still run its nodes.
+// Submitting threads need the cache line of a plan's reference count, so an engine drops its
+// references in batches. A sequencer that has failed keeps its graphs for good, since other workers
+// may still run their nodes.
 [[gnu::noinline]] void Worker::Keep(Launch& launch) {
   if (halted_ ? report_ != nullptr : launch.plan == nullptr) return;
   if (kept_.size() == kPlansKept && !halted_) kept_.clear();
   kept_.push_back(std::move(launch.plan));
 }
 
-// The holder has time to spare.
+// A small launch is timed only once it has to wait, when the thread has time to read the clock.
 void Worker::StartClocks() {
   for (Queue* queue : active_) {
     if (queue->running) queue->head->StartClock();
@@ -325,7 +327,7 @@ void Worker::CloseLinks() {
 }
 
 [[gnu::cold, gnu::noinline]] std::string Worker::Describe(const Task& task) const {
-  return report_ ? DescribeInFull(SynopsisOf(task.launch, task.label.number))
+  return report_ ? DescribeInFull(DescriptorOf(task.launch, task.label.number))
                  : hccl::Describe(task.launch);
 }
 
@@ -368,9 +370,9 @@ void Worker::WithLinks(absl::FunctionRef<void(LinkSet&)> use) {
   use(*links_);
 }
 
-void Worker::WithExposure(absl::FunctionRef<void(Exposure&)> use) {
+void Worker::WithWindowTable(absl::FunctionRef<void(WindowTable&)> use) {
   const Exclusive exclusive(*this);
-  use(dispatcher_.exposure());
+  use(dispatcher_.window_table());
   listening_.store(!halted_);
 }
 

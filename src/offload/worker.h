@@ -44,7 +44,7 @@ class Worker {
   // What a flight recorder's file is made of.
   struct History {
     struct Pending {
-      Synopsis operation;
+      OpDescriptor operation;
       int64_t began;  // 0 if it has not been timed.
       bool running;
       std::vector<int> peers;
@@ -82,15 +82,15 @@ class Worker {
     }
 
     bool held() const { return held_; }
-    // Returns true if the launch has ended, in which case its timeline does not count it. If it
-    // throws, the launch has not been submitted. If it `spins`, it looks for a missing frame
+    // Returns true if the launch has ended, in which case its completion counter does not count it.
+    // If it throws, the launch has not been submitted. If it `spins`, it looks for a missing frame
     // for a moment before it gives up.
     bool Start(Launch& launch, bool spins) { return worker_.StartInLine(launch, spins); }
-    // Sends off what has been started. Then it makes passes until `timeline` has finished `until`,
-    // or `passes` in a row have not moved.
-    void Finish(const Timeline& timeline, uint64_t until, int passes) {
+    // Sends off what has been started. Then it makes passes until `completions` has finished
+    // `until`, or `passes` in a row have not moved.
+    void Finish(const CompletionCounter& completions, uint64_t until, int passes) {
       worker_.Flush();
-      if (timeline.finished() < until) worker_.AdvanceUntil(timeline, until, passes);
+      if (completions.finished() < until) worker_.AdvanceUntil(completions, until, passes);
     }
 
    private:
@@ -99,8 +99,8 @@ class Worker {
   };
 
   // Takes the worker if it is free, and makes passes until one moves or `passes` have not.
-  enum class Turn : uint8_t { kTaken, kIdle, kMoved };
-  Turn TryAdvance(int passes);
+  enum class Attempt : uint8_t { kContended, kIdle, kMoved };
+  Attempt TryAdvance(int passes);
   // Returns false if there may be more to do. If the worker is taken, it does nothing.
   bool TryPrepareToSleep(Sleeper& sleeper);
   void Wake(bool engine) {
@@ -118,7 +118,7 @@ class Worker {
   bool HasWorkForEngine() const {
     return doorbell_.rung() || for_engine_.load() || listening_.load();
   }
-  // Only a signal handler or a stream's callback can find it so.
+  // This can be true only in a signal handler or a stream's callback.
   bool IsHeldByThisThread() const { return holder_.load() == pthread_self(); }
   Event& wakes_callers() { return wakes_callers_; }
   Event& wakes_engine() { return wakes_engine_; }
@@ -131,7 +131,7 @@ class Worker {
   void Stop();
   // Closes the links, and then fails every launch, later ones too, with the first error given.
   void Fail(const Status& error);
-  // That error. Once anyone can see it, nothing touches the user's buffers.
+  // Gives that error. Once anyone can see it, nothing touches the user's buffers.
   Status error() const { return failed_.load() ? error_ : OkStatus(); }
   bool failed() const { return failed_.load(); }
   // Fails the launches that were rung too late, since a worker that has failed may have no thread.
@@ -141,24 +141,24 @@ class Worker {
   }
   void WithLinks(absl::FunctionRef<void(LinkSet&)> use);
   // From the first call on, the worker serves the one-sided operations of its peers.
-  void WithExposure(absl::FunctionRef<void(Exposure&)> use);
+  void WithWindowTable(absl::FunctionRef<void(WindowTable&)> use);
   std::vector<Stall> FindStalls(Clock::time_point now);
   Activity Inspect();
-  History Recount();
-  // Before any launch, on every worker but a sequencer.
+  History ReadHistory();
+  // It must be called before any launch, on every worker but a sequencer.
   void OpenRecorder(int ranks) { recorder_.Open(ranks); }
-  // Its counts of retries are up to date.
+  // It first brings the recorder's counts of retries up to date.
   void WithRecorder(absl::FunctionRef<void(Recorder&)> use);
   // Unlike HasLaunches, it never counts a launch whose end has been seen.
   bool HasPendingLaunch();
   // A launch that only has to wait for its device's stream counts as started.
   enum class Stage : uint8_t { kQueued, kStarted, kMovingData };
   void ForEachPending(absl::FunctionRef<void(const Launch&, Stage)> visit);
-  // As Launch::UsesMemory, for all that are pending.
+  // Whether Launch::UsesMemory holds for any pending launch.
   bool UsesMemory(absl::FunctionRef<bool(const void*)> matches);
   // A frame that a finished collective did not take shows that the peer's call differed.
   Status CheckNothingIsLeft();
-  // This rank's collective in the place of a peer's, if it is a recent one.
+  // Finds this rank's collective with the same number as a peer's, if it is a recent one.
   std::optional<Label> CounterpartOf(const Label& call);
 
  private:
@@ -198,7 +198,7 @@ class Worker {
   void PrepareToQueue();
   void MakeRoomForTask();
   void Flush();
-  void AdvanceUntil(const Timeline& timeline, uint64_t until, int passes);
+  void AdvanceUntil(const CompletionCounter& completions, uint64_t until, int passes);
   bool AdmitLaunches();
   void Admit(Launch& launch);
   void Enqueue(Queue& queue, const Task& started);
@@ -245,7 +245,7 @@ class Worker {
   std::deque<OwnTask> pool_;
   Task* spare_ = nullptr;
   std::vector<std::shared_ptr<const PreparedPlan>> kept_;
-  const Timeline::Lease services_ = Timeline::Take();  // Nobody waits for it.
+  const CompletionCounter::Handle services_ = CompletionCounter::Take();  // Nobody waits for it.
 };
 
 inline bool Worker::StartInLine(Launch& launch, bool spins) {
@@ -256,7 +256,7 @@ inline bool Worker::StartInLine(Launch& launch, bool spins) {
   if (queue.head == nullptr && queue.starts_in_line && !halted_) [[likely]] {
     if (task.label.count >= recorder_.timed_count()) [[unlikely]]
       task.StartClock();
-    queue.lingers = spins && active_.empty();
+    queue.busy_polls = spins && active_.empty();
     try {
       const Progress progress = queue.Start(task);
       if (progress == Progress::kDone) [[likely]] {

@@ -25,8 +25,8 @@ std::vector<Worker::Stall> Worker::FindStalls(Clock::time_point now) {
     // A launch behind the head waits for it, so one whose time runs is enough. A paused stall is
     // still reported, so that a broken link is found.
     const Task* timed = queue->head;
-    while (timed != nullptr && timed->launch.timeline != nullptr &&
-           timed->launch.timeline->timeout_paused()) {
+    while (timed != nullptr && timed->launch.completions != nullptr &&
+           timed->launch.completions->timeout_paused()) {
       timed = timed->next;
     }
     if (timed == nullptr) queue->last_moved = now;
@@ -62,14 +62,14 @@ Worker::Activity Worker::Inspect() {
   return activity;
 }
 
-Worker::History Worker::Recount() {
+Worker::History Worker::ReadHistory() {
   const Exclusive exclusive(*this);
   AdmitLaunches();
   History history = {.finished = recorder_.Last(Recorder::kKept)};
   std::vector<History::Pending> queued;
   for (const Queue* queue : active_) {
     for (const Task* task = queue->head; task != nullptr; task = task->next) {
-      const Synopsis operation = SynopsisOf(task->launch, task->label.number);
+      const OpDescriptor operation = DescriptorOf(task->launch, task->label.number);
       if (task == queue->head && queue->running) {
         history.pending.push_back(
             {operation, task->began, true, queue->AwaitedPeers(*task), queue->Position()});
@@ -106,7 +106,8 @@ void Worker::ForEachPending(absl::FunctionRef<void(const Launch&, Stage)> visit)
       if (task == queue->head && queue->running) {
         visit(launch, queue->HasMovedData() ? Stage::kMovingData : Stage::kStarted);
       } else {
-        const bool at_gate = launch.gate != nullptr && launch.timeline->finished() >= launch.after;
+        const bool at_gate =
+            launch.gate != nullptr && launch.completions->finished() >= launch.after;
         visit(launch, at_gate ? Stage::kStarted : Stage::kQueued);
       }
     }
@@ -125,7 +126,7 @@ Status Worker::CheckNothingIsLeft() {
   links_->Poll();
   for (const int peer : links_->linked()) {
     for (const Label& left : links_->UnreadCollectives(peer)) {
-      const std::optional<Label> mine = dispatcher_.Recall(left);
+      const std::optional<Label> mine = dispatcher_.FindCall(left);
       // The same captured call is a later run, which this rank never made.
       if (mine && active_.empty() && !(IsCaptured(left.route) && IsSameCall(left, *mine))) {
         return MismatchError(peer, left, rank_, *mine);
@@ -138,7 +139,7 @@ Status Worker::CheckNothingIsLeft() {
 std::optional<Label> Worker::CounterpartOf(const Label& call) {
   const Exclusive exclusive(*this);
   AdmitLaunches();
-  return dispatcher_.Recall(call);
+  return dispatcher_.FindCall(call);
 }
 
 }  // namespace hccl

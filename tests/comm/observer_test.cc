@@ -257,7 +257,7 @@ void SimulateRank(const ScratchFolder& folder, uint64_t communicator, int rank, 
     trace.events.push_back({.begin = clock(end - 20'000 - (slow ? 0 : 4 * kMillisecond)),
                             .end = clock(end),
                             .type = TraceEvent::Type::kOperation,
-                            .operation = SynopsisOf(LabelOf({.kind = Kind::kBarrier}, step))});
+                            .operation = DescriptorOf(LabelOf({.kind = Kind::kBarrier}, step))});
   }
   trace.Save(absl::StrFormat("%s/%d-%d.hccltrace", folder.path(), communicator, rank));
 }

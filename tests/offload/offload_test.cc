@@ -1,10 +1,10 @@
-// The two places where callers and workers meet: the doorbell and the timeline.
+// The two places where callers and workers meet: the doorbell and the completion counter.
 #include <gtest/gtest.h>
 
 #include <thread>
 
+#include "offload/completion_counter.h"
 #include "offload/doorbell.h"
-#include "offload/timeline.h"
 
 namespace hccl {
 namespace {
@@ -48,39 +48,40 @@ TEST(Doorbell, DeliversEachProducersDescriptorsOnceAndInOrder) {
   EXPECT_TRUE(doorbell.empty());
 }
 
-TEST(Timeline, CountsAFailureOnlyAfterTheLaunchesBeforeIt) {
-  const Timeline::Lease timeline = Timeline::Take();
-  const uint64_t start = timeline->finished();
-  timeline->Fail(start + 3, Error(hcclTimeout, "first"));
-  timeline->Fail(start + 2, Error(hcclAborted, "second"));
-  timeline->Finish();
-  EXPECT_EQ(timeline->finished(), start + 1);
-  timeline->Finish();
-  EXPECT_EQ(timeline->finished(), start + 4);
-  EXPECT_EQ(timeline->TakeError().message(), "first");
-  EXPECT_TRUE(timeline->TakeError().ok());
+TEST(CompletionCounter, CountsAFailureOnlyAfterTheLaunchesBeforeIt) {
+  const CompletionCounter::Handle completions = CompletionCounter::Take();
+  const uint64_t start = completions->finished();
+  completions->Fail(start + 3, Error(hcclTimeout, "first"));
+  completions->Fail(start + 2, Error(hcclAborted, "second"));
+  completions->Finish();
+  EXPECT_EQ(completions->finished(), start + 1);
+  completions->Finish();
+  EXPECT_EQ(completions->finished(), start + 4);
+  EXPECT_EQ(completions->TakeError().message(), "first");
+  EXPECT_TRUE(completions->TakeError().ok());
 }
 
-TEST(Timeline, LosesNoFailureThatRacesWithAFinish) {
+TEST(CompletionCounter, LosesNoFailureThatRacesWithAFinish) {
   constexpr uint64_t kPairs = 500;
-  const Timeline::Lease timeline = Timeline::Take();
-  const uint64_t start = timeline->finished();
+  const CompletionCounter::Handle completions = CompletionCounter::Take();
+  const uint64_t start = completions->finished();
   const Status error = Error(hcclRemoteError, "gone");
   // Launches that finish alternate with launches that fail. Both threads start each pair at once.
   const auto each_pair = [&](const auto& act) {
     for (uint64_t count = start; count < start + 2 * kPairs; count += 2) {
-      while (timeline->finished() < count) std::this_thread::yield();
+      while (completions->finished() < count) std::this_thread::yield();
       act(count);
     }
   };
-  std::thread failer([&] { each_pair([&](uint64_t count) { timeline->Fail(count + 1, error); }); });
+  std::thread failer(
+      [&] { each_pair([&](uint64_t count) { completions->Fail(count + 1, error); }); });
   each_pair([&](uint64_t count) {
-    EXPECT_EQ(timeline->finished(), count);
-    timeline->Finish();
+    EXPECT_EQ(completions->finished(), count);
+    completions->Finish();
   });
   failer.join();
-  EXPECT_EQ(timeline->finished(), start + 2 * kPairs);
-  EXPECT_EQ(timeline->TakeError(), error);
+  EXPECT_EQ(completions->finished(), start + 2 * kPairs);
+  EXPECT_EQ(completions->TakeError(), error);
 }
 
 }  // namespace

@@ -93,19 +93,19 @@ Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
   return std::max(Run(), Progress::kMoved);
 }
 
-[[gnu::cold]] Status CollectiveQueue::Judge(const Executor::Stray& stray) const {
+[[gnu::cold]] Status CollectiveQueue::ErrorFor(const Executor::UnexpectedFrame& unexpected) const {
   // A frame of a later call shows only that the peer's call differed. The watchdog learns how.
-  const auto lead = static_cast<int32_t>(stray.found.number - stray.expected.number);
+  const auto lead = static_cast<int32_t>(unexpected.found.number - unexpected.expected.number);
   if (lead > 0) return OkStatus();
-  if (lead == 0 && stray.found.signature == stray.expected.signature &&
-      KindOf(stray.expected) == Kind::kAllToAllV) {
-    return PlanQueue::Judge(stray);
+  if (lead == 0 && unexpected.found.signature == unexpected.expected.signature &&
+      KindOf(unexpected.expected) == Kind::kAllToAllV) {
+    return PlanQueue::ErrorFor(unexpected);
   }
-  return MismatchError(stray.peer, stray.found, rank_,
-                       Recall(stray.found.number).value_or(stray.expected));
+  return MismatchError(unexpected.peer, unexpected.found, rank_,
+                       FindCall(unexpected.found.number).value_or(unexpected.expected));
 }
 
-std::optional<Label> CollectiveQueue::Recall(uint32_t number) const {
+std::optional<Label> CollectiveQueue::FindCall(uint32_t number) const {
   for (const Task* task = head; task != nullptr; task = task->next) {
     if (task->label.number == number) return task->label;
   }

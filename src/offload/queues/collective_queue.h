@@ -24,12 +24,12 @@ class CollectiveQueue final : public PlanQueue {
   Progress Advance(Task& task) override;
 
   // The call of that number, if it is pending or recent.
-  std::optional<Label> Recall(uint32_t number) const;
+  std::optional<Label> FindCall(uint32_t number) const;
   // A captured call's queue runs only that one.
   const Label& captured_call() const { return started_.front(); }
 
  private:
-  Status Judge(const Executor::Stray& stray) const override;
+  Status ErrorFor(const Executor::UnexpectedFrame& unexpected) const override;
 
   Progress StartExchangeOfCounts(Task& task);
   Progress StartExchangeOfBlocks(Task& task);

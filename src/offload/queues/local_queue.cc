@@ -13,12 +13,12 @@ void StoreWord(uint64_t& word, uint64_t value) { __atomic_store_n(&word, value, 
 
 Progress LocalQueue::Start(Task& task) {
   const Launch& launch = task.launch;
-  earlier_ = launch.timeline->ErrorBefore(launch.after);
+  earlier_ = launch.completions->ErrorBefore(launch.after);
   if (launch.gate != nullptr) earlier_.Update(launch.gate->EarlierFailure());
   in_run_ = false;
   runs_ = 0;
   later_graph_is_broken_ = false;
-  naps_.Reset();
+  poll_.Reset();
   if (const auto* write = std::get_if<ValueWrite>(&launch.operation)) {
     StoreWord(*write->word, earlier_.ok() ? write->value : kFailedValue);
     return Progress::kDone;
@@ -36,13 +36,13 @@ Progress LocalQueue::Advance(Task& task) {
   if (const auto* trigger = std::get_if<Trigger>(&launch.operation)) return Serve(*trigger);
   if (const auto* watching = std::get_if<Watching>(&launch.operation)) {
     const Progress progress = watching->watcher->Poll();
-    if (progress == Progress::kMoved) naps_.Reset();
+    if (progress == Progress::kMoved) poll_.Reset();
     return progress;
   }
-  return Await(std::get<ValueWait>(launch.operation), *launch.timeline);
+  return Await(std::get<ValueWait>(launch.operation), *launch.completions);
 }
 
-Progress LocalQueue::Await(const ValueWait& wait, const Timeline& timeline) {
+Progress LocalQueue::Await(const ValueWait& wait, const CompletionCounter& completions) {
   // Read first, since a word that was stored before the cancellation still counts.
   const bool cancelled = wait.cancelled != nullptr && wait.cancelled->load();
   const uint64_t seen = LoadWord(wait.word);
@@ -51,10 +51,10 @@ Progress LocalQueue::Await(const ValueWait& wait, const Timeline& timeline) {
   }
   if (seen >= wait.value) return Progress::kDone;
   // After a failure the store may never come, and what it was to start is lost anyway.
-  if (cancelled || timeline.has_error() || later_graph_is_broken_) {
+  if (cancelled || completions.has_error() || later_graph_is_broken_) {
     return Fail(Error(hcclAborted, "the wait was cancelled while the word held %d", seen));
   }
-  if (naps_.Waited() < wait.timeout) return Progress::kBlocked;
+  if (poll_.Waited() < wait.timeout) return Progress::kBlocked;
   return Fail(Error(hcclTimeout, "the word still holds %d after %.1f s (HCCL_TIMEOUT)", seen,
                     std::chrono::duration<double>(wait.timeout).count()));
 }
@@ -94,7 +94,7 @@ Progress LocalQueue::Serve(const Trigger& trigger) {
   if (const Status error = graph.End(/*launched=*/false); !error.ok())
     return Disarm(trigger, error);
   in_run_ = false;
-  naps_.Reset();
+  poll_.Reset();
   StoreWord(*trigger.done, ++runs_);
   return Progress::kMoved;
 }
@@ -118,8 +118,9 @@ void LocalQueue::Watch(const Task& task, Sleeper& sleeper) {
       if (waiting == nullptr) continue;
       later_graph_is_broken_ |= !waiting->graph->FindBrokenCommunicator().ok();
     }
-    naps_.Take(sleeper, std::holds_alternative<Watching>(operation) ? Naps::kLongestForDevice
-                                                                    : Naps::kLongest);
+    poll_.LimitSleep(sleeper, std::holds_alternative<Watching>(operation)
+                                  ? TimedPoll::kLongestForDevice
+                                  : TimedPoll::kLongest);
   }
 }
 

@@ -13,7 +13,7 @@ class LocalQueue final : public Queue {
   void Watch(const Task& task, Sleeper& sleeper) override;
 
  private:
-  Progress Await(const ValueWait& wait, const Timeline& timeline);
+  Progress Await(const ValueWait& wait, const CompletionCounter& completions);
   Progress Run(const GraphRun& run);
   Progress Serve(const Trigger& trigger);
   Progress Disarm(const Trigger& trigger, const Status& error);
@@ -22,7 +22,7 @@ class LocalQueue final : public Queue {
   bool in_run_ = false;
   bool later_graph_is_broken_ = false;
   uint64_t runs_ = 0;
-  Naps naps_;
+  TimedPoll poll_;
 };
 
 }  // namespace hccl

@@ -46,12 +46,12 @@ class AnyPeerQueue final : public Queue {
       if (!links_.HasFrame(peer, task.launch.route) || taken_(peer, task.launch.route)) continue;
       message.peer = peer;
       if (message.source != nullptr) *message.source = peer;
-      return Progress::kPassOn;
+      return Progress::kRequeue;
     }
     return Progress::kBlocked;
   }
 
-  // None, until all peers have gone.
+  // It names no peer until all have gone.
   std::vector<int> AwaitedPeers(const Task& task) const override;
 
  private:

@@ -10,7 +10,7 @@ Label LabelOfBytes(uint64_t count) {
 }  // namespace
 
 void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
-  executor_.Start({.plan = exposure_.send.get(),
+  executor_.Start({.plan = window_table_.send.get(),
                    .input = static_cast<const std::byte*>(bytes),
                    .label = LabelOfBytes(count),
                    .route = route,
@@ -18,7 +18,7 @@ void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
 }
 
 void TransferQueue::StartReceive(Route route, void* bytes, uint64_t count) {
-  executor_.Start({.plan = exposure_.receive.get(),
+  executor_.Start({.plan = window_table_.receive.get(),
                    .output = static_cast<std::byte*>(bytes),
                    .label = LabelOfBytes(count),
                    .route = route,
@@ -27,7 +27,7 @@ void TransferQueue::StartReceive(Route route, void* bytes, uint64_t count) {
 
 Progress RequestQueue::Start(Task& task) {
   const Access& access = std::get<Access>(task.launch.operation);
-  Exposure::Puts& puts = exposure_.puts[peer_];
+  WindowTable::Puts& puts = window_table_.puts[peer_];
   if (access.type == Access::Type::kPut) ++puts.started;
   // The peer may have left since, and has every right to.
   if (access.type == Access::Type::kFlush && puts.applied == puts.started) return Progress::kDone;
@@ -41,7 +41,7 @@ Progress RequestQueue::Advance(Task& task) {
   if (const Progress progress = Run(); progress != Progress::kDone) return progress;
   const Access& access = std::get<Access>(task.launch.operation);
   if (!std::exchange(bytes_remain_, false)) {
-    return access.type == Access::Type::kPut ? Progress::kDone : Progress::kPassOn;
+    return access.type == Access::Type::kPut ? Progress::kDone : Progress::kRequeue;
   }
   StartSend(kRequestRoute, task.launch.input, access.bytes);
   executor_.CountAsContinuation();
@@ -57,7 +57,7 @@ Progress ReplyQueue::Start(Task& task) {
 // A reply shows that the puts which came before its request were applied.
 Progress ReplyQueue::Advance(Task& task) {
   const Progress progress = Run();
-  if (progress == Progress::kDone) exposure_.puts[peer_].applied = task.label.count;
+  if (progress == Progress::kDone) window_table_.puts[peer_].applied = task.label.count;
   return progress;
 }
 
@@ -76,8 +76,8 @@ Progress ServiceQueue::Advance(Task& task) {
       return std::max(Advance(task), Progress::kMoved);
     }
   }
-  if (access_.window != Access::kNone) --exposure_.windows[access_.window].users;
-  if (access_.signal != Access::kNone) ++exposure_.signals[{peer_, access_.signal}];
+  if (access_.window != Access::kNone) --window_table_.windows[access_.window].users;
+  if (access_.signal != Access::kNone) ++window_table_.signals[{peer_, access_.signal}];
   return Progress::kDone;
 }
 
@@ -86,8 +86,8 @@ Status ServiceQueue::Admit() {
   const bool puts = access_.type == Access::Type::kPut;
   std::span<std::byte> memory;
   if (access_.window != Access::kNone) {
-    const auto found = exposure_.windows.find(access_.window);
-    if (found == exposure_.windows.end() || !found->second.open) {
+    const auto found = window_table_.windows.find(access_.window);
+    if (found == window_table_.windows.end() || !found->second.open) {
       return Error(hcclInvalidUsage,
                    "rank %d tried to %s a window that rank %d has released; flush, and let the "
                    "target know, before it deregisters",
@@ -118,7 +118,7 @@ Progress SignalQueue::Start(Task& task) {
 
 Progress SignalQueue::Advance(Task& task) {
   const SignalWait& wait = std::get<SignalWait>(task.launch.operation);
-  uint64_t& raised = exposure_.signals[{wait.peer, wait.signal}];
+  uint64_t& raised = window_table_.signals[{wait.peer, wait.signal}];
   if (raised < wait.count) return Progress::kBlocked;
   raised -= wait.count;
   return Progress::kDone;

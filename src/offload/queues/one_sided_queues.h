@@ -1,32 +1,32 @@
 // Runs one-sided operations. The origin sends an Access and then a put's bytes. The target's engine
 // checks it, and answers a get with the bytes and a flush with an empty frame.
 //
-// An access goes through a gate, then its peer's requests, and then, if it is answered, that peer's
-// replies.
+// An access goes through its stream's queue, then the queue of requests to its peer, and then, if
+// it is answered, the queue of that peer's replies.
 #pragma once
 
-#include "offload/exposure.h"
 #include "offload/queues/plan_queue.h"
+#include "offload/window_table.h"
 
 namespace hccl {
 
 // Holds one stream's accesses until their turn, so that they do not hold up another stream's.
-class GateQueue final : public Queue {
+class StreamAccessQueue final : public Queue {
  public:
-  Progress Start(Task& /*task*/) override { return Progress::kPassOn; }
-  Progress Advance(Task& /*task*/) override { return Progress::kPassOn; }
+  Progress Start(Task& /*task*/) override { return Progress::kRequeue; }
+  Progress Advance(Task& /*task*/) override { return Progress::kRequeue; }
 };
 
 class TransferQueue : public PlanQueue {
  public:
-  TransferQueue(int rank, LinkSet& links, Recorder& recorder, Exposure& exposure, int peer)
-      : PlanQueue(rank, links, recorder), exposure_(exposure), peer_(peer) {}
+  TransferQueue(int rank, LinkSet& links, Recorder& recorder, WindowTable& window_table, int peer)
+      : PlanQueue(rank, links, recorder), window_table_(window_table), peer_(peer) {}
 
  protected:
   void StartSend(Route route, const void* bytes, uint64_t count);
   void StartReceive(Route route, void* bytes, uint64_t count);
 
-  Exposure& exposure_;
+  WindowTable& window_table_;
   const int peer_;
 };
 
@@ -47,7 +47,7 @@ class ReplyQueue final : public TransferQueue {
   Progress Advance(Task& task) override;
 };
 
-// The target's side.
+// Answers one peer's accesses, on their target.
 class ServiceQueue final : public TransferQueue {
  public:
   using TransferQueue::TransferQueue;
@@ -64,7 +64,8 @@ class ServiceQueue final : public TransferQueue {
 // One stream's waits for signals.
 class SignalQueue final : public Queue {
  public:
-  SignalQueue(LinkSet& links, Exposure& exposure) : links_(links), exposure_(exposure) {}
+  SignalQueue(LinkSet& links, WindowTable& window_table)
+      : links_(links), window_table_(window_table) {}
 
   Progress Start(Task& task) override;
   Progress Advance(Task& task) override;
@@ -74,7 +75,7 @@ class SignalQueue final : public Queue {
 
  private:
   LinkSet& links_;
-  Exposure& exposure_;
+  WindowTable& window_table_;
 };
 
 }  // namespace hccl

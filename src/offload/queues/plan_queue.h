@@ -20,26 +20,26 @@ class PlanQueue : public Queue {
  protected:
   // Advances the executor's run.
   Progress Run() {
-    const Executor::Outcome outcome = executor_.Advance(lingers);
+    const Executor::Outcome outcome = executor_.Advance(busy_polls);
     if (outcome == Executor::Outcome::kDone) return Progress::kDone;
-    if (executor_.stray() && BreakOnStray()) [[unlikely]]
+    if (executor_.unexpected() && BreakOnUnexpectedFrame()) [[unlikely]]
       return Progress::kBroken;
     return outcome == Executor::Outcome::kMoved ? Progress::kMoved : Progress::kBlocked;
   }
 
-  // What a frame that the run did not expect shows, if that can be told yet.
-  virtual Status Judge(const Executor::Stray& stray) const {
-    return Error(hcclMismatch, "rank %d sent %s, but rank %d expected %s from it", stray.peer,
-                 DescribeData(stray.found), rank_, DescribeData(stray.expected));
+  // Gives the error that an unexpected frame proves, or no error if that cannot be told yet.
+  virtual Status ErrorFor(const Executor::UnexpectedFrame& unexpected) const {
+    return Error(hcclMismatch, "rank %d sent %s, but rank %d expected %s from it", unexpected.peer,
+                 DescribeData(unexpected.found), rank_, DescribeData(unexpected.expected));
   }
 
   const int rank_;
   Executor executor_;
 
  private:
-  [[gnu::cold, gnu::noinline]] bool BreakOnStray() {
-    const Status verdict = Judge(*executor_.stray());
-    return !verdict.ok() && Break(verdict) == Progress::kBroken;
+  [[gnu::cold, gnu::noinline]] bool BreakOnUnexpectedFrame() {
+    const Status error = ErrorFor(*executor_.unexpected());
+    return !error.ok() && Break(error) == Progress::kBroken;
   }
 };
 

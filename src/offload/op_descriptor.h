@@ -1,4 +1,4 @@
-// All that it takes to name an operation on links, once its launch is gone. Timelines store it.
+// Describes an operation well enough to name it once its launch is gone. Trace files store it.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace hccl {
 
-struct Synopsis {
+struct OpDescriptor {
   enum class Type : uint16_t {
     kCollective,
     kSend,
@@ -34,16 +34,16 @@ struct Synopsis {
   Label label() const { return {count, number, signature}; }
 };
 
-inline Synopsis SynopsisOf(const Label& collective) {
+inline OpDescriptor DescriptorOf(const Label& collective) {
   return {
       .count = collective.count, .number = collective.number, .signature = collective.signature};
 }
-// Not for the launches that run on a sequencer.
-Synopsis SynopsisOf(const Launch& launch, uint32_t number);
+// The launch must be one that runs on links, and not on a sequencer.
+OpDescriptor DescriptorOf(const Launch& launch, uint32_t number);
 
 // "allreduce(1024 float32, sum)" or "put(64 bytes at 0, peer 2)".
-std::string Describe(const Synopsis& synopsis);
+std::string Describe(const OpDescriptor& descriptor);
 // The same, with " #17" after it or "captured " before it where they apply.
-std::string DescribeInFull(const Synopsis& synopsis);
+std::string DescribeInFull(const OpDescriptor& descriptor);
 
 }  // namespace hccl

@@ -14,7 +14,7 @@ inline constexpr Route kRequestRoute = 0;
 inline constexpr Route kReplyRoute = 1;
 
 // Guarded by the lock of its worker.
-struct Exposure {
+struct WindowTable {
   struct Window {
     std::span<std::byte> memory;
     bool open = true;

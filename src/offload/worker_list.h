@@ -12,7 +12,7 @@ namespace hccl {
 
 using Workers = std::vector<std::shared_ptr<Worker>>;
 
-class Roster {
+class WorkerList {
  public:
   void Add(const std::shared_ptr<Worker>& worker) {
     Change([&] { workers_.push_back(worker); });

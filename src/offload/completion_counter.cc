@@ -1,4 +1,4 @@
-#include "offload/timeline.h"
+#include "offload/completion_counter.h"
 
 #include <vector>
 
@@ -9,28 +9,28 @@ namespace {
 
 struct Spares {
   std::mutex mutex;
-  std::vector<Timeline*> timelines;
+  std::vector<CompletionCounter*> counters;
 };
 
 }  // namespace
 
-Timeline::Lease Timeline::Take() {
+CompletionCounter::Handle CompletionCounter::Take() {
   Spares& spares = PerProcess<Spares>();
   const std::lock_guard lock(spares.mutex);
-  if (spares.timelines.empty()) return Lease(new Timeline());
-  Lease lease(spares.timelines.back());
-  spares.timelines.pop_back();
+  if (spares.counters.empty()) return Handle(new CompletionCounter());
+  Handle lease(spares.counters.back());
+  spares.counters.pop_back();
   return lease;
 }
 
-void Timeline::Recycle::operator()(Timeline* timeline) const {
-  timeline->set_timeout_paused(false);
+void CompletionCounter::Recycle::operator()(CompletionCounter* completions) const {
+  completions->set_timeout_paused(false);
   Spares& spares = PerProcess<Spares>();
   const std::lock_guard lock(spares.mutex);
-  spares.timelines.push_back(timeline);
+  spares.counters.push_back(completions);
 }
 
-void Timeline::Fail(uint64_t after, const Status& error) {
+void CompletionCounter::Fail(uint64_t after, const Status& error) {
   {
     const std::lock_guard lock(mutex_);
     earliest_failure_ = error_.ok() ? after : std::min(earliest_failure_, after);
@@ -47,7 +47,7 @@ void Timeline::Fail(uint64_t after, const Status& error) {
   advanced_.Notify();
 }
 
-void Timeline::FinishFailed() {
+void CompletionCounter::FinishFailed() {
   const std::lock_guard lock(mutex_);
   while (!failed_.empty() && *failed_.begin() <= finished()) {
     failed_.erase(failed_.begin());
@@ -56,12 +56,12 @@ void Timeline::FinishFailed() {
   failed_early_.store(!failed_.empty());
 }
 
-Status Timeline::ErrorBeforeSlowly(uint64_t after) {
+Status CompletionCounter::ErrorBeforeSlowly(uint64_t after) {
   const std::lock_guard lock(mutex_);
   return earliest_failure_ < after ? error_ : OkStatus();
 }
 
-Status Timeline::TakeErrorSlowly() {
+Status CompletionCounter::TakeErrorSlowly() {
   const std::lock_guard lock(mutex_);
   has_error_.store(false);
   return std::exchange(error_, OkStatus());

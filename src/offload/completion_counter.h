@@ -13,15 +13,15 @@
 
 namespace hccl {
 
-class Timeline {
+class CompletionCounter {
  public:
-  // Timelines are recycled and never freed, because a worker still notifies one after the count
+  // Counters are recycled and never freed, because a worker still notifies one after the count
   // that lets its owner go. A recycled one keeps its count.
   struct Recycle {
-    void operator()(Timeline* timeline) const;
+    void operator()(CompletionCounter* completions) const;
   };
-  using Lease = std::unique_ptr<Timeline, Recycle>;
-  static Lease Take();
+  using Handle = std::unique_ptr<CompletionCounter, Recycle>;
+  static Handle Take();
 
   uint64_t finished() const { return finished_.load(); }
   bool has_error() const { return has_error_.load(); }

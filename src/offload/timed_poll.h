@@ -1,4 +1,5 @@
-// A store to memory wakes nobody, so a sleeper that waits for one has to look again.
+// A store to memory wakes nobody, so a thread that waits for one polls. It sleeps between polls,
+// for longer the longer it has waited.
 #pragma once
 
 #include "base/running_clock.h"
@@ -6,7 +7,7 @@
 
 namespace hccl {
 
-class Naps {
+class TimedPoll {
  public:
   using Clock = RunningClock;
 
@@ -14,13 +15,13 @@ class Naps {
   // A GPU stands idle for as long as the engine oversleeps.
   static constexpr std::chrono::microseconds kLongestForDevice{100};
 
-  // Since the first call of either after Reset.
+  // The time since this or LimitSleep was first called after Reset.
   Clock::duration Waited() {
     const Clock::time_point now = Clock::now();
     if (since_ == Clock::time_point()) since_ = now;
     return now - since_;
   }
-  void Take(Sleeper& sleeper, Clock::duration longest = kLongest) {
+  void LimitSleep(Sleeper& sleeper, Clock::duration longest = kLongest) {
     sleeper.WakeWithin(std::clamp<Clock::duration>(Waited() / kPerWait, kShortest, longest));
   }
   void Reset() { since_ = {}; }
