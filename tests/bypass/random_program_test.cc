@@ -2,6 +2,7 @@
 // of memory. --gtest_random_seed gives other programs.
 #include "bypass/random_program.h"
 
+#include <cstring>
 #include <deque>
 
 #include "bypass/support.h"
