@@ -18,13 +18,14 @@ CompletionCounter::Handle CompletionCounter::Take() {
   Spares& spares = PerProcess<Spares>();
   const std::lock_guard lock(spares.mutex);
   if (spares.counters.empty()) return Handle(new CompletionCounter());
-  Handle lease(spares.counters.back());
+  Handle recycled(spares.counters.back());
   spares.counters.pop_back();
-  return lease;
+  return recycled;
 }
 
 void CompletionCounter::Recycle::operator()(CompletionCounter* completions) const {
   completions->set_timeout_paused(false);
+  completions->TakeError().IgnoreError();  // The next owner must not be given it.
   Spares& spares = PerProcess<Spares>();
   const std::lock_guard lock(spares.mutex);
   spares.counters.push_back(completions);

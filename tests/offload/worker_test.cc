@@ -1,0 +1,172 @@
+// The workers of two ranks alone, with no engine: nothing moves unless the test advances it.
+#include "offload/worker.h"
+
+#include <gmock/gmock.h>
+
+#include "offload/local_job.h"
+
+namespace hccl {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+// A stream, as far as a worker knows one.
+struct MockStream {
+  uint64_t finished() const { return completions->finished() - start; }
+
+  CompletionCounter::Handle completions = CompletionCounter::Take();
+  uint64_t start = completions->finished();
+};
+
+class WorkerTest : public testing::Test {
+ protected:
+  WorkerTest() {
+    std::array links = {MakeLinks(0, 2), MakeLinks(1, 2)};
+    Connect(*links[0], 0, *links[1], 1);
+    for (const int rank : {0, 1}) {
+      workers_[rank] = std::make_unique<Worker>(
+          rank, std::move(links[rank]), [this](Status error) { reported_.push_back(error); });
+      workers_[rank]->OpenRecorder(2);
+    }
+  }
+  // A counter must have nothing pending when it is recycled.
+  ~WorkerTest() override {
+    for (const int rank : {0, 1}) workers_[rank]->Fail(Error(hcclAborted, "the test is over"));
+  }
+
+  Launch LaunchOf(int rank, const Collective& call, std::vector<int32_t>& values, uint64_t after) {
+    Launch launch = {PlanFor(call, rank, 2), call.count, BytesIn(values), BytesIn(values)};
+    launch.completions = streams_[rank].completions.get();
+    launch.after = streams_[rank].start + after;
+    return launch;
+  }
+  Launch Sum(int rank, std::vector<int32_t>& values, uint64_t after = 0) {
+    Collective call = SumOf(values.size());
+    call.in_place = true;
+    return LaunchOf(rank, call, values, after);
+  }
+  Launch Message(int rank, bool sends, std::vector<int32_t>& values, uint64_t after = 0) {
+    Collective call = {.count = values.size(), .kind = Kind::kSendRecv, .type = DataType::kInt32};
+    (sends ? call.to : call.from) = 1 - rank;
+    Launch launch = LaunchOf(rank, call, values, after);
+    launch.route = MessageRoute(0);
+    launch.operation = PointToPoint{1 - rank, nullptr};
+    return launch;
+  }
+
+  void Submit(int rank, Launch launch) { workers_[rank]->Submit(launch); }
+  // Returns whether it has ended at once.
+  bool StartInLine(int rank, Launch launch) {
+    Worker::InLine hold(*workers_[rank], /*wanted=*/true);
+    EXPECT_TRUE(hold.held());
+    const bool ended = hold.Start(launch, /*spins=*/false);
+    hold.Finish(*streams_[rank].completions, 0, 1);
+    return ended;
+  }
+  void AdvanceUntilIdle() {
+    const auto moves = [&](int rank) {
+      return workers_[rank]->TryAdvance(1) == Worker::Attempt::kMoved;
+    };
+    for (bool moved = true; moved;) {
+      moved = moves(0);
+      moved |= moves(1);
+    }
+  }
+
+  std::array<MockStream, 2> streams_;
+  std::vector<Status> reported_;
+  std::array<std::unique_ptr<Worker>, 2> workers_;
+};
+
+TEST_F(WorkerTest, QueuesACallThatStartsInLineOnlyIfItHasToWait) {
+  std::vector<int32_t> sent = {5};
+  std::vector<int32_t> received = {0};
+  EXPECT_FALSE(StartInLine(1, Message(1, /*sends=*/false, received)));
+  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, sent)));
+  EXPECT_FALSE(workers_[0]->HasLaunches());
+  EXPECT_TRUE(workers_[1]->HasLaunches());
+  AdvanceUntilIdle();
+  EXPECT_THAT(received, ElementsAre(5));
+  EXPECT_EQ(streams_[0].finished(), 0);
+  EXPECT_EQ(streams_[1].finished(), 1);
+}
+
+TEST_F(WorkerTest, LetsNoCallInLineOvertakeOneInTheDoorbell) {
+  std::array<std::vector<int32_t>, 2> first = {{{1}, {2}}};
+  std::array<std::vector<int32_t>, 2> second = {{{10}, {20}}};
+  Submit(0, Sum(0, first[0]));
+  EXPECT_FALSE(StartInLine(0, Sum(0, second[0])));
+  Submit(1, Sum(1, first[1]));
+  Submit(1, Sum(1, second[1]));
+  AdvanceUntilIdle();
+  EXPECT_THAT(first, testing::Each(ElementsAre(3)));
+  EXPECT_THAT(second, testing::Each(ElementsAre(30)));
+}
+
+TEST_F(WorkerTest, HoldsALaunchBackUntilThoseBeforeItOnItsStreamHaveFinished) {
+  std::array<std::vector<int32_t>, 2> values = {{{1}, {2}}};
+  std::vector<int32_t> received = {0};
+  Submit(0, Sum(0, values[0]));
+  Submit(0, Message(0, /*sends=*/true, values[0], /*after=*/1));
+  Submit(1, Message(1, /*sends=*/false, received));
+  AdvanceUntilIdle();
+  EXPECT_EQ(streams_[1].finished(), 0);
+  Submit(1, Sum(1, values[1]));
+  AdvanceUntilIdle();
+  EXPECT_THAT(received, ElementsAre(3));
+}
+
+TEST_F(WorkerTest, TakesMoreLaunchesThanItsDoorbellHolds) {
+  constexpr int kMessages = 300;
+  std::vector<std::vector<int32_t>> sent;
+  std::vector<std::vector<int32_t>> received(kMessages, {-1});
+  sent.reserve(kMessages);
+  for (int i = 0; i < kMessages; ++i) Submit(0, Message(0, true, sent.emplace_back(1, i)));
+  for (std::vector<int32_t>& each : received) Submit(1, Message(1, false, each));
+  AdvanceUntilIdle();
+  EXPECT_EQ(received, sent);
+}
+
+TEST_F(WorkerTest, HasOneHolderAtATime) {
+  EXPECT_FALSE(workers_[0]->IsHeldByThisThread());
+  const Worker::InLine first(*workers_[0], true);
+  EXPECT_TRUE(workers_[0]->IsHeldByThisThread());
+  EXPECT_FALSE(Worker::InLine(*workers_[0], true).held());
+  EXPECT_EQ(workers_[0]->TryAdvance(1), Worker::Attempt::kContended);
+}
+
+TEST_F(WorkerTest, ReportsAMismatchOnceAndEndsNothingUntilItIsFailed) {
+  std::vector<int32_t> one = {1};
+  std::vector<int32_t> two = {1, 1};
+  Submit(1, Sum(1, two));
+  workers_[1]->TryAdvance(1);
+  workers_[1]->Pause();
+  EXPECT_FALSE(StartInLine(0, Sum(0, one)));
+  AdvanceUntilIdle();
+  ASSERT_EQ(reported_.size(), 1);
+  EXPECT_THAT(reported_[0].message(), AllOf(HasSubstr("rank 1 called allreduce(2 int32"),
+                                            HasSubstr("rank 0 called allreduce(1 int32")));
+  EXPECT_EQ(streams_[0].finished(), 0);
+  workers_[0]->Fail(reported_[0]);
+  EXPECT_EQ(streams_[0].finished(), 1);
+  EXPECT_EQ(ResultOf(streams_[0].completions->TakeError()), hcclMismatch);
+}
+
+TEST_F(WorkerTest, FailsLaterLaunchesWithTheFirstErrorAndTouchesNoBuffer) {
+  std::vector<int32_t> sent = {5};
+  std::vector<int32_t> received = {0};
+  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, sent)));
+  workers_[1]->Fail(Error(hcclTimeout, "first"));
+  workers_[1]->Fail(Error(hcclAborted, "second"));
+  EXPECT_FALSE(StartInLine(1, Message(1, /*sends=*/false, received)));
+  Submit(1, Message(1, /*sends=*/false, received));
+  AdvanceUntilIdle();
+  EXPECT_EQ(streams_[1].finished(), 2);
+  EXPECT_EQ(ResultOf(streams_[1].completions->TakeError()), hcclTimeout);
+  EXPECT_THAT(received, ElementsAre(0));
+}
+
+}  // namespace
+}  // namespace hccl
