@@ -25,6 +25,7 @@ if(MPI_CXX_FOUND)
   add_library(hccl_perf_mpi MODULE mpi_module.cc)
   set_target_properties(hccl_perf_mpi PROPERTIES OUTPUT_NAME ${mpi_module}
                                                  INSTALL_RPATH_USE_LINK_PATH ON)
+  target_include_directories(hccl_perf_mpi PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(hccl_perf_mpi PRIVATE hccl::hccl MPI::MPI_CXX)
   add_dependencies(hccl_perf hccl_perf_mpi)
   install(TARGETS hccl_perf_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -25,7 +25,7 @@ std::string LibraryVersion() {
          std::to_string(code % 100);
 }
 
-bool CanRun(Collective collective, const std::string& algorithm) {
+bool CanRun(Kind collective, const std::string& algorithm) {
   return algorithm.empty() || algorithm == kLibraryChoice ||
          HasAlgorithm(Name(collective), algorithm);
 }
@@ -108,7 +108,7 @@ std::vector<Benchmark::Round> Benchmark::PlanRounds() const {
   for (const std::string& algorithm :
        options_.algorithms.empty() ? std::vector<std::string>{""} : options_.algorithms) {
     Round round = {algorithm};
-    for (const Collective collective : options_.collectives) {
+    for (const Kind collective : options_.collectives) {
       if (CanRun(collective, algorithm)) {
         round.sweeps.push_back(PlanSweep(collective, options_, job_.ranks(), mpi_));
       }
@@ -120,7 +120,7 @@ std::vector<Benchmark::Round> Benchmark::PlanRounds() const {
 
 void Benchmark::WarnOfCollectivesLeftOut() const {
   if (options_.algorithms.empty()) return;
-  for (const Collective collective : options_.collectives) {
+  for (const Kind collective : options_.collectives) {
     const auto runs = [&](const std::string& algorithm) { return CanRun(collective, algorithm); };
     if (std::any_of(options_.algorithms.begin(), options_.algorithms.end(), runs)) continue;
     std::fprintf(stderr, "hccl-perf: %s is left out, as it has none of these algorithms\n",

@@ -9,53 +9,27 @@
 #include <vector>
 
 #include "hccl/hccl.h"
+#include "ir/collective.h"
 
 namespace hccl::perf {
 
-enum class Collective : uint8_t {
-  kAllReduce,
-  kAllGather,
-  kReduceScatter,
-  kAllToAll,
-  kAllToAllV,
-  kBroadcast,
-  kReduce,
-  kGather,
-  kScatter,
-  kSendRecv,  // Each rank sends to the next, around a ring.
-  kBarrier,
-};
-
-inline constexpr std::array kCollectiveNames = {
-    "allreduce", "allgather", "reducescatter", "alltoall", "alltoallv", "broadcast",
-    "reduce",    "gather",    "scatter",       "sendrecv", "barrier"};
-
-constexpr const char* Name(Collective c) { return kCollectiveNames[static_cast<size_t>(c)]; }
-
-constexpr bool Reduces(Collective c) {
-  using enum Collective;
-  return c == kAllReduce || c == kReduceScatter || c == kReduce;
-}
-constexpr bool HasRoot(Collective c) {
-  return c >= Collective::kBroadcast && c <= Collective::kScatter;
-}
 // Whether the input, or the output, is one block for each rank.
-constexpr bool ScattersInput(Collective c) {
-  using enum Collective;
+constexpr bool ScattersInput(Kind c) {
+  using enum Kind;
   return c == kReduceScatter || c == kScatter || c == kAllToAll || c == kAllToAllV;
 }
-constexpr bool GathersOutput(Collective c) {
-  using enum Collective;
+constexpr bool GathersOutput(Kind c) {
+  using enum Kind;
   return c == kAllGather || c == kGather || c == kAllToAll || c == kAllToAllV;
 }
-constexpr size_t Blocks(Collective c, int ranks) {
+constexpr size_t Blocks(Kind c, int ranks) {
   return ScattersInput(c) || GathersOutput(c) ? ranks : 1;
 }
 
 // Bus bandwidth over algorithm bandwidth: the share of the size that crosses a rank's link.
-constexpr double BusFactor(Collective c, int ranks) {
+constexpr double BusFactor(Kind c, int ranks) {
   const double to_others = (ranks - 1.0) / ranks;
-  if (c == Collective::kAllReduce) return 2 * to_others;
+  if (c == Kind::kAllReduce) return 2 * to_others;
   return ScattersInput(c) || GathersOutput(c) ? to_others : 1;
 }
 
@@ -120,7 +94,7 @@ inline constexpr std::array kPlacementNames = {"out_of_place", "in_place"};
 
 // One row of the table.
 struct Case {
-  Collective collective;
+  Kind collective;
   Type type;
   Op op;
   int root;                    // -1 where there is none.
@@ -128,9 +102,7 @@ struct Case {
   std::optional<double> skew;  // Of an alltoallv, towards the first ranks.
 };
 
-constexpr bool HasInPlaceForm(const Case& c) {
-  return c.collective < Collective::kSendRecv && !c.skew;
-}
+constexpr bool HasInPlaceForm(const Case& c) { return c.collective < Kind::kSendRecv && !c.skew; }
 
 // The size of a case is that of its larger buffer, or with a skew that of its input.
 constexpr size_t Bytes(const Case& c, int ranks) {

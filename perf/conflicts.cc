@@ -11,7 +11,7 @@ namespace {
 constexpr int kMostSamples = 10'000'000;
 constexpr int kMostCallsInHostGraph = 4096;
 
-bool Includes(const Options& o, Collective collective) {
+bool Includes(const Options& o, Kind collective) {
   return std::ranges::count(o.collectives, collective) > 0;
 }
 
@@ -37,9 +37,9 @@ void RefuseTimingConflicts(const Options& o) {
   const int64_t iterations = o.iterations.value_or(kDefaultIterations);
   const bool replays = o.graph_launches > 0;
   const bool singly = o.per_iteration || o.barriers;
-  RefuseIf(o.skew && !Includes(o, Collective::kAllToAllV), "--skew is for alltoallv");
-  RefuseIf(o.reports_rate && (o.collectives != std::vector{Collective::kSendRecv} ||
-                              o.compare_mpi || o.soak_s > 0),
+  RefuseIf(o.skew && !Includes(o, Kind::kAllToAllV), "--skew is for alltoallv");
+  RefuseIf(o.reports_rate &&
+               (o.collectives != std::vector{Kind::kSendRecv} || o.compare_mpi || o.soak_s > 0),
            "--measure rate is for sendrecv alone, without --compare or --soak");
   RefuseIf(o.soak_s > 0 && (o.compare_mpi || o.aggregated > 1 || o.cycles != 1 || replays ||
                             o.reports_cpu_time || o.skipped > 0 || o.checks == 0),
@@ -52,7 +52,7 @@ void RefuseTimingConflicts(const Options& o) {
            "a graph cannot be launched in a group, so -m must be 1");
   RefuseIf(replays && singly, "-G runs all iterations as one graph, without --latency, -I or -z 3");
   const int64_t captured = replays ? iterations * o.aggregated : 0;
-  const int calls_each = Includes(o, Collective::kSendRecv) ? 2 : 1;
+  const int calls_each = Includes(o, Kind::kSendRecv) ? 2 : 1;
   RefuseIf(!o.device.cuda && captured * calls_each > kMostCallsInHostGraph,
            "-G takes at most 4096 calls in its graph, and a sendrecv is two; lower -n or -m");
   RefuseIf(captured > kMostCallsAtOnce,
@@ -65,8 +65,8 @@ void RefuseTimingConflicts(const Options& o) {
       singly || replays || o.reports_cpu_time || o.split || !o.algorithms.empty() ||
           o.min_busbw_gbps > 0,
       "--latency, --soak, --algo, --min-busbw, -I, -G, -C and a split go only with --measure time");
-  RefuseIf(o.compare_mpi && (o.measure != Quantity::kOverlap ||
-                             o.collectives != std::vector{Collective::kAllReduce}),
+  RefuseIf(o.compare_mpi &&
+               (o.measure != Quantity::kOverlap || o.collectives != std::vector{Kind::kAllReduce}),
            "--compare goes with --measure time, or the overlap of allreduce");
 }
 

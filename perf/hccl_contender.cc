@@ -100,27 +100,27 @@ hcclResult_t HcclContender::Dispatch(hcclStream_t stream) {
   const hcclDataType_t type = c.type.id;
   hcclComm_t comm = comm_.get();
   switch (c.collective) {
-    case Collective::kAllReduce:
+    case Kind::kAllReduce:
       return hcclAllReduce(c.send, c.recv, c.count, type, op_, comm, stream);
-    case Collective::kAllGather:
+    case Kind::kAllGather:
       return hcclAllGather(c.send, c.recv, c.count, type, comm, stream);
-    case Collective::kReduceScatter:
+    case Kind::kReduceScatter:
       return hcclReduceScatter(c.send, c.recv, c.count, type, op_, comm, stream);
-    case Collective::kAllToAll:
+    case Kind::kAllToAll:
       return hcclAlltoAll(c.send, c.recv, c.count, type, comm, stream);
-    case Collective::kAllToAllV:
+    case Kind::kAllToAllV:
       return hcclAlltoAllv(c.send, c.send_layout.counts.data(), c.send_layout.offsets.data(),
                            c.recv, c.recv_layout.counts.data(), c.recv_layout.offsets.data(), type,
                            comm, stream);
-    case Collective::kBroadcast:
+    case Kind::kBroadcast:
       return hcclBroadcast(c.send, c.recv, c.count, type, c.root, comm, stream);
-    case Collective::kReduce:
+    case Kind::kReduce:
       return hcclReduce(c.send, c.recv, c.count, type, op_, c.root, comm, stream);
-    case Collective::kGather:
+    case Kind::kGather:
       return hcclGather(c.send, c.recv, c.count, type, c.root, comm, stream);
-    case Collective::kScatter:
+    case Kind::kScatter:
       return hcclScatter(c.send, c.recv, c.count, type, c.root, comm, stream);
-    case Collective::kSendRecv: {
+    case Kind::kSendRecv: {
       const int rank = comm_.rank();
       const int ranks = comm_.size();
       Group group;
@@ -129,7 +129,7 @@ hcclResult_t HcclContender::Dispatch(hcclStream_t stream) {
       group.End();
       return hcclSuccess;
     }
-    case Collective::kBarrier:
+    case Kind::kBarrier:
       return hcclBarrier(comm, stream);
   }
   return hcclInternalError;

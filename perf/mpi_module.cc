@@ -90,41 +90,41 @@ class Mpi final : public MpiJob {
     const void* send = in_place ? MPI_IN_PLACE : c.send;
     MPI_Comm world = MPI_COMM_WORLD;
     switch (c.collective) {
-      case Collective::kAllReduce:
+      case Kind::kAllReduce:
         MPI_Allreduce(send, c.recv, n, type_, op_, world);
         break;
-      case Collective::kAllGather:
+      case Kind::kAllGather:
         MPI_Allgather(send, n, type_, c.recv, n, type_, world);
         break;
-      case Collective::kReduceScatter:
+      case Kind::kReduceScatter:
         MPI_Reduce_scatter_block(send, in_place ? c.send : c.recv, n, type_, op_, world);
         break;
-      case Collective::kAllToAll:
+      case Kind::kAllToAll:
         MPI_Alltoall(send, n, type_, c.recv, n, type_, world);
         break;
-      case Collective::kAllToAllV:
+      case Kind::kAllToAllV:
         MPI_Alltoallv(send, send_counts_.data(), send_offsets_.data(), type_, c.recv,
                       recv_counts_.data(), recv_offsets_.data(), type_, world);
         break;
-      case Collective::kBroadcast:
+      case Kind::kBroadcast:
         MPI_Bcast(rank_ == c.root ? c.send : c.recv, n, type_, c.root, world);
         // MPI's broadcast has one buffer, so its caller must make the copy that hccl's makes.
         if (rank_ == c.root && !in_place) std::copy_n(c.send, c.count * c.type.size, c.recv);
         break;
-      case Collective::kReduce:
+      case Kind::kReduce:
         MPI_Reduce(send, c.recv, n, type_, op_, c.root, world);
         break;
-      case Collective::kGather:
+      case Kind::kGather:
         MPI_Gather(send, n, type_, c.recv, n, type_, c.root, world);
         break;
-      case Collective::kScatter:
+      case Kind::kScatter:
         MPI_Scatter(c.send, n, type_, in_place ? MPI_IN_PLACE : c.recv, n, type_, c.root, world);
         break;
-      case Collective::kSendRecv:
+      case Kind::kSendRecv:
         MPI_Sendrecv(c.send, n, type_, (rank_ + 1) % ranks_, 0, c.recv, n, type_,
                      (rank_ + ranks_ - 1) % ranks_, 0, world, MPI_STATUS_IGNORE);
         break;
-      case Collective::kBarrier:
+      case Kind::kBarrier:
         MPI_Barrier(world);
         break;
     }
@@ -140,7 +140,7 @@ class Mpi final : public MpiJob {
 
   const std::byte* Result() const override {
     // In place, MPI leaves a rank's block of a reduce-scatter at the start of the buffer.
-    const bool at_start = call_->in_place && call_->collective == Collective::kReduceScatter;
+    const bool at_start = call_->in_place && call_->collective == Kind::kReduceScatter;
     return at_start ? call_->send : call_->recv;
   }
 

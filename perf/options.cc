@@ -42,20 +42,20 @@ std::vector<Entry> Choose(const Flag& flag, const std::array<Entry, kSize>& tabl
   return chosen;
 }
 
-std::vector<Collective> ChooseCollectives(const std::vector<std::string>& arguments) {
+std::vector<Kind> ChooseCollectives(const std::vector<std::string>& arguments) {
   if (arguments.empty()) {
     throw std::invalid_argument("name a collective, as in: hccl-perf allreduce -b 8 -e 128M -f 2");
   }
-  std::vector<Collective> chosen;
+  std::vector<Kind> chosen;
   const auto add = [&](size_t index) {
-    const auto collective = static_cast<Collective>(index);
+    const auto collective = static_cast<Kind>(index);
     if (std::count(chosen.begin(), chosen.end(), collective) == 0) chosen.push_back(collective);
   };
   for (const std::string& argument : arguments) {
     for (const absl::string_view word : absl::StrSplit(argument, ',')) {
       if (IsAll(word)) {
-        for (size_t i = 0; i < kCollectiveNames.size(); ++i) add(i);
-      } else if (const StatusOr<size_t> index = ParseChoice(word, kCollectiveNames); index.ok()) {
+        for (size_t i = 0; i < kKindNames.size(); ++i) add(i);
+      } else if (const StatusOr<size_t> index = ParseChoice(word, kKindNames); index.ok()) {
         add(*index);
       } else {
         throw std::invalid_argument(std::string(index.status().message()) + ", all");
@@ -66,14 +66,12 @@ std::vector<Collective> ChooseCollectives(const std::vector<std::string>& argume
 }
 
 // Those that some of the collectives have.
-std::vector<std::string> ChooseAlgorithms(const Flag& flag,
-                                          const std::vector<Collective>& collectives) {
+std::vector<std::string> ChooseAlgorithms(const Flag& flag, const std::vector<Kind>& collectives) {
   if (!flag.given()) return {};
   std::vector<const char*> names = AlgorithmNames();
   std::erase_if(names, [&](const char* name) {
-    return std::none_of(collectives.begin(), collectives.end(), [&](Collective collective) {
-      return HasAlgorithm(Name(collective), name);
-    });
+    return std::none_of(collectives.begin(), collectives.end(),
+                        [&](Kind collective) { return HasAlgorithm(Name(collective), name); });
   });
   names.insert(names.begin(), kLibraryChoice);
   if (IsAll(flag.text())) return {names.begin(), names.end()};
@@ -158,7 +156,7 @@ std::vector<uint64_t> ChooseSizes(const SizeFlags& flags, bool between) {
 std::string ChooseOutput(const Flag& flag, std::vector<std::string>& collectives) {
   if (!flag.given()) return "";
   std::string text = flag.text();
-  if (IsAll(text) || ParseChoice(text, kCollectiveNames).ok()) {
+  if (IsAll(text) || ParseChoice(text, kKindNames).ok()) {
     collectives.push_back(text);
     return kStandardOutput;
   }
@@ -376,7 +374,7 @@ std::optional<Options> ParseOptions(int argc, char** argv) {
   options.device = ChooseDevice(cases.device);
   report.Read(options, collectives);
   timing.Read(options);
-  if (options.reports_rate && collectives.empty()) collectives = {Name(Collective::kSendRecv)};
+  if (options.reports_rate && collectives.empty()) collectives = {Name(Kind::kSendRecv)};
   options.collectives = ChooseCollectives(collectives);
   cases.Read(options);
   gpu.Check();

@@ -20,7 +20,7 @@ inline constexpr std::array kQuantityNames = {"time", "submit", "overlap", "isol
 constexpr const char* Name(Quantity q) { return kQuantityNames[static_cast<size_t>(q)]; }
 
 struct Options {
-  std::vector<Collective> collectives;
+  std::vector<Kind> collectives;
   std::vector<Type> types;
   std::vector<Op> ops;
   std::optional<int> root;      // Empty for every root in turn.

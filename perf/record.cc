@@ -137,7 +137,7 @@ Record RecordIn(const JsonRef& root) {
 }  // namespace
 
 std::string Subject::Describe() const {
-  if (collective == Name(Collective::kBarrier)) return collective;
+  if (collective == Name(Kind::kBarrier)) return collective;
   return absl::StrCat(collective, " ", type, op == kNoOp.name ? "" : " " + op,
                       root < 0 ? "" : absl::StrCat(", root ", root),
                       skew.empty() ? "" : ", skew " + skew,

@@ -39,7 +39,7 @@ std::string Section::Title() const {
 }
 
 bool Section::Reaches(double busbw_gbps) const {
-  return collective == Collective::kBarrier || summary.average_busbw_gbps() >= busbw_gbps;
+  return collective == Kind::kBarrier || summary.average_busbw_gbps() >= busbw_gbps;
 }
 
 int Results::groups() const {

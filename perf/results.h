@@ -84,7 +84,7 @@ class Summary {
 };
 
 struct Section {
-  Collective collective;
+  Kind collective;
   std::string algorithm;  // Empty without --algo.
   std::vector<Row> rows;
   Summary summary;

@@ -66,7 +66,7 @@ Study::Study(const Options& options, HcclContender& hccl, MpiContender* mpi, con
   if (options.measure != Quantity::kSubmit) ReserveCpuForRankZero(job);
 }
 
-void Study::PrintHeading(Collective collective) const {
+void Study::PrintHeading(Kind collective) const {
   if (job_.rank() != 0) return;
   std::printf("#\n# %s of %s, out of place, on rank 0\n#%11s", Name(options_.measure),
               Name(collective), "size (B)");

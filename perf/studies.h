@@ -17,7 +17,7 @@ class Study {
   Study(const Options& options, HcclContender& hccl, MpiContender* mpi, const Job& job);
 
   // Rank 0 prints. Run returns the number of wrong elements, on all ranks.
-  void PrintHeading(Collective collective) const;
+  void PrintHeading(Kind collective) const;
   uint64_t Run(Workload& workload);
 
  private:

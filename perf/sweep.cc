@@ -13,14 +13,14 @@ namespace {
 
 // Where there is a block for each rank, nccl-tests rounds it down to 16 bytes. Where that would
 // leave nothing, a block here keeps its elements, and at least one.
-size_t CountFor(uint64_t bytes, Collective collective, const Type& type, int ranks) {
-  if (bytes == 0 || collective == Collective::kBarrier) return 0;
+size_t CountFor(uint64_t bytes, Kind collective, const Type& type, int ranks) {
+  if (bytes == 0 || collective == Kind::kBarrier) return 0;
   uint64_t block = bytes / Blocks(collective, ranks);
   if ((ScattersInput(collective) || GathersOutput(collective)) && block >= 16) block -= block % 16;
   return std::max<size_t>(block / type.size, 1);
 }
 
-std::vector<int> RootsFor(Collective collective, const Options& options, int ranks) {
+std::vector<int> RootsFor(Kind collective, const Options& options, int ranks) {
   if (!HasRoot(collective)) return {-1};
   if (options.root && *options.root >= ranks) {
     throw std::invalid_argument(absl::StrFormat("-r,--root: there is no rank %d; the last is %d",
@@ -34,7 +34,7 @@ std::vector<int> RootsFor(Collective collective, const Options& options, int ran
 
 }  // namespace
 
-std::vector<Series> PlanSweep(Collective collective, const Options& options, int ranks,
+std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks,
                               const MpiContender* mpi) {
   const std::vector<Op> ops = Reduces(collective) ? options.ops : std::vector{kNoOp};
   std::vector<Series> sweep;
@@ -51,7 +51,7 @@ std::vector<Series> PlanSweep(Collective collective, const Options& options, int
                               op,
                               root,
                               counts.back(),
-                              collective == Collective::kAllToAllV ? options.skew : std::nullopt};
+                              collective == Kind::kAllToAllV ? options.skew : std::nullopt};
         if (mpi && BusiestBytes(largest, ranks) / type.size > INT_MAX) {
           throw std::invalid_argument("MPI takes fewer than 2^31 elements in a call; lower -e");
         }
@@ -64,7 +64,7 @@ std::vector<Series> PlanSweep(Collective collective, const Options& options, int
         }
       }
     }
-    if (collective == Collective::kBarrier) break;
+    if (collective == Kind::kBarrier) break;
   }
   if (sweep.empty()) throw std::invalid_argument(why_not);
   return sweep;

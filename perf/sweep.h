@@ -17,7 +17,7 @@ struct Series {
 
 // Leaves out pairs of type and operation that make no sense, or that `mpi`, if given, lacks. Throws
 // std::invalid_argument if that leaves nothing, or if a root or a size is impossible.
-std::vector<Series> PlanSweep(Collective collective, const Options& options, int ranks,
+std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks,
                               const MpiContender* mpi);
 
 }  // namespace hccl::perf

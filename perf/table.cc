@@ -192,7 +192,7 @@ void PrintClosing(const Options& options, const Section& section) {
 }
 
 void PrintRanking(const Results& results) {
-  std::map<Collective, std::vector<const Section*>> by_collective;
+  std::map<Kind, std::vector<const Section*>> by_collective;
   for (const Section& section : results.sections) {
     by_collective[section.collective].push_back(&section);
   }

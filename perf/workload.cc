@@ -15,13 +15,12 @@ Workload::Workload(const Case& c, bool in_place, const Pattern& pattern, Job& jo
   call_.recv += unalign * c.type.size;
   if (in_place && gathers && !scatters) call_.send += own_block;
   if (in_place && scatters && !gathers) call_.recv += own_block;
-  if (c.collective == Collective::kAllToAllV) {
+  if (c.collective == Kind::kAllToAllV) {
     const UnevenBlocks blocks(c, in_place, job.ranks());
     call_.send_layout = blocks.SentBy(job.rank());
     call_.recv_layout = blocks.ReceivedBy(job.rank());
   }
-  const bool only_root_sends =
-      c.collective == Collective::kBroadcast || c.collective == Collective::kScatter;
+  const bool only_root_sends = c.collective == Kind::kBroadcast || c.collective == Kind::kScatter;
   if (!only_root_sends || job.rank() == c.root) {
     input_count_ = c.count * (scatters ? job.ranks() : 1);
   }
@@ -35,27 +34,27 @@ std::vector<Workload::Piece> Workload::ExpectedOutput() const {
   const size_t position = ScattersInput(call_.collective) ? rank * count : 0;
   std::vector<Piece> pieces;
   switch (call_.collective) {
-    case Collective::kReduce:
+    case Kind::kReduce:
       if (rank != call_.root) break;
       [[fallthrough]];
-    case Collective::kAllReduce:
-    case Collective::kReduceScatter:
+    case Kind::kAllReduce:
+    case Kind::kReduceScatter:
       return {{0, count, Pattern::kReduced, position}};
-    case Collective::kBroadcast:
-    case Collective::kScatter:
+    case Kind::kBroadcast:
+    case Kind::kScatter:
       return {{0, count, call_.root, position}};
-    case Collective::kSendRecv:
+    case Kind::kSendRecv:
       return {{0, count, (rank + ranks - 1) % ranks, position}};
-    case Collective::kGather:
+    case Kind::kGather:
       if (rank != call_.root) break;
       [[fallthrough]];
-    case Collective::kAllGather:
-    case Collective::kAllToAll:
+    case Kind::kAllGather:
+    case Kind::kAllToAll:
       for (int peer = 0; peer < ranks; ++peer) {
         pieces.push_back({peer * count, count, peer, position});
       }
       break;
-    case Collective::kAllToAllV: {
+    case Kind::kAllToAllV: {
       const UnevenBlocks blocks(call_, call_.in_place, ranks);
       for (int peer = 0; peer < ranks; ++peer) {
         const Layout sent = blocks.SentBy(peer);
@@ -64,7 +63,7 @@ std::vector<Workload::Piece> Workload::ExpectedOutput() const {
       }
       break;
     }
-    case Collective::kBarrier:
+    case Kind::kBarrier:
       break;
   }
   return pieces;

@@ -72,7 +72,7 @@ class BareLoop final : public MpiJob {
 
   std::string Version() const override { return "Bare loop"; }
   bool Has(const Case& c) const override {
-    return ranks_ == 2 && c.collective <= Collective::kAllToAll && c.type.id == hcclFloat32 &&
+    return ranks_ == 2 && c.collective <= Kind::kAllToAll && c.type.id == hcclFloat32 &&
            (!Reduces(c.collective) || c.op.id == hcclSum);
   }
   void Finalize() override {
@@ -94,14 +94,14 @@ class BareLoop final : public MpiJob {
     const size_t own = rank_ * count;
     const size_t other = count - own;
     switch (call_->collective) {
-      case Collective::kAllReduce:
+      case Kind::kAllReduce:
         count <= kMostExchangedWhole || count % 2 != 0 ? Exchange(in, in, out, count)
                                                        : SumHalves(in, out, count / 2);
         break;
-      case Collective::kReduceScatter:
+      case Kind::kReduceScatter:
         Exchange(in + other, in + own, out, count);
         break;
-      case Collective::kAllGather:
+      case Kind::kAllGather:
         Exchange(in, nullptr, out + other, count, in, out + own);
         break;
       default:

@@ -35,7 +35,7 @@ class Gloo final : public MpiJob {
 
   std::string Version() const override { return "Gloo"; }
   bool Has(const Case& c) const override {
-    return c.collective == Collective::kAllReduce && c.type.id == hcclFloat32 && c.op.id == hcclSum;
+    return c.collective == Kind::kAllReduce && c.type.id == hcclFloat32 && c.op.id == hcclSum;
   }
   void Prepare(const Call& call) override { call_ = &call; }
   const std::byte* Result() const override { return call_->recv; }
