@@ -160,8 +160,6 @@ const StatusOr<Machine>& Machine::Local() {
   return *local;
 }
 
-StatusOr<Machine> Machine::Synthetic(const char* description) { return Load(description); }
-
 StatusOr<Machine> Machine::WithDevices() { return LoadThisHost(/*devices=*/true); }
 
 const StatusOr<Machine>& Machine::LocalWithDevices() {

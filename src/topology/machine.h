@@ -33,8 +33,6 @@ class Machine {
   // Loaded once. If hwloc fails, as on an HWLOC_XMLFILE that it cannot read, the machine has no
   // known structure, and a warning says so.
   static const StatusOr<Machine>& Local();
-  // From one of hwloc's synthetic descriptions, such as "package:2 core:4 pu:2".
-  static StatusOr<Machine> Synthetic(const char* description);
 
   // With its NICs and GPUs, which takes longer.
   static StatusOr<Machine> WithDevices();

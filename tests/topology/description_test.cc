@@ -9,6 +9,7 @@
 #include "topology/routes.h"
 #include "topology/scratch_file.h"
 #include "topology/survey.h"
+#include "topology/synthetic_machine.h"
 
 namespace hccl {
 namespace {
@@ -250,8 +251,7 @@ TEST(Discovery, FollowsSlurmsSwitches) {
 }
 
 TEST(Discovery, SeesInsideAHost) {
-  const Machine machine =
-      Machine::Synthetic("package:2 numa:1 l3:2(size=1048576) core:2 pu:1").value();
+  const Machine machine = test::SyntheticMachine("package:2 numa:1 l3:2(size=1048576) core:2 pu:1");
   EXPECT_THAT(machine.Outline(), Contains("package 1: 4 cores"));
   EXPECT_THAT(machine.Outline(), Contains("  L3 cache 3: 1 MiB, 2 cores"));
   const Seat seat = machine.SeatOf(CpuSet(0b01010000));

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "topology/scratch_file.h"
+#include "topology/synthetic_machine.h"
 
 namespace hccl {
 namespace {
@@ -16,14 +17,13 @@ CpuSet Cpus(std::initializer_list<int> numbers) {
 // Numbered as firmware often does: packages alternate, and second threads come last.
 // Package 0 has the cores {0, 4} and {2, 6}, and package 1 has {1, 5} and {3, 7}.
 Machine TwoPackages() {
-  return Machine::Synthetic("package:2 l3:1(size=8388608) core:2 pu:2(indexes=0,4,2,6,1,5,3,7)")
-      .value();
+  return test::SyntheticMachine(
+      "package:2 l3:1(size=8388608) core:2 pu:2(indexes=0,4,2,6,1,5,3,7)");
 }
 
-TEST(Machine, ReadsItsLastCacheOrRefusesNonsense) {
+TEST(Machine, ReadsItsLastCache) {
   EXPECT_EQ(TwoPackages().LastCacheBytes(), 8 << 20);
-  EXPECT_EQ(Machine::Synthetic("core:2 pu:1").value().LastCacheBytes(), 0);
-  EXPECT_FALSE(Machine::Synthetic("teapot:3").ok());
+  EXPECT_EQ(test::SyntheticMachine("core:2 pu:1").LastCacheBytes(), 0);
 }
 
 TEST(Machine, GroupsOnlyTheGivenCpusWhetherItKnowsThemOrNot) {
