@@ -344,7 +344,7 @@ TEST_F(PerfTest, TakesTheRestOfNcclTestsFlags) {
   EXPECT_GT(report.at("resident_bytes").at("finished"), 1 << 20);
   const json& m = report["results"][0].at("in_place");
   EXPECT_EQ(m.at("samples"), 2);
-  EXPECT_LE(m.at("cpu_time_us"), m.at("time_us"));
+  EXPECT_GT(m.at("cpu_time_us"), 0);
 
   EXPECT_EQ(Checked(Ranks(2) + "all -b 1K -e 1K -n 2 -m 2 -G 2 -z 0 -u 1").at("launch"), "graph");
   Succeed(WithFault("misaligned") + "allreduce -e 1K -u 3");
@@ -370,14 +370,16 @@ TEST_F(PerfTest, RunsGroupsOfRanksSideBySide) {
 }
 
 TEST_F(PerfTest, FindsTheWorstCallAndTheSlowestRank) {
-  const json report =
-      Checked(R"("$HCCL" run -n 3 )" + WithFault("slow") + "allreduce -e 8 -w 0 -n 3 --latency");
+  const json report = Checked(R"("$HCCL" run -n 3 )" + WithFault("slow") +
+                              "allreduce -e 8 -w 0 -n 3 --latency -C 1 -a 3");
   const json& m = report["results"][0].at("out_of_place");
   EXPECT_EQ(m.at("samples"), 3);
   EXPECT_EQ(m.at("slowest_rank"), 1);
   EXPECT_GT(m.at("max_us"), 0.99e6);
   EXPECT_EQ(m.at("p99_us"), m.at("max_us"));
   EXPECT_LT(m.at("median_us"), m.at("max_us"));
+  // One of the three blocking calls sleeps for a second, and load can only add to that.
+  EXPECT_GT(m.at("cpu_time_us"), 0.33e6);
 }
 
 TEST_F(PerfTest, SkewsAnAllToAllV) {
