@@ -30,7 +30,7 @@ bool CanRun(Kind collective, const std::string& algorithm) {
          HasAlgorithm(Name(collective), algorithm);
 }
 
-Comm Join(MpiContender* mpi) {
+Comm Join(MpiBackend* mpi) {
   if (!mpi) return Comm::FromEnv();
   hcclComm_t comm = nullptr;
   Check(mpi->InitComm(&comm));
@@ -39,7 +39,7 @@ Comm Join(MpiContender* mpi) {
 
 }  // namespace
 
-Benchmark::Benchmark(Options options, MpiContender* mpi)
+Benchmark::Benchmark(Options options, MpiBackend* mpi)
     : options_(std::move(options)),
       mpi_(mpi),
       job_(Join(mpi), options_.split, options_.device),

@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "hccl_contender.h"
+#include "hccl_backend.h"
 #include "job.h"
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 #include "options.h"
 #include "pattern.h"
 #include "results.h"
@@ -17,7 +17,7 @@ namespace hccl::perf {
 class Benchmark {
  public:
   // Joins the job. `mpi` may be null.
-  Benchmark(Options options, MpiContender* mpi);
+  Benchmark(Options options, MpiBackend* mpi);
 
   // Gives whether every result was right, and the bandwidth enough.
   bool Run();
@@ -41,9 +41,9 @@ class Benchmark {
   void Report() const;
 
   const Options options_;
-  MpiContender* mpi_;
+  MpiBackend* mpi_;
   Job job_;
-  std::optional<HcclContender> hccl_;
+  std::optional<HcclBackend> hccl_;
   const bool prints_table_;
   Results results_;
   uint64_t wrong_ = 0;

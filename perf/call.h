@@ -128,9 +128,9 @@ enum class Launch : uint8_t { kCall, kGraph, kTrigger };
 inline constexpr std::array kLaunchNames = {"call", "graph", "trigger"};
 
 // A library under test.
-class Contender {
+class Backend {
  public:
-  virtual ~Contender() = default;
+  virtual ~Backend() = default;
   // Does all that need not be timed. `call` must outlast the runs.
   virtual void Prepare(const Call& call) = 0;
   // Makes the call, and returns when its result is there.

@@ -86,7 +86,8 @@ std::string ToJson(const Options& options, const Results& results) {
   if (options.barriers) json["barriers"] = true;
   if (options.aggregated > 1) json["agg_iters"] = options.aggregated;
   if (options.graph_launches > 0) json["graph_launches"] = options.graph_launches;
-  if (options.average != Across::kAverage) json["average"] = static_cast<int>(options.average);
+  if (options.average != RankStatistic::kAverage)
+    json["average"] = static_cast<int>(options.average);
   if (options.split) json["groups"] = results.groups();
   if (options.soak_s > 0) json["soak_s"] = options.soak_s;
   if (results.memory) {

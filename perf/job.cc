@@ -144,24 +144,24 @@ std::vector<double> Job::FromAll(double mine) const {
   return all;
 }
 
-double Job::Combine(Across how, double mine) const {
+double Job::Combine(RankStatistic how, double mine) const {
   const std::vector<double> all = FromAll(mine);
-  if (how == Across::kRankZero) return all[0];
-  if (how == Across::kMin) return *std::min_element(all.begin(), all.end());
-  if (how == Across::kMax) return *std::max_element(all.begin(), all.end());
+  if (how == RankStatistic::kRankZero) return all[0];
+  if (how == RankStatistic::kMin) return *std::min_element(all.begin(), all.end());
+  if (how == RankStatistic::kMax) return *std::max_element(all.begin(), all.end());
   return std::accumulate(all.begin(), all.end(), 0.0) /
-         (how == Across::kAverage ? world_.size() : 1);
+         (how == RankStatistic::kAverage ? world_.size() : 1);
 }
 
 uint64_t Job::Total(size_t mine) const {
-  return static_cast<uint64_t>(Combine(Across::kSum, static_cast<double>(mine)));
+  return static_cast<uint64_t>(Combine(RankStatistic::kSum, static_cast<double>(mine)));
 }
 
 uint64_t Job::ResidentBytes() const {
   double mapped_pages = 0;
   double resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return static_cast<uint64_t>(Combine(Across::kMax, resident_pages)) * getpagesize();
+  return static_cast<uint64_t>(Combine(RankStatistic::kMax, resident_pages)) * getpagesize();
 }
 
 }  // namespace hccl::perf

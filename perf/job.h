@@ -14,7 +14,7 @@
 namespace hccl::perf {
 
 // In the order of nccl-tests' -a.
-enum class Across : uint8_t { kRankZero, kAverage, kMin, kMax, kSum };
+enum class RankStatistic : uint8_t { kRankZero, kAverage, kMin, kMax, kSum };
 // In the order of its -R.
 enum class Memory : uint8_t { kHeap, kRegistered, kWindow };
 
@@ -51,15 +51,15 @@ class Job {
   void Allocate(size_t bytes, Memory kind);
   std::byte* input() const { return buffers_[0]; }
   std::byte* output() const { return buffers_[1]; }
-  // If there is one, it has those buffers, and values pass through the mirror on the host.
+  // If there is one, it has those buffers, and values pass through the staging on the host.
   Gpu* gpu() const { return gpu_.get(); }
-  std::byte* mirror() const { return host_buffers_[0].get(); }
+  std::byte* staging() const { return host_buffers_[0].get(); }
   // Numbers the inputs that are written into the buffers.
   size_t NextIteration() { return ++iterations_; }
 
   // Every rank of the world calls these, and gets the same answer.
   std::vector<double> FromAll(double mine) const;
-  double Combine(Across how, double mine) const;
+  double Combine(RankStatistic how, double mine) const;
   uint64_t Total(size_t mine) const;
   // The most that any rank has in RAM.
   uint64_t ResidentBytes() const;

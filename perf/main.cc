@@ -48,7 +48,7 @@ void PrepareProcess(const Options& options) {
 
 int Main(int argc, char** argv) {
   // These outlive the handler, so a rank gives its reason before the others see it leave.
-  std::unique_ptr<MpiContender> mpi;
+  std::unique_ptr<MpiBackend> mpi;
   std::optional<Benchmark> benchmark;
   try {
     if (IsFileCommand(argc, argv)) {

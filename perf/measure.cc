@@ -26,15 +26,15 @@ class Side {
     double step_us;
   };
 
-  Side(Contender& contender, Workload& workload, MpiContender& mpi, const Job& job)
-      : contender_(contender),
+  Side(Backend& backend, Workload& workload, MpiBackend& mpi, const Job& job)
+      : backend_(backend),
         workload_(workload),
         mpi_(mpi),
         job_(job),
         // Left alone, a root that only sends would run ahead, and hide the latency.
         align_(HasRoot(workload.call().collective) ||
                Bytes(workload.call(), job.ranks()) >= kAlignFromBytes) {
-    contender.Prepare(workload.call());
+    backend.Prepare(workload.call());
   }
 
   Times RunBatch(int calls) {
@@ -47,7 +47,7 @@ class Side {
     const double step_us = Microseconds(Clock::now() - start) / calls;
     const double call_us = NetMicroseconds(in_calls, calls);
     mpi_.Barrier();
-    return {job_.Combine(Across::kMax, call_us), job_.Combine(Across::kMax, step_us)};
+    return {job_.Combine(RankStatistic::kMax, call_us), job_.Combine(RankStatistic::kMax, step_us)};
   }
 
   uint64_t TotalWrong() const { return job_.Total(wrong_); }
@@ -57,15 +57,15 @@ class Side {
     workload_.RewriteInput();
     if (align_) mpi_.Barrier();
     const Clock::time_point start = Clock::now();
-    contender_.Run();
+    backend_.Run();
     const Clock::duration elapsed = Clock::now() - start;
-    wrong_ += workload_.CountWrong(contender_.Result());
+    wrong_ += workload_.CountWrong(backend_.Result());
     return elapsed;
   }
 
-  Contender& contender_;
+  Backend& backend_;
   Workload& workload_;
-  MpiContender& mpi_;
+  MpiBackend& mpi_;
   const Job& job_;
   bool align_;
   size_t wrong_ = 0;
@@ -104,7 +104,7 @@ struct OwnTimes {
 };
 
 // `submit` is called `times`, and starts `calls` each time.
-OwnTimes TimeTogether(HcclContender& hccl, const Job& job, const auto& submit, int times,
+OwnTimes TimeTogether(HcclBackend& hccl, const Job& job, const auto& submit, int times,
                       double calls) {
   job.world().Barrier();
   const Clock::time_point start = Clock::now();
@@ -118,7 +118,7 @@ OwnTimes TimeTogether(HcclContender& hccl, const Job& job, const auto& submit, i
           Microseconds(submitted - start) / times / calls};
 }
 
-OwnTimes TimeEach(HcclContender& hccl, const Job& job, const Options& options, int iterations) {
+OwnTimes TimeEach(HcclBackend& hccl, const Job& job, const Options& options, int iterations) {
   std::vector<double> us(options.per_iteration ? iterations : 0);
   Clock::duration whole{};
   Clock::duration submitting{};
@@ -142,7 +142,7 @@ OwnTimes TimeEach(HcclContender& hccl, const Job& job, const Options& options, i
   return times;
 }
 
-OwnTimes WarmUpAndTime(HcclContender& hccl, const Job& job, const Options& options) {
+OwnTimes WarmUpAndTime(HcclBackend& hccl, const Job& job, const Options& options) {
   const int iterations = options.iterations.value_or(kDefaultIterations);
   if (options.graph_launches > 0) {
     for (int i = 0; i < options.warmups; ++i) hccl.Run();
@@ -162,8 +162,7 @@ OwnTimes WarmUpAndTime(HcclContender& hccl, const Job& job, const Options& optio
 
 }  // namespace
 
-Measurement Measure(Workload& workload, HcclContender& hccl, const Job& job,
-                    const Options& options) {
+Measurement Measure(Workload& workload, HcclBackend& hccl, const Job& job, const Options& options) {
   hccl.Prepare(workload.call());
   workload.RewriteInput();
   const OwnTimes times = WarmUpAndTime(hccl, job, options);
@@ -183,7 +182,7 @@ Measurement Measure(Workload& workload, HcclContender& hccl, const Job& job,
   return measurement;
 }
 
-Measurement Compare(Workload& workload, HcclContender& hccl, MpiContender& mpi, const Job& job,
+Measurement Compare(Workload& workload, HcclBackend& hccl, MpiBackend& mpi, const Job& job,
                     const Options& options) {
   Side ours(hccl, workload, mpi, job);
   Side theirs(mpi, workload, mpi, job);

@@ -1,9 +1,9 @@
 // The two ways to time a workload. Every rank calls them, and gets the same answer.
 #pragma once
 
-#include "hccl_contender.h"
+#include "hccl_backend.h"
 #include "job.h"
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 #include "options.h"
 #include "results.h"
 #include "workload.h"
@@ -11,14 +11,13 @@
 namespace hccl::perf {
 
 // As nccl-tests does: calls back to back on unchanged buffers, and then checked calls.
-Measurement Measure(Workload& workload, HcclContender& hccl, const Job& job,
-                    const Options& options);
+Measurement Measure(Workload& workload, HcclBackend& hccl, const Job& job, const Options& options);
 
 // hccl against MPI, on the same buffers, in short batches by turns. Before each call the input is
 // rewritten, and after it the whole result is read and checked. A batch's time is that which its
 // slowest rank spent in the calls, and the ratio is the median over pairs of adjacent batches, so
 // that a machine whose speed drifts treats both alike.
-Measurement Compare(Workload& workload, HcclContender& hccl, MpiContender& mpi, const Job& job,
+Measurement Compare(Workload& workload, HcclBackend& hccl, MpiBackend& mpi, const Job& job,
                     const Options& options);
 
 // Works out the bandwidths, and the message rate if that is wanted, from the time.

@@ -1,12 +1,12 @@
-// What every contender that is started by mpirun shares. MPI's errors end the job.
+// What every backend that is started by mpirun shares. MPI's errors end the job.
 #pragma once
 
 #include "hccl/mpi.h"
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 
 namespace hccl::perf {
 
-class MpiJob : public MpiContender {
+class MpiJob : public MpiBackend {
  public:
   MpiJob() {
     // The lowest thread level, at which MPI takes no locks. hccl's threads never call it.

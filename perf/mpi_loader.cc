@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 
 namespace hccl::perf {
 namespace {
@@ -26,7 +26,7 @@ bool StartedForMpi() {
 
 }  // namespace
 
-std::unique_ptr<MpiContender> LoadMpi(const std::string& command) {
+std::unique_ptr<MpiBackend> LoadMpi(const std::string& command) {
   const std::filesystem::path path = FindModule();
   if (!StartedForMpi()) {
     throw std::runtime_error(
@@ -37,7 +37,7 @@ std::unique_ptr<MpiContender> LoadMpi(const std::string& command) {
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* start = module ? dlsym(module, "hcclPerfStartMpi") : nullptr;
   if (!start) throw std::runtime_error(std::string("--compare mpi cannot load MPI: ") + dlerror());
-  return std::unique_ptr<MpiContender>(reinterpret_cast<decltype(&hcclPerfStartMpi)>(start)());
+  return std::unique_ptr<MpiBackend>(reinterpret_cast<decltype(&hcclPerfStartMpi)>(start)());
 }
 
 }  // namespace hccl::perf

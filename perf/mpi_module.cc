@@ -155,4 +155,4 @@ class Mpi final : public MpiJob {
 }  // namespace
 }  // namespace hccl::perf
 
-hccl::perf::MpiContender* hcclPerfStartMpi() { return new hccl::perf::Mpi; }
+hccl::perf::MpiBackend* hcclPerfStartMpi() { return new hccl::perf::Mpi; }

@@ -247,7 +247,7 @@ struct TimingFlags {
     options.aggregated = aggregated.Integer(1, kMostCallsAtOnce);
     options.checks = checks.Integer(0, kMostCalls);
     options.cycles = cycles.Integer(0, kMostCalls);
-    options.average = static_cast<Across>(average.Integer(0, 3));
+    options.average = static_cast<RankStatistic>(average.Integer(0, 3));
     options.launch = static_cast<Launch>(launch.Take(ParseChoice(launch.text(), kLaunchNames)));
     options.graph_launches = graph_launches.Integer(0, kMostCalls);
     if (options.graph_launches > 0) {

@@ -34,7 +34,7 @@ struct Options {
   int aggregated = 0;  // Calls in a group.
   int checks = 0;
   int cycles = 0;  // 0 for no end.
-  Across average = Across::kAverage;
+  RankStatistic average = RankStatistic::kAverage;
   bool blocking = false;
   bool barriers = false;       // An untimed one before each iteration.
   bool per_iteration = false;  // Each is timed,

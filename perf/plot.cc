@@ -74,19 +74,19 @@ StatusOr<std::string> ParsePlotName(const std::string& path) {
 
 std::string Plot(const std::string& path, std::span<const Record> records) {
   Palette palette;
-  std::map<Subject, SizeChart> by_subject;
+  std::map<CaseKey, SizeChart> by_case;
   std::vector<std::string> notes;
   for (const Record& record : records) {
     notes.push_back(NoteOn(record));
-    for (const auto& [subject, by_algorithm] : record.readings) {
-      by_subject[subject].title = subject.Describe();
-      AddCurves(by_subject[subject], record, by_algorithm,
+    for (const auto& [case_key, by_algorithm] : record.readings) {
+      by_case[case_key].title = case_key.Describe();
+      AddCurves(by_case[case_key], record, by_algorithm,
                 records.size() > 1 ? " (" + record.name + ")" : "", palette);
     }
   }
   std::vector<SizeChart> charts;
-  charts.reserve(by_subject.size());
-  for (auto& [subject, chart] : by_subject) charts.push_back(std::move(chart));
+  charts.reserve(by_case.size());
+  for (auto& [case_key, chart] : by_case) charts.push_back(std::move(chart));
   std::string svg = ChartsAsSvg("Measured by hccl-perf", notes, charts);
   if (!IsPage(path)) return svg;
   return "<!DOCTYPE html>\n<meta charset='utf-8'>\n<title>hccl-perf</title>\n" + svg;

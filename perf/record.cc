@@ -112,31 +112,31 @@ Record RecordIn(const JsonRef& root) {
     record.method[key] = TextIn(root, key, usual);
   }
 
-  std::map<std::tuple<Subject, std::string, uint64_t>, std::vector<Reading>> runs;
+  std::map<std::tuple<CaseKey, std::string, uint64_t>, std::vector<Reading>> runs;
   for (const JsonRef& row : items) {
-    Subject subject = {TextIn(row, "collective"), TextIn(row, "type"), TextIn(row, "redop"),
-                       static_cast<int>(IntegerIn(row, "root", -1, INT32_MAX)),
-                       TextIn(row, "skew", "")};
+    CaseKey case_key = {TextIn(row, "collective"), TextIn(row, "type"), TextIn(row, "redop"),
+                        static_cast<int>(IntegerIn(row, "root", -1, INT32_MAX)),
+                        TextIn(row, "skew", "")};
     const uint64_t bytes = IntegerIn(row, "size_bytes", 0, INT64_MAX);
     Require(row.Get(kPlacementNames[0]));
     for (const bool in_place : {false, true}) {
       const std::optional<JsonRef> placement = row.Find(kPlacementNames[in_place]);
       if (!placement) continue;
-      subject.in_place = in_place;
-      runs[{subject, TextIn(row, "algorithm", kLibraryChoice), bytes}].push_back(
+      case_key.in_place = in_place;
+      runs[{case_key, TextIn(row, "algorithm", kLibraryChoice), bytes}].push_back(
           ReadingIn(*placement));
     }
   }
-  for (const auto& [key, readings] : runs) {
-    const auto& [subject, algorithm, bytes] = key;
-    record.readings[subject][algorithm][bytes] = MedianOf(readings);
+  for (const auto& [run, readings] : runs) {
+    const auto& [case_key, algorithm, bytes] = run;
+    record.readings[case_key][algorithm][bytes] = MedianOf(readings);
   }
   return record;
 }
 
 }  // namespace
 
-std::string Subject::Describe() const {
+std::string CaseKey::Describe() const {
   if (collective == Name(Kind::kBarrier)) return collective;
   return absl::StrCat(collective, " ", type, op == kNoOp.name ? "" : " " + op,
                       root < 0 ? "" : absl::StrCat(", root ", root),

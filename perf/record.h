@@ -14,7 +14,7 @@ namespace hccl::perf {
 inline constexpr int kResultsVersion = 1;
 
 // What is measured, but for the algorithm and the size.
-struct Subject {
+struct CaseKey {
   std::string collective;
   std::string type;
   std::string op;
@@ -22,7 +22,7 @@ struct Subject {
   std::string skew;  // Empty if there is none.
   bool in_place = false;
 
-  auto operator<=>(const Subject&) const = default;
+  auto operator<=>(const CaseKey&) const = default;
   // "reduce float sum, root 0, in place".
   std::string Describe() const;
 };
@@ -49,7 +49,7 @@ struct Record {
   int hosts = 0;
   // How it ran, as in "blocking" and "true". Times differ with these.
   std::map<std::string, std::string> method;
-  std::map<Subject, ByAlgorithm> readings;
+  std::map<CaseKey, ByAlgorithm> readings;
 };
 
 // Throws std::invalid_argument, naming the place, unless it is a result file.

@@ -13,7 +13,7 @@ namespace {
 
 size_t CasesIn(const Record& record) {
   size_t cases = 0;
-  for (const auto& [subject, by_algorithm] : record.readings) {
+  for (const auto& [case_key, by_algorithm] : record.readings) {
     for (const auto& [algorithm, by_size] : by_algorithm) cases += by_size.size();
   }
   return cases;
@@ -36,13 +36,13 @@ class Review {
       AddLine(absl::StrFormat("# The runs differ in \"%s\": %s, then %s", key, value,
                               after_.method.at(key)));
     }
-    for (const auto& [subject, by_algorithm] : before_.readings) {
-      const auto others = after_.readings.find(subject);
+    for (const auto& [case_key, by_algorithm] : before_.readings) {
+      const auto others = after_.readings.find(case_key);
       if (others == after_.readings.end()) continue;
       for (const auto& [algorithm, by_size] : by_algorithm) {
         const auto other = others->second.find(algorithm);
         if (other == others->second.end()) continue;
-        AddSizes(subject.Describe() + (algorithm == kLibraryChoice ? "" : ", by " + algorithm),
+        AddSizes(case_key.Describe() + (algorithm == kLibraryChoice ? "" : ", by " + algorithm),
                  by_size, other->second);
       }
     }

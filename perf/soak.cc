@@ -20,37 +20,37 @@ std::string FormatElapsed(double seconds) {
 
 class Soaking {
  public:
-  Soaking(double seconds, HcclContender& hccl, Job& job, const Options& options,
-          std::FILE* progress)
+  Soaking(double seconds, HcclBackend& hccl, Job& job, const Options& options, std::FILE* progress)
       : seconds_(seconds), hccl_(hccl), job_(job), options_(options), progress_(progress) {}
 
   std::vector<Section> Run(const std::vector<std::vector<Series>>& sweeps) {
     while (Cycle(sweeps)) ++cycles_;
     ShowProgress();
     std::vector<Section> sections;
-    for (const Tally& tally : tallies_) {
-      if (sections.empty() || sections.back().collective != tally.c.collective) {
-        sections.push_back({tally.c.collective});
+    for (const CaseTotals& totals : totals_) {
+      if (sections.empty() || sections.back().collective != totals.c.collective) {
+        sections.push_back({totals.c.collective});
       }
-      Measurement m = {job_.Combine(options_.average, tally.latencies.own_mean_us()), tally.wrong};
-      m.latency = tally.latencies.Summarize(job_);
-      AddRates(m, tally.c, job_, options_);
+      Measurement m = {job_.Combine(options_.average, totals.latencies.own_mean_us()),
+                       totals.wrong};
+      m.latency = totals.latencies.Summarize(job_);
+      AddRates(m, totals.c, job_, options_);
       std::vector<Row>& rows = sections.back().rows;
-      if (!tally.in_place) rows.push_back({tally.c, Bytes(tally.c, job_.ranks())});
-      rows.back().placements[tally.in_place] = m;
+      if (!totals.in_place) rows.push_back({totals.c, Bytes(totals.c, job_.ranks())});
+      rows.back().placements[totals.in_place] = m;
     }
     return sections;
   }
 
  private:
-  struct Tally {
+  struct CaseTotals {
     Case c;
     bool in_place;
     Latencies latencies;
     uint64_t wrong = 0;
   };
   // Since the last line of progress.
-  struct Lately {
+  struct ProgressInterval {
     double bus_bytes = 0;
     double busy_us = 0;
     double worst_us = 0;
@@ -68,8 +68,8 @@ class Soaking {
           for (const bool in_place : {false, true}) {
             if (in_place && !HasInPlaceForm(c)) break;
             if (cycles_ > 0 && elapsed_s_ >= seconds_) return false;
-            if (cycles_ == 0) tallies_.push_back({c, in_place});
-            Visit(tallies_[next++], pattern);
+            if (cycles_ == 0) totals_.push_back({c, in_place});
+            Visit(totals_[next++], pattern);
             if (wrong_ > 0) return false;
           }
         }
@@ -78,9 +78,9 @@ class Soaking {
     return true;
   }
 
-  void Visit(Tally& tally, const Pattern& pattern) {
+  void Visit(CaseTotals& totals, const Pattern& pattern) {
     if (elapsed_s_ >= next_progress_s_) ShowProgress();
-    Workload workload(tally.c, tally.in_place, pattern, job_, options_.unalign);
+    Workload workload(totals.c, totals.in_place, pattern, job_, options_.unalign);
     hccl_.Prepare(workload.call());
     const int warmups = cycles_ == 0 ? options_.warmups : 0;
     std::vector<double> us;
@@ -93,22 +93,22 @@ class Soaking {
       if (i >= 0) us.push_back(NetMicroseconds(Clock::now() - start));
       wrong += workload.CountWrong(hccl_.Result());
     }
-    tally.latencies.Add(us, job_);
-    wrong_ = tally.wrong = job_.Total(wrong);
+    totals.latencies.Add(us, job_);
+    wrong_ = totals.wrong = job_.Total(wrong);
     calls_ += warmups + us.size();
-    const double bus_bytes = static_cast<double>(BusiestBytes(tally.c, job_.ranks())) *
-                             BusFactor(tally.c.collective, job_.ranks());
+    const double bus_bytes = static_cast<double>(BusiestBytes(totals.c, job_.ranks())) *
+                             BusFactor(totals.c.collective, job_.ranks());
     for (const double each : us) {
-      lately_ = {lately_.bus_bytes + bus_bytes, lately_.busy_us + each,
-                 std::max(lately_.worst_us, each)};
+      interval_ = {interval_.bus_bytes + bus_bytes, interval_.busy_us + each,
+                   std::max(interval_.worst_us, each)};
     }
     // One clock decides for all.
-    elapsed_s_ = job_.Combine(Across::kRankZero, Microseconds(Clock::now() - start_) / 1e6);
+    elapsed_s_ = job_.Combine(RankStatistic::kRankZero, Microseconds(Clock::now() - start_) / 1e6);
   }
 
   void ShowProgress() {
     const uint64_t resident = job_.ResidentBytes();
-    const Lately lately = std::exchange(lately_, {});
+    const ProgressInterval lately = std::exchange(interval_, {});
     next_progress_s_ = (std::floor(elapsed_s_ / options_.progress_s) + 1) * options_.progress_s;
     if (!job_.is_first()) return;
     absl::FPrintF(progress_,
@@ -122,15 +122,15 @@ class Soaking {
   }
 
   const double seconds_;
-  HcclContender& hccl_;
+  HcclBackend& hccl_;
   Job& job_;
   const Options& options_;
   std::FILE* const progress_;
   const Clock::time_point start_ = Clock::now();
   double elapsed_s_ = 0;
   double next_progress_s_ = options_.progress_s;
-  std::vector<Tally> tallies_;  // In the order of a cycle.
-  Lately lately_;
+  std::vector<CaseTotals> totals_;  // In the order of a cycle.
+  ProgressInterval interval_;
   uint64_t cycles_ = 0;
   uint64_t calls_ = 0;
   uint64_t wrong_ = 0;
@@ -139,7 +139,7 @@ class Soaking {
 }  // namespace
 
 std::vector<Section> Soak(const std::vector<std::vector<Series>>& sweeps, double seconds,
-                          HcclContender& hccl, Job& job, const Options& options,
+                          HcclBackend& hccl, Job& job, const Options& options,
                           std::FILE* progress) {
   return Soaking(seconds, hccl, job, options, progress).Run(sweeps);
 }

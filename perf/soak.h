@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "hccl_contender.h"
+#include "hccl_backend.h"
 #include "job.h"
 #include "options.h"
 #include "results.h"
@@ -15,7 +15,6 @@ namespace hccl::perf {
 // Gives a section for each sweep that it reached. It stops at the first wrong result, and otherwise
 // once `seconds` have passed and every case has run. The first rank prints progress to `progress`.
 std::vector<Section> Soak(const std::vector<std::vector<Series>>& sweeps, double seconds,
-                          HcclContender& hccl, Job& job, const Options& options,
-                          std::FILE* progress);
+                          HcclBackend& hccl, Job& job, const Options& options, std::FILE* progress);
 
 }  // namespace hccl::perf

@@ -61,7 +61,7 @@ double Quantile(std::vector<double> values, double share) {
 
 }  // namespace
 
-Study::Study(const Options& options, HcclContender& hccl, MpiContender* mpi, const Job& job)
+Study::Study(const Options& options, HcclBackend& hccl, MpiBackend* mpi, const Job& job)
     : options_(options), hccl_(hccl), mpi_(mpi), job_(job) {
   if (options.measure != Quantity::kSubmit) ReserveCpuForRankZero(job);
 }
@@ -112,48 +112,47 @@ std::string Study::MeasureSubmit() {
   return absl::StrFormat("  %12.0f  %12.0f", Quantile(ns, 0.5), Quantile(ns, 0.9));
 }
 
-double Study::TimeAroundWork(Contender& contender, double work_us) {
-  if (&contender == mpi_) {
+double Study::TimeAroundWork(Backend& backend, double work_us) {
+  if (&backend == mpi_) {
     mpi_->Barrier();
   } else {
     job_.comm().Barrier();
   }
   const Clock::time_point start = Clock::now();
-  contender.Submit();
+  backend.Submit();
   const Clock::time_point submitted = Clock::now();
   Clock::time_point worked = submitted;
   for (; job_.rank() == 0 && Microseconds(worked - submitted) < work_us; worked = Clock::now()) {
     TheProduct().AddRow();
   }
-  contender.Wait();
+  backend.Wait();
   return Microseconds((submitted - start) + (Clock::now() - worked));
 }
 
-double Study::TimeAlone(Contender& contender) {
+double Study::TimeAlone(Backend& backend) {
   std::vector<double> us(5);
-  for (double& each : us) each = TimeAroundWork(contender, 0);
-  return job_.Combine(Across::kRankZero, Median(us));
+  for (double& each : us) each = TimeAroundWork(backend, 0);
+  return job_.Combine(RankStatistic::kRankZero, Median(us));
 }
 
 std::string Study::MeasureOverlap(Workload& workload) {
-  std::vector<Contender*> contenders = {&hccl_};
+  std::vector<Backend*> backends = {&hccl_};
   if (mpi_ != nullptr) {
     mpi_->Prepare(workload.call());
-    contenders.push_back(mpi_);
+    backends.push_back(mpi_);
   }
   double work_us = 0;
-  for (Contender* each : contenders) work_us = std::max(work_us, kWorkPerCall * TimeAlone(*each));
+  for (Backend* each : backends) work_us = std::max(work_us, kWorkPerCall * TimeAlone(*each));
 
   struct Samples {
     std::vector<double> alone, exposed, hidden;
   };
-  std::vector<Samples> samples(contenders.size());
+  std::vector<Samples> samples(backends.size());
   for (int pair = 0; pair < options_.iterations.value_or(kPairs); ++pair) {
-    for (size_t i = 0; i < contenders.size(); ++i) {
-      TimeAroundWork(*contenders[i], 0);  // Wins the caches back from the other library.
-      const double alone = samples[i].alone.emplace_back(TimeAroundWork(*contenders[i], 0));
-      const double exposed =
-          samples[i].exposed.emplace_back(TimeAroundWork(*contenders[i], work_us));
+    for (size_t i = 0; i < backends.size(); ++i) {
+      TimeAroundWork(*backends[i], 0);  // Wins the caches back from the other library.
+      const double alone = samples[i].alone.emplace_back(TimeAroundWork(*backends[i], 0));
+      const double exposed = samples[i].exposed.emplace_back(TimeAroundWork(*backends[i], work_us));
       samples[i].hidden.push_back(100 * (1 - exposed / alone));
     }
   }
@@ -168,7 +167,7 @@ std::string Study::MeasureOverlap(Workload& workload) {
 std::string Study::MeasureIsolation() {
   const auto time_product = [&] { return job_.rank() == 0 ? TheProduct().TimeWholeUs() : 0; };
   constexpr int kProducts = 4;
-  const double products_us = job_.Combine(Across::kRankZero, kProducts * time_product());
+  const double products_us = job_.Combine(RankStatistic::kRankZero, kProducts * time_product());
   // Enough to outlast the products, even at twice the speed of a call alone.
   const int calls = static_cast<int>(
       std::clamp<double>(std::ceil(2 * products_us / TimeAlone(hccl_)) + 2, 2, kMostCallsAhead));

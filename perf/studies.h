@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "hccl_contender.h"
+#include "hccl_backend.h"
 #include "job.h"
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 #include "options.h"
 #include "workload.h"
 
@@ -14,7 +14,7 @@ namespace hccl::perf {
 class Study {
  public:
   // For overlap and isolation, it gives the calling thread of rank 0 a CPU to itself.
-  Study(const Options& options, HcclContender& hccl, MpiContender* mpi, const Job& job);
+  Study(const Options& options, HcclBackend& hccl, MpiBackend* mpi, const Job& job);
 
   // Rank 0 prints. Run returns the number of wrong elements, on all ranks.
   void PrintHeading(Kind collective) const;
@@ -25,12 +25,12 @@ class Study {
   std::string MeasureOverlap(Workload& workload);
   std::string MeasureIsolation();
   // The time in the library for one call, with `work_us` of work between its start and its end.
-  double TimeAroundWork(Contender& contender, double work_us);
-  double TimeAlone(Contender& contender);
+  double TimeAroundWork(Backend& backend, double work_us);
+  double TimeAlone(Backend& backend);
 
   const Options& options_;
-  HcclContender& hccl_;
-  MpiContender* mpi_;
+  HcclBackend& hccl_;
+  MpiBackend* mpi_;
   const Job& job_;
 };
 

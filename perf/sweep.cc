@@ -35,7 +35,7 @@ std::vector<int> RootsFor(Kind collective, const Options& options, int ranks) {
 }  // namespace
 
 std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks,
-                              const MpiContender* mpi) {
+                              const MpiBackend* mpi) {
   const std::vector<Op> ops = Reduces(collective) ? options.ops : std::vector{kNoOp};
   std::vector<Series> sweep;
   std::string why_not;

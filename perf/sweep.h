@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "call.h"
-#include "mpi_contender.h"
+#include "mpi_backend.h"
 #include "options.h"
 
 namespace hccl::perf {
@@ -18,6 +18,6 @@ struct Series {
 // Leaves out pairs of type and operation that make no sense, or that `mpi`, if given, lacks. Throws
 // std::invalid_argument if that leaves nothing, or if a root or a size is impossible.
 std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks,
-                              const MpiContender* mpi);
+                              const MpiBackend* mpi);
 
 }  // namespace hccl::perf

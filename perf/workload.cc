@@ -72,8 +72,8 @@ std::vector<Workload::Piece> Workload::ExpectedOutput() const {
 void Workload::RewriteInput() {
   shift_ = job_.NextIteration();
   Gpu* const gpu = job_.gpu();
-  pattern_.Write(job_.rank(), shift_, input_count_, gpu ? job_.mirror() : call_.send);
-  if (gpu) gpu->Copy(call_.send, job_.mirror(), input_count_ * call_.type.size);
+  pattern_.Write(job_.rank(), shift_, input_count_, gpu ? job_.staging() : call_.send);
+  if (gpu) gpu->Copy(call_.send, job_.staging(), input_count_ * call_.type.size);
 }
 
 size_t Workload::CountWrong(const std::byte* result) const {
@@ -81,8 +81,8 @@ size_t Workload::CountWrong(const std::byte* result) const {
   for (const Piece& piece : expected_) {
     const std::byte* actual = result + piece.offset * call_.type.size;
     if (Gpu* const gpu = job_.gpu()) {
-      gpu->Copy(job_.mirror(), actual, piece.count * call_.type.size);
-      actual = job_.mirror();
+      gpu->Copy(job_.staging(), actual, piece.count * call_.type.size);
+      actual = job_.staging();
     }
     wrong += pattern_.CountWrong(piece.source, shift_ + piece.position, piece.count, actual);
   }

@@ -172,4 +172,4 @@ class BareLoop final : public MpiJob {
 }  // namespace
 }  // namespace hccl::perf
 
-hccl::perf::MpiContender* hcclPerfStartMpi() { return new hccl::perf::BareLoop; }
+hccl::perf::MpiBackend* hcclPerfStartMpi() { return new hccl::perf::BareLoop; }

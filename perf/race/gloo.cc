@@ -57,4 +57,4 @@ class Gloo final : public MpiJob {
 }  // namespace
 }  // namespace hccl::perf
 
-hccl::perf::MpiContender* hcclPerfStartMpi() { return new hccl::perf::Gloo; }
+hccl::perf::MpiBackend* hcclPerfStartMpi() { return new hccl::perf::Gloo; }

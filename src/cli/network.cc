@@ -25,7 +25,7 @@ Status AsUsageError(const Status& status) {
 
 }  // namespace
 
-StatusOr<Network> ImagineNetwork(const NetworkOptions& options, bool obey_hccl_algo) {
+StatusOr<Network> SyntheticNetwork(const NetworkOptions& options, bool obey_hccl_algo) {
   HCCL_ASSIGN_OR_RETURN(Settings settings, ReadSettings());
   if (!obey_hccl_algo) settings.algorithm.clear();
   Survey survey;
@@ -56,7 +56,8 @@ StatusOr<Network> ImagineNetwork(const NetworkOptions& options, bool obey_hccl_a
   const bool on_shm = transport == TransportKind::kShm;
   if (on_shm && per_host == 0 && !HasHosts(survey.description)) per_host = kMaxDescribedRanks;
 
-  HCCL_ASSIGN_OR_RETURN(const auto locations, Imagine(survey.description, ranks, per_host));
+  HCCL_ASSIGN_OR_RETURN(const auto locations,
+                        SyntheticLocations(survey.description, ranks, per_host));
   if (on_shm && locations.back().host != 0) {
     return Error(hcclInvalidArgument,
                  "%s allows only shm, which cannot join ranks on %d hosts; name the transport "

@@ -14,6 +14,6 @@ struct Network {
 
 // Unless the topology has hosts, the ranks are on one for shared memory, and otherwise on one each.
 // HCCL_ALGO counts only with `obey_hccl_algo`.
-StatusOr<Network> ImagineNetwork(const NetworkOptions& options, bool obey_hccl_algo = false);
+StatusOr<Network> SyntheticNetwork(const NetworkOptions& options, bool obey_hccl_algo = false);
 
 }  // namespace hccl

@@ -48,7 +48,7 @@ Choice Explain(const Algorithm& chosen, bool named, const Collective& call,
 StatusOr<int> PlanCommand(const PlanOptions& options) {
   const bool named = options.algorithm.has_value();
   HCCL_ASSIGN_OR_RETURN(const Network network,
-                        ImagineNetwork(options.network, /*obey_hccl_algo=*/!named));
+                        SyntheticNetwork(options.network, /*obey_hccl_algo=*/!named));
   const Profile& profile = network.profile;
   HCCL_ASSIGN_OR_RETURN(const int rank, ParseInt("--rank", options.rank, 0, profile.ranks - 1));
   HCCL_ASSIGN_OR_RETURN(const Collective call, ParseCall(options.call, rank, profile.ranks));

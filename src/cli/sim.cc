@@ -64,7 +64,7 @@ StatusOr<SimRow> SimulateRow(const Collective& call, const std::optional<std::st
 
 StatusOr<int> SimCommand(const SimOptions& options) {
   HCCL_ASSIGN_OR_RETURN(const Network network,
-                        ImagineNetwork(options.network, /*obey_hccl_algo=*/true));
+                        SyntheticNetwork(options.network, /*obey_hccl_algo=*/true));
   HCCL_ASSIGN_OR_RETURN(const auto calls, ParseCalls(options, network.profile.ranks));
   HCCL_ASSIGN_OR_RETURN(const Effort effort, ParseEffort(options.method));
   if (options.plot) HCCL_RETURN_IF_ERROR(CheckNewFile(*options.plot, options.force));

@@ -82,7 +82,7 @@ StatusOr<int> TopoCommand(const TopoOptions& options) {
   const NetworkOptions& asked = options.network;
   if (asked.topology || asked.ranks || asked.ranks_per_host || asked.calibration ||
       asked.transport || (PlaceInJob().second == 0 && EnvironmentValue("HCCL_TOPOLOGY"))) {
-    HCCL_ASSIGN_OR_RETURN(const Network network, ImagineNetwork(asked));
+    HCCL_ASSIGN_OR_RETURN(const Network network, SyntheticNetwork(asked));
     absl::PrintF("%s", show(network));
     return 0;
   }

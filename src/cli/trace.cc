@@ -36,17 +36,17 @@ Arrivals CompareArrivals(const CommunicatorTrace& communicator,
                          std::span<const AlignedClock> clocks, const TraceSelection& selection) {
   Arrivals arrivals;
   for (const RankTrace& trace : communicator.ranks) {
-    if (!trace.attendance.empty()) arrivals.ranks.push_back({&trace});
+    if (!trace.spans.empty()) arrivals.ranks.push_back({&trace});
   }
   if (arrivals.ranks.size() < 2) return arrivals;
   int64_t first = INT64_MAX;
   int64_t last = INT64_MIN;
   std::vector<int64_t> begins;
-  for (const Attendance& collective : arrivals.ranks.front().trace->attendance) {
+  for (const CollectiveSpan& collective : arrivals.ranks.front().trace->spans) {
     begins.clear();
     int64_t end = INT64_MIN;
     for (const Lateness& rank : arrivals.ranks) {
-      const Attendance* part = rank.trace->Find(collective.key);
+      const CollectiveSpan* part = rank.trace->Find(collective.key);
       if (part == nullptr) break;
       begins.push_back(clocks[rank.trace->clock](part->begin));
       end = std::max(end, clocks[rank.trace->clock](part->end));

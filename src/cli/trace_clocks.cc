@@ -8,7 +8,7 @@ constexpr int64_t kOffsetWindow = 1'000'000'000;
 constexpr size_t kOffsetSamples = 16;
 
 struct SharedCollective {
-  Attendance own;
+  CollectiveSpan own;
   int64_t known_begin;  // The other rank's times, on the common axis.
   int64_t known_end;
 };
@@ -38,8 +38,8 @@ int64_t CausalCorrection(SharedCollectives window, const AlignedClock& clock) {
 void AlignTo(const RankTrace& known, const AlignedClock& known_clock, const RankTrace& trace,
              AlignedClock& clock) {
   std::vector<SharedCollective> shared;
-  for (const Attendance& own : trace.attendance) {
-    if (const Attendance* other = known.Find(own.key)) {
+  for (const CollectiveSpan& own : trace.spans) {
+    if (const CollectiveSpan* other = known.Find(own.key)) {
       shared.push_back({own, known_clock(other->begin), known_clock(other->end)});
     }
   }
@@ -74,7 +74,7 @@ bool AlignWithin(const CommunicatorTrace& communicator, std::vector<AlignedClock
   };
   const RankTrace* known = nullptr;
   for (const RankTrace& trace : communicator.ranks) {
-    if (is_known(trace) && (known == nullptr || known->attendance.empty())) known = &trace;
+    if (is_known(trace) && (known == nullptr || known->spans.empty())) known = &trace;
   }
   bool aligned = false;
   for (const RankTrace& trace : communicator.ranks) {
@@ -107,7 +107,7 @@ std::vector<AlignedClock> AlignClocks(const TraceSet& set) {
   busiest.reserve(set.communicators.size());
   for (const CommunicatorTrace& each : set.communicators) busiest.push_back(&each);
   std::stable_sort(busiest.begin(), busiest.end(), [](const auto* a, const auto* b) {
-    return a->ranks.front().attendance.size() > b->ranks.front().attendance.size();
+    return a->ranks.front().spans.size() > b->ranks.front().spans.size();
   });
   std::vector<AlignedClock> clocks(set.clocks);
   const RankTrace& reference = set.communicators.front().ranks.front();

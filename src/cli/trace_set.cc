@@ -76,7 +76,7 @@ Status ReadTraceHeader(RankTrace& trace, uint64_t size) {
   return OkStatus();
 }
 
-Status TakeAttendance(RankTrace& trace) {
+Status ReadSpans(RankTrace& trace) {
   HCCL_RETURN_IF_ERROR(trace.ForEachEvent([&](const TraceEvent& event) {
     if (event.type == TraceEvent::Type::kDropped) {
       trace.dropped += event.dropped;
@@ -84,28 +84,30 @@ Status TakeAttendance(RankTrace& trace) {
       ++(event.type == TraceEvent::Type::kEntry ? trace.entries : trace.operations);
     }
     if (event.type == TraceEvent::Type::kOperation && WaitsForAll(event.operation)) {
-      trace.attendance.push_back(
+      trace.spans.push_back(
           {{event.operation.place, event.operation.number}, event.begin, event.end});
     }
     return OkStatus();
   }));
-  const auto by_key = [](const Attendance& a, const Attendance& b) { return a.key < b.key; };
-  if (!std::is_sorted(trace.attendance.begin(), trace.attendance.end(), by_key)) {
-    std::sort(trace.attendance.begin(), trace.attendance.end(), by_key);
+  const auto by_key = [](const CollectiveSpan& a, const CollectiveSpan& b) {
+    return a.key < b.key;
+  };
+  if (!std::is_sorted(trace.spans.begin(), trace.spans.end(), by_key)) {
+    std::sort(trace.spans.begin(), trace.spans.end(), by_key);
   }
   return OkStatus();
 }
 
 }  // namespace
 
-const Attendance* RankTrace::Find(const Attendance::Key& key) const {
+const CollectiveSpan* RankTrace::Find(const CollectiveSpan::Key& key) const {
   // Numbers mostly run on without a gap.
-  if (attendance.empty()) return nullptr;
-  const size_t guess = key.second - attendance.front().key.second;
-  if (guess < attendance.size() && attendance[guess].key == key) return &attendance[guess];
-  const auto found = std::partition_point(attendance.begin(), attendance.end(),
-                                          [&](const Attendance& each) { return each.key < key; });
-  return found != attendance.end() && found->key == key ? &*found : nullptr;
+  if (spans.empty()) return nullptr;
+  const size_t guess = key.second - spans.front().key.second;
+  if (guess < spans.size() && spans[guess].key == key) return &spans[guess];
+  const auto found = std::partition_point(
+      spans.begin(), spans.end(), [&](const CollectiveSpan& each) { return each.key < key; });
+  return found != spans.end() && found->key == key ? &*found : nullptr;
 }
 
 Status RankTrace::ForEachEvent(absl::FunctionRef<Status(const TraceEvent&)> visit) const {
@@ -143,7 +145,7 @@ StatusOr<TraceSet> ReadTraces(const std::vector<std::string>& paths) {
     }
     RankTrace& trace = traces.emplace_back(RankTrace{.path = path});
     HCCL_RETURN_IF_ERROR(ReadTraceHeader(trace, size));
-    HCCL_RETURN_IF_ERROR(TakeAttendance(trace));
+    HCCL_RETURN_IF_ERROR(ReadSpans(trace));
     by_age.emplace(trace.header.wall, traces.size() - 1);
   }
   if (traces.empty()) return Error(hcclInvalidArgument, "%s is empty", set.empty_files.front());

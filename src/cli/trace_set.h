@@ -9,7 +9,7 @@
 namespace hccl {
 
 // One rank's part in a collective that no rank can finish before all have begun it.
-struct Attendance {
+struct CollectiveSpan {
   using Key = std::pair<uint64_t, uint32_t>;  // A captured call's route or 0, and its number.
   Key key;
   int64_t begin;
@@ -20,14 +20,14 @@ struct RankTrace {
   std::string path;
   TraceHeader header;
   std::string name;
-  size_t clock = 0;                    // Its index among those of the set.
-  std::vector<Attendance> attendance;  // In order of key.
+  size_t clock = 0;                   // Its index among those of the set.
+  std::vector<CollectiveSpan> spans;  // In order of key.
   uint64_t operations = 0;
   uint64_t entries = 0;
   uint64_t dropped = 0;
   bool cut_short = false;
 
-  const Attendance* Find(const Attendance::Key& key) const;
+  const CollectiveSpan* Find(const CollectiveSpan::Key& key) const;
   Status ForEachEvent(absl::FunctionRef<Status(const TraceEvent&)> visit) const;
 };
 

@@ -21,7 +21,8 @@ StatusOr<int> VerifyCommand(const VerifyOptions& options) {
   }
   std::optional<Fabric> fabric;
   if (options.topology) {
-    HCCL_ASSIGN_OR_RETURN(const Network network, ImagineNetwork({options.topology, options.ranks}));
+    HCCL_ASSIGN_OR_RETURN(const Network network,
+                          SyntheticNetwork({options.topology, options.ranks}));
     fabric = network.profile.links->fabric();
     if (fabric->ranks() > kMaxVerifiedRanks) {
       return Error(hcclInvalidArgument, "--topology: it has %d ranks, and a proof takes at most %d",

@@ -58,8 +58,8 @@ StatusOr<Fabric> Place(const Description& description, std::span<const Location>
 
 // Locations for a job that is not running: `ranks_per_host` on each host, on the hosts that the
 // description names if it does. Either number may be 0, to take it from the description.
-StatusOr<std::vector<Location>> Imagine(const Description& description, int ranks,
-                                        int ranks_per_host);
+StatusOr<std::vector<Location>> SyntheticLocations(const Description& description, int ranks,
+                                                   int ranks_per_host);
 
 // The tier of discovered hosts, with links that are still unknown.
 TierRule HostTier();

@@ -203,8 +203,8 @@ StatusOr<Fabric> Place(const Description& description, Locations locations) {
   return fabric;
 }
 
-StatusOr<std::vector<Location>> Imagine(const Description& description, int ranks,
-                                        int ranks_per_host) {
+StatusOr<std::vector<Location>> SyntheticLocations(const Description& description, int ranks,
+                                                   int ranks_per_host) {
   const std::vector<std::string> hosts = NamedHosts(description);
   const auto named = static_cast<int64_t>(hosts.size());
   if (ranks == 0) ranks = description.ranks != 0 ? description.ranks : description.usual_ranks;

@@ -187,7 +187,7 @@ bool ReadFrames(const std::string& input) {
 
 bool TryToPlace(const StatusOr<Description>& description) {
   if (!description.ok() || description->ranks > kMostRanksPlaced) return false;
-  const auto locations = Imagine(*description, description->ranks > 0 ? 0 : 6, 0);
+  const auto locations = SyntheticLocations(*description, description->ranks > 0 ? 0 : 6, 0);
   return locations.ok() && Place(*description, *locations).ok();
 }
 

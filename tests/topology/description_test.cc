@@ -30,7 +30,7 @@ StatusOr<Description> FromFile(const std::string& text) {
 
 Fabric FabricOf(const char* text, int ranks = 0) {
   const Description description = ReadDescription(text).value();
-  return Place(description, Imagine(description, ranks, 0).value()).value();
+  return Place(description, SyntheticLocations(description, ranks, 0).value()).value();
 }
 
 std::vector<Location> OnHosts(const std::vector<std::string>& names) {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/parse.h"
-#include "cli/doctor/judge.h"
+#include "cli/doctor/diagnose.h"
 
 namespace hccl::doctor {
 namespace {
@@ -16,8 +16,8 @@ using absl::StrFormat;
 constexpr double kSlowShare = 0.5;
 
 // `where` starts the remedy.
-Finding Diagnose(const Measurement& bad, bool rdma, double floor, const Ranks& ranks,
-                 const std::string& subject, const std::string& where) {
+Finding FindingFor(const Measurement& bad, bool rdma, double floor, const Ranks& ranks,
+                   const std::string& subject, const std::string& where) {
   const auto finding = [&](const char* check, const std::string& problem, const char* remedy) {
     return Finding{kError, check, ranks, StrCat(subject, " ", problem), where + remedy};
   };
@@ -52,15 +52,15 @@ Finding Diagnose(const Measurement& bad, bool rdma, double floor, const Ranks& r
 
 // An end that does well with anyone is cleared. A bad measurement falls on its other end, or on
 // the path if that does not decide it.
-std::vector<Finding> CheckMeasurements(const Examination& examination, double min_bandwidth) {
+std::vector<Finding> CheckMeasurements(const Observations& observations, double min_bandwidth) {
   const auto rail_at = [&](End end) -> const Rail& {
-    return examination.ranks[end.rank].rails[end.rail];
+    return observations.ranks[end.rank].rails[end.rail];
   };
   const auto name = [&](End end) {
-    return StrCat(rail_at(end).name, " of ", NameRanks(examination, {end.rank}));
+    return StrCat(rail_at(end).name, " of ", NameRanks(observations, {end.rank}));
   };
-  const std::vector<Measurement>& all = examination.measurements;
-  const std::vector<double> floors = SlowBelow(examination, min_bandwidth);
+  const std::vector<Measurement>& all = observations.measurements;
+  const std::vector<double> floors = SlowBelow(observations, min_bandwidth);
   std::set<End> reachable;
   std::set<End> fast;
   for (size_t i = 0; i < all.size(); ++i) {
@@ -79,36 +79,36 @@ std::vector<Finding> CheckMeasurements(const Examination& examination, double mi
     const bool a_cleared = cleared.contains(each.a);
     if (a_cleared == cleared.contains(each.b)) {
       findings.push_back(
-          Diagnose(each, rdma, floors[i], {each.a.rank, each.b.rank},
-                   StrCat("the path between ", name(each.a), " and ", name(each.b)),
-                   a_cleared ? "both work with others, so look at the switches between them: "
-                             : "at both ends and between them, "));
+          FindingFor(each, rdma, floors[i], {each.a.rank, each.b.rank},
+                     StrCat("the path between ", name(each.a), " and ", name(each.b)),
+                     a_cleared ? "both work with others, so look at the switches between them: "
+                               : "at both ends and between them, "));
     } else if (const End end = a_cleared ? each.b : each.a;
                blamed.emplace(end, each.outcome).second) {
-      findings.push_back(Diagnose(each, rdma, floors[i], {end.rank}, name(end), ""));
+      findings.push_back(FindingFor(each, rdma, floors[i], {end.rank}, name(end), ""));
     }
   }
   return findings;
 }
 
-std::vector<double> SlowBelow(const Examination& examination, double min_bandwidth) {
+std::vector<double> SlowBelow(const Observations& observations, double min_bandwidth) {
   // Measurements are alike if they have one transport and rated speed, and all leave their hosts or
   // none does.
   const auto kind_of = [&](const Measurement& each) {
-    const Facts& a = examination.ranks[each.a.rank];
-    const Facts& b = examination.ranks[each.b.rank];
+    const Facts& a = observations.ranks[each.a.rank];
+    const Facts& b = observations.ranks[each.b.rank];
     return std::tuple(a.rails[each.a.rail].kind,
                       std::min(a.rails[each.a.rail].speed, b.rails[each.b.rail].speed),
                       a.host_key == b.host_key);
   };
   std::map<std::tuple<TransportKind, int64_t, bool>, double> best;
   bool has_rdma = false;
-  for (const Measurement& each : examination.measurements) {
+  for (const Measurement& each : observations.measurements) {
     best[kind_of(each)] = std::max(best[kind_of(each)], each.bandwidth);
     has_rdma |= std::get<0>(kind_of(each)) == TransportKind::kVerbs;
   }
   std::vector<double> floors;
-  for (const Measurement& each : examination.measurements) {
+  for (const Measurement& each : observations.measurements) {
     // Beside RDMA, TCP only starts the job.
     const bool carries_data = !has_rdma || std::get<0>(kind_of(each)) == TransportKind::kVerbs;
     floors.push_back(min_bandwidth > 0 && carries_data ? min_bandwidth

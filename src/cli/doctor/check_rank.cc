@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "base/name_filter.h"
 #include "base/parse.h"
-#include "cli/doctor/judge.h"
+#include "cli/doctor/diagnose.h"
 
 namespace hccl::doctor {
 namespace {
@@ -27,19 +27,19 @@ const char* FilterOf(TransportKind kind) {
   return kind == TransportKind::kVerbs ? "HCCL_IB_HCA" : "HCCL_SOCKET_IFNAME";
 }
 
-void CheckSettings(const Facts& facts, int rank, Blames& blames) {
+void CheckSettings(const Facts& facts, int rank, FindingSet& found) {
   for (const std::string& message : facts.bad_settings) {
-    blames.Add({rank}, kError, "setting", message,
-               "correct or unset it; hccl info lists the settings");
+    found.Add({rank}, kError, "setting", message,
+              "correct or unset it; hccl info lists the settings");
   }
   for (const std::string& name : facts.unknown_variables) {
-    blames.Add({rank}, kWarning, "setting", name + " is set, but is no setting of hccl's",
-               "check its spelling against hccl info");
+    found.Add({rank}, kWarning, "setting", name + " is set, but is no setting of hccl's",
+              "check its spelling against hccl info");
   }
 }
 
 // A misspelt name leaves its rail out on all hosts alike, so no comparison shows it.
-void CheckNames(const std::vector<Facts>& all, TransportKind kind, Blames& blames) {
+void CheckNames(const std::vector<Facts>& all, TransportKind kind, FindingSet& found) {
   const char* variable = FilterOf(kind);
   std::set<std::string> names;
   if (kind == TransportKind::kTcp) names.insert("lo");
@@ -63,29 +63,28 @@ void CheckNames(const std::vector<Facts>& all, TransportKind kind, Blames& blame
                    : FilterAdmits(StrCat(exact, item), name);
       };
       if (std::any_of(names.begin(), names.end(), fits)) continue;
-      blames.Add({rank}, kWarning, "device",
-                 StrFormat("%s names %s, which no host has", all[rank].VariableOf(variable), item),
-                 StrCat("check its spelling against ",
-                        kind == TransportKind::kVerbs ? "ibv_devinfo" : "ip link"));
+      found.Add({rank}, kWarning, "device",
+                StrFormat("%s names %s, which no host has", all[rank].VariableOf(variable), item),
+                StrCat("check its spelling against ",
+                       kind == TransportKind::kVerbs ? "ibv_devinfo" : "ip link"));
     }
   }
 }
 
-void CheckLimits(const std::vector<Facts>& all, int rank, Blames& blames) {
+void CheckLimits(const std::vector<Facts>& all, int rank, FindingSet& found) {
   const Facts& facts = all[rank];
   const int64_t ports = facts.CountRails(TransportKind::kVerbs);
   if (ports > 0 && facts.memlock != kUnlimited) {
-    blames.Add(
-        {rank}, facts.memlock < kLeastMemlock, "memlock",
-        StrCat("the memlock limit is ", FormatBytes(facts.memlock), ", and RDMA pins memory"),
-        "ulimit -l unlimited; for Slurm, LimitMEMLOCK=infinity for slurmd and "
-        "PropagateResourceLimitsExcept=MEMLOCK; for a container, --ulimit memlock=-1");
+    found.Add({rank}, facts.memlock < kLeastMemlock, "memlock",
+              StrCat("the memlock limit is ", FormatBytes(facts.memlock), ", and RDMA pins memory"),
+              "ulimit -l unlimited; for Slurm, LimitMEMLOCK=infinity for slurmd and "
+              "PropagateResourceLimitsExcept=MEMLOCK; for a container, --ulimit memlock=-1");
   }
   const int64_t sockets = std::max<int64_t>(
       1, ports > 0 ? 0 : facts.CountRails(TransportKind::kTcp) * facts.socket_streams);
   const int64_t needed = kOwnDescriptors + sockets * (std::ssize(all) - 1);
   if (facts.descriptors < needed + kSpareDescriptors) {
-    blames.Add(
+    found.Add(
         {rank}, facts.descriptors < needed, "descriptors",
         StrFormat("the limit is %d descriptors, and a communicator that links all ranks takes "
                   "about %d",
@@ -108,37 +107,37 @@ bool IsMissed(const Rail& rail, const Facts& facts, const std::vector<Facts>& al
   });
 }
 
-void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, Blames& blames) {
+void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, FindingSet& found) {
   const std::string leave_out = all[rank].VariableOf(FilterOf(rail.kind));
   const bool missed = !rail.usable() && IsMissed(rail, all[rank], all);
   if (!rail.up) {
-    blames.Add({rank}, missed, "port", rail.name + " is down",
-               StrFormat("check its cable and switch port, and %s; or leave it out of %s",
-                         rail.interface.empty() ? "that a subnet manager runs"
-                                                : StrCat("run ip link set ", rail.interface, " up"),
-                         leave_out));
+    found.Add({rank}, missed, "port", rail.name + " is down",
+              StrFormat("check its cable and switch port, and %s; or leave it out of %s",
+                        rail.interface.empty() ? "that a subnet manager runs"
+                                               : StrCat("run ip link set ", rail.interface, " up"),
+                        leave_out));
   } else if (absl::StrContains(rail.fault, "GID")) {
-    blames.Add(
+    found.Add(
         {rank}, missed, "gid", StrCat(rail.name, " ", rail.fault),
         "give its interface an IP address, and unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX");
   } else if (!rail.fault.empty()) {
-    blames.Add({rank}, missed, "port", StrCat(rail.name, " ", rail.fault),
-               StrCat(rail.rdma() ? "check its driver and access to /dev/infiniband"
-                                  : "give it an IP address",
-                      "; or leave it out of ", leave_out));
+    found.Add({rank}, missed, "port", StrCat(rail.name, " ", rail.fault),
+              StrCat(rail.rdma() ? "check its driver and access to /dev/infiniband"
+                                 : "give it an IP address",
+                     "; or leave it out of ", leave_out));
   }
   if (!rail.usable() || rail.roce_version == 0) return;
   if (rail.roce_version == 1) {
-    blames.Add(
+    found.Add(
         {rank}, kWarning, "gid", rail.name + " uses a RoCE v1 GID, which no router passes",
         "unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX; the right index differs between ports");
   } else if (rail.link_local()) {
-    blames.Add(
+    found.Add(
         {rank}, kWarning, "gid", rail.name + " uses a link-local GID, which no router passes",
         "give its interface an IP address, and unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX");
   }
   if (rail.mtu < rail.largest_mtu) {
-    blames.Add(
+    found.Add(
         {rank}, kWarning, "mtu",
         StrFormat("%s has an RDMA MTU of %d, but could have %d", rail.name, rail.mtu,
                   rail.largest_mtu),
@@ -148,15 +147,15 @@ void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, Blames
 
 }  // namespace
 
-void CheckRanks(const Examination& examination, Blames& blames) {
-  const std::vector<Facts>& all = examination.ranks;
+void CheckRanks(const Observations& observations, FindingSet& found) {
+  const std::vector<Facts>& all = observations.ranks;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
-    CheckSettings(all[rank], rank, blames);
-    CheckLimits(all, rank, blames);
-    for (const Rail& rail : all[rank].rails) CheckRail(all, rank, rail, blames);
+    CheckSettings(all[rank], rank, found);
+    CheckLimits(all, rank, found);
+    for (const Rail& rail : all[rank].rails) CheckRail(all, rank, rail, found);
   }
-  CheckNames(all, TransportKind::kVerbs, blames);
-  CheckNames(all, TransportKind::kTcp, blames);
+  CheckNames(all, TransportKind::kVerbs, found);
+  CheckNames(all, TransportKind::kTcp, found);
 }
 
 }  // namespace hccl::doctor

@@ -1,4 +1,4 @@
-// What differs between ranks. The minority gets the blame.
+// What differs between ranks. The minority gets the report.
 #include <algorithm>
 #include <set>
 
@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "base/parse.h"
-#include "cli/doctor/judge.h"
+#include "cli/doctor/diagnose.h"
 #include "cli/doctor/pairs.h"
 
 namespace hccl::doctor {
@@ -38,21 +38,21 @@ std::string FormatBits(int64_t bytes_per_second) {
 
 // The ranks that have each value.
 template <typename Value>
-using Camps = std::map<Value, Ranks>;
+using RanksByValue = std::map<Value, Ranks>;
 
 // The value that most have. Of equals, the highest.
 template <typename Value>
-Value Commonest(const Camps<Value>& camps) {
+Value Commonest(const RanksByValue<Value>& groups) {
   return std::max_element(
-             camps.rbegin(), camps.rend(),
+             groups.rbegin(), groups.rend(),
              [](const auto& a, const auto& b) { return a.second.size() < b.second.size(); })
       ->first;
 }
 
 class Comparison {
  public:
-  Comparison(const Examination& examination, Blames& blames)
-      : examination_(examination), ranks_(examination.ranks), blames_(blames) {}
+  Comparison(const Observations& observations, FindingSet& found)
+      : observations_(observations), ranks_(observations.ranks), found_(found) {}
 
   void Run() {
     CompareSettings();
@@ -62,13 +62,13 @@ class Comparison {
   }
 
  private:
-  // Calls `blame(ranks, theirs, usual, others)` for all but the largest camp.
-  template <typename Value, typename Blamer>
-  void ForMinorities(const Camps<Value>& camps, const Blamer& blame) {
-    if (camps.size() < 2) return;
-    const Value usual = Commonest(camps);
-    for (const auto& [value, ranks] : camps) {
-      if (value != usual) blame(ranks, value, usual, NameRanks(examination_, camps.at(usual)));
+  // Calls `report(ranks, theirs, usual, others)` for all but the largest group.
+  template <typename Value, typename Report>
+  void ForMinorities(const RanksByValue<Value>& groups, const Report& report) {
+    if (groups.size() < 2) return;
+    const Value usual = Commonest(groups);
+    for (const auto& [value, ranks] : groups) {
+      if (value != usual) report(ranks, value, usual, NameRanks(observations_, groups.at(usual)));
     }
   }
 
@@ -83,20 +83,20 @@ class Comparison {
   void CompareSettings() {
     for (const std::string& name : KeysOf(&Facts::settings)) {
       if (kMayDiffer.contains(name)) continue;
-      Camps<std::string> camps;
+      RanksByValue<std::string> groups;
       std::map<std::string, std::string> as_typed;
       for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
         const std::string text = ValueIn(ranks_[rank].settings, name);
-        camps[Meaning(text)].push_back(rank);
+        groups[Meaning(text)].push_back(rank);
         as_typed.emplace(Meaning(text), text.empty() ? "not set" : StrCat("\"", text, "\""));
       }
       std::string variable = name;
       for (const Facts& facts : ranks_) {
         if (facts.inherited_from.contains(name)) variable = facts.VariableOf(name);
       }
-      ForMinorities(camps, [&](const Ranks& ranks, const std::string& theirs,
-                               const std::string& usual, const std::string& others) {
-        blames_.Add(
+      ForMinorities(groups, [&](const Ranks& ranks, const std::string& theirs,
+                                const std::string& usual, const std::string& others) {
+        found_.Add(
             ranks, kMustAgree.contains(name), "setting",
             StrFormat("%s is %s, but %s on %s", variable, as_typed[theirs], as_typed[usual],
                       others),
@@ -107,40 +107,41 @@ class Comparison {
 
   void CompareVersions() {
     for (const std::string& name : KeysOf(&Facts::versions)) {
-      Camps<std::string> camps;
+      RanksByValue<std::string> groups;
       for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
         const std::string version = ValueIn(ranks_[rank].versions, name);
-        camps[version.empty() ? "missing" : version].push_back(rank);
+        groups[version.empty() ? "missing" : version].push_back(rank);
       }
-      ForMinorities(camps, [&](const Ranks& ranks, const std::string& theirs,
-                               const std::string& usual, const std::string& others) {
-        blames_.Add(ranks, name == "hccl", "version",
-                    StrFormat("%s is %s, but %s on %s", name, theirs, usual, others),
-                    StrFormat("install the same %s on all hosts", name));
+      ForMinorities(groups, [&](const Ranks& ranks, const std::string& theirs,
+                                const std::string& usual, const std::string& others) {
+        found_.Add(ranks, name == "hccl", "version",
+                   StrFormat("%s is %s, but %s on %s", name, theirs, usual, others),
+                   StrFormat("install the same %s on all hosts", name));
       });
     }
   }
 
   void CompareRailCounts() {
-    Camps<int64_t> ports;
-    Camps<int64_t> interfaces;
+    RanksByValue<int64_t> ports;
+    RanksByValue<int64_t> interfaces;
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       ports[ranks_[rank].CountRails(TransportKind::kVerbs)].push_back(rank);
       interfaces[ranks_[rank].CountRails(TransportKind::kTcp)].push_back(rank);
     }
     for (const int rank : ports[0]) {
       if (ranks_[rank].no_rdma.empty() || (ports.size() == 1 && !ranks_[rank].wants_rdma)) continue;
-      blames_.Add({rank}, kError, "device", "there is no RDMA port: " + ranks_[rank].no_rdma,
-                  "load the NIC's driver, install ibverbs-providers and check HCCL_IB_HCA; give a "
-                  "container /dev/infiniband");
+      found_.Add({rank}, kError, "device", "there is no RDMA port: " + ranks_[rank].no_rdma,
+                 "load the NIC's driver, install ibverbs-providers and check HCCL_IB_HCA; give a "
+                 "container /dev/infiniband");
     }
     ports.erase(0);
-    const auto compare = [&](const Camps<int64_t>& camps, const char* what, const char* remedy) {
-      ForMinorities(camps, [&](const Ranks& ranks, int64_t theirs, int64_t usual,
-                               const std::string& others) {
-        blames_.Add(ranks, theirs < usual, "device",
-                    StrFormat("the number of %s is %d, but %d on %s", what, theirs, usual, others),
-                    remedy);
+    const auto compare = [&](const RanksByValue<int64_t>& groups, const char* what,
+                             const char* remedy) {
+      ForMinorities(groups, [&](const Ranks& ranks, int64_t theirs, int64_t usual,
+                                const std::string& others) {
+        found_.Add(ranks, theirs < usual, "device",
+                   StrFormat("the number of %s is %d, but %d on %s", what, theirs, usual, others),
+                   remedy);
       });
     };
     compare(ports, "RDMA ports", "look for the NIC in lspci and dmesg, and compare HCCL_IB_HCA");
@@ -164,21 +165,21 @@ class Comparison {
   }
 
   void CompareCounterparts(const std::map<int, const Rail*>& group) {
-    // Calls `blame(rank, rail, usual, others)` where `read` gives something other than for most.
-    const auto compare = [&](const auto& read, const auto& blame) {
+    // Calls `report(rank, rail, usual, others)` where `read` gives something other than for most.
+    const auto compare = [&](const auto& read, const auto& report) {
       using Value = decltype(read(Rail()));
-      Camps<Value> camps;
+      RanksByValue<Value> groups;
       for (const auto& [rank, rail] : group) {
-        if (const Value value = read(*rail); value != Value()) camps[value].push_back(rank);
+        if (const Value value = read(*rail); value != Value()) groups[value].push_back(rank);
       }
-      ForMinorities(camps, [&](const Ranks& ranks, const Value& /*theirs*/, const Value& usual,
-                               const std::string& others) {
-        for (const int rank : ranks) blame(rank, *group.at(rank), usual, others);
+      ForMinorities(groups, [&](const Ranks& ranks, const Value& /*theirs*/, const Value& usual,
+                                const std::string& others) {
+        for (const int rank : ranks) report(rank, *group.at(rank), usual, others);
       });
     };
     compare([](const Rail& rail) { return rail.mtu; },
             [&](int rank, const Rail& rail, int usual, const std::string& others) {
-              blames_.Add(
+              found_.Add(
                   {rank}, kError, "mtu",
                   StrFormat("%s has an MTU of %d, but it is %d on %s", rail.name, rail.mtu, usual,
                             others),
@@ -189,7 +190,7 @@ class Comparison {
             });
     compare([](const Rail& rail) { return rail.speed; },
             [&](int rank, const Rail& rail, int64_t usual, const std::string& others) {
-              blames_.Add(
+              found_.Add(
                   {rank}, rail.speed < usual, "speed",
                   StrFormat("%s runs at %s, but at %s on %s", rail.name, FormatBits(rail.speed),
                             FormatBits(usual), others),
@@ -197,10 +198,10 @@ class Comparison {
             });
     compare([](const Rail& rail) { return rail.firmware; },
             [&](int rank, const Rail& rail, const std::string& usual, const std::string& others) {
-              blames_.Add({rank}, kWarning, "version",
-                          StrFormat("%s has firmware %s, but it is %s on %s", rail.name,
-                                    rail.firmware, usual, others),
-                          "install the same firmware on all hosts");
+              found_.Add({rank}, kWarning, "version",
+                         StrFormat("%s has firmware %s, but it is %s on %s", rail.name,
+                                   rail.firmware, usual, others),
+                         "install the same firmware on all hosts");
             });
     const auto addressing = [](const Rail& rail) -> std::string {
       if (!rail.rdma()) return "";
@@ -212,23 +213,23 @@ class Comparison {
     };
     compare(addressing,
             [&](int rank, const Rail& rail, const std::string& usual, const std::string& others) {
-              blames_.Add({rank}, kError, "gid",
-                          StrFormat("%s uses %s, but it is %s on %s", rail.name, addressing(rail),
-                                    usual, others),
-                          "give all the same kind of address, and unset HCCL_IB_GID_INDEX and "
-                          "NCCL_IB_GID_INDEX");
+              found_.Add({rank}, kError, "gid",
+                         StrFormat("%s uses %s, but it is %s on %s", rail.name, addressing(rail),
+                                   usual, others),
+                         "give all the same kind of address, and unset HCCL_IB_GID_INDEX and "
+                         "NCCL_IB_GID_INDEX");
             });
   }
 
-  const Examination& examination_;
+  const Observations& observations_;
   const std::vector<Facts>& ranks_;
-  Blames& blames_;
+  FindingSet& found_;
 };
 
 }  // namespace
 
-void CompareRanks(const Examination& examination, Blames& blames) {
-  Comparison(examination, blames).Run();
+void CompareRanks(const Observations& observations, FindingSet& found) {
+  Comparison(observations, found).Run();
 }
 
 }  // namespace hccl::doctor

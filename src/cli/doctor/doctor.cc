@@ -3,9 +3,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
+#include "cli/doctor/diagnose.h"
 #include "cli/doctor/exchange.h"
 #include "cli/doctor/host.h"
-#include "cli/doctor/judge.h"
 #include "cli/doctor/measure.h"
 #include "cli/doctor/report.h"
 #include "cli/options.h"
@@ -65,15 +65,15 @@ void SetAside(const std::vector<std::string>& unusable, Overrides& overrides) {
 
 // Pairs of one round share switches, and a host may be busy for a moment. So what looks slow gets a
 // second chance, without the pairs that did well.
-Status MeasureRails(const Participant& me, const Request& request, Examination& examination) {
-  const Facts& mine = examination.ranks[me.rank];
-  std::vector<Round> rounds = PlanRounds(examination.ranks, request.all_pairs);
-  std::vector<Measurement>& results = examination.measurements;
+Status MeasureRails(const Participant& me, const Request& request, Observations& observations) {
+  const Facts& mine = observations.ranks[me.rank];
+  std::vector<Round> rounds = PlanRounds(observations.ranks, request.all_pairs);
+  std::vector<Measurement>& results = observations.measurements;
   for (Round& round : rounds) {
     HCCL_RETURN_IF_ERROR(Measure(me, mine, round));
     results.insert(results.end(), round.begin(), round.end());
   }
-  const std::vector<double> floors = SlowBelow(examination, request.min_bandwidth);
+  const std::vector<double> floors = SlowBelow(observations, request.min_bandwidth);
   size_t next = 0;
   for (const Round& round : rounds) {
     Round again;
@@ -115,12 +115,12 @@ Status TryAllReduce(const Participant& me, int64_t ranks) {
   return OkStatus();
 }
 
-// Collective. All ranks come to the same examination, and so take the same steps.
-Status Examine(const Request& request, Examination& examination) {
+// Collective. All ranks come to the same observations, and so take the same steps.
+Status Observe(const Request& request, Observations& observations) {
   std::vector<std::string> unusable;
-  Facts mine = ExamineHost(unusable);
+  Facts mine = ReadHostFacts(unusable);
   // If the ranks cannot meet, the cause may well be among these.
-  examination.ranks = {mine};
+  observations.ranks = {mine};
   Overrides throughout;
   for (const char* name : {"HCCL_SPARES", "HCCL_TRACE", "HCCL_RECORDER"}) throughout.Set(name, "");
   std::optional<Overrides> aside(std::in_place);
@@ -146,21 +146,21 @@ Status Examine(const Request& request, Examination& examination) {
     hcclCommDestroy(all.release());
     all.reset(me.all);
   }
-  HCCL_ASSIGN_OR_RETURN(examination.ranks, ShareAmong(me.all, mine));
-  examination.met = true;
+  HCCL_ASSIGN_OR_RETURN(observations.ranks, ShareAmong(me.all, mine));
+  observations.connected = true;
 
   if (request.measure) {
     HCCL_RETURN_IF_ERROR(
         StatusOf(hcclCommSetTimeout(me.all, kTimeoutsInARound * request.timeout.count())));
-    HCCL_RETURN_IF_ERROR(MeasureRails(me, request, examination));
+    HCCL_RETURN_IF_ERROR(MeasureRails(me, request, observations));
   }
-  if (request.measure && !HasError(Judge(examination, request.min_bandwidth))) {
+  if (request.measure && !HasError(Diagnose(observations, request.min_bandwidth))) {
     aside.reset();
     const Status trial = TryAllReduce(me, ranks);
     HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> errors,
                           ShareAmong(me.all, std::string(trial.message())));
     for (const std::string& error : errors) {
-      if (examination.job_error.empty()) examination.job_error = error;
+      if (observations.job_error.empty()) observations.job_error = error;
     }
   }
   hcclCommDestroy(all.release());
@@ -172,17 +172,17 @@ Status Examine(const Request& request, Examination& examination) {
 
 StatusOr<int> DoctorCommand(const DoctorOptions& options) {
   HCCL_ASSIGN_OR_RETURN(const doctor::Request request, doctor::ParseRequest(options));
-  doctor::Examination examination;
-  const Status finished = doctor::Examine(request, examination);
+  doctor::Observations observations;
+  const Status finished = doctor::Observe(request, observations);
   // Only rank 0 fails for a finding, or a launcher might end it before it has printed.
   if (PlaceInJob().first != 0) {
     if (finished.ok()) return 0;
     return MakeError(hcclRemoteError, std::string(finished.message()));
   }
-  if (!finished.ok()) examination.job_error = std::string(finished.message());
-  const std::vector<doctor::Finding> findings = Judge(examination, request.min_bandwidth);
-  absl::PrintF("%s", options.json ? ReportAsJson(examination, findings)
-                                  : ReportAsText(examination, findings));
+  if (!finished.ok()) observations.job_error = std::string(finished.message());
+  const std::vector<doctor::Finding> findings = Diagnose(observations, request.min_bandwidth);
+  absl::PrintF("%s", options.json ? ReportAsJson(observations, findings)
+                                  : ReportAsText(observations, findings));
   return doctor::HasError(findings) ? 1 : 0;
 }
 

@@ -88,9 +88,9 @@ struct Measurement {
   std::string error;
 };
 
-struct Examination {
-  bool met = false;
-  std::vector<Facts> ranks;  // Until they have met, only this one.
+struct Observations {
+  bool connected = false;
+  std::vector<Facts> ranks;  // Until they have connected, only this one.
   std::vector<Measurement> measurements;
   // Why the ranks could not meet, or why an allreduce with their own settings failed.
   std::string job_error;

@@ -7,30 +7,30 @@
 
 namespace hccl::doctor {
 
-void Blames::Add(const Ranks& ranks, bool error, const char* check, const std::string& problem,
-                 const std::string& remedy) {
-  Ranks& blamed = blamed_[{error, check, problem, remedy}];
+void FindingSet::Add(const Ranks& ranks, bool error, const char* check, const std::string& problem,
+                     const std::string& remedy) {
+  Ranks& blamed = ranks_of_[{error, check, problem, remedy}];
   blamed.insert(blamed.end(), ranks.begin(), ranks.end());
 }
 
-std::vector<Finding> Blames::AsFindings(const Examination& examination) const {
+std::vector<Finding> FindingSet::AsFindings(const Observations& observations) const {
   std::vector<Finding> findings;
-  for (auto [key, ranks] : blamed_) {
+  for (auto [key, ranks] : ranks_of_) {
     const auto& [error, check, problem, remedy] = key;
     std::sort(ranks.begin(), ranks.end());
     findings.push_back(
-        {error, check, ranks, NameRanks(examination, ranks) + ": " + problem, remedy});
+        {error, check, ranks, NameRanks(observations, ranks) + ": " + problem, remedy});
   }
   return findings;
 }
 
-std::string NameRanks(const Examination& examination, const Ranks& ranks) {
+std::string NameRanks(const Observations& observations, const Ranks& ranks) {
   constexpr size_t kMostHostsNamed = 8;
-  if (ranks.size() > 1 && ranks.size() == examination.ranks.size()) return "all ranks";
+  if (ranks.size() > 1 && ranks.size() == observations.ranks.size()) return "all ranks";
   std::vector<std::string> hosts;
   std::map<std::string, Ranks> by_host;
   for (const int rank : ranks) {
-    const std::string& host = examination.ranks[rank].host;
+    const std::string& host = observations.ranks[rank].host;
     if (!by_host.contains(host)) hosts.push_back(host);
     by_host[host].push_back(rank);
   }

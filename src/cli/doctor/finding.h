@@ -24,18 +24,18 @@ struct Finding {
 };
 
 // Gathers findings, so that ranks with the same problem share one.
-class Blames {
+class FindingSet {
  public:
   void Add(const Ranks& ranks, bool error, const char* check, const std::string& problem,
            const std::string& remedy);
   // Each problem starts with the names of its ranks.
-  std::vector<Finding> AsFindings(const Examination& examination) const;
+  std::vector<Finding> AsFindings(const Observations& observations) const;
 
  private:
-  std::map<std::tuple<bool, std::string, std::string, std::string>, Ranks> blamed_;
+  std::map<std::tuple<bool, std::string, std::string, std::string>, Ranks> ranks_of_;
 };
 
 // "node1 (ranks 0-3), node2 (rank 4)".
-std::string NameRanks(const Examination& examination, const Ranks& ranks);
+std::string NameRanks(const Observations& observations, const Ranks& ranks);
 
 }  // namespace hccl::doctor

@@ -162,7 +162,7 @@ void ReadLibraryVersions(Facts& facts) {
 
 }  // namespace
 
-Facts ExamineHost(std::vector<std::string>& unusable) {
+Facts ReadHostFacts(std::vector<std::string>& unusable) {
   utsname system{};
   uname(&system);
   Facts facts = {.host = system.nodename,

@@ -10,7 +10,7 @@ namespace hccl::doctor {
 
 // Where the settings name no interface, there is no TCP rail yet: that depends on the job. Adds to
 // `unusable` the names of the settings that would stop this rank from starting.
-Facts ExamineHost(std::vector<std::string>& unusable);
+Facts ReadHostFacts(std::vector<std::string>& unusable);
 
 // The interface on which this process's communicator listens. Empty if there is none.
 std::string InterfaceInUse();

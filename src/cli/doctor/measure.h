@@ -36,7 +36,7 @@ using Comm = std::unique_ptr<hcclComm, AbortComm>;
 struct Participant {
   hcclComm_t all = nullptr;
   int rank = 0;
-  std::string interface;  // On which `all` met.
+  std::string interface;  // On which `all` connected.
   std::chrono::milliseconds timeout{};
 };
 

@@ -72,13 +72,13 @@ std::string JsonFinding(const Finding& finding) {
 
 }  // namespace
 
-std::string ReportAsText(const Examination& examination, const std::vector<Finding>& findings) {
+std::string ReportAsText(const Observations& observations, const std::vector<Finding>& findings) {
   std::string text;
   const auto line = [&](const std::string& words) { text += Printable(words) + "\n"; };
-  for (const int rank : Representatives(examination.ranks)) {
-    const Facts& facts = examination.ranks[rank];
+  for (const int rank : Representatives(observations.ranks)) {
+    const Facts& facts = observations.ranks[rank];
     line(absl::StrFormat(
-        "%s: %s; memlock %s; %s descriptors", NameRanks(examination, {rank}),
+        "%s: %s; memlock %s; %s descriptors", NameRanks(observations, {rank}),
         absl::StrJoin(facts.versions, ", ", absl::PairFormatter(" ")),
         facts.memlock == kUnlimited ? "unlimited" : FormatBytes(facts.memlock),
         facts.descriptors == kUnlimited ? "unlimited" : JsonLimit(facts.descriptors)));
@@ -88,19 +88,19 @@ std::string ReportAsText(const Examination& examination, const std::vector<Findi
       line(absl::StrFormat("  %-6s %-14s %s", Name(rail.kind), rail.name, DescribeRail(rail)));
     }
   }
-  if (examination.met && examination.ranks.size() == 1) {
+  if (observations.connected && observations.ranks.size() == 1) {
     line("");
     line("To measure rails, start this under a launcher, with a rank on each host.");
   }
   const auto name = [&](End end) {
-    const Facts& facts = examination.ranks[end.rank];
+    const Facts& facts = observations.ranks[end.rank];
     return absl::StrFormat("%s[%d] %s", facts.host, end.rank, facts.rails[end.rail].name);
   };
-  if (!examination.measurements.empty()) {
+  if (!observations.measurements.empty()) {
     line("");
     line(absl::StrFormat("%-28s %-28s %12s %10s", "between", "and", "bandwidth", "latency"));
   }
-  for (const Measurement& each : examination.measurements) {
+  for (const Measurement& each : observations.measurements) {
     line(absl::StrFormat("%-28s %-28s %s", name(each.a), name(each.b),
                          each.outcome != Measurement::Outcome::kWorks
                              ? NameOf(each.outcome)
@@ -116,16 +116,16 @@ std::string ReportAsText(const Examination& examination, const std::vector<Findi
     line("  remedy: " + finding.remedy);
   }
   line("");
-  line(absl::StrFormat("%s, %s: %s, %s", Counted(examination.ranks.size(), "rank"),
-                       Counted(examination.measurements.size(), "measurement"),
+  line(absl::StrFormat("%s, %s: %s, %s", Counted(observations.ranks.size(), "rank"),
+                       Counted(observations.measurements.size(), "measurement"),
                        Counted(errors, "error"), Counted(findings.size() - errors, "warning")));
   return text;
 }
 
-std::string ReportAsJson(const Examination& examination, const std::vector<Finding>& findings) {
+std::string ReportAsJson(const Observations& observations, const std::vector<Finding>& findings) {
   const auto measurement = [&](const Measurement& each) {
     const auto rail = [&](End end) {
-      return JsonString(examination.ranks[end.rank].rails[end.rail].name);
+      return JsonString(observations.ranks[end.rank].rails[end.rail].name);
     };
     return absl::StrFormat(
         R"({"ranks": [%d, %d], "rails": [%s, %s], "outcome": "%s", "bytes_per_second": %.0f, )"
@@ -135,8 +135,8 @@ std::string ReportAsJson(const Examination& examination, const std::vector<Findi
   };
   return absl::StrFormat(
       "{\"version\": %d,\n \"ranks\": [%s],\n \"measurements\": [%s],\n \"findings\": [%s]}\n",
-      kReportVersion, JsonList(examination.ranks, ",\n  ", JsonRank),
-      JsonList(examination.measurements, ",\n  ", measurement),
+      kReportVersion, JsonList(observations.ranks, ",\n  ", JsonRank),
+      JsonList(observations.measurements, ",\n  ", measurement),
       JsonList(findings, ",\n  ", JsonFinding));
 }
 

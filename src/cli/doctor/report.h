@@ -8,7 +8,7 @@
 
 namespace hccl::doctor {
 
-std::string ReportAsText(const Examination& examination, const std::vector<Finding>& findings);
-std::string ReportAsJson(const Examination& examination, const std::vector<Finding>& findings);
+std::string ReportAsText(const Observations& observations, const std::vector<Finding>& findings);
+std::string ReportAsJson(const Observations& observations, const std::vector<Finding>& findings);
 
 }  // namespace hccl::doctor

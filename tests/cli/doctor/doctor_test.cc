@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "cli/doctor/judge.h"
+#include "cli/doctor/diagnose.h"
 #include "cli/doctor/pairs.h"
 #include "cli/shell.h"
 
@@ -21,8 +21,8 @@ using testing::Not;
 using testing::StartsWith;
 
 // A rank on each host, with two RoCE ports and an interface.
-Examination HealthyCluster(int hosts = 4) {
-  Examination cluster;
+Observations HealthyCluster(int hosts = 4) {
+  Observations cluster;
   for (int host = 0; host < hosts; ++host) {
     Facts facts = {.host = absl::StrCat("n", host),
                    .host_key = static_cast<uint64_t>(host),
@@ -54,11 +54,11 @@ Examination HealthyCluster(int hosts = 4) {
   return cluster;
 }
 
-class DoctorJudges : public testing::Test {
+class DoctorDiagnoses : public testing::Test {
  protected:
   std::vector<std::string> Findings(double min_bandwidth = 0) const {
     std::vector<std::string> lines;
-    for (const Finding& each : Judge(cluster_, min_bandwidth)) {
+    for (const Finding& each : Diagnose(cluster_, min_bandwidth)) {
       lines.push_back(absl::StrCat(each.error ? "error " : "warning ", each.check, " ",
                                    each.problem, " => ", each.remedy));
     }
@@ -78,19 +78,19 @@ class DoctorJudges : public testing::Test {
     }
   }
 
-  Examination cluster_ = HealthyCluster();
+  Observations cluster_ = HealthyCluster();
   Facts& odd_ = cluster_.ranks[2];
   Rail& rail_ = odd_.rails[1];
 };
 
-TEST_F(DoctorJudges, AHealthyCluster) {
+TEST_F(DoctorDiagnoses, AHealthyCluster) {
   odd_.settings["HCCL_TIMEOUT"] = "600s";
   odd_.settings["HCCL_IB_HCA"] = "mlx5";
   std::swap(odd_.rails[0].name, odd_.rails[1].name);
   EXPECT_THAT(Findings(), IsEmpty());
 }
 
-TEST_F(DoctorJudges, APortThatIsDown) {
+TEST_F(DoctorDiagnoses, APortThatIsDown) {
   rail_.up = false;
   ExpectOnly("error port n2 (rank 2): mlx5_1:1 is down", "ip link set ens1 up");
   for (Facts& facts : cluster_.ranks) facts.rails[1].up = false;
@@ -99,7 +99,7 @@ TEST_F(DoctorJudges, APortThatIsDown) {
   ExpectOnly("error port all ranks: mlx5_1:1 is down", "cable");
 }
 
-TEST_F(DoctorJudges, MissingDevices) {
+TEST_F(DoctorDiagnoses, MissingDevices) {
   cluster_.measurements.clear();
   odd_.rails.erase(odd_.rails.begin());
   ExpectOnly("error device n2 (rank 2): the number of RDMA ports is 1, but 2 on n0", "lspci");
@@ -112,7 +112,7 @@ TEST_F(DoctorJudges, MissingDevices) {
   ExpectOnly("error device n2 (rank 0): there is no RDMA port", "driver");
 }
 
-TEST_F(DoctorJudges, ANameThatNoHostHas) {
+TEST_F(DoctorDiagnoses, ANameThatNoHostHas) {
   for (Facts& facts : cluster_.ranks) facts.settings["HCCL_IB_HCA"] = "=mlx5_0:1, MLX5_1,mlx5_9";
   ExpectOnly("warning device all ranks: HCCL_IB_HCA names mlx5_9, which no host", "ibv_devinfo");
   for (Facts& facts : cluster_.ranks) {
@@ -125,7 +125,7 @@ TEST_F(DoctorJudges, ANameThatNoHostHas) {
   ExpectOnly("warning device n2 (rank 2): HCCL_SOCKET_IFNAME names eht1", "ip link");
 }
 
-TEST_F(DoctorJudges, Gids) {
+TEST_F(DoctorDiagnoses, Gids) {
   rail_.address = "fd00::2";
   ExpectOnly("error gid n2 (rank 2): mlx5_1:1 uses RoCE v2 over IPv6, but it is RoCE v2 over IPv4",
              "HCCL_IB_GID_INDEX");
@@ -138,13 +138,13 @@ TEST_F(DoctorJudges, Gids) {
   ExpectOnly("warning gid all ranks: mlx5_1:1 uses a RoCE v1 GID", "HCCL_IB_GID_INDEX");
 }
 
-TEST_F(DoctorJudges, OfTwoHostsTheOneWithNoAddress) {
+TEST_F(DoctorDiagnoses, OfTwoHostsTheOneWithNoAddress) {
   cluster_ = HealthyCluster(2);
   cluster_.ranks[1].rails[1].address = "fe80::1";
   EXPECT_THAT(Findings(), ElementsAre(StartsWith("error gid n1"), StartsWith("warning gid n1")));
 }
 
-TEST_F(DoctorJudges, Mtus) {
+TEST_F(DoctorDiagnoses, Mtus) {
   odd_.rails[2].mtu = 9000;
   ExpectOnly("error mtu n2 (rank 2): eth0 has an MTU of 9000, but it is 1500 on", "set eth0 mtu");
   odd_.rails[2].mtu = 1500;
@@ -152,13 +152,13 @@ TEST_F(DoctorJudges, Mtus) {
   ExpectOnly("warning mtu all ranks: mlx5_1:1 has an RDMA MTU of 1024", "set ens1 mtu 4200");
 }
 
-TEST_F(DoctorJudges, ALinkThatCameUpSlow) {
+TEST_F(DoctorDiagnoses, ALinkThatCameUpSlow) {
   rail_.speed /= 4;
   Spoil(2, Measurement::Outcome::kWorks, 11e9);
   ExpectOnly("error speed n2 (rank 2): mlx5_1:1 runs at 100 Gb/s, but at 400 Gb/s on", "cable");
 }
 
-TEST_F(DoctorJudges, Limits) {
+TEST_F(DoctorDiagnoses, Limits) {
   odd_.memlock = 64 << 10;
   ExpectOnly("error memlock n2 (rank 2): the memlock limit is 64 KiB", "ulimit -l unlimited");
   odd_.memlock = 1 << 30;
@@ -167,7 +167,7 @@ TEST_F(DoctorJudges, Limits) {
   ExpectOnly("error descriptors all ranks: the limit is 1024", "ulimit -n");
 }
 
-TEST_F(DoctorJudges, Versions) {
+TEST_F(DoctorDiagnoses, Versions) {
   odd_.versions.erase("libibverbs");
   ExpectOnly("warning version n2 (rank 2): libibverbs is missing, but 1.14 on", "same libibverbs");
   odd_.versions = {{"hccl", "1.1.0"}, {"libibverbs", "1.14"}};
@@ -177,7 +177,7 @@ TEST_F(DoctorJudges, Versions) {
   ExpectOnly("warning version n2 (rank 2): mlx5_1:1 has firmware 26.0", "same firmware");
 }
 
-TEST_F(DoctorJudges, SettingsAndBlamesTheMinority) {
+TEST_F(DoctorDiagnoses, SettingsAndBlamesTheMinority) {
   cluster_.ranks[0].settings["HCCL_IB_TC"] = "106";
   odd_.settings["HCCL_ALGO"] = "ring";
   EXPECT_THAT(
@@ -186,7 +186,7 @@ TEST_F(DoctorJudges, SettingsAndBlamesTheMinority) {
                   StartsWith("warning setting n0 (rank 0): HCCL_IB_TC is \"106\", but \"0\"")));
 }
 
-TEST_F(DoctorJudges, SpellingsOfOneSettingAsEqual) {
+TEST_F(DoctorDiagnoses, SpellingsOfOneSettingAsEqual) {
   for (Facts& facts : cluster_.ranks) {
     facts.settings["HCCL_ALGO"] = &facts == &odd_ ? "Halving_Doubling" : "halving-doubling";
     facts.settings["HCCL_TRANSPORT"] = &facts == &odd_ ? "shm, verbs" : "shm,verbs";
@@ -194,7 +194,7 @@ TEST_F(DoctorJudges, SpellingsOfOneSettingAsEqual) {
   EXPECT_THAT(Findings(), IsEmpty());
 }
 
-TEST_F(DoctorJudges, WhichEndIsAtFault) {
+TEST_F(DoctorDiagnoses, WhichEndIsAtFault) {
   Spoil(2, Measurement::Outcome::kWorks, 10e9);
   ExpectOnly("error slow mlx5_1:1 of n2 (rank 2) is slow: 10 GB/s", "PFC");
   Spoil(2, Measurement::Outcome::kUnreachable);
@@ -205,13 +205,13 @@ TEST_F(DoctorJudges, WhichEndIsAtFault) {
   ExpectOnly("error corrupt mlx5_1:1 of n2 (rank 2) delivers wrong bytes", "out of service");
 }
 
-TEST_F(DoctorJudges, APathBetweenGoodEnds) {
+TEST_F(DoctorDiagnoses, APathBetweenGoodEnds) {
   Spoil(1, Measurement::Outcome::kUnreachable, 0, 2);
   ExpectOnly("error broken the path between mlx5_1:1 of n1 (rank 1) and mlx5_1:1 of n2",
              "switches between them");
 }
 
-TEST_F(DoctorJudges, AMinimumOnlyOnTheRailsThatCarryData) {
+TEST_F(DoctorDiagnoses, AMinimumOnlyOnTheRailsThatCarryData) {
   EXPECT_THAT(Findings(39e9), IsEmpty());
   EXPECT_THAT(Findings(49e9), AllOf(testing::SizeIs(8), testing::Each(StartsWith("error slow"))));
 }

@@ -20,7 +20,7 @@ Profile ProfileOf(Fabric fabric) {
 
 Profile On(const char* topology, int ranks = 0) {
   const Description description = ReadDescription(topology).value();
-  return ProfileOf(Place(description, Imagine(description, ranks, 0).value()).value());
+  return ProfileOf(Place(description, SyntheticLocations(description, ranks, 0).value()).value());
 }
 
 const Algorithm& Named(Kind kind, absl::string_view name) {

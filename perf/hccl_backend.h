@@ -11,11 +11,11 @@
 
 namespace hccl::perf {
 
-class HcclContender final : public Contender {
+class HcclBackend final : public Backend {
  public:
   // `gpu` may be null. With one, all ranks call this together.
-  HcclContender(const Comm& comm, Gpu* gpu, bool blocking, Launch launch);
-  ~HcclContender() override { DestroyOp(); }
+  HcclBackend(const Comm& comm, Gpu* gpu, bool blocking, Launch launch);
+  ~HcclBackend() override { DestroyOp(); }
 
   void Prepare(const Call& call) override;
   void Run() override {

@@ -1,4 +1,4 @@
-#include "hccl_contender.h"
+#include "hccl_backend.h"
 
 #include <sched.h>
 
@@ -19,7 +19,7 @@ void InOneGroup(int calls, const auto& call) {
 
 }  // namespace
 
-HcclContender::HcclContender(const Comm& comm, Gpu* gpu, bool blocking, Launch launch)
+HcclBackend::HcclBackend(const Comm& comm, Gpu* gpu, bool blocking, Launch launch)
     : comm_(comm), gpu_(gpu), blocking_(blocking), launch_(launch) {
   if (gpu) {
     Check(hcclCommConnectGpus(comm.get(), gpu->stream()));
@@ -28,11 +28,11 @@ HcclContender::HcclContender(const Comm& comm, Gpu* gpu, bool blocking, Launch l
   }
 }
 
-void HcclContender::DestroyOp() {
+void HcclBackend::DestroyOp() {
   if (std::exchange(owns_op_, false)) hcclRedOpDestroy(op_, comm_.get());
 }
 
-void HcclContender::Prepare(const Call& call) {
+void HcclBackend::Prepare(const Call& call) {
   armed_.Destroy();
   launch_graph_ = nullptr;
   call_ = &call;
@@ -44,7 +44,7 @@ void HcclContender::Prepare(const Call& call) {
   armed_.Arm(trigger_, done_);
 }
 
-void HcclContender::Wait() {
+void HcclBackend::Wait() {
   if (launch_ == Launch::kTrigger) {
     // The engine may need this core.
     while (!Done()) sched_yield();
@@ -53,38 +53,38 @@ void HcclContender::Wait() {
   }
 }
 
-bool HcclContender::Done() {
+bool HcclBackend::Done() {
   if (launch_ != Launch::kTrigger) return !stream_ || stream_->Query();
   const uint64_t done = counted();
   if (done == HCCL_VALUE_FAILED) armed_.Destroy();  // It throws the cause.
   return done == submitted_;
 }
 
-void HcclContender::SubmitGroup(int calls) {
+void HcclBackend::SubmitGroup(int calls) {
   InOneGroup(calls, [&] { Submit(); });
 }
 
-void HcclContender::Record(hcclStream_t stream, int groups, int calls) {
+void HcclBackend::Record(hcclStream_t stream, int groups, int calls) {
   for (int i = 0; i < groups; ++i) InOneGroup(calls, [&] { Check(Dispatch(stream)); });
 }
 
-Graph HcclContender::CaptureOnHost(int groups, int calls) {
+Graph HcclBackend::CaptureOnHost(int groups, int calls) {
   const Stream captured;
   return captured.Capture([&] { Record(captured, groups, calls); });
 }
 
-std::function<void()> HcclContender::Capture(int groups, int calls) {
+std::function<void()> HcclBackend::Capture(int groups, int calls) {
   if (gpu_) return gpu_->Capture([&] { Record(stream(), groups, calls); });
   const auto graph = std::make_shared<Graph>(CaptureOnHost(groups, calls));
   return [graph, on = stream()] { graph->Launch(on); };
 }
 
-void HcclContender::SubmitAndCount() {
+void HcclBackend::SubmitAndCount() {
   Submit();
   if (launch_ != Launch::kTrigger) Check(hcclStreamWriteValue(stream(), &done_, ++submitted_));
 }
 
-void HcclContender::MakeOp() {
+void HcclBackend::MakeOp() {
   DestroyOp();
   const Call& call = *call_;
   op_ = call.op.id;
@@ -95,7 +95,7 @@ void HcclContender::MakeOp() {
   owns_op_ = true;
 }
 
-hcclResult_t HcclContender::Dispatch(hcclStream_t stream) {
+hcclResult_t HcclBackend::Dispatch(hcclStream_t stream) {
   const Call& c = *call_;
   const hcclDataType_t type = c.type.id;
   hcclComm_t comm = comm_.get();

@@ -9,7 +9,7 @@
 namespace hccl::perf {
 
 // Making one starts MPI.
-class MpiContender : public Contender {
+class MpiBackend : public Backend {
  public:
   virtual hcclResult_t InitComm(hcclComm_t* comm) = 0;
   virtual std::string Version() const = 0;
@@ -22,9 +22,9 @@ class MpiContender : public Contender {
 
 // Throws, with the remedy, if there is no module or this process was not started by mpirun.
 // `command` is this process's command line.
-std::unique_ptr<MpiContender> LoadMpi(const std::string& command);
+std::unique_ptr<MpiBackend> LoadMpi(const std::string& command);
 
 }  // namespace hccl::perf
 
 // The module's one export.
-extern "C" __attribute__((visibility("default"))) hccl::perf::MpiContender* hcclPerfStartMpi();
+extern "C" __attribute__((visibility("default"))) hccl::perf::MpiBackend* hcclPerfStartMpi();
