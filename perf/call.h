@@ -88,7 +88,7 @@ constexpr bool MakesSense(const Type& type, const Op& op) {
   return type.id != hcclBool || (op.id != hcclAvg && op.id != kPreMulSum);
 }
 
-// Among the names of algorithms.
+// The algorithm name that leaves the choice to the library.
 inline constexpr const char* kLibraryChoice = "auto";
 inline constexpr std::array kPlacementNames = {"out_of_place", "in_place"};
 
@@ -99,7 +99,7 @@ struct Case {
   Op op;
   int root;                    // -1 where there is none.
   size_t count;                // Elements in a block.
-  std::optional<double> skew;  // Of an alltoallv, towards the first ranks.
+  std::optional<double> skew;  // How much an alltoallv favours the first ranks.
 };
 
 constexpr bool HasInPlaceForm(const Case& c) { return c.collective < Kind::kSendRecv && !c.skew; }

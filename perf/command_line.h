@@ -1,5 +1,6 @@
-// Finds flags on a command line. Their text is read afterwards, so that errors are in our words.
-// Whatever is wrong throws std::invalid_argument.
+// Declares flags with CLI11, and parses their values with base/parse.h, so that a value means the
+// same here as in a setting. CLI11's own conversions would read 010 as octal, and its sizes take no
+// fractions. Whatever is wrong throws std::invalid_argument.
 #pragma once
 
 #include <cstdint>

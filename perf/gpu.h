@@ -20,9 +20,10 @@ class Gpu {
   virtual hcclStream_t stream() const = 0;
   // It lasts as long as this object.
   virtual std::byte* Allocate(size_t bytes) = 0;
-  // Between host and device, either way. It waits for the stream.
+  // Copies between host and device, in either direction, and waits for the stream.
   virtual void Copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
-  // Makes a CUDA graph of the calls that `record` puts on the stream, and gives what launches it.
+  // Makes a CUDA graph of the calls that `record` puts on the stream, and returns a function that
+  // launches it.
   virtual std::function<void()> Capture(const std::function<void()>& record) = 0;
 };
 

@@ -38,14 +38,15 @@ class HcclBackend final : public Backend {
 
   // Submits `calls` of them, as one group if they are several.
   void SubmitGroup(int calls);
-  // So many such groups as one graph, which on a GPU is CUDA's. It gives what launches that.
+  // Captures `groups` such groups as one graph, which is a CUDA graph on a GPU. Returns a function
+  // that launches it.
   std::function<void()> Capture(int groups, int calls);
   // A CUDA stream has no blocking calls, so there a wait stands in for them.
   void WaitIfBlocking() {
     if (blocking_ && gpu_) Wait();
   }
 
-  // Submit, but the call's end also shows in `counted`.
+  // Like Submit, and `counted` rises when the call completes.
   void SubmitAndCount();
   uint64_t counted() { return std::atomic_ref(done_).load(std::memory_order_acquire); }
 
@@ -64,7 +65,7 @@ class HcclBackend final : public Backend {
   const bool blocking_;
   const Launch launch_;
   uint64_t submitted_ = 0;
-  // Apart, since one is written here and the other by an engine.
+  // These are on separate cache lines, since this thread writes one and an engine the other.
   alignas(128) uint64_t trigger_ = 0;
   alignas(128) uint64_t done_ = 0;
   alignas(128) Graph armed_;

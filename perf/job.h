@@ -15,7 +15,7 @@ namespace hccl::perf {
 
 // In the order of nccl-tests' -a.
 enum class RankStatistic : uint8_t { kRankZero, kAverage, kMin, kMax, kSum };
-// In the order of its -R.
+// In the order of nccl-tests' -R.
 enum class Memory : uint8_t { kHeap, kRegistered, kWindow };
 
 struct Device {
@@ -40,7 +40,7 @@ class Job {
   bool is_first() const { return world_.rank() == 0; }
   const std::vector<Process>& processes() const { return processes_; }
 
-  // Of the communicator under test, which has this rank's group.
+  // The communicator under test, which holds the ranks of this rank's group.
   const Comm& comm() const { return group_ ? group_ : world_; }
   int rank() const { return comm().rank(); }
   int ranks() const { return comm().size(); }
@@ -51,7 +51,8 @@ class Job {
   void Allocate(size_t bytes, Memory kind);
   std::byte* input() const { return buffers_[0]; }
   std::byte* output() const { return buffers_[1]; }
-  // If there is one, it has those buffers, and values pass through the staging on the host.
+  // With a GPU, both buffers are in its memory, and values pass through a staging buffer on the
+  // host.
   Gpu* gpu() const { return gpu_.get(); }
   std::byte* staging() const { return host_buffers_[0].get(); }
   // Numbers the inputs that are written into the buffers.

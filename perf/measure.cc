@@ -20,7 +20,7 @@ constexpr size_t kAlignFromBytes = 16 << 10;
 // One library's side of a comparison. Both sides run this same code.
 class Side {
  public:
-  // For one call, on the slowest rank. A step is a call with its rewriting and reading.
+  // The times of one call on the slowest rank. A step is a call with its rewriting and reading.
   struct Times {
     double call_us;
     double step_us;
@@ -84,7 +84,8 @@ Schedule WarmUpAndSchedule(Side& ours, Side& theirs, const Options& options) {
   const auto calls_to_fill = [](double pair_us) {
     return static_cast<int>(std::clamp(2 * kBatchUs / pair_us, 1.0, 1e5));
   };
-  // The first calls connect, compile and fault pages in; the fastest of the rest is the truest.
+  // The first calls connect, compile and fault pages in; the fastest of the rest is the best
+  // estimate.
   double step_pair_us = both_us(1);
   for (int i = 0; i < options.warmups && i * step_pair_us < kComparisonUs / 4; ++i) {
     step_pair_us = std::min(step_pair_us, both_us(calls_to_fill(step_pair_us)));
@@ -96,7 +97,7 @@ Schedule WarmUpAndSchedule(Side& ours, Side& theirs, const Options& options) {
   return {calls, static_cast<int>(pairs) / 2 * 2};
 }
 
-// For one call, on this rank.
+// This rank's mean times for one call.
 struct OwnTimes {
   double whole_us;
   double submit_us;

@@ -130,7 +130,7 @@ class Mpi final : public MpiJob {
     }
   }
 
-  // Only for allreduce.
+  // Submit and Wait support only allreduce.
   void Submit() override {
     MPI_Iallreduce(call_->in_place ? MPI_IN_PLACE : call_->send, call_->recv,
                    static_cast<int>(call_->count), type_, op_, MPI_COMM_WORLD, &request_);

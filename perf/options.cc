@@ -65,7 +65,7 @@ std::vector<Kind> ChooseCollectives(const std::vector<std::string>& arguments) {
   return chosen;
 }
 
-// Those that some of the collectives have.
+// Returns the chosen algorithms. At least one of the collectives must have each.
 std::vector<std::string> ChooseAlgorithms(const Flag& flag, const std::vector<Kind>& collectives) {
   if (!flag.given()) return {};
   std::vector<const char*> names = AlgorithmNames();
@@ -104,7 +104,7 @@ double ChooseLeastBandwidth(const Flag& flag) {
   if (text && !(absl::SimpleAtod(*text, &gbps) && std::isfinite(gbps))) {
     throw std::invalid_argument("NCCL_TESTS_MIN_BW: \"" + *text + "\" is not a number of GB/s");
   }
-  return 0.9 * std::max(gbps, 0.0);  // nccl-tests allows as much.
+  return 0.9 * std::max(gbps, 0.0);  // nccl-tests allows the same 10%.
 }
 
 Device ChooseDevice(const Flag& flag) {

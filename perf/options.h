@@ -37,8 +37,8 @@ struct Options {
   RankStatistic average = RankStatistic::kAverage;
   bool blocking = false;
   bool barriers = false;       // An untimed one before each iteration.
-  bool per_iteration = false;  // Each is timed,
-  int skipped = 0;             // and so many of the first are left out of the percentiles.
+  bool per_iteration = false;  // Whether each iteration is timed on its own.
+  int skipped = 0;             // How many of the first iterations the percentiles leave out.
   int graph_launches = 0;      // Of one graph of all iterations; 0 for none.
   double soak_s = 0;           // 0 for no soak.
   double progress_s = 0;
@@ -61,7 +61,7 @@ struct Options {
   std::string csv;
   std::string plot;    // A file, or empty.
   bool force = false;  // Files that exist are replaced.
-  // As a shell would need it.
+  // The command line, quoted for a shell.
   std::string command;
 };
 

@@ -13,7 +13,7 @@ namespace hccl::perf {
 // Raised when a field of result files changes its meaning or goes away.
 inline constexpr int kResultsVersion = 1;
 
-// What is measured, but for the algorithm and the size.
+// Identifies a case, apart from its algorithm and size.
 struct CaseKey {
   std::string collective;
   std::string type;

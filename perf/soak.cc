@@ -49,14 +49,14 @@ class Soaking {
     Latencies latencies;
     uint64_t wrong = 0;
   };
-  // Since the last line of progress.
+  // The totals since the last line of progress.
   struct ProgressInterval {
     double bus_bytes = 0;
     double busy_us = 0;
     double worst_us = 0;
   };
 
-  // Gives whether to go on.
+  // Returns whether to go on.
   bool Cycle(const std::vector<std::vector<Series>>& sweeps) {
     size_t next = 0;
     for (const std::vector<Series>& sweep : sweeps) {

@@ -16,7 +16,7 @@ constexpr std::array kPlacementTitles = {"out-of-place", "in-place"};
 
 constexpr int kCaseWidth = 52;
 
-// One of a placement's.
+// A column that appears once for out-of-place calls and once for in-place calls.
 struct Column {
   const char* name;
   const char* unit;

@@ -28,7 +28,7 @@ struct Axis {
   double high;
   std::vector<Tick> ticks;
 
-  // From 0 to 1.
+  // Returns where `value` lies on the axis, from 0 to 1.
   double ShareOf(double value) const {
     if (low == high) return 0.5;
     return logarithmic ? std::log(value / low) / std::log(high / low)
@@ -135,7 +135,7 @@ void DrawPanel(Svg& svg, Svg::Point corner, const char* title, const SizeChart& 
   }
 }
 
-// Gives where it ends.
+// Returns the y coordinate at which the key ends.
 double DrawKey(Svg& svg, Svg::Point at, const SizeChart& chart) {
   const auto label = [&](const std::string& text) {
     svg.Text({at.x + 30, at.y + 4}, text);
@@ -152,7 +152,7 @@ double DrawKey(Svg& svg, Svg::Point at, const SizeChart& chart) {
   return at.y;
 }
 
-// Gives where it ends.
+// Returns the y coordinate at which the chart ends.
 double DrawChart(Svg& svg, double top, const SizeChart& chart) {
   Range sizes;
   Range times;

@@ -16,7 +16,7 @@ LiveJob::~LiveJob() {
   if (comm_ != nullptr) hcclCommDestroy(comm_);
 }
 
-// The ranks agree once more, as the library has just done out of sight.
+// The public API does not expose the agreed topology, so the ranks repeat that agreement here.
 Status LiveJob::Start() {
   HCCL_RETURN_IF_ERROR(StatusOf(hcclCommInitFromEnv(&comm_)));
   int ranks = 0;

@@ -181,7 +181,7 @@ int Finish(const std::string& command, const StatusOr<int>& outcome) {
     return kFailure;
   }
   if (outcome.ok()) return *outcome;
-  // It may quote a file.
+  // The message may quote a file, so its control characters are escaped.
   const std::string text = absl::StrFormat("hccl %s: %s", command, outcome.status().message());
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     absl::FPrintF(stderr, "%s\n", Printable(line));

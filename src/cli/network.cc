@@ -18,7 +18,7 @@ bool HasHosts(const Description& description) {
   return description.names_hosts || (description.tiers.size() > 1 && description.tiers[0].is_host);
 }
 
-// Whatever does not fit was given on the command line.
+// The description and the rank count came from the user, so a mismatch is a usage error.
 Status AsUsageError(const Status& status) {
   return MakeError(hcclInvalidArgument, std::string(status.message()));
 }

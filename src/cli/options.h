@@ -29,7 +29,8 @@ StatusOr<Enum> ParseEnum(const char* option, absl::string_view text,
   return static_cast<Enum>(index);
 }
 
-// The algorithms of a collective, or of all, that have a name, or any. There is at least one.
+// Returns the algorithms that match the collective and the name, either of which may be absent. The
+// result is never empty.
 StatusOr<std::vector<const Algorithm*>> FindAlgorithms(std::optional<Kind> kind,
                                                        const std::optional<std::string>& name);
 

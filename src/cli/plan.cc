@@ -60,7 +60,8 @@ StatusOr<int> PlanCommand(const PlanOptions& options) {
   const Fabric& fabric = profile.links->fabric();
   const Group group = {fabric.order(), fabric.PositionOf(rank), &fabric};
   HCCL_ASSIGN_OR_RETURN(const Plan plan, Compile(algorithm, call, group, profile.target));
-  std::optional<int64_t> predicted_ns;  // There is none without counts.
+  // Alltoallv has no prediction, because its counts are not known until it runs.
+  std::optional<int64_t> predicted_ns;
   if (call.kind != Kind::kAllToAllV) predicted_ns = PredictNanoseconds(algorithm, call, profile);
   if (format == Format::kDot) {
     absl::PrintF("%s", PlanAsDot(plan, predicted_ns));

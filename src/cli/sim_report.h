@@ -14,7 +14,7 @@ struct SimRow {
   Collective call;
   uint64_t bytes;  // Of the larger buffer.
   double bound_ps;
-  const Algorithm* chosen;          // By the library.
+  const Algorithm* chosen;          // The one that the library would select.
   std::vector<Forecast> forecasts;  // The fastest first.
 };
 

@@ -151,7 +151,8 @@ class Supervisor {
   }
 
   // A stopped rank that the others have dropped would never end. But it cannot be told from one
-  // that has work left, so it is not killed. Once it runs, it either learns its fate or finishes.
+  // that has work left, so it is not killed. Once it runs, it either finds that it was dropped or
+  // finishes.
   void ResumeTheLast() {
     const bool only_stopped_are_left =
         RanksLeft() == std::ssize(frozen_) && RanksLeft() < std::ssize(ranks_);
@@ -234,12 +235,13 @@ class Supervisor {
   const int workers_;  // The ranks that are not spares.
   const bool may_drop_ranks_;
   int failed_workers_ = 0;
-  int tolerated_;  // Still.
+  int tolerated_;  // How many more ranks may fail.
   std::vector<pid_t> ranks_;
   std::set<pid_t> frozen_;
   std::optional<Clock::time_point> resume_at_;
   int status_ = 0;
-  std::optional<Clock::time_point> deadline_;  // Of the next escalation, once the job is ending.
+  // When to send the next, stronger signal, once the job is ending.
+  std::optional<Clock::time_point> deadline_;
   bool terminated_ = false;
 };
 

@@ -6,8 +6,8 @@
 
 namespace hccl {
 
-// Forks `ranks` processes, each of which calls `become` with its rank. That replaces the process,
-// or else returns its exit status.
+// Forks `ranks` processes, each of which calls `become` with its rank. `become` calls exec, or else
+// returns the process's exit status.
 //
 // The last `spares` of them succeed if they have nothing to do, so one of the others must too.
 // Returns 0 if at most `tolerated` fail, and otherwise the status of the next to fail (128 plus the

@@ -100,7 +100,8 @@ double DrawTree(Svg& svg, const Fabric& fabric, int tier, const Interval& group,
   return right;
 }
 
-// The last two axes are a plane, and planes stand side by side. Dashes lead around, or on.
+// The last two axes are a plane, and planes stand side by side. A dashed link wraps around, or
+// leads to a node that is not drawn.
 void DrawGrid(Svg& svg, const Fabric& fabric, double top) {
   constexpr int kMostInPlane = 32;
   constexpr int kMostPlanes = 4;

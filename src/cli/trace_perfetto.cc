@@ -25,7 +25,7 @@ std::string ArgumentsOf(const EntryRun& run) {
   return text;
 }
 
-// A process for each process, and in it some rows for each of its communicators.
+// Writes one Perfetto process for each process of the job, with rows for each of its communicators.
 class PerfettoWriter {
  public:
   explicit PerfettoWriter(const TraceSelection& selection) : selection_(selection) {}
@@ -129,7 +129,7 @@ class PerfettoWriter {
   uint64_t events_ = 0;
   std::map<std::pair<size_t, int>, size_t> processes_;
   int last_row_ = 1 << 20;  // Above the numbers of processes, as with real threads.
-  // Those of the timeline in hand.
+  // These belong to the trace file that is being converted.
   size_t process_ = 0;
   std::string title_;
   std::vector<Row> operation_rows_;

@@ -138,7 +138,7 @@ StatusOr<TraceSet> ReadTraces(const std::vector<std::string>& paths) {
     std::error_code error;
     const uint64_t size = std::filesystem::file_size(path, error);
     if (error) return Error(hcclInvalidArgument, "cannot read %s: %s", path, error.message());
-    // Its rank died as it began, and the other ranks' files are then wanted all the more.
+    // A rank that died at start-up leaves an empty file. The other ranks' files are still useful.
     if (size == 0) {
       set.empty_files.push_back(path);
       continue;

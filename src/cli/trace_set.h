@@ -1,4 +1,5 @@
-// The timelines of some jobs, by communicator. Only their meetings are held in memory.
+// The trace files of some jobs, by communicator. Only the spans of synchronizing collectives are
+// held in memory.
 #pragma once
 
 #include <string>

@@ -85,7 +85,8 @@ class Tuner {
     }
     HCCL_ASSIGN_OR_RETURN(const double time, MedianTime(large));
 
-    // What the described links of this tier would give these pairs scales to what they did give.
+    // The described bandwidth is scaled by the ratio of these pairs' measured rate to their
+    // predicted rate.
     const Routes routes(fabric_);
     std::set<int> used;
     for (const Pair& pair : pairs) {

@@ -1,4 +1,4 @@
-// What HCCL_TOPOLOGY says, before it meets a job's ranks.
+// The network that HCCL_TOPOLOGY describes, before a job's ranks are placed in it.
 #pragma once
 
 #include <cstdint>
@@ -36,19 +36,19 @@ struct Figure {
 struct Description {
   std::string name;     // Empty if nothing is described.
   int ranks = 0;        // 0 if it fits any number.
-  int usual_ranks = 0;  // What to show it with, if it does.
+  int usual_ranks = 0;  // If it fits any number, tools show it with this many ranks.
   std::vector<TierRule> tiers;
-  // A torus has one tier, for its links. That names the node of each rank or host, if they are not
-  // in order.
+  // A torus has one tier, for its links. That tier's `group_of` gives the node of each rank or
+  // host, if they are not in order.
   std::optional<Grid> grid;
-  bool names_hosts = false;  // Of a torus.
+  bool names_hosts = false;  // Whether a torus lists its nodes by host name, not by rank.
   std::vector<Figure> figures;
 };
 
 // A shape, a preset or a file's path. Empty text describes nothing.
 StatusOr<Description> ReadDescription(absl::string_view text);
 
-// The same for descriptions that mean the same, however they were written.
+// Descriptions that mean the same have the same digest, however they were written.
 uint64_t Digest(const Description& description);
 
 // Puts ranks where the description says, or where discovery does if it is empty. Ranks that are

@@ -98,7 +98,7 @@ Status CheckRanksOrHosts(const JsonRef& groups, const Membership& members) {
   return OkStatus();
 }
 
-// Ranks that are listed must be all of them.
+// If a file lists ranks, it must list every rank from 0 up.
 Status CountRanks(const JsonRef& list, const Membership& ranks, Description& into) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {

@@ -9,14 +9,14 @@ namespace hccl {
 namespace {
 
 // The most peers that a level of the narrow hierarchy gives a rank, where it can be cut evenly. One
-// entry can fold as many.
+// plan entry can reduce that many operands.
 constexpr int kWidestLevel = 16;
 
 Tier OneGroup(const char* name, const LinkSpec& link, size_t ranks) {
   return {{name, link, /*per_rank=*/true}, std::vector<int>(ranks)};
 }
 
-// The numbers below `ranks`, in the order of their keys.
+// Returns 0 to `ranks` - 1, sorted by their keys.
 template <typename Key>
 std::vector<int> SortedBy(size_t ranks, const Key& key) {
   std::vector<int> order(ranks);

@@ -51,11 +51,12 @@ class Fabric {
   // One switch, with the ranks in this order.
   static Fabric Flat(std::span<const int> order, const LinkSpec& link = {});
 
-  // What a communicator has whose rank i is this one's ranks[i].
+  // Returns the fabric of a sub-communicator, whose rank i is ranks[i] here.
   Fabric Part(std::span<const int> ranks) const;
 
   int ranks() const { return static_cast<int>(order_.size()); }
-  // Neighbours in it are close: group by group, or along a snake through a torus.
+  // All ranks, ordered so that neighbours are close: group by group, or along a snake through a
+  // torus. A rank's position is its index in this order.
   const std::vector<int>& order() const { return order_; }
   int PositionOf(int rank) const { return position_of_[rank]; }
 
@@ -72,7 +73,7 @@ class Fabric {
   std::vector<Interval> Groups(int tier) const;
   // "rack r7", or "rank 3" in tier -1.
   std::string NameOfGroupAround(int tier, int position) const;
-  // The tiers that join anything.
+  // The tree of groups, without the tiers that add no grouping.
   const Hierarchy& hierarchy() const { return hierarchy_; }
   // The same, with wide tiers cut into several levels.
   const Hierarchy& narrow_hierarchy() const { return narrow_hierarchy_; }

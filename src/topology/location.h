@@ -1,4 +1,4 @@
-// Where one rank runs. Ranks exchange it as it lies in memory.
+// Where one rank runs. Ranks exchange this struct as raw bytes.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 
 namespace hccl {
 
-// Of more levels of Slurm's switches than this, the innermost are left out.
+// If Slurm reports more levels of switches than this, the innermost are left out.
 inline constexpr int kMaxSwitches = 6;
 
 struct Location {
@@ -28,7 +28,7 @@ struct Location {
   void SetSwitches(absl::string_view address, absl::string_view pattern);
 };
 
-// The calling thread's, but for its place in a job.
+// Returns the calling thread's location. The caller fills in job_rank and job_ranks.
 StatusOr<Location> LocalLocation(uint64_t host);
 
 }  // namespace hccl

@@ -19,13 +19,13 @@ using CpuSet = std::bitset<1024>;
 // Where on its host a rank may run.
 struct Seat {
   CpuSet cpus;
-  // The first of them in hwloc's order, in which neighbours share the most cache.
+  // The index of the first CPU in hwloc's order, in which neighbours share the most cache.
   int32_t position = 0;
   int32_t cpu_quota = 0;  // The cgroup's limit in whole CPUs, or 0 for none.
-  // What holds all of them, by hwloc's logical index, or -1 if nothing does.
+  // hwloc's logical index of the object that holds all of the CPUs, or -1 if there is none.
   int16_t package = -1;
   int16_t numa_node = -1;
-  int16_t cache = -1;  // The outermost.
+  int16_t cache = -1;  // The last-level cache.
 };
 
 class Machine {
@@ -34,7 +34,7 @@ class Machine {
   // known structure, and a warning says so.
   static const StatusOr<Machine>& Local();
 
-  // With its NICs and GPUs, which takes longer.
+  // These also discover the NICs and GPUs, which takes longer.
   static StatusOr<Machine> WithDevices();
   static const StatusOr<Machine>& LocalWithDevices();
 

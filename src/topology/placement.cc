@@ -17,7 +17,7 @@ Status Misfit(const absl::FormatSpec<Args...>& format, const Args&... args) {
   return Error(hcclInvalidUsage, format, args...);
 }
 
-// Labels in the order in which their keys first appear.
+// Gives each rank a label for its key. Labels are numbered in order of first appearance.
 template <typename Key>
 std::vector<int> Labels(Locations locations, const Key& key) {
   HashMap<uint64_t, int> label_of;
@@ -102,7 +102,7 @@ StatusOr<std::vector<int>> NumbersInDescription(const Description& description,
   return numbers;
 }
 
-// A host answers to its name with or without the domain.
+// A host's name matches with or without its domain.
 std::optional<int> Find(const Membership& members, absl::string_view member, bool is_host) {
   const std::string name = absl::AsciiStrToLower(member);
   auto found = members.find(name);
@@ -115,14 +115,14 @@ std::optional<int> Find(const Membership& members, absl::string_view member, boo
       const auto matches = [&](auto at) {
         return at != members.end() && at->first.starts_with(name + ".");
       };
-      // A short name that several domains share is none of them.
+      // A short name that exists in several domains is ambiguous, so it matches nothing.
       if (matches(longer) && !matches(std::next(longer))) found = longer;
     }
   }
   return found == members.end() ? std::nullopt : std::optional(found->second);
 }
 
-// `inner` holds the rule's members.
+// Builds the tier that `rule` describes. Its members are the groups of `inner`.
 StatusOr<Tier> Apply(const TierRule& rule, const Tier& inner) {
   Tier tier = {rule, {}, rule.names};
   for (size_t rank = 0; rank < inner.label_of.size(); ++rank) {
@@ -180,7 +180,7 @@ StatusOr<Fabric> Fit(const Description& description, Locations locations) {
   return Fabric(std::move(tiers), OrderOnHosts(locations));
 }
 
-// In the order of their groups.
+// Returns the hosts that the description names, in the order of their groups.
 std::vector<std::string> NamedHosts(const Description& description) {
   const std::vector<TierRule>& tiers = description.tiers;
   const bool in_tiers = tiers.size() > 1 && tiers[0].is_host;

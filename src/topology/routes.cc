@@ -149,8 +149,8 @@ int64_t Routes::RateOutOf(int tier, int position) const {
     for (int link = first; link < first + 2 * classes_; ++link) add(link);
     return rate;
   }
-  // Each run of tiers that routes start on is a network of its own. The one that the
-  // group is in counts if it joins the group to anything.
+  // Each tier on which routes start begins a separate network. A network counts only if it connects
+  // the group to some other rank.
   const Interval group = fabric_.GroupAround(tier, position);
   for (int exit = tier + 1, last = 0; exit < classes_; exit = last + 1) {
     for (last = exit; last + 1 < classes_ && !fabric_.StartsRoutes(last + 1);) ++last;

@@ -34,7 +34,7 @@ class Routes {
   int ClassOf(int link) const { return link / 2 % classes_; }
   // Bytes a second, or 0 for a number that stands for no link.
   int64_t RateOf(int link) const { return rates_[link]; }
-  // Its share of a route's latency.
+  // The link's share of a route's latency.
   int64_t LatencyOf(int link) const;
   // A message enters each tier that it crosses by one link and leaves by another. This is true of
   // the first, and of every link of a torus.
@@ -42,7 +42,7 @@ class Routes {
   // "rack 0 -> cluster", "(0,1) -> (0,2)".
   std::string NameOf(int link) const;
 
-  // In a torus, the one that leads forwards from a node.
+  // Returns the link of a torus that leads forwards from `node` along `axis`.
   int LinkAlong(int node, int axis) const { return Number(node, axis, false); }
 
   Path Between(int from, int to) const;

@@ -79,7 +79,7 @@ constexpr int64_t kGigabyte = 1'000'000'000;
 constexpr int64_t kNanosecond = 1000;
 constexpr int64_t kMicrosecond = 1000 * kNanosecond;
 constexpr LinkSpec kPlainLink = {50 * kGigabyte, kMicrosecond};
-// No maker publishes one.
+// The cost of one message is assumed, since no vendor publishes it.
 constexpr int64_t kAssumedMessagePs = 50 * kNanosecond;
 
 LinkSpec LinkFrom(ShapeArguments& arguments, const LinkSpec& usual) {

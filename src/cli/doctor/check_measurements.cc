@@ -50,8 +50,8 @@ Finding FindingFor(const Measurement& bad, bool rdma, double floor, const Ranks&
 
 }  // namespace
 
-// An end that does well with anyone is cleared. A bad measurement falls on its other end, or on
-// the path if that does not decide it.
+// An end that has a good measurement with any peer is healthy. If one end of a bad measurement is
+// healthy, the other is at fault. Otherwise the path between them is reported.
 std::vector<Finding> CheckMeasurements(const Observations& observations, double min_bandwidth) {
   const auto rail_at = [&](End end) -> const Rail& {
     return observations.ranks[end.rank].rails[end.rail];

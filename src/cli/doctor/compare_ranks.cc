@@ -1,4 +1,4 @@
-// What differs between ranks. The minority gets the report.
+// What differs between ranks. The minority is reported.
 #include <algorithm>
 #include <set>
 
@@ -17,7 +17,8 @@ using absl::StrCat;
 using absl::StrFormat;
 
 const std::set<std::string> kMustAgree = {"HCCL_ALGO", "HCCL_REPRODUCIBLE", "HCCL_SPARES"};
-// These name what belongs to one host. The rails and the trial show whether they fit together.
+// These settings may differ between hosts. The rail checks and the test allreduce show whether they
+// are compatible.
 const std::set<std::string> kMayDiffer = {"HCCL_SOCKET_IFNAME", "HCCL_IB_HCA",  "HCCL_IB_GID_INDEX",
                                           "HCCL_TIER_NICS",     "HCCL_COMM_ID", "HCCL_TRACE",
                                           "HCCL_RECORDER",      "HCCL_DEBUG"};
@@ -40,7 +41,7 @@ std::string FormatBits(int64_t bytes_per_second) {
 template <typename Value>
 using RanksByValue = std::map<Value, Ranks>;
 
-// The value that most have. Of equals, the highest.
+// Returns the value that most ranks have. In a tie, the highest value wins.
 template <typename Value>
 Value Commonest(const RanksByValue<Value>& groups) {
   return std::max_element(
@@ -148,7 +149,7 @@ class Comparison {
     compare(interfaces, "interfaces", "compare ip link and HCCL_SOCKET_IFNAME between the hosts");
   }
 
-  // Sets each rail beside its counterparts on the other ranks.
+  // Compares each rail with its counterparts on the other ranks.
   void CompareRails() {
     const Facts& fullest = *std::max_element(
         ranks_.begin(), ranks_.end(),

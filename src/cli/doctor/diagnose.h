@@ -7,7 +7,8 @@
 
 namespace hccl::doctor {
 
-// Errors come first. With a `min_bandwidth` of 0, a rail is slow only beside its like.
+// Errors come first. With a `min_bandwidth` of 0, a rail is slow only by comparison with similar
+// rails.
 std::vector<Finding> Diagnose(const Observations& observations, double min_bandwidth = 0);
 
 // For each measurement, the bandwidth below which it counts as slow.

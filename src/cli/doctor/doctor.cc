@@ -19,7 +19,8 @@ namespace {
 constexpr size_t kTrialElements = 1 << 18;
 // The ranks that sit a round out wait for a pair that may run into its timeout at several steps.
 constexpr int kTimeoutsInARound = 30;
-// So many of these are still within the library's longest.
+// With this limit, an idle rank's wait for a whole round stays within the library's longest
+// timeout.
 constexpr std::chrono::hours kLongestTimeout{240};
 
 struct Request {

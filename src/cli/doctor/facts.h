@@ -1,4 +1,4 @@
-// What `hccl doctor` learns: each rank's account of itself, and measurements between ranks.
+// What `hccl doctor` learns: each rank's configuration, and measurements between ranks.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,7 @@ struct Rail {
   std::string firmware;
   int64_t speed = 0;  // Bytes a second, or 0 if it is not known.
   int32_t mtu = 0;
-  int32_t largest_mtu = 0;  // That an RDMA port can have.
+  int32_t largest_mtu = 0;  // The most that an RDMA port supports.
   int32_t gid_index = -1;
   int32_t roce_version = 0;  // 0 for InfiniBand and TCP.
   bool up = true;
@@ -48,7 +48,7 @@ struct Facts {
   std::string ofi_provider;
   std::vector<Rail> rails;
   std::map<std::string, std::string> versions;
-  std::map<std::string, std::string> settings;  // The texts in force, but for secrets.
+  std::map<std::string, std::string> settings;  // The values in force, except secrets.
   std::vector<std::string> bad_settings;        // Error messages.
   std::vector<std::string> unknown_variables;
   std::map<std::string, std::string> inherited_from;  // As in Settings.
@@ -63,7 +63,7 @@ struct Facts {
   }
 };
 
-// Of the settings or the versions. Empty if it is not there.
+// Looks up a setting or a version. Returns empty text if it is absent.
 inline std::string ValueIn(const std::map<std::string, std::string>& values,
                            const std::string& name) {
   const auto found = values.find(name);
@@ -90,7 +90,7 @@ struct Measurement {
 
 struct Observations {
   bool connected = false;
-  std::vector<Facts> ranks;  // Until they have connected, only this one.
+  std::vector<Facts> ranks;  // Until the ranks have connected, it holds only this rank.
   std::vector<Measurement> measurements;
   // Why the ranks could not meet, or why an allreduce with their own settings failed.
   std::string job_error;

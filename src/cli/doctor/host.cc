@@ -75,7 +75,7 @@ void ReadVariables(Facts& facts, const Settings& settings, std::vector<std::stri
   refuse("HCCL_ALGO", ForcedAlgorithm(settings).status());
   refuse("HCCL_TOPOLOGY", ReadSurvey(settings).status());
   refuse("HCCL_SOCKET_IFNAME", AllowedInterfaces(settings).status());
-  // The trial would not show it, as it leaves no records.
+  // The test allreduce writes no traces or records, so their folders are checked here.
   for (const char* name : {"HCCL_TRACE", "HCCL_RECORDER"}) {
     const std::string& folder = facts.settings[name];
     if (!folder.empty()) refuse(name, RecordFolder::Open(name, folder).status());
@@ -129,7 +129,7 @@ void ReadRails(Facts& facts, const Settings& settings) {
                                  : std::string(ports.status().message());
     }
   }
-  // A list of what to leave out names no rail.
+  // A list that starts with ^ only excludes interfaces, so it names no rail.
   const bool listed = !settings.socket_ifname.empty() && !settings.socket_ifname.starts_with("^");
   const std::vector<std::string> for_tiers =
       absl::StrSplit(settings.tier_nics, absl::ByAnyChar("=;, "));
@@ -188,7 +188,8 @@ Facts ReadHostFacts(std::vector<std::string>& unusable) {
   return facts;
 }
 
-// The library's choice depends on the launcher and the routes, so its socket is the best witness.
+// The library's choice depends on the launcher and the routes, so it is read from the library's
+// listening socket.
 std::string InterfaceInUse() {
   const std::vector<LocalInterface> interfaces =
       AllowedInterfaces("", AF_UNSPEC).value_or(std::vector<LocalInterface>());

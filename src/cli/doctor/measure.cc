@@ -29,7 +29,7 @@ class Exerciser {
 
   static constexpr size_t kWords = kLargestMessage / sizeof(uint64_t);
 
-  // The outcome says how far it came.
+  // On failure, `result.outcome` says which step failed.
   Status Run(Measurement& result) {
     result.outcome = Measurement::Outcome::kUnreachable;
     HCCL_ASSIGN_OR_RETURN(result.latency_ps, Latency());
@@ -66,7 +66,8 @@ class Exerciser {
     return times[kRoundTrips / 2] / 2 * 1e12;
   }
 
-  // A burst is announced by its size, and answered before and after. Size 0 is the end.
+  // The sender announces each burst's size, and the receiver acknowledges before and after the
+  // burst. A size of 0 ends the measurement.
   Status SendBursts(double& best) {
     char answer = 0;
     uint64_t bytes = kFirstBytes;

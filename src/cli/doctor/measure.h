@@ -26,7 +26,7 @@ class Overrides {
   std::map<std::string, std::optional<std::string>> before_;
 };
 
-// It is aborted, since a broken one cannot drain.
+// The communicator is aborted, not destroyed, since a broken one cannot finish its work.
 struct AbortComm {
   void operator()(hcclComm_t comm) const { hcclCommAbort(comm); }
 };
@@ -36,7 +36,7 @@ using Comm = std::unique_ptr<hcclComm, AbortComm>;
 struct Participant {
   hcclComm_t all = nullptr;
   int rank = 0;
-  std::string interface;  // On which `all` connected.
+  std::string interface;  // The interface over which `all` is connected.
   std::chrono::milliseconds timeout{};
 };
 

@@ -1,4 +1,4 @@
-// Which rails `hccl doctor` sets beside each other, and in what order it measures them.
+// Which rails `hccl doctor` compares, and in what order it measures them.
 #pragma once
 
 #include <span>
@@ -16,8 +16,8 @@ std::vector<int> Counterparts(const Facts& a, const Facts& b);
 std::vector<int> Representatives(std::span<const Facts> ranks);
 
 // Measurements still to be made, in rounds. No rank takes part twice in a round. Without
-// `all_pairs`, each representative meets its two neighbours, which is enough to tell which end of a
-// bad pair is at fault.
+// `all_pairs`, each representative is paired with its two neighbours, which is enough to tell which
+// end of a bad pair is at fault.
 using Round = std::vector<Measurement>;
 std::vector<Round> PlanRounds(std::span<const Facts> ranks, bool all_pairs);
 
