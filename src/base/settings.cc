@@ -184,7 +184,8 @@ constexpr Setting kTable[] = {
      TranslateRelaxedOrdering},
     {"HCCL_CUDA_PATH", nullptr, "auto",
      "How collectives move device memory after `hcclCommConnectGpus`: through the `host`, from "
-     "`peer` to peer wherever that can be done, or by `auto`, whichever was timed as faster.",
+     "`peer` to peer wherever that can be done, or by `auto`: floats are reduced between GPUs from "
+     "256 KiB, and other calls take the path that was timed as faster.",
      CudaPathOf},
     {"HCCL_CUDA_KERNELS", nullptr, "1",
      "With 0, hccl launches no kernel, so all reductions take the host path.",
