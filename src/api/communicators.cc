@@ -92,7 +92,9 @@ hcclResult_t hcclCommDestroy(hcclComm_t comm) {
     if (CallGroup::Open() != nullptr && CallGroup::Open()->Uses(*communicator)) {
       return Error(hcclInvalidUsage, "the open group has calls on the communicator; end it first");
     }
-    if (cuda::InUse()) SweepAllStreams();  // Calls on a GPU that has failed would never end.
+    // Calls on a GPU that has failed would never end. After a failure none is pending, and a call
+    // of CUDA could block behind a cudaFree that waits for a stream which is still held.
+    if (cuda::InUse() && communicator->error().ok()) SweepAllStreams();
     Status drained = communicator->Drain();
     drained.Update(cuda::ReleaseStreamsForGood(*communicator));
     const std::function<void(cuda::SweepStreams)> free_gpu_memory =

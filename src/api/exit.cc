@@ -28,6 +28,8 @@ class Backlog {
     bool pending = false;
     bool needed = false;   // A peer would miss some of it.
     bool running = false;  // Some launch is under way, which the timeout bounds.
+    // An ordinary call is under way on a CUDA stream, so a busy GPU is no sign of a replay.
+    bool blocks_gpu = false;
   };
 
   explicit Backlog(Communicator& communicator) : communicator_(communicator) {
@@ -42,7 +44,9 @@ class Backlog {
     has_graph_runs_ = has_graph_runs_ && communicator_.submitter().ledger()->HasPendingLaunch();
     State state = {.pending = has_graph_runs_, .needed = has_graph_runs_};
     communicator_.ForEachPending([&](const Launch& launch, Worker::Stage stage) {
-      state.running |= stage != Worker::Stage::kQueued;
+      const bool running = stage != Worker::Stage::kQueued;
+      state.running |= running;
+      state.blocks_gpu |= running && launch.gate != nullptr && !launch.gate->captured;
       const auto last = last_after_.find(launch.completions);
       if (last == last_after_.end() || launch.after > last->second) return;
       state.pending = true;
@@ -71,14 +75,14 @@ std::chrono::milliseconds LongestTimeout(const std::vector<Communicators::Pin>& 
 }
 
 // All communicators are waited for at once, since a stream may order one's work behind another's.
-void FinishPendingWork(const std::vector<Communicators::Pin>& communicators) {
+void FinishPendingWork(const std::vector<Communicators::Pin>& communicators,
+                       const std::function<bool()>& may_replay) {
   std::list<Backlog> backlogs;
   const auto note_pending = [&] {
     backlogs.clear();
     for (const Communicators::Pin& each : communicators) backlogs.emplace_back(*each);
   };
   note_pending();
-  const std::function<bool()> may_replay = cuda::WatchForReplays();
   const RunningClock::time_point gpu_deadline = RunningClock::now() + LongestTimeout(communicators);
   RunningClock::time_point next_look;
   RunningClock::time_point deadline = RunningClock::now() + kGracePeriod;
@@ -92,9 +96,12 @@ void FinishPendingWork(const std::vector<Communicators::Pin>& communicators) {
     Backlog::State all = {.pending = gpu_is_busy};
     for (Backlog& backlog : backlogs) {
       const Backlog::State its = backlog.Look();
-      all = {all.pending || its.pending, all.needed || its.needed, all.running || its.running};
+      all = {all.pending || its.pending, all.needed || its.needed, all.running || its.running,
+             all.blocks_gpu || its.blocks_gpu};
     }
-    if (all.running ? all.needed : gpu_is_busy) deadline = now + kGracePeriod;
+    // A replay's receive is waited for too, since the sends that follow it cannot be seen yet.
+    if ((all.running && all.needed) || (gpu_is_busy && !all.blocks_gpu))
+      deadline = now + kGracePeriod;
     return !all.pending || now >= deadline;
   };
   WaitUntil(done, {.spins = false});
@@ -144,10 +151,12 @@ void LeaveAtExit(int status) {
   cuda::ReleaseStreamsAtExit();
   if (HasInterruptedAPass(communicators)) return;  // Peers see a death.
   status &= 0xff;                                  // The parent is told no more of it.
+  std::function<bool()> may_replay = [] { return false; };
   if (status == 0) {
     SweepAllStreams();  // Calls on a GPU that has failed would never end.
     AbortUsersOfReleasedMemory(communicators, released);
-    FinishPendingWork(communicators);
+    if (LongestTimeout(communicators).count() > 0) may_replay = cuda::WatchForReplays();
+    FinishPendingWork(communicators, may_replay);
   } else {
     for (const Communicators::Pin& each : communicators) {
       if (each->HasPendingWork()) each->Abort("exited with operations pending");
@@ -159,6 +168,10 @@ void LeaveAtExit(int status) {
   for (const Communicators::Pin& each : communicators) {
     each->SayGoodbye(now + (status == 0 ? each->timeout() : kGracePeriod));
   }
+  // No call blocks a GPU any more. The threads that wait for one should leave the driver before
+  // CUDA's own teardown begins.
+  const RunningClock::time_point deadline = RunningClock::now() + kGracePeriod;
+  WaitUntil([&] { return !may_replay() || RunningClock::now() >= deadline; }, {.spins = false});
 }
 
 }  // namespace hccl

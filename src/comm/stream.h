@@ -21,6 +21,7 @@ class Stream {
   ~Stream() { Drain().IgnoreError(); }
 
   DeviceStream* device() const { return device_.get(); }
+  const CompletionCounter& completions() const { return *completions_.get(); }
 
   // Submits one launch and waits for it.
   static Status RunBlocking(Submitter& submitter, Launch& launch);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "comm/communicator.h"
+#include "comm/stream.h"
 #include "cuda/entry.h"
 
 namespace hccl::cuda {
@@ -69,7 +70,8 @@ ContextFailures& FailuresOfContext(uint64_t id) {
   return all.by_context[id];
 }
 
-// When the program dealt with the failure. A stream that holds asks for more than reading it.
+// When the program dealt with the failure: it has read the error and, if the stream holds on
+// failure, has also released the stream.
 uint64_t HandledAt(const Failure& failure) {
   const CommunicatorFailures* communicator = failure.communicator.get();
   if (communicator == nullptr || communicator->read_at == 0) return 0;
@@ -105,7 +107,9 @@ Status FailedReplay(AllFailures& all, ContextFailures& context, uint64_t read_at
   return WithContext(first, "a replay of a CUDA graph on this GPU failed");
 }
 
-// Returns the error of a stream that it releases, unless that had been read.
+// Notes that the program has read the communicator's error, if it has one. With `releases` that
+// error holds no stream any more, and with `ends` nor does a later one. Returns the error of a
+// stream that it releases, unless that had been read.
 Status Acknowledge(Communicator& communicator, bool releases, bool ends) {
   if (!InUse()) return OkStatus();
   const bool failed = !communicator.error().ok();
@@ -194,8 +198,8 @@ FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
                                std::chrono::milliseconds stream_timeout)
     : gate_(gate),
       worker_(*request.submitter->worker()),
+      completions_(request.stream->completions()),
       stream_(std::move(stream)),
-      captured_(captured),
       stream_timeout_(stream_timeout) {
   AllFailures& all = PerProcess<AllFailures>();
   const std::lock_guard lock(all.mutex);
@@ -207,6 +211,7 @@ FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
   pending_ = !captured;
   if (pending_) ++stream_->context_.pending_calls;
   gate.observer = this;
+  gate.captured = captured;
   gate.has_peers = communicator_ != nullptr;
 }
 
@@ -232,9 +237,7 @@ void FailureTracker::OnFailure() {
   Failure& failure = record_.front();
   NoLongerPending();
   // A word or a callback that an earlier failure has cancelled has no error of its own to read.
-  const bool follows =
-      communicator_ == nullptr && std::ranges::count(context.unread, stream_, &Failure::stream) > 0;
-  if (follows) return gate_.Open();
+  if (communicator_ == nullptr && completions_.has_error()) return gate_.Open();
 
   failure.at = ++all.clock;
   failure.cause = worker_.error();
@@ -269,7 +272,7 @@ Status FailureTracker::EarlierFailure() const {
   const std::lock_guard lock(all.mutex);
   ContextFailures& context = stream_->context_;
   HCCL_RETURN_IF_ERROR(FailedReplay(all, context, stream_->read_at_));
-  if (!captured_) {
+  if (!gate_.captured) {
     return made_at_ < context.replay_read_at
                ? WithContext(context.replay_cause, "a replay of a CUDA graph on this GPU failed")
                : OkStatus();

@@ -55,9 +55,11 @@ class FailureTracker final : private Gate::Observer {
   void NoLongerPending();
 
   Gate& gate_;
-  const Worker& worker_;  // Read only when the launch fails, which its worker outlives.
+  // These are read only when the launch fails, and outlive that. A replay has another counter, and
+  // never reads this one.
+  const Worker& worker_;
+  const CompletionCounter& completions_;
   const std::shared_ptr<StreamFailures> stream_;
-  const bool captured_;
   const std::chrono::milliseconds stream_timeout_;      // For a launch without a communicator.
   std::shared_ptr<CommunicatorFailures> communicator_;  // Null for a word or a callback.
   uint64_t made_at_ = 0;

@@ -59,6 +59,7 @@ class Gate {
   Words* words = nullptr;
   Observer* observer = nullptr;
   bool has_peers = true;  // Otherwise it runs after an earlier failure too, and passes that on.
+  bool captured = false;  // Each replay of a device's graph submits the launch anew.
   Segments segments;
   bool between_gpus = false;  // The launch only paces the stream, which moves the data.
   // The launch's buffers are the device's own. It runs once, and until it has ended or failed,

@@ -40,6 +40,7 @@ TEST(CudaFailure, ADeathReleasesTheStreamWhichServesTheSurvivors) {
 }
 
 TEST(CudaFailure, AnOldErrorOnTheStreamDoesNotStopANewCommunicatorConnecting) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     hcclComm_t doomed = nullptr;
     ASSERT_HCCL_OK(hcclCommSplit(self.comm, 0, self.rank, &doomed, nullptr));
@@ -72,6 +73,7 @@ TEST(CudaFailure, AnAbortReleasesACallerThatCudaHasBlocked) {
 }
 
 TEST(CudaFailure, AStuckStreamIsNamedAndDoesNotHoldUpTheEnd) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     auto* value = gpu.Allocate<float>(1);
     ASSERT_HCCL_OK(hcclBarrier(self.comm, nullptr));
@@ -131,6 +133,7 @@ TEST(CudaFailure, AFaultOfTheGpuDoesNotHoldUpTheEnd) {
 }
 
 TEST(CudaStaging, IsSharedByStreamsThatTakeTurnsButNotByThoseThatOverlap) {
+  SKIP_IF_LAUNCHES_BLOCK();
   if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
   OnGpus(1, {}, [](Rank& self, Gpu& first) {
     hcclComm_t other = nullptr;
@@ -180,6 +183,7 @@ TEST(CudaLeftovers, OfOneGpuAreNotFreedWithAnothersStream) {
 }
 
 TEST(CudaLeftovers, AreNotFreedWhileAReceiveWaitsForTheCallersNextCall) {
+  SKIP_IF_LAUNCHES_BLOCK();
   if (!OnDouble()) GTEST_SKIP() << "real streams may share a queue of the device";
   OnGpus(2, {{"HCCL_TIMEOUT", "10s"}, {"HCCL_CUDA_PATH", "peer"}}, [](Rank& self, Gpu& gpu) {
     const Gpu receiver(self.rank);

@@ -74,7 +74,51 @@ TEST(CudaExit, DeliversPendingCallsAndReplays) {
   }
 }
 
+TEST(CudaExit, DeliversAReplaysSendFromBehindItsReceive) {
+  SKIP_IF_LAUNCHES_BLOCK();
+  WithLateCuda({}, [](Rank& self, Gpu& gpu) {
+    int32_t* values = gpu.Holding<int32_t>({self.rank == 1 ? 7 : 0, 0});
+    const Replay replay(gpu, [&] {
+      if (self.rank == 0) {
+        EXPECT_HCCL_OK(hcclRecv(values, 1, hcclInt32, 1, self.comm, gpu.stream));
+      }
+      EXPECT_HCCL_OK(hcclSend(values, 1, hcclInt32, 1 - self.rank, self.comm, gpu.stream));
+      if (self.rank == 1) {
+        EXPECT_HCCL_OK(hcclRecv(values + 1, 1, hcclInt32, 0, self.comm, gpu.stream));
+      }
+    });
+    // Longer than an exit waits for an ordinary receive.
+    if (self.rank == 1) DelayUntilExit(gpu, std::chrono::milliseconds(2300));
+    replay.Launch(gpu.cuda);
+    if (self.rank == 0) Exit();
+    EXPECT_HCCL_OK(hcclStreamSynchronize(gpu.stream));
+    EXPECT_EQ(gpu.Read(values + 1, 1)[0], 7);
+  });
+}
+
+TEST(CudaExit, DoesNotWaitForTheGpuWithNoCommunicatorLeft) {
+  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  InProcesses(1, {}, [](int /*index*/) {
+    // It runs after hccl's handler.
+    ASSERT_EQ(
+        std::atexit([] {
+          std::this_thread::sleep_for(std::chrono::milliseconds(50));  // For a thread to start.
+          if (CallsOf("cuCtxSynchronize") > 0) _exit(2);
+        }),
+        0);
+    hcclUniqueId id;
+    hcclComm_t comm = nullptr;
+    ASSERT_HCCL_OK(hcclGetUniqueId(&id));
+    ASSERT_HCCL_OK(hcclCommInitRank(&comm, 1, id, 0));
+    const Gpu gpu(0);
+    const Replay replay(gpu, [&] { EXPECT_HCCL_OK(hcclBarrier(comm, gpu.stream)); });
+    ASSERT_HCCL_OK(hcclCommDestroy(comm));
+    Exit();
+  });
+}
+
 TEST(CudaExit, ReleasesAHeldStreamAndSendsNothingFromBehindIt) {
+  SKIP_IF_LAUNCHES_BLOCK();
   WithLateCuda({}, [](Rank& self, Gpu& gpu) {
     hcclComm_t doomed = nullptr;
     ASSERT_HCCL_OK(hcclCommSplit(self.comm, 0, self.rank, &doomed, nullptr));
@@ -98,6 +142,7 @@ TEST(CudaExit, ReleasesAHeldStreamAndSendsNothingFromBehindIt) {
 }
 
 TEST(CudaExit, ByAnErrorWaitsForNoPeer) {
+  SKIP_IF_LAUNCHES_BLOCK();
   WithLateCuda({{"HCCL_TIMEOUT", "1h"}}, [](Rank& self, Gpu& gpu) {
     std::ignore = hcclBarrier(self.comm, nullptr);  // The failure may overtake it.
     if (self.rank == 0) {

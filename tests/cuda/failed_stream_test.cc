@@ -96,6 +96,7 @@ void FailAndDrain(const Doomed& doomed, const Gpu& gpu, bool replays) {
 }
 
 TEST(FailedStream, PassesNothingOnWhileTheErrorIsUnread) {
+  SKIP_IF_LAUNCHES_BLOCK();
   for (const bool first_replays : {false, true}) {
     for (const bool second_replays : {false, true}) {
       OnGpus(2, {}, [&](Rank& self, Gpu& gpu) {
@@ -113,6 +114,7 @@ TEST(FailedStream, PassesNothingOnWhileTheErrorIsUnread) {
 }
 
 TEST(FailedStream, ServesAgainOnceTheErrorHasBeenRead) {
+  SKIP_IF_LAUNCHES_BLOCK();
   const std::vector<std::function<void(Doomed&, Gpu&)>> ways = {
       [](Doomed&, Gpu& gpu) { EXPECT_EQ(hcclStreamSynchronize(gpu.stream), hcclRemoteError); },
       [](Doomed&, Gpu& gpu) { EXPECT_EQ(hcclStreamQuery(gpu.stream), hcclRemoteError); },
@@ -137,6 +139,7 @@ TEST(FailedStream, ServesAgainOnceTheErrorHasBeenRead) {
 }
 
 TEST(FailedStream, LeavesOrdinaryCallsOnOtherStreamsAlone) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     const Doomed doomed(self, gpu);
     FailAndDrain(doomed, gpu, /*replays=*/false);
@@ -148,6 +151,7 @@ TEST(FailedStream, LeavesOrdinaryCallsOnOtherStreamsAlone) {
 }
 
 TEST(FailedStream, TellsAWordOfAFailedReplay) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     const Doomed doomed(self, gpu);
     FailAndDrain(doomed, gpu, /*replays=*/true);
@@ -171,6 +175,7 @@ TEST(FailedStream, ReportsEachReplayOfACommunicatorThatWasDestroyed) {
 }
 
 TEST(HeldStream, GoesOnOnlyWhenItIsReleased) {
+  SKIP_IF_LAUNCHES_BLOCK();
   const std::vector<hcclResult_t (*)(hcclComm_t)> ways = {hcclCommReleaseStreams, hcclCommAbort,
                                                           hcclCommDestroy};
   OnGpus(2, {}, [&](Rank& self, Gpu& /*gpu*/) {
@@ -191,7 +196,8 @@ TEST(HeldStream, GoesOnOnlyWhenItIsReleased) {
         replay.Launch(gpu.cuda);
         const uint64_t calls = CallsOf("cuCtxPushCurrent");
         EXPECT_HCCL_OK(release(doomed.comm));
-        EXPECT_TRUE(release == hcclCommDestroy || CallsOf("cuCtxPushCurrent") == calls);
+        // A cudaFree that waits for the held stream could block any call of CUDA.
+        EXPECT_EQ(CallsOf("cuCtxPushCurrent"), calls);
         EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
         DropError(gpu);
       }
@@ -203,6 +209,7 @@ TEST(HeldStream, GoesOnOnlyWhenItIsReleased) {
 }
 
 TEST(HeldStream, HasItsUnreadErrorReturnedByTheDestroyThatReleasesIt) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& /*gpu*/) {
     Gpu gpu(self.rank, HCCL_STREAM_HOLD_ON_FAILURE);
     const Doomed doomed(self, gpu);
@@ -214,7 +221,25 @@ TEST(HeldStream, HasItsUnreadErrorReturnedByTheDestroyThatReleasesIt) {
   });
 }
 
+TEST(HeldStream, ServesAgainThoughItsReleaseCancelsAWaitForAWord) {
+  SKIP_IF_LAUNCHES_BLOCK();
+  OnGpus(2, {}, [](Rank& self, Gpu& /*gpu*/) {
+    Gpu gpu(self.rank, HCCL_STREAM_HOLD_ON_FAILURE);
+    const Doomed doomed(self, gpu);
+    const uint64_t word = self.rank;
+    doomed.Receive();
+    EXPECT_HCCL_OK(hcclStreamWaitValue(gpu.stream, &word, 1));
+    doomed.Fail();
+    EXPECT_HCCL_OK(hcclCommAbort(doomed.comm));
+    EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
+    doomed.Forward();
+    EXPECT_TRUE(doomed.Arrived());
+    DropError(gpu);
+  });
+}
+
 TEST(HeldStream, PassesNothingOnFromCallsThatWereMadeBeforeItsRelease) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& /*gpu*/) {
     Gpu gpu(self.rank, self.rank == 0 ? HCCL_STREAM_HOLD_ON_FAILURE : 0);
     for (const bool replays : {false, true}) {

@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <cstdlib>
 #include <deque>
 
 #include "api/trial.h"
@@ -115,6 +116,11 @@ void InOneThread(int ranks, const Variables& settings,
 // Calls of the driver so far. On the real one it is always 0.
 uint64_t CallsOf(const char* name);
 inline bool OnDouble() { return cuda_double::InUse(); }
+
+// For a test that needs a call to return while its stream is blocked. scripts/test-gpu also runs
+// the tests with this variable, under which no call does.
+#define SKIP_IF_LAUNCHES_BLOCK() \
+  if (std::getenv("CUDA_LAUNCH_BLOCKING") != nullptr) GTEST_SKIP() << "no call stays pending"
 
 // Variables under which a wrong order of enqueuing deadlocks.
 inline const Variables kSerialised = {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"},

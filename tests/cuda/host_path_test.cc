@@ -73,6 +73,7 @@ TEST(HostPath, StagesPackedBlocks) {
 }
 
 TEST(HostPath, KeepsTheStreamsOrderAndNeitherAllocatesNorWaits) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     constexpr size_t kCount = 1000;
     const int32_t* source = gpu.Holding(std::vector<int32_t>(kCount, self.rank + 1));
@@ -195,6 +196,7 @@ TEST(HostPath, ReadsCountsAndScalarsFromTheGpu) {
 }
 
 TEST(HostPath, OrdersPutsGetsWordsAndHostBuffers) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     const int peer = 1 - self.rank;
     std::array<int32_t, 2> exposed = {0, self.rank + 50};
