@@ -133,8 +133,8 @@ Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const 
              return MakeTransport(kind, shape, agreement, rank, settings);
            },
        // An operation must still have time to run on the next transport.
-       .probe_patience = [&settings,
-                          timeout] { return std::min(settings.link_timeout, timeout() / 2); }}));
+       .probe_timeout = [&settings,
+                         timeout] { return std::min(settings.link_timeout, timeout() / 2); }}));
   std::optional<int> over_tcp;  // A peer on another host.
   for (int peer = 0; peer < agreement.profile.ranks; ++peer) {
     if (peer == rank) continue;

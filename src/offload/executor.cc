@@ -26,7 +26,8 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   bool has_own_lanes = true;
   for (size_t i = 0; i < plan.lanes.size(); ++i) {
     OpenLane(i);
-    has_own_lanes &= bound.lanes[i].lane != nullptr && route + plan.lanes[i].channel < kOwnLanes;
+    has_own_lanes &=
+        bound.lanes[i].lane != nullptr && route + plan.lanes[i].channel < kDedicatedLanes;
   }
   const bool has_state = plan.scratch_units + plan.signals + plan.local_lanes.size() > 0 ||
                          plan.call.op == ReduceOp::kPreMulSum;
@@ -36,7 +37,7 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   extras_.any = !has_own_lanes || gate != nullptr || handlers_ != &kCopyHandlers;
   // Whether large frames are read in place depends on where the next run's buffers are.
   bound.ready =
-      !extras_.any && !has_state && blocks == nullptr && bound.largest_frame < kLeastSharedBytes;
+      !extras_.any && !has_state && blocks == nullptr && bound.largest_frame < kMinZeroCopyBytes;
   ResetCursors(0);
   if (gate == nullptr) return;
   first_slot_ = buffers_;
@@ -71,7 +72,7 @@ inline void Executor::OpenLane(size_t index) {
 
 inline void Executor::ChooseHandlers() {
   extras_.zero_copy = links_.has_network() ||
-                      (bound_->largest_frame >= kLeastSharedBytes && SharedHeap::Get().in_use());
+                      (bound_->largest_frame >= kMinZeroCopyBytes && SharedHeap::Get().in_use());
   handlers_ = &kCopyHandlers;
   if (extras_.zero_copy) {
     marks_.assign(bound_->steps.size(), 0);

@@ -60,22 +60,22 @@ Executor::Outcome Executor::AwaitNextSegment(bool moved) {
   }
   for (const BoundOperand& to : onward) {
     const std::span<std::byte> bytes = BytesOf(piece, operands[receives ? 1 : 0]);
-    HCCL_CHECK(to.lane->lane->Lend(label_, bytes));
+    HCCL_CHECK(to.lane->lane->PostSend(label_, bytes));
     to.lane->counters->bytes_sent += bytes.size();
   }
   cursor.landed = 0;
   return true;
 }
 
-// Receives all turns before any is sent on, because a frame on the device cannot be parked, and so
-// must not wait for another lane's credit.
+// Receives all turns before any is sent on, because a frame on the device cannot be buffered, and
+// so must not wait for another lane's credit.
 bool Executor::LandBatch(Step& step, Cursor& cursor) {
   const BoundOperand& from = step.operands[0];
   const BoundOperand& to = step.operands[1];
   Lane* const lane = from.lane->lane;
   while (cursor.expected < cursor.turns && cursor.batch + cursor.expected < step.iterations) {
     const Piece piece = PieceOf(step, cursor.batch, cursor.expected);
-    lane->Expect(cursor.expected++, label_, BytesOf(piece, to));
+    lane->PostRecv(cursor.expected++, label_, BytesOf(piece, to));
   }
   while (cursor.landed < cursor.expected) {
     const Piece piece = PieceOf(step, cursor.batch, cursor.landed);

@@ -108,7 +108,7 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     if (frame == nullptr) return WaitFor(operand, cursor);
     addresses[i] = const_cast<std::byte*>(frame->data);
     // A peer may send in place although this rank cannot.
-    in_place |= uint64_t{frame->borrowed} << i;
+    in_place |= uint64_t{frame->in_peer_memory} << i;
     return true;
   });
   if (!all_there) return false;
@@ -136,7 +136,7 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     }
     bound.counters->bytes_sent += bytes;
     if (kHandling != Handling::kCopy && (in_place >> i & 1) != 0) {
-      HCCL_CHECK(bound.lane->Lend(label_, {addresses[i], bytes}));  // It has reserved a slot.
+      HCCL_CHECK(bound.lane->PostSend(label_, {addresses[i], bytes}));  // It has reserved a slot.
     } else {
       bound.lane->Commit(label_, bytes);
     }

@@ -20,7 +20,7 @@ bool Executor::Settled(const Step& step, Cursor& cursor) {
   const uint64_t mark = marks_[IndexOf(step)];
   if (step.entry.opcode != Opcode::kSend || mark == 0) return true;
   const BoundOperand& to = step.operands[1];
-  return to.lane->lane->SettledUpTo(mark) || WaitFor(to, cursor);
+  return to.lane->lane->CompletedUpTo(mark) || WaitFor(to, cursor);
 }
 
 // The caller may not call again for a long time, so a run ends only when peers need no more of it.
@@ -28,7 +28,7 @@ bool Executor::AllSettled() {
   links_.Flush();
   for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) {
     Lane& lane = *bound_->lanes[i].lane;
-    if (bound_->plan->lanes[i].sends ? !lane.settled() : lane.owes_receipts()) {
+    if (bound_->plan->lanes[i].sends ? !lane.all_completed() : lane.owes_acks()) {
       extras_.unsettled_peer = bound_->lanes[i].peer;
       return false;
     }
@@ -50,21 +50,22 @@ bool Executor::AllSettled() {
     return std::nullopt;
   }
   const std::span<std::byte> bytes = BytesOf(piece, memory);
-  if (bytes.size() < lane->direct_threshold() && !(step.entry.zero_copy && lane->Shares(bytes))) {
+  if (bytes.size() < lane->direct_threshold() &&
+      !(step.entry.zero_copy && lane->PeerReadsInPlace(bytes))) {
     return std::nullopt;
   }
   if (sends) {
-    if (!lane->Lend(label_, bytes)) return WaitFor(remote, cursor);
+    if (!lane->PostSend(label_, bytes)) return WaitFor(remote, cursor);
     remote.lane->counters->bytes_sent += bytes.size();
     cursor.lent = true;
-    marks_[IndexOf(step)] = lane->Mark();
+    marks_[IndexOf(step)] = lane->SendSequence();
     return true;
   }
   // The lane learns where the rest of the batch belongs, so that it can fetch all of it at once.
   for (uint32_t turn = std::max<uint32_t>(cursor.expected, cursor.turn);
        turn < cursor.turns && cursor.batch + turn < step.iterations; ++turn) {
-    lane->Expect(static_cast<int>(turn - cursor.turn), label_,
-                 BytesOf(PieceOf(step, cursor.batch, turn), memory));
+    lane->PostRecv(static_cast<int>(turn - cursor.turn), label_,
+                   BytesOf(PieceOf(step, cursor.batch, turn), memory));
   }
   cursor.expected = cursor.turns;
   return std::nullopt;
@@ -88,12 +89,12 @@ bool Executor::AllSettled() {
     }
     return true;
   };
-  if (!all_sources_in_place(&Lane::Claim)) return std::nullopt;
+  if (!all_sources_in_place(&Lane::BeginPeerRead)) return std::nullopt;
 
   const bool offers = extras_.zero_copy && OffersResult(entry);
   for (size_t i = sources + 1; offers && i < sources + entry.destinations; ++i) {
     const std::span result(addresses[sources], piece.extent.length * operands[i].element_bytes);
-    if (!operands[i].lane->lane->Shares(result)) continue;
+    if (!operands[i].lane->lane->PeerReadsInPlace(result)) continue;
     addresses[i] = addresses[sources];
     in_place |= uint64_t{1} << i;
   }
@@ -101,7 +102,7 @@ bool Executor::AllSettled() {
     Produce<Shape::kAny>(piece, addresses, in_place >> sources != 0);
     if (entry.blocks > 1) ProduceFurtherBlocks(piece, addresses);
   }
-  return all_sources_in_place(&Lane::Intact) ? std::optional(in_place) : std::nullopt;
+  return all_sources_in_place(&Lane::ValidatePeerRead) ? std::optional(in_place) : std::nullopt;
 }
 
 }  // namespace hccl

@@ -25,7 +25,7 @@ class LocalLane final : public Lane {
     frames_[Next()] = {label, SlotAt(Next()), size};
     ++held_;
   }
-  bool Lend(const Label& label, std::span<const std::byte> data) override {
+  bool PostSend(const Label& label, std::span<const std::byte> data) override {
     std::byte* slot = Reserve(data.size());
     if (slot == nullptr) return false;
     std::ranges::copy(data, slot);
@@ -38,9 +38,11 @@ class LocalLane final : public Lane {
   void Release() override { oldest_ = --held_ == 0 ? 0 : (oldest_ + 1) % frames_.size(); }
 
   // Every frame is copied as it is sent, so none is placed ahead of time or still being read.
-  void Expect(int /*ahead*/, const Label& /*label*/, std::span<std::byte> /*into*/) override {}
-  uint64_t Mark() const override { return 0; }
-  bool SettledUpTo(uint64_t /*mark*/) override { return true; }
+  void PostRecv(int /*ahead*/, const Label& /*label*/, std::span<std::byte> /*into*/) override {}
+  bool all_completed() override { return true; }
+  bool owes_acks() const override { return false; }
+  uint64_t SendSequence() const override { return 0; }
+  bool CompletedUpTo(uint64_t /*sequence*/) override { return true; }
 
  private:
   size_t Next() const { return (oldest_ + held_) % frames_.size(); }

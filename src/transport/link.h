@@ -19,7 +19,7 @@
 
 namespace hccl {
 
-// The same at both ends.
+// The dimensions of a link. Both ends must use the same values.
 struct LinkShape {
   int lanes = 1;
   // A sender whose frames have all been released can send this many more, provided that the
@@ -29,15 +29,17 @@ struct LinkShape {
   size_t slot_bytes = 32 << 10;  // The largest frame. A frame may be empty.
 };
 
-// Below this, a copy costs less than waiting to hear that the peer has read a frame in place.
-inline constexpr size_t kLeastSharedBytes = 8 << 10;
+// Below this size, a copy costs less than waiting for the peer to read the frame in place.
+inline constexpr size_t kMinZeroCopyBytes = 8 << 10;
 
 struct Frame {
   Label label;
   const std::byte* data = nullptr;  // Aligned to 8 bytes, unless it is in the user's memory.
   size_t size = 0;
-  bool borrowed = false;   // It lies in the peer's memory. Read it between Claim and Intact.
-  bool on_device = false;  // It lies where it was expected, and the CPU must not read it there.
+  // True if `data` is in the peer's memory. Read it between BeginPeerRead and ValidatePeerRead.
+  bool in_peer_memory = false;
+  // True if the frame arrived in a posted GPU buffer, which the CPU must not read.
+  bool on_device = false;
 };
 
 // After a link breaks, its lanes still deliver the frames that had arrived. Then they stall.
@@ -45,67 +47,68 @@ class Lane {
  public:
   virtual ~Lane() = default;
 
-  // Room for the next frame, aligned to 8 bytes, or null while there is no credit. Until Commit,
-  // it may be called again with the same size.
+  // Returns a buffer for the next frame, aligned to 8 bytes, or null while there is no credit.
+  // Until Commit, it may be called again with the same size.
   virtual std::byte* Reserve(size_t size) = 0;
   virtual void Commit(const Label& label, size_t size) = 0;
 
-  // Sends `data` as the next frame, or returns false while there is no credit. The link may go on
-  // reading `data` until the lane is settled. That takes no more of the peer than Transport::Poll:
-  // it never waits for the peer to reach this frame.
-  virtual bool Lend(const Label& label, std::span<const std::byte> data) = 0;
-  // Whether the peer would read `data` where it is, if it were lent.
-  virtual bool Shares(std::span<const std::byte> /*data*/) { return false; }
+  // Sends `data` as the next frame, without a copy where possible, or returns false while there is
+  // no credit. The link may read `data` until the send completes. Completion needs only the peer's
+  // Transport::Poll: it never waits for the peer to reach this frame.
+  virtual bool PostSend(const Label& label, std::span<const std::byte> data) = 0;
+  // Returns whether the peer would read `data` in place if it were given to PostSend.
+  virtual bool PeerReadsInPlace(std::span<const std::byte> /*data*/) { return false; }
 
-  // The oldest frame that has arrived whole and is not released, or null.
+  // Returns the oldest frame that has fully arrived and is not released, or null.
   virtual const Frame* Peek() = 0;
-  // The same with no system call, so it may miss a frame until Transport::Poll.
+  // Works like Peek but makes no system call, so it may miss a frame until Transport::Poll.
   virtual const Frame* Arrived() { return Peek(); }
   virtual void Release() = 0;
 
-  // Keeps a borrowed frame where it is. If it has just moved, this returns false: Peek again.
-  virtual bool Claim() { return true; }
-  // False if the peer has failed and may have reused the memory. What was read is then void, and
-  // the lane stalls.
-  virtual bool Intact() { return true; }
+  // Stops the sender from moving a frame that is in_peer_memory. Returns false if the sender has
+  // just moved it, and the caller must then Peek again.
+  virtual bool BeginPeerRead() { return true; }
+  // Returns false if the peer has failed and may have reused the memory. The bytes that were read
+  // are then invalid, and the lane stalls.
+  virtual bool ValidatePeerRead() { return true; }
 
-  // Says where the frame that is `ahead` places behind the oldest unreleased one belongs. If it has
-  // this label and size, the link may put it there, and Peek then gives `destination` as its data.
-  // Otherwise `destination` is not touched. `ahead` is below the number of slots. It holds until
-  // that frame is released, or is expected anew.
-  virtual void Expect(int ahead, const Label& label, std::span<std::byte> destination) = 0;
+  // Posts a receive for the frame that is `ahead` places behind the oldest unreleased one, where
+  // `ahead` is below the number of slots. If that frame has this label and size, the link may put
+  // it in `destination`, which Peek then gives as its data. Otherwise `destination` is not touched.
+  // The receive stays posted until the frame is released or another receive replaces it.
+  virtual void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) = 0;
 
-  // For memory that was registered on a device. Lend and Expect take it whatever the size, but a
-  // frame may still arrive elsewhere. Upload then starts to fill `destination` from a copy of
-  // `data`, or returns false while it has no room. The device has the bytes of a frame that is
-  // on_device, and those of all uploads once the lane is no longer uploading.
+  // These two serve memory that was registered on a GPU. PostSend and PostRecv accept such memory
+  // at any size, but a frame may still arrive in host memory. Upload then starts to fill
+  // `destination` from a copy of `data`, or returns false while it has no room. The GPU has the
+  // bytes of a frame that is on_device, and those of all uploads once uploading() is false.
   virtual bool Upload(const std::byte* /*data*/, std::span<std::byte> /*destination*/) {
     return false;
   }
   virtual bool uploading() const { return false; }
 
-  // The smallest frame for which Lend and Expect may save a copy.
+  // Returns the smallest frame size for which PostSend and PostRecv may save a copy.
   size_t direct_threshold() const { return direct_threshold_; }
 
-  // Nothing is borrowed, and the peer needs no further call at this end to get the frames that were
-  // sent, or to learn that the ones that it lent were read.
-  virtual bool settled() { return unsettled_ == 0 && !owes_receipts(); }
-  // The last part alone. It is all that a receiver has to wait for.
-  virtual bool owes_receipts() const { return receipts_owed_ > 0; }
-  // The first parts alone, and only for the frames that were sent before the mark was taken.
-  virtual uint64_t Mark() const = 0;
-  virtual bool SettledUpTo(uint64_t mark) = 0;
+  // Returns whether every send has completed and this end owes no ack. A send has completed when
+  // the link no longer reads its buffer, and the peer needs no further call at this end to get it.
+  virtual bool all_completed() = 0;
+  // Returns whether this end has yet to ack a zero-copy send of the peer. That is all that a
+  // receiver has to wait for.
+  virtual bool owes_acks() const = 0;
+  // Given an earlier result of SendSequence, CompletedUpTo returns whether all the sends before
+  // that point have completed.
+  virtual uint64_t SendSequence() const = 0;
+  virtual bool CompletedUpTo(uint64_t sequence) = 0;
 
  protected:
   size_t direct_threshold_ = std::numeric_limits<size_t>::max();
-  int unsettled_ = 0;
-  int receipts_owed_ = 0;
 };
 
 // What one end tells the other to set a link up.
 struct Greeting {
   std::string bytes;
-  int fd = -1;  // Passed along, on one host. Not owned.
+  int fd = -1;  // On one host, this descriptor is passed to the peer. It is not owned.
 };
 
 // Set-up, which the control plane drives:
@@ -120,33 +123,34 @@ class Link {
 
   virtual Greeting greeting() const = 0;
   virtual Status Accept(const Greeting& peer) = 0;
-  // Takes over the authenticated, non-blocking stream socket that carried the greetings. Its end
-  // tells of the peer's.
+  // Takes over the authenticated, non-blocking stream socket that carried the greetings.
+  // End-of-file on that socket means that the peer has closed the link or died.
   virtual Status Start(Fd socket) = 0;
 
   virtual Lane& lane(int index) = 0;
 
-  // Why the link broke, or that the peer closed it. That is a failure only if it is still needed.
+  // Returns why the link broke, or that the peer closed it. The latter is a failure only if the
+  // caller still needs the link.
   virtual Status health() = 0;
-  // Which rails have failed, while no path works but the link still waits for one.
+  // Returns an error that names the failed rails while no path works and the link waits for one.
   virtual Status outage() const { return OkStatus(); }
-  // While it is on trial, another transport may yet take its place, and it gives no warnings.
-  virtual void SetOnTrial(bool /*on_trial*/) {}
-  // Everything sent has reached the peer's host, so closing the link loses nothing.
+  // A link that is being probed logs no warnings, because another transport may yet replace it.
+  virtual void SetProbing(bool /*probing*/) {}
+  // Returns whether everything sent has reached the peer's host, so that closing loses nothing.
   virtual bool Delivered() = 0;
-  // Frames that were sent again, after their path had failed.
+  // Counts the frames that were retransmitted after their path had failed.
   virtual uint64_t retries() const { return 0; }
 };
 
 // Memory of a GPU, which the CPU cannot touch.
 struct DeviceRegion {
   std::span<std::byte> bytes;
-  // A descriptor, which may be closed once it is registered, or why there is none.
+  // The dma-buf's descriptor, or the reason why there is none. It may be closed after registration.
   StatusOr<int> dma_buf;
-  uint64_t offset = 0;  // Of the bytes in the dma-buf.
+  uint64_t offset = 0;  // Where `bytes` starts in the dma-buf.
 };
 
-// Direct access to the user's memory, for transports that must be told of it first.
+// Registers the user's memory with a transport that needs that for zero-copy transfers.
 class MemoryRegistry {
  public:
   virtual ~MemoryRegistry() = default;
@@ -159,13 +163,13 @@ class MemoryRegistry {
   virtual Status Deregister(uint64_t id) = 0;
 };
 
-// It outlives its links.
+// A transport must outlive its links.
 class Transport {
  public:
   virtual ~Transport() = default;
 
   virtual StatusOr<std::unique_ptr<Link>> Open(bool dialer) = 0;
-  // The same, for a transport whose choice of NICs depends on the peer's rank.
+  // Works like Open, for a transport whose choice of NICs depends on the peer's rank.
   virtual StatusOr<std::unique_ptr<Link>> OpenTo(int /*peer*/, bool dialer) { return Open(dialer); }
 
   // Pushes out the frames and credits that lane calls have batched. Called after every pass of the
@@ -177,8 +181,8 @@ class Transport {
   virtual bool Poll() = 0;
 
   // Returns false if there may be more to do. Otherwise wake_fd() becomes readable when a frame or
-  // a credit arrives or a lane can settle, and not before: frames that wait unread, and links that
-  // have broken, do not keep it readable. The caller looks at its lanes once more before it sleeps.
+  // a credit arrives or a send can complete, and not before: unread frames and broken links do not
+  // keep it readable. The caller checks its lanes once more before it sleeps.
   virtual bool PrepareToSleep() = 0;
   virtual int wake_fd() const = 0;
 

@@ -7,22 +7,23 @@ namespace hccl {
 namespace {
 
 constexpr int kProbeFrames = 3;
-// It fills a packet, and needs pinned memory at both ends.
+// A probe of this size fills a packet, and needs pinned memory at both ends.
 constexpr size_t kProbeBytes = 8 << 10;
-// The dialer may have confirmed, sent its data and left, and frames can come later than that news.
+// The dialer may have confirmed, sent its data and closed the link. Its frames can arrive after the
+// close is seen, so the answerer waits this long for them.
 constexpr std::chrono::milliseconds kLateFrameWait{500};
 
 }  // namespace
 
 LinkProbe::LinkProbe(Link& link, Lane& lane, size_t slot_bytes, bool dialer,
-                     RunningClock::duration patience)
+                     RunningClock::duration timeout)
     : link_(link),
       lane_(lane),
       frame_bytes_(std::min(kProbeBytes, slot_bytes)),
       dialer_(dialer),
-      patience_(patience) {
-  if (dialer) deadline_ = RunningClock::now() + patience;
-  link.SetOnTrial(true);
+      timeout_(timeout) {
+  if (dialer) deadline_ = RunningClock::now() + timeout;
+  link.SetProbing(true);
 }
 
 bool LinkProbe::Step() {
@@ -43,7 +44,7 @@ StatusOr<bool> LinkProbe::Advance() {
   const Status health = link_.health();
   while (frames_ < kProbeFrames && Step()) ++frames_;
   if (frames_ == kProbeFrames) {
-    link_.SetOnTrial(false);
+    link_.SetProbing(false);
     return true;
   }
   const RunningClock::time_point now = RunningClock::now();
@@ -55,7 +56,7 @@ StatusOr<bool> LinkProbe::Advance() {
   HCCL_RETURN_IF_ERROR(health);
   HCCL_RETURN_IF_ERROR(link_.outage());
   return Error(hcclRemoteError, "nothing answered its first message in %g s",
-               std::chrono::duration<double>(patience_).count());
+               std::chrono::duration<double>(timeout_).count());
 }
 
 }  // namespace hccl

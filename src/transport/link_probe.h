@@ -1,7 +1,8 @@
 // Finds out whether a new link carries frames, before anything depends on it.
 //
-// The dialer sends a frame, the answerer sends one back, and the dialer confirms with a third. Only
-// the dialer decides. So if it gives the link up, the answerer cannot have begun to use it.
+// This is a three-way handshake: the dialer sends a frame, the answerer sends one back, and the
+// dialer confirms with a third. Only the dialer decides, so if it abandons the link, the answerer
+// cannot have begun to use it.
 #pragma once
 
 #include <optional>
@@ -14,8 +15,7 @@ namespace hccl {
 class LinkProbe {
  public:
   // The link has started, and nobody else uses `lane` meanwhile.
-  LinkProbe(Link& link, Lane& lane, size_t slot_bytes, bool dialer,
-            RunningClock::duration patience);
+  LinkProbe(Link& link, Lane& lane, size_t slot_bytes, bool dialer, RunningClock::duration timeout);
 
   // Returns true once the link may be used, or why it is of no use. The caller polls and flushes
   // the transport in between.
@@ -28,8 +28,8 @@ class LinkProbe {
   Lane& lane_;
   const size_t frame_bytes_;
   const bool dialer_;
-  const RunningClock::duration patience_;
-  int frames_ = 0;  // Sent and received.
+  const RunningClock::duration timeout_;
+  int frames_ = 0;  // Counts the frames sent and received.
   std::optional<RunningClock::time_point> deadline_;
 };
 

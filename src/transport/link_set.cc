@@ -9,8 +9,8 @@
 namespace hccl {
 namespace {
 
-// A shared lane that no run uses is looked at only this often, and only one peer's at a time.
-constexpr size_t kPollsPerLook = 32;
+// A shared lane with no open route is checked only once in this many polls, one peer at a time.
+constexpr size_t kPollsPerCheck = 32;
 // Serve holds up the control thread, so it stops even if frames keep coming.
 constexpr int kMostPollsToServe = 64;
 
@@ -46,21 +46,21 @@ Status LinkSet::Prepare(Choices choices) {
 Status LinkSet::Need(TransportKind kind) {
   if (Find(kind) != nullptr) return OkStatus();
   if (!choices_.make) return Closed();
-  Status& unmade = unmade_[static_cast<size_t>(kind)];
-  HCCL_RETURN_IF_ERROR(unmade);
+  Status& make_error = make_errors_[static_cast<size_t>(kind)];
+  HCCL_RETURN_IF_ERROR(make_error);
   StatusOr<std::unique_ptr<Transport>> transport = choices_.make(kind);
-  unmade = transport.status();
-  if (unmade.ok()) Adopt(kind, *std::move(transport));
-  return unmade;
+  make_error = transport.status();
+  if (make_error.ok()) Adopt(kind, *std::move(transport));
+  return make_error;
 }
 
 Transport* LinkSet::Find(TransportKind kind) const {
-  const auto found = std::ranges::find(carriers_, kind, &Carrier::kind);
-  return found != carriers_.end() ? found->transport.get() : nullptr;
+  const auto found = std::ranges::find(transports_, kind, &TransportEntry::kind);
+  return found != transports_.end() ? found->transport.get() : nullptr;
 }
 
 void LinkSet::Adopt(TransportKind kind, std::unique_ptr<Transport> transport) {
-  carriers_.push_back({kind, std::move(transport)});
+  transports_.push_back({kind, std::move(transport)});
   has_network_ |= kind != TransportKind::kShm;
 }
 
@@ -69,7 +69,7 @@ void LinkSet::Close() {
   linked_.clear();
   multiplexing_.clear();
   for (Peer& peer : peers_) peer = {.wanted = true};
-  carriers_.clear();
+  transports_.clear();
   choices_ = {};
   self_lanes_.clear();
 }
@@ -96,16 +96,17 @@ void LinkSet::KeepServing(Multiplexer& multiplexer) {
   }
 }
 
-// Frames that no receive has asked for would fill the lane. Their sender might then never reach the
-// message or the collective that this rank waits for.
+// Unexpected frames, for which no receive is posted, would fill the lane. Their sender might then
+// never reach the message or the collective that this rank waits for.
 bool LinkSet::ClearSharedLane(int peer) {
-  return LinkLane(peer, kSharedLane)->Arrived() != nullptr && MultiplexerOf(peer)->ParkAll();
+  return LinkLane(peer, kSharedLane)->Arrived() != nullptr &&
+         MultiplexerOf(peer)->BufferAllUnexpected();
 }
 
 bool LinkSet::ClearSharedLanes() {
-  bool parked = false;
-  for (const int peer : linked_) parked |= ClearSharedLane(peer);
-  return parked;
+  bool buffered = false;
+  for (const int peer : linked_) buffered |= ClearSharedLane(peer);
+  return buffered;
 }
 
 void LinkSet::CloseSharedLane(int peer, Lane& lane, bool sends, bool receives) {
@@ -113,7 +114,7 @@ void LinkSet::CloseSharedLane(int peer, Lane& lane, bool sends, bool receives) {
 }
 
 bool LinkSet::HasFrame(int peer, Route route) {
-  if (route < kOwnLanes) {
+  if (route < kDedicatedLanes) {
     Lane* lane = LinkLane(peer, static_cast<int>(route));
     return lane != nullptr && lane->Arrived() != nullptr;
   }
@@ -129,7 +130,7 @@ std::vector<Label> LinkSet::UnreadCollectives(int peer) {
   std::erase_if(labels, [](const Label& label) { return !IsOfCollective(label.route); });
   for (Label& label : labels)
     label.route = IsCaptured(label.route) ? WithoutChannel(label.route) : 0;
-  for (int index = kCollectiveRoute; index < kOwnLanes; ++index) {
+  for (int index = kCollectiveRoute; index < kDedicatedLanes; ++index) {
     if (const Frame* frame = LinkLane(peer, index)->Peek()) labels.push_back(frame->label);
   }
   return labels;
@@ -147,10 +148,10 @@ void LinkSet::Want(int peer) {
 
 bool LinkSet::Poll() {
   bool moved = false;
-  for (const Carrier& carrier : carriers_) moved |= carrier.transport->Poll();
+  for (const TransportEntry& entry : transports_) moved |= entry.transport->Poll();
   for (Multiplexer* multiplexer : multiplexing_) moved |= multiplexer->Poll();
-  if (++polls_ % kPollsPerLook == 0 && !linked_.empty()) [[unlikely]] {
-    const int peer = linked_[polls_ / kPollsPerLook % linked_.size()];
+  if (++polls_ % kPollsPerCheck == 0 && !linked_.empty()) [[unlikely]] {
+    const int peer = linked_[polls_ / kPollsPerCheck % linked_.size()];
     const Multiplexer* multiplexer = peers_[peer].multiplexer.get();
     if (multiplexer == nullptr || !multiplexer->in_use()) moved |= ClearSharedLane(peer);
   }
@@ -163,9 +164,9 @@ void LinkSet::Serve() {
 }
 
 bool LinkSet::PrepareToSleep(absl::FunctionRef<void(int)> watch) {
-  for (const Carrier& carrier : carriers_) {
-    if (!carrier.transport->PrepareToSleep()) return false;
-    watch(carrier.transport->wake_fd());
+  for (const TransportEntry& entry : transports_) {
+    if (!entry.transport->PrepareToSleep()) return false;
+    watch(entry.transport->wake_fd());
   }
   return !ClearSharedLanes() &&
          std::all_of(multiplexing_.begin(), multiplexing_.end(),
@@ -200,7 +201,7 @@ Status LinkSet::StartProbe(int peer, Fd socket, bool dialer) {
   Link* link = peers_[peer].link.get();
   if (link == nullptr) return Closed();
   peers_[peer].probe = std::make_unique<LinkProbe>(
-      *link, link->lane(kCreditLane), shape_.slot_bytes, dialer, choices_.probe_patience());
+      *link, link->lane(kCreditLane), shape_.slot_bytes, dialer, choices_.probe_timeout());
   return link->Start(std::move(socket));
 }
 
@@ -239,12 +240,12 @@ bool LinkSet::Delivered() {
 }
 
 Status LinkSet::Register(uint64_t id, std::span<std::byte> region) {
-  for (const Carrier& carrier : carriers_) {
-    MemoryRegistry* registry = carrier.transport->registry();
+  for (const TransportEntry& entry : transports_) {
+    MemoryRegistry* registry = entry.transport->registry();
     Status status = registry != nullptr ? registry->Register(id, region) : OkStatus();
     if (status.ok()) continue;
-    // Nobody would withdraw it from the others, which would go on using these pages once the
-    // address holds new ones.
+    // Undo the registration on the other transports. The caller will not, and they would go on
+    // using these pages after the address is mapped to new ones.
     Deregister(id).IgnoreError();
     return status;
   }
@@ -258,8 +259,8 @@ Status LinkSet::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
 }
 
 Status LinkSet::Deregister(uint64_t id) {
-  for (const Carrier& carrier : carriers_) {
-    MemoryRegistry* registry = carrier.transport->registry();
+  for (const TransportEntry& entry : transports_) {
+    MemoryRegistry* registry = entry.transport->registry();
     if (registry != nullptr) HCCL_RETURN_IF_ERROR(registry->Deregister(id));
   }
   return OkStatus();

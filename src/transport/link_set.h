@@ -18,7 +18,7 @@ class Multiplexer;
 
 class LinkSet {
  public:
-  // `want` is told, once, of each peer that is needed and has no link. It must not block.
+  // `want` is called once for each peer that is needed and has no link. It must not block.
   LinkSet(int rank, int ranks, const LinkShape& shape, std::function<void(int peer)> want);
   ~LinkSet();
 
@@ -27,7 +27,7 @@ class LinkSet {
     std::function<uint8_t(int peer)> allowed;
     std::function<StatusOr<std::unique_ptr<Transport>>(TransportKind)> make;
     // How long a probe that starts now may take.
-    std::function<std::chrono::milliseconds()> probe_patience;
+    std::function<std::chrono::milliseconds()> probe_timeout;
   };
   Status Prepare(Choices choices);
   // Makes the transport, unless that has been tried. One that no link needs is never made, since
@@ -44,18 +44,18 @@ class LinkSet {
 
   // The data path.
 
-  // The lane of a route, for one run. It is null until the peer's link has started.
+  // Opens a route's lane for one run of a plan. Returns null until the peer's link has started.
   Lane* OpenLane(int peer, Route route, bool sends, bool receives) {
-    return route < kOwnLanes ? LinkLane(peer, static_cast<int>(route))
-                             : OpenSharedLane(peer, route, sends, receives);
+    return route < kDedicatedLanes ? LinkLane(peer, static_cast<int>(route))
+                                   : OpenSharedLane(peer, route, sends, receives);
   }
   void CloseLane(int peer, Route route, Lane* lane, bool sends, bool receives) {
-    if (route >= kOwnLanes) CloseSharedLane(peer, *lane, sends, receives);
+    if (route >= kDedicatedLanes) CloseSharedLane(peer, *lane, sends, receives);
   }
   // Whether a frame from the peer waits on the route. It makes no system call.
   bool HasFrame(int peer, Route route);
-  // The label of the oldest unread frame on each route of collectives. That of a captured one has
-  // its route.
+  // Returns the label of the oldest unread frame on each collective route. The label includes the
+  // route only for a captured collective.
   std::vector<Label> UnreadCollectives(int peer);
   // This rank, and the peers whose links have started.
   const std::vector<int>& linked() const { return linked_; }
@@ -64,20 +64,20 @@ class LinkSet {
 
   void Flush() {
     if (!multiplexing_.empty()) FlushMultiplexers();
-    for (const Carrier& carrier : carriers_) carrier.transport->Flush();
+    for (const TransportEntry& entry : transports_) entry.transport->Flush();
   }
   bool Poll();
-  // Takes in what peers have sent while this rank makes no call, so that it holds up nothing else.
+  // Makes progress while this rank is in no call, so that peers are not blocked on full lanes.
   void Serve();
   // As Transport::PrepareToSleep, giving each descriptor to `watch`.
   bool PrepareToSleep(absl::FunctionRef<void(int fd)> watch);
 
-  // Set-up, in the order of Link's. Open replaces a link that has not started.
+  // These set a link up, in the order given at Link. Open replaces a link that has not started.
 
   StatusOr<Greeting> Open(int peer, TransportKind kind, bool dialer);
   StatusOr<Greeting> Accept(int peer, const Greeting& greeting);
   Status Start(int peer, Fd socket);
-  // In place of Start. The link starts when AdvanceProbe returns true, as LinkProbe::Advance does.
+  // Replaces Start for a link that is probed first. The link starts when AdvanceProbe returns true.
   Status StartProbe(int peer, Fd socket, bool dialer);
   StatusOr<bool> AdvanceProbe(int peer);
   // Destroys a link that has not started.
@@ -99,7 +99,7 @@ class LinkSet {
   Status Deregister(uint64_t id);
 
  private:
-  struct Carrier {
+  struct TransportEntry {
     TransportKind kind;
     std::unique_ptr<Transport> transport;
   };
@@ -123,23 +123,23 @@ class LinkSet {
   void CloseSharedLane(int peer, Lane& lane, bool sends, bool receives);
   void KeepServing(Multiplexer& multiplexer);
   void FlushMultiplexers();
-  // These two return whether they parked any frame.
+  // These two return whether they buffered any unexpected frame.
   bool ClearSharedLane(int peer);
   bool ClearSharedLanes();
 
   const int rank_;
   const LinkShape shape_;
   const std::function<void(int)> want_;
-  Choices choices_;                                    // Empty once closed.
-  std::array<Status, kTransportNames.size()> unmade_;  // Why a transport could not be made.
+  Choices choices_;                                         // Empty once closed.
+  std::array<Status, kTransportNames.size()> make_errors_;  // Why a transport could not be made.
   std::vector<std::atomic<uint8_t>> transports_to_;
   bool has_network_ = false;
   std::vector<Lane*> lanes_;
-  std::vector<Carrier> carriers_;
+  std::vector<TransportEntry> transports_;
   std::vector<Peer> peers_;  // After the transports, so that links are destroyed first.
   std::vector<std::shared_ptr<Lane>> self_lanes_;
   std::vector<int> linked_;
-  std::vector<Multiplexer*> multiplexing_;  // Those in use.
+  std::vector<Multiplexer*> multiplexing_;  // The multiplexers that are in use.
   size_t polls_ = 0;
 };
 

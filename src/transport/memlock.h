@@ -5,8 +5,8 @@
 
 namespace hccl {
 
-// For the error of a call that pins memory. Where the limit may be the cause, it adds the limit and
-// the remedy.
+// Takes the error of a call that pins memory. Where the limit may be the cause, it adds the limit
+// and the remedy.
 Status WithMemlockAdvice(Status error, int error_number);
 
 }  // namespace hccl

@@ -8,79 +8,82 @@ namespace {
 
 constexpr size_t kLanesKept = 1024;
 constexpr size_t kSpareBuffers = 32;
-// Routes with credits in one frame. Once so many are owed some, all are paid, so that the sender
-// can forget routes that it used only once.
+// One frame carries credits for this many routes. Once that many routes have credits pending, all
+// are sent, so that the sender can forget routes that it used only once.
 constexpr size_t kCreditsPerFrame = 32;
-// A frame that its own lane leaves unread for this long holds up the peer's other routes.
-constexpr int kPollsBeforeParking = 32;
-// Among more runs, a frame's own is far off in the worker's pass. To wait for it would take a pass
-// for each frame, and so quadratic time.
+// A frame that stays unread for this many polls is buffered, because it blocks the other routes.
+constexpr int kPollsBeforeBuffering = 32;
+// With more open lanes than this, a frame's reader may come late in the worker's pass. Waiting for
+// it would take one pass per frame, which is quadratic time, so the frame is buffered instead.
 constexpr int kFewOpen = 64;
-// What a frame costs of the budget besides its bytes, since it may need a lane of its own.
+// Each frame costs this much of the budget beyond its bytes, since it may need a lane of its own.
 constexpr size_t kFrameOverhead = 256;
-// The sender counts what is parked, on its way, or not yet credited. So with this much uncredited
-// at most, a sender that waits for the budget always makes the receiver crowded.
+// The sender counts bytes that are buffered, in flight or not yet credited. Bounding the last kind
+// ensures that a sender that has spent the budget always puts the receiver under pressure.
 constexpr size_t kMostOwedBytes = Multiplexer::kBudgetBytes / 256;
-constexpr size_t kCrowdedBytes = Multiplexer::kBudgetBytes / 2;
+constexpr size_t kPressureBytes = Multiplexer::kBudgetBytes / 2;
 
 }  // namespace
 
 class Multiplexer::VirtualLane final : public Lane {
  public:
   VirtualLane(Multiplexer& owner, Route route)
-      : owner_(owner), carrier_(owner.frames_), route_(route) {
-    direct_threshold_ = carrier_.direct_threshold();
+      : owner_(owner), physical_(owner.frames_), route_(route) {
+    direct_threshold_ = physical_.direct_threshold();
   }
 
   std::byte* Reserve(size_t size) override {
-    return HasCredit() ? carrier_.Reserve(size) : nullptr;
+    return HasCredit() ? physical_.Reserve(size) : nullptr;
   }
   void Commit(const Label& label, size_t size) override {
-    carrier_.Commit(Routed(label, sent_), size);
+    physical_.Commit(Routed(label, sent_), size);
     CountSent(size);
   }
-  bool Shares(std::span<const std::byte> data) override { return carrier_.Shares(data); }
-  bool Lend(const Label& label, std::span<const std::byte> data) override {
-    if (!HasCredit() || !carrier_.Lend(Routed(label, sent_), data)) return false;
+  bool PeerReadsInPlace(std::span<const std::byte> data) override {
+    return physical_.PeerReadsInPlace(data);
+  }
+  bool PostSend(const Label& label, std::span<const std::byte> data) override {
+    if (!HasCredit() || !physical_.PostSend(Routed(label, sent_), data)) return false;
     CountSent(data.size());
     return true;
   }
 
   const Frame* Peek() override { return Front(/*may_read_link=*/true); }
   const Frame* Arrived() override { return Front(/*may_read_link=*/false); }
-  bool Claim() override { return carrier_.Claim(); }
-  bool Intact() override { return carrier_.Intact(); }
+  bool BeginPeerRead() override { return physical_.BeginPeerRead(); }
+  bool ValidatePeerRead() override { return physical_.ValidatePeerRead(); }
   void Release() override {
-    if (parked_.empty()) {
-      carrier_.Release();
+    if (unexpected_.empty()) {
+      physical_.Release();
     } else {
-      Unpark();
+      PopUnexpected();
     }
     ++released_;
     owner_.idle_polls_ = 0;
-    owner_.Owe(*this, front_.size + kFrameOverhead);
+    owner_.AddCredit(*this, front_.size + kFrameOverhead);
   }
 
-  // It guesses that no other route's frames come between. If some do, the label differs.
-  void Expect(int ahead, const Label& label, std::span<std::byte> destination) override {
-    const int behind_head = ahead - static_cast<int>(parked_.size());
+  // This assumes that no other route's frames come in between. If some do, the label does not
+  // match, and the posted receive is ignored.
+  void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override {
+    const int behind_head = ahead - static_cast<int>(unexpected_.size());
     if (behind_head >= 0)
-      carrier_.Expect(behind_head, Routed(label, released_ + ahead), destination);
+      physical_.PostRecv(behind_head, Routed(label, released_ + ahead), destination);
   }
 
   bool Upload(const std::byte* data, std::span<std::byte> destination) override {
-    return carrier_.Upload(data, destination);
+    return physical_.Upload(data, destination);
   }
-  bool uploading() const override { return carrier_.uploading(); }
+  bool uploading() const override { return physical_.uploading(); }
 
-  uint64_t Mark() const override { return mark_; }
-  bool SettledUpTo(uint64_t mark) override { return carrier_.SettledUpTo(mark); }
-  bool settled() override { return SettledUpTo(mark_) && !owes_receipts(); }
-  bool owes_receipts() const override { return carrier_.owes_receipts(); }
+  uint64_t SendSequence() const override { return last_sequence_; }
+  bool CompletedUpTo(uint64_t sequence) override { return physical_.CompletedUpTo(sequence); }
+  bool all_completed() override { return CompletedUpTo(last_sequence_) && !owes_acks(); }
+  bool owes_acks() const override { return physical_.owes_acks(); }
 
  private:
   friend class Multiplexer;
-  struct Parked {
+  struct UnexpectedFrame {
     Label label;
     std::vector<std::byte> bytes;
   };
@@ -94,7 +97,8 @@ class Multiplexer::VirtualLane final : public Lane {
   bool HasCredit() {
     const int limit = owner_.slots_ + owner_.slots_ / 2;
     const auto has_credit = [&] {
-      return outstanding_ < limit && (owner_.outstanding_bytes_ < kBudgetBytes || peer_awaits_);
+      return outstanding_ < limit &&
+             (owner_.outstanding_bytes_ < kBudgetBytes || peer_recv_posted_);
     };
     return has_credit() || (owner_.TakeCredits() && has_credit());
   }
@@ -103,12 +107,13 @@ class Multiplexer::VirtualLane final : public Lane {
     owner_.outstanding_bytes_ += size + kFrameOverhead;
     ++sent_;
     ++outstanding_;
-    mark_ = carrier_.Mark();
+    last_sequence_ = physical_.SendSequence();
   }
 
   const Frame* Front(bool may_read_link) {
-    if (!parked_.empty()) {
-      front_ = {parked_.front().label, parked_.front().bytes.data(), parked_.front().bytes.size()};
+    if (!unexpected_.empty()) {
+      front_ = {unexpected_.front().label, unexpected_.front().bytes.data(),
+                unexpected_.front().bytes.size()};
     } else if (const Frame* head = owner_.HeadFor(*this, may_read_link); head != nullptr) {
       front_ = *head;
     } else {
@@ -118,37 +123,37 @@ class Multiplexer::VirtualLane final : public Lane {
     return &front_;
   }
 
-  void Unpark() {
-    owner_.parked_bytes_ -= parked_.front().bytes.size() + kFrameOverhead;
-    if (owner_.parked_bytes_ < kCrowdedBytes / 2) owner_.crowded_ = false;
+  void PopUnexpected() {
+    owner_.unexpected_bytes_ -= unexpected_.front().bytes.size() + kFrameOverhead;
+    if (owner_.unexpected_bytes_ < kPressureBytes / 2) owner_.under_pressure_ = false;
     if (owner_.spare_buffers_.size() < kSpareBuffers) {
-      owner_.spare_buffers_.push_back(std::move(parked_.front().bytes));
+      owner_.spare_buffers_.push_back(std::move(unexpected_.front().bytes));
     }
-    parked_.erase(parked_.begin());
+    unexpected_.erase(unexpected_.begin());
   }
 
   bool idle() const {
-    return !sending_ && !receiving_ && outstanding_ == 0 && !peer_awaits_ && !awaited_ &&
-           !credit_queued_ && parked_.empty();
+    return !sending_ && !receiving_ && outstanding_ == 0 && !peer_recv_posted_ && !recv_posted_ &&
+           !credit_queued_ && unexpected_.empty();
   }
 
   Multiplexer& owner_;
-  Lane& carrier_;
+  Lane& physical_;
   const Route route_;
 
   bool sending_ = false;
-  uint64_t sent_ = 0;  // In this run, as is released_.
+  uint64_t sent_ = 0;  // This and released_ count the frames of the current run.
   int outstanding_ = 0;
-  bool peer_awaits_ = false;
-  uint64_t mark_ = 0;
+  bool peer_recv_posted_ = false;
+  uint64_t last_sequence_ = 0;
 
   bool receiving_ = false;
   uint64_t released_ = 0;
   int owed_ = 0;
   uint32_t owed_bytes_ = 0;
-  bool awaited_ = false;        // As the peer has been told, or is about to be.
+  bool recv_posted_ = false;    // The value that the peer has been sent, or is about to be.
   bool credit_queued_ = false;  // It is in owing_.
-  std::vector<Parked> parked_;
+  std::vector<UnexpectedFrame> unexpected_;
   Frame front_;
 };
 
@@ -169,7 +174,7 @@ Lane& Multiplexer::Open(Route route, bool sends, bool receives) {
   if (receives) {
     lane.receiving_ = true;
     lane.released_ = 0;
-    if (crowded_) SetAwaited(lane, true);
+    if (under_pressure_) SetRecvPosted(lane, true);
   }
   ++open_;
   return lane;
@@ -179,7 +184,7 @@ void Multiplexer::Close(Lane& lane, bool sends, bool receives) {
   auto& closed = static_cast<VirtualLane&>(lane);
   closed.sending_ &= !sends;
   closed.receiving_ &= !receives;
-  if (receives) SetAwaited(closed, false);
+  if (receives) SetRecvPosted(closed, false);
   --open_;
   // Credits that are left unread fill their lane, and keep the peer trying to send more.
   if (sends && credits_.Arrived() != nullptr) TakeCredits();
@@ -188,20 +193,21 @@ void Multiplexer::Close(Lane& lane, bool sends, bool receives) {
 bool Multiplexer::HasFrame(Route route) {
   while (const Frame* head = frames_.Arrived()) {
     if (head->label.route >> kSequenceBits == route) return true;
-    if (!Park(*head)) break;
+    if (!BufferUnexpected(*head)) break;
   }
   const auto found = lanes_.find(route);
-  if (found != lanes_.end() && !found->second->parked_.empty()) return true;
+  if (found != lanes_.end() && !found->second->unexpected_.empty()) return true;
   // A receive from any peer opens the lane only once a frame has come.
-  if (crowded_) SetAwaited(LaneOf(route), true);
+  if (under_pressure_) SetRecvPosted(LaneOf(route), true);
   return false;
 }
 
 std::vector<Label> Multiplexer::Unread() {
-  ParkAll();
+  BufferAllUnexpected();
   std::vector<Label> labels;
   for (const auto& [route, lane] : lanes_) {
-    if (!lane->parked_.empty()) labels.emplace_back(lane->parked_.front().label).route = route;
+    if (!lane->unexpected_.empty())
+      labels.emplace_back(lane->unexpected_.front().label).route = route;
   }
   return labels;
 }
@@ -216,22 +222,23 @@ void Multiplexer::ForgetIdleLanes() {
   forget_at_ = std::max(kLanesKept, 2 * lanes_.size());
 }
 
-// A frame that a run is about to read is left to it, which saves the copy.
+// A frame that another open lane is about to read stays in place, which saves the copy.
 const Frame* Multiplexer::HeadFor(const VirtualLane& lane, bool may_read_link) {
   while (const Frame* head = may_read_link ? frames_.Peek() : frames_.Arrived()) {
     const Route route = head->label.route >> kSequenceBits;
     if (route == lane.route_) return head;
-    if ((LaneOf(route).receiving_ && open_ <= kFewOpen) || !Park(*head)) {
-      starved_ = true;
+    if ((LaneOf(route).receiving_ && open_ <= kFewOpen) || !BufferUnexpected(*head)) {
+      head_blocked_ = true;
       break;
     }
   }
   return nullptr;
 }
 
-bool Multiplexer::Park(const Frame& frame) {
-  if (frame.on_device) return false;  // The run that expected it is about to release it.
-  if (frame.borrowed && !frames_.Claim()) return false;
+bool Multiplexer::BufferUnexpected(const Frame& frame) {
+  // The run that posted its receive is about to release it.
+  if (frame.on_device) return false;
+  if (frame.in_peer_memory && !frames_.BeginPeerRead()) return false;
   std::vector<std::byte> bytes;
   if (!spare_buffers_.empty()) {
     bytes = std::move(spare_buffers_.back());
@@ -240,35 +247,36 @@ bool Multiplexer::Park(const Frame& frame) {
   // A large buffer under a small frame would escape the budget.
   if (bytes.capacity() > 2 * frame.size + kFrameOverhead) bytes = std::vector<std::byte>();
   bytes.assign(frame.data, frame.data + frame.size);
-  if (frame.borrowed && !frames_.Intact()) return false;
-  LaneOf(frame.label.route >> kSequenceBits).parked_.push_back({frame.label, std::move(bytes)});
-  parked_bytes_ += frame.size + kFrameOverhead;
+  if (frame.in_peer_memory && !frames_.ValidatePeerRead()) return false;
+  LaneOf(frame.label.route >> kSequenceBits).unexpected_.push_back({frame.label, std::move(bytes)});
+  unexpected_bytes_ += frame.size + kFrameOverhead;
   frames_.Release();
-  if (parked_bytes_ >= kCrowdedBytes && !std::exchange(crowded_, true)) {
+  if (unexpected_bytes_ >= kPressureBytes && !std::exchange(under_pressure_, true)) {
     for (const auto& [route, lane] : lanes_) {
-      if (lane->receiving_) SetAwaited(*lane, true);
+      if (lane->receiving_) SetRecvPosted(*lane, true);
     }
   }
   return true;
 }
 
-bool Multiplexer::ParkAll() {
-  bool parked = false;
-  for (const Frame* head; (head = frames_.Arrived()) != nullptr && Park(*head);) parked = true;
-  return parked;
+bool Multiplexer::BufferAllUnexpected() {
+  bool buffered = false;
+  for (const Frame* head; (head = frames_.Arrived()) != nullptr && BufferUnexpected(*head);)
+    buffered = true;
+  return buffered;
 }
 
 bool Multiplexer::Poll() {
-  if (std::exchange(starved_, false)) {
+  if (std::exchange(head_blocked_, false)) {
     const Frame* head = frames_.Arrived();
-    return head != nullptr && Park(*head);
+    return head != nullptr && BufferUnexpected(*head);
   }
-  if (++idle_polls_ < kPollsBeforeParking) return false;
+  if (++idle_polls_ < kPollsBeforeBuffering) return false;
   idle_polls_ = 0;
-  return ParkAll();
+  return BufferAllUnexpected();
 }
 
-void Multiplexer::Owe(VirtualLane& lane, size_t bytes) {
+void Multiplexer::AddCredit(VirtualLane& lane, size_t bytes) {
   QueueCredit(lane);
   ++lane.owed_;
   lane.owed_bytes_ += static_cast<uint32_t>(bytes);
@@ -277,10 +285,10 @@ void Multiplexer::Owe(VirtualLane& lane, size_t bytes) {
       lane.owed_ > slots_ / 2 || owing_.size() >= kCreditsPerFrame || owed_bytes_ >= kMostOwedBytes;
 }
 
-void Multiplexer::SetAwaited(VirtualLane& lane, bool awaited) {
-  if (lane.awaited_ == awaited) return;
+void Multiplexer::SetRecvPosted(VirtualLane& lane, bool recv_posted) {
+  if (lane.recv_posted_ == recv_posted) return;
   QueueCredit(lane);
-  lane.awaited_ = awaited;
+  lane.recv_posted_ = recv_posted;
   credits_are_due_ = true;
 }
 
@@ -300,7 +308,8 @@ void Multiplexer::SendCredits() {
       lane.credit_queued_ = false;
       owed_bytes_ -= lane.owed_bytes_;
       const Credit credit = {lane.route_, std::exchange(lane.owed_bytes_, 0),
-                             static_cast<uint16_t>(std::exchange(lane.owed_, 0)), lane.awaited_};
+                             static_cast<uint16_t>(std::exchange(lane.owed_, 0)),
+                             lane.recv_posted_};
       std::memcpy(into + i * sizeof credit, &credit, sizeof credit);
     }
     credits_.Commit({}, count * sizeof(Credit));
@@ -316,7 +325,7 @@ bool Multiplexer::TakeCredits() {
       std::memcpy(&credit, frame->data + at, sizeof credit);
       VirtualLane& lane = LaneOf(credit.route);
       lane.outstanding_ -= credit.frames;
-      lane.peer_awaits_ = credit.awaited != 0;
+      lane.peer_recv_posted_ = credit.recv_posted != 0;
       outstanding_bytes_ -= credit.bytes;
     }
     credits_.Release();

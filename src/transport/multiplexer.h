@@ -1,9 +1,10 @@
 // Carries any number of routes to one peer over two lanes of its link.
 //
-// Frames are read where they arrive for as long as they are wanted in that order. One that stands
-// in the way is parked in this process's memory. Each route has its own credits, and all share a
-// budget of bytes. A sender that has spent the budget sends only on the routes for which the
-// receiver says that it waits. So every frame can be parked, and no route ever holds up another.
+// Frames are read in place for as long as receives want them in arrival order. A frame that would
+// block the head of the line is copied to its route's queue of unexpected frames, like MPI's
+// unexpected messages. Each route has its own credits, and all share a budget of bytes. A sender
+// that has spent the budget sends only on routes where the receiver reports a posted receive. So
+// every frame can be buffered, and no route ever blocks another.
 #pragma once
 
 #include <memory>
@@ -28,18 +29,19 @@ class Multiplexer {
   void Close(Lane& lane, bool sends, bool receives);
   // Whether a frame waits on the route. It makes no system call.
   bool HasFrame(Route route);
-  // The label of each route's oldest unread frame, with that route.
+  // Returns the label of each route's oldest unread frame, with its `route` field set.
   std::vector<Label> Unread();
-  // Parks the frames that have arrived, and returns whether there were any.
-  bool ParkAll();
+  // Moves all frames that have arrived to the unexpected queues, and returns whether there were
+  // any.
+  bool BufferAllUnexpected();
 
-  // These three are as Transport's, and are needed only while the multiplexer is in use.
+  // Flush, Poll and PrepareToSleep work like Transport's, and are needed only while in_use().
   bool in_use() const { return open_ > 0 || credits_are_due_; }
   void Flush() {
     if (credits_are_due_) SendCredits();
   }
   bool Poll();
-  bool PrepareToSleep() { return !ParkAll() && !TakeCredits(); }
+  bool PrepareToSleep() { return !BufferAllUnexpected() && !TakeCredits(); }
 
  private:
   class VirtualLane;
@@ -47,17 +49,17 @@ class Multiplexer {
     Route route;
     uint32_t bytes;
     uint16_t frames;
-    uint16_t awaited;  // From now on, whether the route is exempt from the budget.
+    uint16_t recv_posted;  // Nonzero if the route is exempt from the budget from now on.
   };
 
   VirtualLane& LaneOf(Route route);
   void ForgetIdleLanes();
 
   const Frame* HeadFor(const VirtualLane& lane, bool may_read_link);
-  bool Park(const Frame& frame);
+  bool BufferUnexpected(const Frame& frame);
 
-  void Owe(VirtualLane& lane, size_t bytes);
-  void SetAwaited(VirtualLane& lane, bool awaited);
+  void AddCredit(VirtualLane& lane, size_t bytes);
+  void SetRecvPosted(VirtualLane& lane, bool recv_posted);
   void QueueCredit(VirtualLane& lane);
   void SendCredits();
   bool TakeCredits();
@@ -69,10 +71,10 @@ class Multiplexer {
   size_t forget_at_;  // The number of lanes at which idle ones are forgotten.
   int open_ = 0;
 
-  bool starved_ = false;  // A lane has found another's frame at the head.
+  bool head_blocked_ = false;  // A lane has found another route's frame at the head.
   int idle_polls_ = 0;
-  size_t parked_bytes_ = 0;
-  bool crowded_ = false;  // So much is parked that the peer may have spent its budget.
+  size_t unexpected_bytes_ = 0;
+  bool under_pressure_ = false;  // So much is buffered that the peer may have spent its budget.
   std::vector<std::vector<std::byte>> spare_buffers_;
 
   size_t outstanding_bytes_ = 0;  // Sent, and not yet credited.

@@ -17,7 +17,7 @@ using IpAddress = std::array<uint8_t, 16>;
 struct TcpInterface {
   std::string name;
   IpAddress address{};
-  int64_t megabits = 0;         // A second, or 0 if unknown.
+  int64_t megabits = 0;         // The speed in Mb/s, or 0 if unknown.
   bool control = false;         // The rank listens for its peers here.
   bool only_for_tiers = false;  // HCCL_TIER_NICS names it, and HCCL_SOCKET_IFNAME does not.
 };
@@ -26,7 +26,7 @@ struct RailPlan {
   int rank = 0;
   // The shared lane has this many times the slots of another.
   int shared_windows = 1;
-  // Those that TCP may use. With none, a link is the one socket that it is given.
+  // The interfaces that TCP may use. With none, a link uses only the socket that it is given.
   std::vector<TcpInterface> interfaces;
   PortChoice ports;
   // The names of the NICs that serve a peer's tier, with commas between, or empty for any.

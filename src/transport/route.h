@@ -10,12 +10,13 @@ using Route = uint64_t;
 
 // A link's lanes: one for each of the first routes, one for the frames of all others, and one for
 // their credits.
-inline constexpr int kOwnLanes = 3;
-inline constexpr int kSharedLane = kOwnLanes;
-inline constexpr int kCreditLane = kOwnLanes + 1;
-inline constexpr int kLanesPerLink = kOwnLanes + 2;
+inline constexpr int kDedicatedLanes = 3;
+inline constexpr int kSharedLane = kDedicatedLanes;
+inline constexpr int kCreditLane = kDedicatedLanes + 1;
+inline constexpr int kLanesPerLink = kDedicatedLanes + 2;
 
-// On the shared lane, Label::route holds the route above this many bits of the frame's number.
+// On the shared lane, the low bits of Label::route hold the frame's sequence number, and the bits
+// above them hold the route.
 inline constexpr int kSequenceBits = 8;
 
 // Routes take 56 bits, of which the top two give the family. A collective's channel is added to its

@@ -43,14 +43,14 @@ struct RdmaPort {
   int port = 0;            // 0 if the device as a whole cannot be used.
   std::string state;       // "active", "down", "initializing" or "armed".
   std::string link_layer;  // "Ethernet" or "InfiniBand".
-  int64_t megabits = 0;    // A second, or 0 if unknown.
-  int mtu = 0;             // The active one, in bytes.
-  int gid_index = -1;      // The one that would be used, if any.
+  int64_t megabits = 0;    // The speed in Mb/s, or 0 if unknown.
+  int mtu = 0;             // The active MTU, in bytes.
+  int gid_index = -1;      // The index of the GID that would be used, or -1.
   std::string gid;
   std::string fault;  // Why it cannot be used, such as "is not active". Empty if it can.
   int largest_mtu = 0;
-  int roce_version = 0;   // Of the GID, or 0.
-  std::string interface;  // That the GID belongs to, on RoCE.
+  int roce_version = 0;   // The GID's RoCE version, or 0.
+  std::string interface;  // On RoCE, the interface that the GID belongs to.
   std::string firmware;
 };
 // Every port that HCCL_IB_HCA allows, usable or not. Fails if there is no libibverbs or no device.

@@ -7,12 +7,12 @@
 #include <thread>
 
 #include "cuda/gpus.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 
 namespace hccl::test {
 namespace {
 
-namespace fake = verbs::fake;
+namespace fake = verbs::mock;
 using Comms = std::vector<hcclComm_t>;
 using Gpus = std::deque<Gpu>;
 
@@ -30,7 +30,7 @@ class GpuDirect : public testing::Test {
     InProcesses(1, {}, [&](int /*index*/) {
       void* front = dlopen(VERBS_FRONT, RTLD_NOW);
       ASSERT_NE(front, nullptr);
-      *static_cast<const verbs::Library**>(dlsym(front, "verbs_double_table")) = &library_;
+      *static_cast<const verbs::Library**>(dlsym(front, "verbs_mock_table")) = &library_;
       fake::Install(nics_);
       InOneThread(ranks, With({{"HCCL_TRANSPORT", "verbs"}, {"HCCL_GPUDIRECT", "1"}}, settings),
                   body);

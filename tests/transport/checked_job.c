@@ -36,7 +36,7 @@ static void RunRound(uint32_t* input, uint32_t* output, size_t block) {
   for (size_t i = 0; i < count; ++i) {
     Expect("alltoall", i, output[i], Value((int)(i / block), rank * block + i % block));
   }
-  /* A sum shows a frame that is reduced twice, and in place it overwrites what was lent. */
+  /* A sum shows a frame that is reduced twice, and in place it overwrites what was sent. */
   if (round_number % 4 < 2) output = input;
   Check(hcclAllReduce(input, output, count, hcclUint32, hcclSum, comm, NULL));
   for (size_t i = 0; i < count; ++i) {

@@ -1,4 +1,4 @@
-// Frames, credits, set-up, sleeping and closing. Lend and Expect are in conformance_direct.cc.
+// Frames, credits, set-up, sleeping and closing. Zero copy is in conformance_direct.cc.
 #include "transport/conformance.h"
 
 #include <algorithm>
@@ -16,14 +16,14 @@ void LinkConformance::SetUp() {
 
 namespace {
 
-TEST_P(LinkConformance, StartsEmptySettledAndHealthy) {
+TEST_P(LinkConformance, StartsEmptyIdleAndHealthy) {
   ASSERT_OK(Connect());
   PumpAWhile();
   for (const End* end : {&dialer, &answerer}) {
     ASSERT_OK(end->links[0]->health());
     for (int lane = 0; lane < kShape.lanes; ++lane) {
       EXPECT_EQ(end->lane(lane).Peek(), nullptr);
-      EXPECT_TRUE(end->lane(lane).settled());
+      EXPECT_TRUE(end->lane(lane).all_completed());
     }
     EXPECT_TRUE(end->PumpUntil([&] { return !end->transport->Poll(); }));
   }
@@ -158,10 +158,10 @@ TEST_P(LinkConformance, CountersWrap) {
   }
 }
 
-TEST_P(LinkConformance, ASettledSenderNeedsNoFurtherCall) {
+TEST_P(LinkConformance, ACompletedSenderNeedsNoFurtherCall) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kShape.slot_bytes));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
   for (int i = 0; i < kShape.slots; ++i) {
     ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().Peek() != nullptr; }));
     ASSERT_TRUE(Receive(answerer.lane(), i, kShape.slot_bytes));
@@ -218,11 +218,11 @@ TEST_P(LinkConformance, AFrameWakesASleeperEveryTime) {
     ASSERT_EQ(to.Peek(), nullptr);
     ASSERT_TRUE(TrySend(from, i, 8));
     sender.transport->Flush();
-    ASSERT_TRUE(sender.PumpUntil([&] { return from.settled(); }));
-    // The last look at one lane must not swallow the news of another.
+    ASSERT_TRUE(sender.PumpUntil([&] { return from.all_completed(); }));
+    // The last check of one lane must not swallow another lane's wake-up.
     ASSERT_EQ(sleeper.lane(1, i % 2).Peek(), nullptr);
     sleeper.transport->Flush();
-    ASSERT_TRUE(Readable(sleeper.transport->wake_fd(), kPatience));
+    ASSERT_TRUE(Readable(sleeper.transport->wake_fd(), kTestTimeout));
     ASSERT_TRUE(Receive(to, i, 8));
   }
 }
@@ -231,23 +231,23 @@ TEST_P(LinkConformance, ACreditWakesASleeper) {
   ASSERT_OK(Connect());
   int sent = 0;
   while (TrySend(dialer.lane(), sent, 8)) ASSERT_LE(++sent, 2 * kShape.slots);
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
   ASSERT_TRUE(dialer.FallAsleep());
   ASSERT_EQ(dialer.lane().Reserve(8), nullptr);
-  ASSERT_FALSE(dialer.lane().Lend(LabelOf(0), PayloadOf(0, 8)));
+  ASSERT_FALSE(dialer.lane().PostSend(LabelOf(0), PayloadOf(0, 8)));
   for (int i = 0; i < sent; ++i) {
     ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().Peek() != nullptr; }));
     answerer.lane().Release();
   }
   answerer.transport->Flush();
-  ASSERT_TRUE(Readable(dialer.transport->wake_fd(), kPatience));
+  ASSERT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
   EXPECT_TRUE(dialer.PumpUntil([&] { return dialer.lane().Reserve(8) != nullptr; }));
 }
 
 TEST_P(LinkConformance, UnreadFramesDoNotKeepItAwake) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, 9000));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
   EXPECT_TRUE(answerer.FallAsleep());
   EXPECT_TRUE(dialer.FallAsleep());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, 9000));
@@ -271,7 +271,8 @@ TEST_P(LinkConformance, DeliveredFramesOutliveTheirSender) {
   for (int i = 0; i < 4; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, 100));
   PumpAWhile();
   EXPECT_EQ(answerer.lane().Peek(), nullptr);
-  EXPECT_TRUE(answerer.lane().settled()) << "credits that nobody wants must not hold a lane up";
+  EXPECT_TRUE(answerer.lane().all_completed())
+      << "credits that nobody wants must not hold a lane up";
 }
 
 TEST_P(LinkConformance, ABrokenLinkStallsQuietlyAndSparesTheOthers) {

@@ -1,4 +1,4 @@
-// Lend, Expect and registered memory: the calls that let a link touch the user's own buffers.
+// PostSend, PostRecv and registered memory: the calls that let a link touch the user's own buffers.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -47,29 +47,29 @@ struct CloseLinks {
   }
 };
 
-TEST_P(LinkConformance, LentFramesSettleByThePeersPollAlone) {
+TEST_P(LinkConformance, PostedSendsCompleteByThePeersPollAlone) {
   ASSERT_OK(Connect());
   const std::vector<size_t> sizes = {kLarge, 0, 1, 100, 4097, kLarge - 1, kLarge, 70001};
   std::vector<UserBuffer> sources(sizes.begin(), sizes.end());
   const CloseLinks close{*this};
   for (size_t i = 0; i < sizes.size(); ++i) {
-    ASSERT_TRUE(dialer.lane().Lend(LabelOf(i), sources[i].Holding(i)));
+    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(i), sources[i].Holding(i)));
   }
   ASSERT_TRUE(dialer.PumpUntil([&] {
     answerer.transport->Poll();
-    return dialer.lane().settled();
+    return dialer.lane().all_completed();
   }));
   for (UserBuffer& source : sources) source.Wipe();
   for (size_t i = 0; i < sizes.size(); ++i) ASSERT_TRUE(Receive(answerer.lane(), i, sizes[i]));
 }
 
-TEST_P(LinkConformance, LentAndCommittedFramesKeepTheirOrder) {
+TEST_P(LinkConformance, PostedAndCommittedFramesKeepTheirOrder) {
   ASSERT_OK(Connect());
   const auto size_of = [](int i) { return i % 3 == 0 ? kLarge : size_t{24}; };
   for (int first = 0; first < 4 * kShape.slots; first += kShape.slots) {
     for (int i = first; i < first + kShape.slots; ++i) {
       ASSERT_TRUE(PumpUntil([&] {
-        return i % 2 == 0 ? dialer.lane().Lend(LabelOf(i), PayloadOf(i, size_of(i)))
+        return i % 2 == 0 ? dialer.lane().PostSend(LabelOf(i), PayloadOf(i, size_of(i)))
                           : TrySend(dialer.lane(), i, size_of(i));
       }));
     }
@@ -101,16 +101,16 @@ TEST_P(LinkConformance, TransfersWithMemoryRegisteredAtNeitherOneOrBothEnds) {
     }
 
     destination.Wipe();
-    if (expected) answerer.lane().Expect(0, LabelOf(number), destination.span());
-    ASSERT_TRUE(dialer.lane().Lend(LabelOf(number), source.Holding(number)));
+    if (expected) answerer.lane().PostRecv(0, LabelOf(number), destination.span());
+    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(number), source.Holding(number)));
     ASSERT_TRUE(dialer.PumpUntil([&] {
       answerer.transport->Poll();
-      return dialer.lane().settled();
+      return dialer.lane().all_completed();
     }));
     source.Wipe();
     ASSERT_TRUE(Receive(answerer.lane(), number, kLarge));
     EXPECT_TRUE(expected ? destination.GuardsIntact() : destination.Untouched());
-    ASSERT_TRUE(PumpUntil([&] { return answerer.lane().settled(); }));
+    ASSERT_TRUE(PumpUntil([&] { return answerer.lane().all_completed(); }));
 
     for (const int end : {0, 1}) {
       if (!registered[end]) continue;
@@ -120,36 +120,36 @@ TEST_P(LinkConformance, TransfersWithMemoryRegisteredAtNeitherOneOrBothEnds) {
   }
 }
 
-TEST_P(LinkConformance, ASettledReceiverNeedsNoFurtherCall) {
+TEST_P(LinkConformance, ACompletedReceiverNeedsNoFurtherCall) {
   ASSERT_OK(Connect());
   UserBuffer source(kLarge);
   const CloseLinks close{*this};
   if (MemoryRegistry* registry = dialer.transport->registry()) {
     ASSERT_OK(registry->Register(1, source.span()));
   }
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(5), source.Holding(5)));
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(5), source.Holding(5)));
   ASSERT_TRUE(IsFrame(Await(answerer.lane()), 5, kLarge));
-  ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().settled(); }));
-  EXPECT_TRUE(dialer.PumpUntil([&] { return dialer.lane().settled(); }));
+  ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().all_completed(); }));
+  EXPECT_TRUE(dialer.PumpUntil([&] { return dialer.lane().all_completed(); }));
 }
 
-TEST_P(LinkConformance, ALenderIsWokenToSettle) {
+TEST_P(LinkConformance, AZeroCopySenderIsWokenByItsCompletion) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) {
-    ASSERT_TRUE(dialer.lane().Lend(LabelOf(i), PayloadOf(i, kLarge)));
+    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(i), PayloadOf(i, kLarge)));
   }
-  // The lender makes no call until its wake_fd says so.
+  // The sender makes no call until its wake_fd says so.
   bool asleep = false;
   EXPECT_TRUE(Eventually([&] {
     answerer.transport->Poll();
     if (asleep && !Readable(dialer.transport->wake_fd(), {})) return false;
     dialer.transport->Flush();
     asleep = !dialer.transport->Poll() && dialer.transport->PrepareToSleep();
-    return dialer.lane().settled();
+    return dialer.lane().all_completed();
   }));
 }
 
-TEST_P(LinkConformance, SeveralFramesMayBeExpectedAhead) {
+TEST_P(LinkConformance, SeveralReceivesMayBePostedAhead) {
   ASSERT_OK(Connect());
   std::vector<UserBuffer> destinations(kShape.slots, UserBuffer(kLarge));
   const CloseLinks close{*this};
@@ -159,10 +159,11 @@ TEST_P(LinkConformance, SeveralFramesMayBeExpectedAhead) {
   const auto skipped = [](int ahead) { return ahead == 2; };
   for (int ahead = kShape.slots - 1; ahead >= 0; --ahead) {
     if (skipped(ahead)) continue;
-    answerer.lane().Expect(ahead, LabelOf(1 + ahead), destinations[ahead].span());
+    answerer.lane().PostRecv(ahead, LabelOf(1 + ahead), destinations[ahead].span());
   }
   for (int i = 1; i <= kShape.slots; ++i) {
-    ASSERT_TRUE(PumpUntil([&] { return dialer.lane().Lend(LabelOf(i), PayloadOf(i, kLarge)); }));
+    ASSERT_TRUE(
+        PumpUntil([&] { return dialer.lane().PostSend(LabelOf(i), PayloadOf(i, kLarge)); }));
   }
   for (int ahead = 0; ahead < kShape.slots; ++ahead) {
     const Frame* frame = Await(answerer.lane());
@@ -174,7 +175,7 @@ TEST_P(LinkConformance, SeveralFramesMayBeExpectedAhead) {
     destinations[ahead].Wipe();
   }
 
-  // Release ends an expectation, even for a later frame that looks the same.
+  // Release ends a posted receive, even for a later frame that looks the same.
   for (int i = 0; i < 4 * kShape.slots; ++i) {
     ASSERT_TRUE(Send(dialer.lane(), 1, kLarge));
     ASSERT_TRUE(Receive(answerer.lane(), 1, kLarge));
@@ -201,15 +202,15 @@ TEST_P(LinkConformance, AnotherLabelOrSizeLeavesTheDestinationUntouched) {
       {right, kSize - 1},
       {right, 0}};
   source.Holding(7);
-  for (const auto& [expected_label, sent_size] : cases) {
-    answerer.lane().Expect(0, expected_label, destination.span());
-    ASSERT_TRUE(dialer.lane().Lend(right, source.span().first(sent_size)));
+  for (const auto& [posted_label, sent_size] : cases) {
+    answerer.lane().PostRecv(0, posted_label, destination.span());
+    ASSERT_TRUE(dialer.lane().PostSend(right, source.span().first(sent_size)));
     ASSERT_TRUE(Receive(answerer.lane(), 7, sent_size));
     ASSERT_TRUE(destination.Untouched());
   }
 }
 
-TEST_P(LinkConformance, ExpectMayComeAfterTheFrameHasBegunToArrive) {
+TEST_P(LinkConformance, PostRecvMayComeAfterTheFrameHasBegunToArrive) {
   ASSERT_OK(Connect());
   UserBuffer destination(kLarge);
   const CloseLinks close{*this};
@@ -219,10 +220,10 @@ TEST_P(LinkConformance, ExpectMayComeAfterTheFrameHasBegunToArrive) {
       ++number;
       destination.Wipe();
       ASSERT_TRUE(PumpUntil(
-          [&] { return dialer.lane().Lend(LabelOf(number), PayloadOf(number, kLarge)); }));
+          [&] { return dialer.lane().PostSend(LabelOf(number), PayloadOf(number, kLarge)); }));
       int round = 0;
       PumpUntil([&] { return ++round > rounds; });
-      answerer.lane().Expect(0, LabelOf(matches ? number : 0), destination.span());
+      answerer.lane().PostRecv(0, LabelOf(matches ? number : 0), destination.span());
       ASSERT_TRUE(Receive(answerer.lane(), number, kLarge));
       EXPECT_TRUE(matches ? destination.GuardsIntact() : destination.Untouched());
     }
@@ -236,10 +237,10 @@ TEST_P(LinkConformance, DestroyingALinkEndsAccessToADestination) {
   if (MemoryRegistry* registry = answerer.transport->registry()) {
     ASSERT_OK(registry->Register(1, destination.span()));
   }
-  answerer.lane().Expect(0, LabelOf(1), destination.span());
+  answerer.lane().PostRecv(0, LabelOf(1), destination.span());
   PumpAWhile();
   answerer.links.clear();
-  dialer.lane().Lend(LabelOf(1), PayloadOf(1, kLarge));
+  dialer.lane().PostSend(LabelOf(1), PayloadOf(1, kLarge));
   PumpAWhile();
   EXPECT_TRUE(destination.Untouched());
 }
@@ -251,7 +252,7 @@ TEST_P(LinkConformance, DestroyingALinkEndsAccessToASource) {
   if (MemoryRegistry* registry = dialer.transport->registry()) {
     ASSERT_OK(registry->Register(1, source.span()));
   }
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(1), source.Holding(1)));
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), source.Holding(1)));
   dialer.transport->Flush();
   dialer.links.clear();
   source.Wipe();

@@ -19,9 +19,9 @@ size_t SizeOf(uint64_t number) {
 }
 
 // One end's traffic. Both ends send the same frames.
-class Trader {
+class TrafficEndpoint {
  public:
-  Trader(const End& end, int frames, uint32_t seed) : end_(end), random_(seed) {
+  TrafficEndpoint(const End& end, int frames, uint32_t seed) : end_(end), random_(seed) {
     uint64_t first = 0;
     for (int link = 0; link < kLinks; ++link) {
       for (int lane = 0; lane < kStressShape.lanes; ++lane, first += frames) {
@@ -36,7 +36,7 @@ class Trader {
       if (Pass() || end_.transport->Poll() || !end_.transport->PrepareToSleep()) continue;
       if (Pass() || Finished()) continue;
       ++sleeps_;
-      ASSERT_TRUE(Readable(end_.transport->wake_fd(), kPatience)) << "never woken";
+      ASSERT_TRUE(Readable(end_.transport->wake_fd(), kTestTimeout)) << "never woken";
     }
   }
 
@@ -55,7 +55,7 @@ class Trader {
 
   bool Finished() const {
     for (const Flow& flow : flows_) {
-      if (flow.to_send < flow.end || flow.to_receive < flow.end || !flow.lane->settled()) {
+      if (flow.to_send < flow.end || flow.to_receive < flow.end || !flow.lane->all_completed()) {
         return false;
       }
     }
@@ -77,7 +77,7 @@ class Trader {
     if (number == flow.end) return false;
     const bool sent = OneIn(2)
                           ? TrySend(*flow.lane, number, SizeOf(number))
-                          : flow.lane->Lend(LabelOf(number), PayloadOf(number, SizeOf(number)));
+                          : flow.lane->PostSend(LabelOf(number), PayloadOf(number, SizeOf(number)));
     if (sent) ++flow.to_send;
     return sent;
   }
@@ -89,7 +89,7 @@ class Trader {
     flow.lane->Release();
     const uint64_t next = ++flow.to_receive;
     if (next < flow.end && OneIn(2)) {
-      flow.lane->Expect(0, LabelOf(next), std::span(flow.destination).first(SizeOf(next)));
+      flow.lane->PostRecv(0, LabelOf(next), std::span(flow.destination).first(SizeOf(next)));
     }
     return true;
   }
@@ -103,8 +103,8 @@ class Trader {
 TEST_P(LinkConformance, RandomTrafficBetweenSleepingThreads) {
   ASSERT_OK(Connect(kStressShape, kLinks));
   const int frames = GetParam().slow ? 100 : 2000;
-  Trader first(dialer, frames, 1);
-  Trader second(answerer, frames, 2);
+  TrafficEndpoint first(dialer, frames, 1);
+  TrafficEndpoint second(answerer, frames, 2);
   std::thread thread([&] {
     // Otherwise the two might keep each other busy, and never sleep.
     while (first.sleeps() == 0) std::this_thread::yield();

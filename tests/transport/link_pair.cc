@@ -63,7 +63,7 @@ StatusOr<std::array<Fd, 2>> ConnectedSockets(SocketKind kind, int buffer_bytes) 
   if (connect(dialed.get(), address, length) != 0 && errno != EINPROGRESS) {
     return SystemError("connect");
   }
-  if (!Readable(listener.get(), kPatience)) return SystemError("accept", ETIMEDOUT);
+  if (!Readable(listener.get(), kTestTimeout)) return SystemError("accept", ETIMEDOUT);
   HCCL_ASSIGN_OR_RETURN(Fd accepted, Fd::Open("accept", [&] {
                           return accept4(listener.get(), nullptr, nullptr, kSocketFlags);
                         }));
@@ -87,7 +87,7 @@ bool Readable(int fd, std::chrono::milliseconds within) {
 }
 
 bool Eventually(absl::FunctionRef<bool()> done) {
-  const Clock::time_point deadline = Clock::now() + kPatience;
+  const Clock::time_point deadline = Clock::now() + kTestTimeout;
   for (int tries = 1; !done(); ++tries) {
     if (Clock::now() > deadline) return false;
     // A software device needs the processor too.

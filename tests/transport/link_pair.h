@@ -20,7 +20,7 @@
 namespace hccl {
 
 // Only a failing test waits this long. It allows for an emulated guest on a busy host.
-inline constexpr std::chrono::seconds kPatience{60};
+inline constexpr std::chrono::seconds kTestTimeout{60};
 
 enum class SocketKind : uint8_t { kUnix, kIpv4, kIpv6 };
 
@@ -41,7 +41,7 @@ StatusOr<std::array<Fd, 2>> ConnectedSockets(SocketKind kind, int buffer_bytes =
 bool HasIpv6Loopback();
 bool Readable(int fd, std::chrono::milliseconds within);
 
-// Calls `done` until it holds. Returns false after kPatience.
+// Calls `done` until it holds. Returns false after kTestTimeout.
 bool Eventually(absl::FunctionRef<bool()> done);
 
 // The label and bytes, up to 1 MiB, of the test frame with this number.

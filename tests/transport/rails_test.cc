@@ -1,7 +1,7 @@
 // Choosing and pairing rails, and numbering frames.
 #include "gmock/gmock.h"
-#include "transport/rails/numbering.h"
 #include "transport/rails/rail.h"
+#include "transport/rails/sliding_window.h"
 
 namespace hccl::rails {
 namespace {
@@ -82,10 +82,10 @@ TEST(Numbering, CountsGoOnPastThirtyTwoBits) {
   EXPECT_EQ(Widen(0xffffffff, 0), -1);
 }
 
-TEST(Numbering, AReceiptThatWasOvertakenTakesNothingBack) {
+TEST(Numbering, AnAckThatWasOvertakenTakesNothingBack) {
   SendWindow<SentFrame> window(2);
-  const auto take = [&](Receipt receipt) {
-    const bool ok = window.OnReceipt(receipt).ok();
+  const auto take = [&](Ack ack) {
+    const bool ok = window.OnAck(ack).ok();
     window.Retire([&](uint64_t number, SentFrame&) { return number < window.acknowledged(); });
     return ok;
   };

@@ -49,61 +49,61 @@ TEST_F(ShmBuffers, StayWithTheEndThatHasReadThem) {
   EXPECT_EQ(cold_sends, 0);
 }
 
-class ShmLoan : public testing::Test, protected LinkPair {
+class ShmZeroCopy : public testing::Test, protected LinkPair {
  protected:
-  static constexpr size_t kBytes = 2 * kLeastSharedBytes;
+  static constexpr size_t kBytes = 2 * kMinZeroCopyBytes;
 
   void SetUp() override {
     ASSERT_OK(Create({.name = "shm", .make = Make}, {}));
     memory_ = *SharedHeap::Get().Allocate(kBytes);
     std::ranges::copy(PayloadOf(1, kBytes), memory_.begin());
-    ASSERT_TRUE(dialer.lane().Lend(LabelOf(1), memory_));
+    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), memory_));
   }
   void TearDown() override { SharedHeap::Get().Free(memory_.data()); }
 
   std::span<std::byte> memory_;
 };
 
-TEST_F(ShmLoan, IsReadWhereItIs) {
+TEST_F(ShmZeroCopy, IsReadWhereItIs) {
   const Frame* frame = answerer.lane().Peek();
   ASSERT_TRUE(IsFrame(frame, 1, kBytes));
-  ASSERT_TRUE(frame->borrowed && answerer.lane().Claim());
+  ASSERT_TRUE(frame->in_peer_memory && answerer.lane().BeginPeerRead());
   memory_[5] = ~memory_[5];
   EXPECT_EQ(frame->data[5], memory_[5]);
   PumpAWhile();
-  EXPECT_FALSE(dialer.lane().settled());
-  EXPECT_TRUE(answerer.lane().Intact());
+  EXPECT_FALSE(dialer.lane().all_completed());
+  EXPECT_TRUE(answerer.lane().ValidatePeerRead());
   answerer.lane().Release();
-  EXPECT_TRUE(dialer.lane().settled());
+  EXPECT_TRUE(dialer.lane().all_completed());
 }
 
-TEST_F(ShmLoan, SettlesUpToAMarkWhileLaterOnesAreOut) {
-  const uint64_t mark = dialer.lane().Mark();
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(1), memory_));
-  EXPECT_FALSE(dialer.lane().SettledUpTo(mark));
-  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().Claim());
+TEST_F(ShmZeroCopy, CompletesInOrderWhileLaterSendsAreInFlight) {
+  const uint64_t mark = dialer.lane().SendSequence();
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), memory_));
+  EXPECT_FALSE(dialer.lane().CompletedUpTo(mark));
+  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().BeginPeerRead());
   answerer.lane().Release();
-  EXPECT_TRUE(dialer.lane().SettledUpTo(mark));
-  EXPECT_FALSE(dialer.lane().settled());
+  EXPECT_TRUE(dialer.lane().CompletedUpTo(mark));
+  EXPECT_FALSE(dialer.lane().all_completed());
 }
 
-TEST_F(ShmLoan, IsRecalledWithNoHelpFromThePeer) {
-  ASSERT_TRUE(answerer.lane().Peek()->borrowed);
-  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.lane().settled(); }));
+TEST_F(ShmZeroCopy, FallsBackToACopyWithNoHelpFromThePeer) {
+  ASSERT_TRUE(answerer.lane().Peek()->in_peer_memory);
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.lane().all_completed(); }));
   std::ranges::fill(memory_, std::byte{0});
-  EXPECT_FALSE(answerer.lane().Claim());
+  EXPECT_FALSE(answerer.lane().BeginPeerRead());
   EXPECT_TRUE(IsFrame(answerer.lane().Peek(), 1, kBytes));
-  EXPECT_FALSE(answerer.lane().Peek()->borrowed);
+  EXPECT_FALSE(answerer.lane().Peek()->in_peer_memory);
 }
 
-TEST_F(ShmLoan, IsVoidOnceItsLinkIsDestroyed) {
-  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().Claim());
+TEST_F(ShmZeroCopy, IsInvalidOnceItsLinkIsDestroyed) {
+  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().BeginPeerRead());
   dialer.links.clear();
-  EXPECT_FALSE(answerer.lane().Intact());
+  EXPECT_FALSE(answerer.lane().ValidatePeerRead());
   EXPECT_EQ(answerer.lane().Peek(), nullptr);
 }
 
-TEST_F(ShmLoan, IsCopiedForAPeerThatIsOutOfDescriptors) {
+TEST_F(ShmZeroCopy, IsCopiedForAPeerThatIsOutOfDescriptors) {
   rlimit before{};
   ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
   const rlimit none = {0, before.rlim_max};
@@ -112,7 +112,7 @@ TEST_F(ShmLoan, IsCopiedForAPeerThatIsOutOfDescriptors) {
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
   EXPECT_EQ(frame, nullptr);
   EXPECT_TRUE(Receive(answerer.lane(), 1, kBytes));
-  EXPECT_FALSE(dialer.lane().Shares(memory_));
+  EXPECT_FALSE(dialer.lane().PeerReadsInPlace(memory_));
 }
 
 }  // namespace

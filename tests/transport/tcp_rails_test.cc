@@ -20,7 +20,8 @@ using namespace std::chrono_literals;
 
 // Rail N of the dialer is 127.0.N.1, and the answerer's 127.0.N.2.
 TransportUnderTest OnRails(const std::vector<int>& megabits, int streams,
-                           std::chrono::milliseconds timeout = kPatience, int shared_windows = 1) {
+                           std::chrono::milliseconds timeout = kTestTimeout,
+                           int shared_windows = 1) {
   const auto make = [=](const LinkShape& shape, bool dialer) {
     RailPlan plan{.rank = dialer ? 0 : 1, .shared_windows = shared_windows};
     for (size_t rail = 1; rail <= megabits.size(); ++rail) {
@@ -205,12 +206,12 @@ TEST_F(TcpRails, APeerThatLeavesIsNoFailureOfARail) {
   ASSERT_TRUE(dialer.PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
   answerer.links.clear();
   ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
-  EXPECT_TRUE(dialer.lane().settled());
+  EXPECT_TRUE(dialer.lane().all_completed());
   EXPECT_THAT(std::string(dialer.links[0]->health().message()), testing::HasSubstr("closed"));
   EXPECT_EQ(Warnings(), "");
 }
 
-TEST_F(TcpRails, ACallerWithoutTheSecretIsHungUpOn) {
+TEST_F(TcpRails, AConnectionWithoutTheSecretIsClosed) {
   ASSERT_OK(Create(OnRails({100}, 1), kLinks));
   sockaddr_in address{};
   socklen_t length = sizeof address;
@@ -227,7 +228,7 @@ TEST_F(TcpRails, ACallerWithoutTheSecretIsHungUpOn) {
 }
 
 TEST_F(TcpRails, TheSharedLaneHasAWindowForEachChannel) {
-  ASSERT_OK(Create(OnRails({}, 1, kPatience, 5), {.lanes = kLanesPerLink, .slots = 16}));
+  ASSERT_OK(Create(OnRails({}, 1, kTestTimeout, 5), {.lanes = kLanesPerLink, .slots = 16}));
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(TrySend(dialer.lane(kSharedLane), i, 20000));
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(Receive(answerer.lane(kSharedLane), i, 20000));
 }

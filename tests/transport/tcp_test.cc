@@ -85,10 +85,10 @@ TEST_F(TcpWire, NonsenseBreaksTheLinkButEarlierFramesSurvive) {
       {text, "unknown kind"},
       {{}, "unknown kind"},
       {{RecordKind::kFrame, 2, 0}, "lane 2, with only 2 lanes"},
-      {{RecordKind::kReceipt, 65535, 0}, "lane 65535"},
+      {{RecordKind::kAck, 65535, 0}, "lane 65535"},
       {{RecordKind::kFrame, 1, 65537}, "65537 bytes, over the limit of 65536"},
       {{RecordKind::kFrame, 1, 0xffffffff}, "4294967295 bytes"},
-      {{RecordKind::kReceipt, 1, 1}, "a frame that it did not have"}};
+      {{RecordKind::kAck, 1, 1}, "a frame that it did not have"}};
   for (const auto& [header, complaint] : cases) {
     Reconnect();
     WriteFrame(1, 100);
@@ -98,7 +98,7 @@ TEST_F(TcpWire, NonsenseBreaksTheLinkButEarlierFramesSurvive) {
     EXPECT_EQ(dialer.lane().Peek(), nullptr);
     EXPECT_EQ(dialer.lane().Reserve(8), nullptr);
     EXPECT_TRUE(dialer.links[0]->Delivered());
-    EXPECT_TRUE(Readable(peer_.get(), kPatience)) << "the peer is not told";
+    EXPECT_TRUE(Readable(peer_.get(), kTestTimeout)) << "the peer is not told";
   }
 }
 
@@ -132,14 +132,14 @@ TEST_F(TcpWire, RecordsMayArriveAByteAtATime) {
   }
 }
 
-TEST_F(TcpWire, ExpectedFramesLandInPlaceEvenIfTheyHaveBegun) {
+TEST_F(TcpWire, PostedReceivesAreFilledInPlaceEvenIfTheFrameHasBegun) {
   constexpr uint32_t kSize = 20000;
   std::vector<std::byte> destinations[] = {std::vector<std::byte>(kSize),
                                            std::vector<std::byte>(kSize)};
   Write({RecordKind::kFrame, 0, kSize, LabelOf(0), written_++});
   Write(PayloadOf(0, kSize).first(777));
   PumpAWhile();
-  for (const int i : {0, 1}) dialer.lane().Expect(i, LabelOf(i), destinations[i]);
+  for (const int i : {0, 1}) dialer.lane().PostRecv(i, LabelOf(i), destinations[i]);
   Write(PayloadOf(0, kSize).subspan(777));
   WriteFrame(1, kSize);
   for (const int i : {0, 1}) {
@@ -168,20 +168,20 @@ TEST_F(TcpWire, ACreditWaitsToTravelWithAFrame) {
   EXPECT_FALSE(Readable(peer_.get(), {}));
   ASSERT_TRUE(TrySend(dialer.lane(1), 2, 0));
   dialer.transport->Flush();
-  ASSERT_TRUE(Readable(peer_.get(), kPatience));
+  ASSERT_TRUE(Readable(peer_.get(), kTestTimeout));
   RecordHeader headers[2];
   ASSERT_EQ(recv(peer_.get(), headers, sizeof headers, 0), ssize_t{sizeof headers});
-  EXPECT_EQ(headers[1].kind, RecordKind::kReceipt);
+  EXPECT_EQ(headers[1].kind, RecordKind::kAck);
   EXPECT_EQ(headers[1].amount, 1U);
 }
 
-TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverSettles) {
+TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverCompletes) {
   ASSERT_NE(dialer.lane().Reserve(8), nullptr);
   peer_.Close();
   AwaitFailure();
   dialer.lane().Commit(LabelOf(0), 8);
   PumpAWhile();
-  EXPECT_FALSE(dialer.lane().settled());
+  EXPECT_FALSE(dialer.lane().all_completed());
 }
 
 TEST_F(TcpWire, IsNotDeliveredWhileThePeersSocketIsFull) {

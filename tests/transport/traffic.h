@@ -1,4 +1,4 @@
-// Checked traffic in both directions of a link, for tests that spoil its paths meanwhile.
+// Checked traffic in both directions of a link, for tests that break its paths meanwhile.
 #pragma once
 
 #include <random>
@@ -8,8 +8,8 @@
 
 namespace hccl {
 
-// Frames are small and large, copied and lent, expected and not. A lender's memory is overwritten
-// as soon as its lane says that it may be.
+// Frames are small and large, copied and zero-copy, with and without a posted receive. A send's
+// buffer is overwritten as soon as the send completes.
 class CheckedTraffic {
  public:
   CheckedTraffic(const LinkPair& pair, const LinkShape& shape, uint32_t seed);

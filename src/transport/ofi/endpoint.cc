@@ -10,7 +10,7 @@
 #include "base/parse.h"
 #include "base/process.h"
 #include "transport/memlock.h"
-#include "transport/ofi/neighbours.h"
+#include "transport/ofi/in_process_endpoints.h"
 #include "transport/ofi/scoped_variable.h"
 #include "transport/ofi/shm_files.h"
 #include "transport/ofi/sockets.h"
@@ -51,8 +51,8 @@ StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Library& library, Info 
   if (endpoint->IsOf("shm")) {
     endpoint->objects_->shm_file = LockShmFile(endpoint->address_);
     RemoveAbandonedShmFiles();
-    PerProcess<Neighbours>().Add(endpoint->address_);
-    endpoint->has_neighbours_ = true;
+    PerProcess<InProcessEndpoints>().Add(endpoint->address_);
+    endpoint->is_shm_ = true;
   }
   endpoint->CloseSocketsOnExec();
   return endpoint;
@@ -121,11 +121,11 @@ Status Endpoint::ReadAddress() {
   return OkStatus();
 }
 
-// Before libfabric 1.18, tcp frees a read twice if it is closed with half of the reply in. It copes
-// with the end of the socket.
+// Before libfabric 1.18, the tcp provider frees a read twice if it is closed with half of the reply
+// received. It handles end-of-file correctly, so this shuts the sockets down first.
 bool Endpoint::InterruptReads() {
   if (!IsOf("tcp;ofi_rxm") || library_.version() >= FI_VERSION(1, 18)) return false;
-  ShutDownCallsTo(PeerAddresses());
+  ShutDownConnectionsTo(PeerAddresses());
   return true;
 }
 
@@ -140,31 +140,31 @@ void Endpoint::CloseSocketsOnExec() const {
   if (IsOf("tcp;ofi_rxm") || IsOf("tcp")) SetCloseOnExec(address_, PeerAddresses());
 }
 
-// When tcp closes, it leaks the connections whose handshake is under way. Those that have ended, it
-// frees.
-bool Endpoint::TurnCallersAway() {
+// When the tcp provider closes, it leaks connections whose handshake is under way. It does free
+// those that have ended, so this ends them first.
+bool Endpoint::ShutDownIncoming() {
   if (!IsOf("tcp;ofi_rxm") && !IsOf("tcp")) return false;
   if (std::exchange(listening_, false)) ShutDownListener(address_);
-  return ShutDownCallers(address_);
+  return ShutDownAccepted(address_);
 }
 
 void Endpoint::Close() {
   if (closed()) return;
   const auto lock = LockLibrary();
   // EFA keeps a registration while a receive uses it, and cxi an endpoint while one is bound to it.
-  if (!has_neighbours_ && get() != nullptr) {
+  if (!is_shm_ && get() != nullptr) {
     fid_ep* endpoint = objects_->endpoint.release();
     if (fi_close(&endpoint->fid) == -FI_EBUSY) objects_->endpoint.reset(endpoint);
   }
   for (const auto& [key, registration] : registrations_) registration->object.reset();
-  if (has_neighbours_) PerProcess<Neighbours>().Retire(address_, std::move(objects_));
+  if (is_shm_) PerProcess<InProcessEndpoints>().Retire(address_, std::move(objects_));
   objects_.reset();
-  if (has_neighbours_) RemoveAbandonedShmFiles();
+  if (is_shm_) RemoveAbandonedShmFiles();
 }
 
 StatusOr<fi_addr_t> Endpoint::Resolve(const std::string& address) {
   const auto lock = LockLibrary();
-  if (has_neighbours_ && !PerProcess<Neighbours>().Join(address_, address)) {
+  if (is_shm_ && !PerProcess<InProcessEndpoints>().Join(address_, address)) {
     return Error(hcclRemoteError, "the peer has closed its endpoint");
   }
   if (const auto known = peers_.find(address); known != peers_.end()) return known->second;

@@ -1,5 +1,5 @@
-// One reliable datagram endpoint, which serves all peers, with the objects that it stands on and
-// the memory that is registered with it.
+// One FI_EP_RDM endpoint, which serves all peers, with its fabric, domain, address vector,
+// completion queue and registered memory.
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -16,7 +16,7 @@
 
 namespace hccl::ofi {
 
-// Unpredictable, since anybody may connect to an endpoint and try a number.
+// The result is unpredictable, because anybody may connect to an endpoint and guess a key or an id.
 uint64_t RandomNumber();
 
 struct Registration {
@@ -39,10 +39,10 @@ class Endpoint {
   // Ends every operation, without completions, and all access to memory. libfabric has no way to
   // do that for one peer alone.
   void Close();
-  // These two prepare for Close, and return true if it must wait while completions are read: for
-  // the reads that are under way to end, or until the second returns false.
+  // These two prepare for Close. The first returns true if the caller must poll completions until
+  // its reads have ended. The caller must also poll for as long as the second returns true.
   bool InterruptReads();
-  bool TurnCallersAway();
+  bool ShutDownIncoming();
   // Covers the connections that the provider has made so far.
   void CloseSocketsOnExec() const;
   bool closed() const { return objects_ == nullptr; }
@@ -85,11 +85,11 @@ class Endpoint {
   const Info info_;
   std::unique_ptr<Objects> objects_ = std::make_unique<Objects>();
   std::map<const Registration*, std::unique_ptr<Registration>> registrations_;
-  // None is ever removed, as that would drop what a closed peer had sent.
+  // No peer is ever removed, because that would drop what a closed peer had sent.
   std::map<std::string, fi_addr_t> peers_;
   std::string address_;
   int wait_fd_ = -1;
-  bool has_neighbours_ = false;
+  bool is_shm_ = false;
   bool listening_ = true;
 };
 

@@ -27,7 +27,7 @@ OfiLane::OfiLane(OfiTransport& transport, OfiLink& link, uint32_t index)
 OfiLane::~OfiLane() {
   if (reserved_ != nullptr) reserved_->GiveBack();
   for (uint64_t number = posted_; number < committed_; ++number) {
-    // Those that were posted are not used again, since the peer may yet read them.
+    // Buffers of frames that were posted are not reused, because the peer may yet read them.
     for (Buffer* buffer : {outgoing(number).message, outgoing(number).staged}) {
       if (buffer != nullptr) buffer->GiveBack();
     }
@@ -44,12 +44,12 @@ std::byte* OfiLane::Reserve(size_t size) {
   BufferPool& pool = size <= kLargestBody ? transport_.messages() : transport_.staged_frames();
   if (reserved_ != nullptr && reserved_->pool == &pool) return reserved_->body();
   if (reserved_ != nullptr) std::exchange(reserved_, nullptr)->GiveBack();
-  if (!has_credit() || (buffers_on_the_way_ > 0 && pool.taken_bytes() >= kSendBudgetBytes)) {
+  if (!has_credit() || (buffers_in_flight_ > 0 && pool.taken_bytes() >= kSendBudgetBytes)) {
     return nullptr;
   }
   reserved_ = pool.Take();
   if (reserved_ != nullptr) return reserved_->body();
-  if (!transport_.has_buffers_on_the_way()) link_.Break(pool.refusal());
+  if (!transport_.has_buffers_in_flight()) link_.Break(pool.refusal());
   return nullptr;
 }
 
@@ -59,20 +59,20 @@ void OfiLane::Commit(const Label& label, size_t size) {
   if (entry.staged != nullptr)
     entry.reference = reserved_->registration->ReferTo(reserved_->body());
   reserved_ = nullptr;
-  ++buffers_on_the_way_;
+  ++buffers_in_flight_;
 }
 
-bool OfiLane::Lend(const Label& label, std::span<const std::byte> data) {
+bool OfiLane::PostSend(const Label& label, std::span<const std::byte> data) {
   HCCL_CHECK(data.size() <= transport_.shape().slot_bytes);
   if (!has_credit()) return false;
-  RegionUse loan;
+  RegionUse source_region;
   if (data.size() >= direct_threshold_ && reserved_ == nullptr) {
-    loan = transport_.regions().Use(data, /*to_write=*/false);
+    source_region = transport_.regions().Use(data, /*to_write=*/false);
   }
-  if (loan != nullptr) {
+  if (source_region != nullptr) {
     Outgoing& entry = Enqueue(label, data.size());
-    entry.reference = loan->registration->ReferTo(data.data());
-    entry.loan = std::move(loan);
+    entry.reference = source_region->registration->ReferTo(data.data());
+    entry.source_region = std::move(source_region);
     return true;
   }
   std::byte* body = Reserve(data.size());
@@ -87,42 +87,42 @@ OfiLane::Outgoing& OfiLane::Enqueue(const Label& label, size_t size) {
   return outgoing(committed_++) = {label, static_cast<uint32_t>(size)};
 }
 
-const Frame* OfiLane::Peek() { return released_ < whole_ ? &incoming(released_).frame : nullptr; }
+const Frame* OfiLane::Peek() { return released_ < arrived_ ? &incoming(released_).frame : nullptr; }
 
 void OfiLane::Release() {
-  HCCL_CHECK(released_ < whole_);
+  HCCL_CHECK(released_ < arrived_);
   Incoming& entry = incoming(released_++);
   entry.buffer->GiveBack();
   entry = {};
-  if (receipt_is_due()) link_.ScheduleFlush();
+  if (ack_is_due()) link_.ScheduleFlush();
 }
 
-void OfiLane::Expect(int ahead, const Label& label, std::span<std::byte> destination) {
+void OfiLane::PostRecv(int ahead, const Label& label, std::span<std::byte> destination) {
   Incoming& entry = incoming(released_ + ahead);
-  entry.expectation = {label, destination};
-  if (entry.state == Incoming::State::kLent) link_.ScheduleFlush();
+  entry.posted_recv = {label, destination};
+  if (entry.state == Incoming::State::kUnfetched) link_.ScheduleFlush();
 }
 
-bool OfiLane::receipt_is_due() const {
-  return released_ - told_released_ >= window_ / 2 || told_whole_ < read_ ||
-         (told_whole_ < asked_ && asked_ <= whole_);
+bool OfiLane::ack_is_due() const {
+  return released_ - reported_released_ >= window_ / 2 || reported_arrived_ < read_ ||
+         (reported_arrived_ < asked_ && asked_ <= arrived_);
 }
 
-bool OfiLane::owes_receipts() const {
-  return !link_.broken() && (surely_told_whole_ < read_ || receipt_is_due());
+bool OfiLane::owes_acks() const {
+  return !link_.broken() && (delivered_arrived_ < read_ || ack_is_due());
 }
 
 bool OfiLane::Transmit() {
   for (; posted_ < committed_; ++posted_) {
     if (!SendFrame(outgoing(posted_))) return false;
   }
-  if (query_is_due_ && !SendReceipt(Body::kQuery)) return false;
+  if (query_is_due_ && !SendAck(Body::kQuery)) return false;
   query_is_due_ = false;
-  if (receipt_is_due() && !SendReceipt()) return false;
-  for (uint64_t number = whole_; unfetched_ > 0 && number < released_ + window_; ++number) {
+  if (ack_is_due() && !SendAck()) return false;
+  for (uint64_t number = arrived_; unfetched_ > 0 && number < released_ + window_; ++number) {
     const Incoming& entry = incoming(number);
     const bool due = entry.state == Incoming::State::kOverdue ||
-                     (entry.state == Incoming::State::kLent && entry.expectation);
+                     (entry.state == Incoming::State::kUnfetched && entry.posted_recv);
     if (due && !Fetch(number)) return false;
   }
   return true;
@@ -130,7 +130,7 @@ bool OfiLane::Transmit() {
 
 bool OfiLane::SendFrame(Outgoing& entry) {
   const bool by_reference = entry.awaits_read();
-  Buffer* buffer = by_reference ? transport_.notes().Take() : entry.message;
+  Buffer* buffer = by_reference ? transport_.control_messages().Take() : entry.message;
   if (buffer == nullptr) return false;
   if (by_reference) std::memcpy(buffer->body(), &entry.reference, sizeof(Reference));
   buffer->use = Buffer::Use::kFrame;
@@ -147,24 +147,24 @@ bool OfiLane::SendFrame(Outgoing& entry) {
   return true;
 }
 
-bool OfiLane::SendReceipt(Body body) {
-  Buffer* note = transport_.notes().Take();
-  if (note == nullptr) return false;  // All are on their way.
-  note->use = Buffer::Use::kReceipt;
-  if (Send(note, {.body = body, .number = static_cast<uint32_t>(queried_)}, 0)) return true;
-  note->GiveBack();
+bool OfiLane::SendAck(Body body) {
+  Buffer* message = transport_.control_messages().Take();
+  if (message == nullptr) return false;  // Every buffer is in flight.
+  message->use = Buffer::Use::kAck;
+  if (Send(message, {.body = body, .number = static_cast<uint32_t>(queried_)}, 0)) return true;
+  message->GiveBack();
   return false;
 }
 
 bool OfiLane::Send(Buffer* buffer, Header header, size_t body_bytes) {
   header.link = link_.id_at_peer();
   header.lane = buffer->lane = index_;
-  header.receipt = {static_cast<uint32_t>(whole_), static_cast<uint32_t>(released_)};
+  header.ack = {static_cast<uint32_t>(arrived_), static_cast<uint32_t>(released_)};
   std::memcpy(buffer->message, &header, sizeof header);
-  buffer->tells_whole = whole_;
+  buffer->ack_arrived = arrived_;
   if (!link_.Send(buffer, sizeof header + body_bytes)) return false;
-  told_whole_ = whole_;
-  told_released_ = released_;
+  reported_arrived_ = arrived_;
+  reported_released_ = released_;
   return true;
 }
 
@@ -173,14 +173,15 @@ bool OfiLane::Fetch(uint64_t number) {
   Reference source;
   std::memcpy(&source, entry.buffer->body(), sizeof source);
   RegionUse target;
-  if (entry.expectation && entry.expectation->label == entry.frame.label &&
-      entry.expectation->destination.size() == entry.frame.size) {
-    target = transport_.regions().Use(entry.expectation->destination, /*to_write=*/true);
+  if (entry.posted_recv && entry.posted_recv->label == entry.frame.label &&
+      entry.posted_recv->destination.size() == entry.frame.size) {
+    target = transport_.regions().Use(entry.posted_recv->destination, /*to_write=*/true);
   }
-  Buffer* buffer = (target != nullptr ? transport_.notes() : transport_.fetched_frames()).Take();
+  Buffer* buffer =
+      (target != nullptr ? transport_.control_messages() : transport_.fetched_frames()).Take();
   if (buffer == nullptr) return false;
   const std::span<std::byte> destination = target != nullptr
-                                               ? entry.expectation->destination
+                                               ? entry.posted_recv->destination
                                                : std::span(buffer->body(), entry.frame.size);
   buffer->use = Buffer::Use::kRead;
   buffer->lane = index_;
@@ -201,13 +202,13 @@ bool OfiLane::Fetch(uint64_t number) {
 void OfiLane::FetchAll() {
   if (unfetched_ == 0) return;
   for (Incoming& entry : incoming_) {
-    if (entry.state == Incoming::State::kLent) entry.state = Incoming::State::kOverdue;
+    if (entry.state == Incoming::State::kUnfetched) entry.state = Incoming::State::kOverdue;
   }
   link_.ScheduleFlush();
 }
 
 bool OfiLane::Confirm() {
-  if (confirmed_ == committed_) return true;
+  if (acked_ == committed_) return true;
   if (std::exchange(queried_, committed_) < committed_) {
     query_is_due_ = true;
     link_.ScheduleFlush();
@@ -222,69 +223,70 @@ Status OfiLane::OnMessage(const Header& header, Buffer* buffer, size_t body_byte
       body_bytes != (header.body == Body::kReference ? sizeof(Reference) : header.size)) {
     return Error(hcclRemoteError, "the peer sent a malformed message");
   }
-  HCCL_RETURN_IF_ERROR(OnReceipt(header.receipt));
+  HCCL_RETURN_IF_ERROR(OnAck(header.ack));
   if (is_frame) return OnFrame(header, buffer);
   if (header.body == Body::kQuery) {
-    asked_ = std::max(asked_, told_whole_ + std::max(Ahead(header.number, told_whole_), 0));
+    asked_ =
+        std::max(asked_, reported_arrived_ + std::max(Ahead(header.number, reported_arrived_), 0));
     link_.ScheduleFlush();
   }
   buffer->GiveBack();
   return OkStatus();
 }
 
-Status OfiLane::OnReceipt(Receipt receipt) {
-  // One that was overtaken is behind, and says nothing new.
-  const uint64_t confirmed = confirmed_ + std::max(Ahead(receipt.whole, confirmed_), 0);
-  const uint64_t credited = credited_ + std::max(Ahead(receipt.released, credited_), 0);
-  if (confirmed > posted_ || credited > confirmed) {
-    return Error(hcclRemoteError, "the peer sent a receipt for a frame that it cannot have");
+Status OfiLane::OnAck(Ack ack) {
+  // An ack that was overtaken has older counts, which are ignored.
+  const uint64_t acked = acked_ + std::max(Ahead(ack.arrived, acked_), 0);
+  const uint64_t credited = credited_ + std::max(Ahead(ack.released, credited_), 0);
+  if (acked > posted_ || credited > acked) {
+    return Error(hcclRemoteError, "the peer sent an ack for a frame that it cannot have");
   }
-  for (; confirmed_ < confirmed; ++confirmed_) {
-    Outgoing& entry = outgoing(confirmed_);
+  for (; acked_ < acked; ++acked_) {
+    Outgoing& entry = outgoing(acked_);
     entry.sent = true;
-    entry.loan = nullptr;
+    entry.source_region = nullptr;
     if (entry.staged == nullptr) continue;
     std::exchange(entry.staged, nullptr)->GiveBack();
-    --buffers_on_the_way_;
+    --buffers_in_flight_;
   }
   credited_ = credited;
-  Settle();
+  AdvanceCompleted();
   return OkStatus();
 }
 
-void OfiLane::Settle() {
-  while (settled_ < posted_ && outgoing(settled_).sent && !outgoing(settled_).awaits_read()) {
-    ++settled_;
+void OfiLane::AdvanceCompleted() {
+  while (completed_ < posted_ && outgoing(completed_).sent && !outgoing(completed_).awaits_read()) {
+    ++completed_;
   }
 }
 
 Status OfiLane::OnFrame(const Header& header, Buffer* buffer) {
   const int32_t ahead = Ahead(header.number, released_);
-  if (ahead >= 0 && released_ + ahead >= told_released_ + window_) {
+  if (ahead >= 0 && released_ + ahead >= reported_released_ + window_) {
     return Error(hcclRemoteError, "the peer sent a frame without credit");
   }
   if (ahead < 0 || incoming(released_ + ahead).state != Incoming::State::kAbsent) {
     return Error(hcclRemoteError, "the peer sent frame %d twice", header.number);
   }
   Incoming& entry = incoming(released_ + ahead);
-  entry.lent = header.body == Body::kReference;
-  entry.state = entry.lent ? Incoming::State::kLent : Incoming::State::kWhole;
+  entry.zero_copy = header.body == Body::kReference;
+  entry.state = entry.zero_copy ? Incoming::State::kUnfetched : Incoming::State::kArrived;
   entry.buffer = buffer;
   entry.frame = {header.label, buffer->body(), header.size};
-  if (entry.lent) {
+  if (entry.zero_copy) {
     ++unfetched_;
     transport_.ScheduleFetch();
-    if (entry.expectation) link_.ScheduleFlush();
+    if (entry.posted_recv) link_.ScheduleFlush();
   }
-  CountWholeFrames();
+  CountArrivedFrames();
   return OkStatus();
 }
 
-void OfiLane::CountWholeFrames() {
-  while (whole_ < released_ + window_ && incoming(whole_).state == Incoming::State::kWhole) {
-    if (incoming(whole_++).lent) read_ = whole_;
+void OfiLane::CountArrivedFrames() {
+  while (arrived_ < released_ + window_ && incoming(arrived_).state == Incoming::State::kArrived) {
+    if (incoming(arrived_++).zero_copy) read_ = arrived_;
   }
-  if (receipt_is_due()) link_.ScheduleFlush();
+  if (ack_is_due()) link_.ScheduleFlush();
 }
 
 void OfiLane::OnCompleted(Buffer* buffer, bool succeeded) {
@@ -293,32 +295,32 @@ void OfiLane::OnCompleted(Buffer* buffer, bool succeeded) {
     entry.buffer = buffer;
     entry.target = nullptr;
     if (!succeeded) return;
-    entry.state = Incoming::State::kWhole;
-    return CountWholeFrames();
+    entry.state = Incoming::State::kArrived;
+    return CountArrivedFrames();
   }
-  if (buffer->pool != &transport_.notes()) --buffers_on_the_way_;
+  if (buffer->pool != &transport_.control_messages()) --buffers_in_flight_;
   if (succeeded) {
-    surely_told_whole_ = std::max(surely_told_whole_, buffer->tells_whole);
-    // The peer's receipt may have come first, and another frame have taken the entry since.
-    if (buffer->use == Buffer::Use::kFrame && buffer->number >= settled_) {
+    delivered_arrived_ = std::max(delivered_arrived_, buffer->ack_arrived);
+    // The peer's ack may have come first, and another frame may have taken the entry since.
+    if (buffer->use == Buffer::Use::kFrame && buffer->number >= completed_) {
       outgoing(buffer->number).sent = true;
-      Settle();
+      AdvanceCompleted();
     }
   }
   buffer->GiveBack();
 }
 
 bool OfiLane::exposes_memory() const {
-  for (uint64_t number = confirmed_; number < posted_; ++number) {
-    if (outgoing_[number % window_].loan != nullptr) return true;
+  for (uint64_t number = acked_; number < posted_; ++number) {
+    if (outgoing_[number % window_].source_region != nullptr) return true;
   }
   return std::any_of(incoming_.begin(), incoming_.end(),
                      [](const Incoming& entry) { return entry.target != nullptr; });
 }
 
-void OfiLane::LetGoOfMemory() {
+void OfiLane::ReleaseRegions() {
   for (Outgoing& entry : outgoing_) {
-    if (std::exchange(entry.loan, nullptr) != nullptr) entry.sent = false;
+    if (std::exchange(entry.source_region, nullptr) != nullptr) entry.sent = false;
   }
   for (Incoming& entry : incoming_) entry.target = nullptr;
 }

@@ -1,5 +1,5 @@
-// One lane of a libfabric link: its credits, its frames in both directions, which it puts back in
-// order, and the RMA reads that fetch large ones.
+// One lane of a libfabric link. It keeps the credits, and puts frames back in order. Small frames
+// are sent eagerly. Large ones use a rendezvous, in which the receiver fetches them by an RMA read.
 #pragma once
 
 #include <optional>
@@ -21,33 +21,33 @@ class OfiLane final : public Lane {
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool Lend(const Label& label, std::span<const std::byte> data) override;
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
   const Frame* Peek() override;
   void Release() override;
-  void Expect(int ahead, const Label& label, std::span<std::byte> destination) override;
-  bool settled() override { return settled_ == committed_ && !owes_receipts(); }
-  bool owes_receipts() const override;
-  uint64_t Mark() const override { return committed_; }
-  bool SettledUpTo(uint64_t mark) override { return settled_ >= mark; }
+  void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override;
+  bool all_completed() override { return completed_ == committed_ && !owes_acks(); }
+  bool owes_acks() const override;
+  uint64_t SendSequence() const override { return committed_; }
+  bool CompletedUpTo(uint64_t sequence) override { return completed_ >= sequence; }
 
   // Posts what is due, and returns whether the provider took it all.
   bool Transmit();
-  bool SendReceipt(Body body = Body::kNone);
-  // Stops waiting to be told where the lent frames that have arrived belong.
+  bool SendAck(Body body = Body::kNone);
+  // Fetches the rendezvous frames that have arrived, even those with no posted receive.
   void FetchAll();
-  // Whether the peer has said that it has every frame. If not, this asks it.
+  // Returns whether the peer has acked every frame. If not, this asks it for an ack.
   bool Confirm();
 
   // Fails if the peer breaks the protocol. Otherwise it takes the buffer.
   Status OnMessage(const Header& header, Buffer* buffer, size_t body_bytes);
-  // One of its sends or reads is over, and the buffer is back.
+  // Handles the completion of one of this lane's sends or reads, and takes the buffer back.
   void OnCompleted(Buffer* buffer, bool succeeded);
 
-  bool has_buffers_on_the_way() const { return buffers_on_the_way_ > 0; }
-  // The provider, or the peer, may still touch the user's memory.
+  bool has_buffers_in_flight() const { return buffers_in_flight_ > 0; }
+  // Returns whether the provider or the peer may still touch the user's memory.
   bool exposes_memory() const;
-  // The endpoint has closed.
-  void LetGoOfMemory();
+  // Releases the user's memory. The endpoint must have closed.
+  void ReleaseRegions();
 
  private:
   struct Outgoing {
@@ -58,69 +58,69 @@ class OfiLane final : public Lane {
     // user's memory until the peer has read it.
     Buffer* message = nullptr;
     Buffer* staged = nullptr;
-    RegionUse loan;
+    RegionUse source_region;
     Reference reference{};
 
-    bool awaits_read() const { return staged != nullptr || loan != nullptr; }
+    bool awaits_read() const { return staged != nullptr || source_region != nullptr; }
   };
-  struct Expectation {
+  struct PostedRecv {
     Label label;
     std::span<std::byte> destination;
   };
   struct Incoming {
-    enum class State : uint8_t { kAbsent, kLent, kOverdue, kReading, kWhole };
+    enum class State : uint8_t { kAbsent, kUnfetched, kOverdue, kReading, kArrived };
     State state = State::kAbsent;
-    bool lent = false;
+    bool zero_copy = false;
     Buffer* buffer = nullptr;  // Null while a read has it.
     Frame frame;
-    std::optional<Expectation> expectation;
-    RegionUse target;  // While a read writes the user's memory.
+    std::optional<PostedRecv> posted_recv;
+    RegionUse target;  // Held while a read writes the user's memory.
   };
 
   Outgoing& outgoing(uint64_t number) { return outgoing_[number % window_]; }
   Incoming& incoming(uint64_t number) { return incoming_[number % window_]; }
   bool has_credit() const;
-  bool receipt_is_due() const;
+  bool ack_is_due() const;
   Outgoing& Enqueue(const Label& label, size_t size);
   bool SendFrame(Outgoing& entry);
   bool Send(Buffer* buffer, Header header, size_t body_bytes);
   bool Fetch(uint64_t number);
-  Status OnReceipt(Receipt receipt);
+  Status OnAck(Ack ack);
   Status OnFrame(const Header& header, Buffer* buffer);
-  void Settle();
-  void CountWholeFrames();
+  void AdvanceCompleted();
+  void CountArrivedFrames();
 
   OfiTransport& transport_;
   OfiLink& link_;
   const uint32_t index_;
-  // Twice the slots, so that credits can wait for a frame to ride on until a half is owed.
+  // The window is twice the slots, so that credits can wait to be piggybacked until half are owed.
   const size_t window_;
 
-  // Frames out: credited_ <= confirmed_ <= settled_ <= posted_ <= committed_ <= credited_ +
-  // window_.
+  // The counts of outgoing frames obey credited_ <= acked_ <= completed_ <= posted_ <= committed_
+  // <= credited_ + window_.
   std::vector<Outgoing> outgoing_;
   uint64_t credited_ = 0;
-  uint64_t confirmed_ = 0;
-  uint64_t settled_ = 0;
+  uint64_t acked_ = 0;
+  uint64_t completed_ = 0;
   uint64_t posted_ = 0;
   uint64_t committed_ = 0;
   uint64_t queried_ = 0;
   bool query_is_due_ = false;
   Buffer* reserved_ = nullptr;
-  int buffers_on_the_way_ = 0;  // That hold frames.
+  int buffers_in_flight_ = 0;  // Counts only buffers that hold frames.
 
-  // Frames in: released_ <= whole_ <= released_ + window_.
+  // Frames in: released_ <= arrived_ <= released_ + window_.
   std::vector<Incoming> incoming_;
   uint64_t released_ = 0;
-  uint64_t whole_ = 0;
+  uint64_t arrived_ = 0;
   int unfetched_ = 0;
-  // The peer waits to hear that whole_ has reached these.
+  // The peer waits for an ack that says that arrived_ has reached these.
   uint64_t read_ = 0;
   uint64_t asked_ = 0;
-  // What the last receipt said, and the most that one said whose send has completed.
-  uint64_t told_released_ = 0;
-  uint64_t told_whole_ = 0;
-  uint64_t surely_told_whole_ = 0;
+  // The counts in the last ack that was posted, and the highest in an ack whose send has completed.
+  uint64_t reported_released_ = 0;
+  uint64_t reported_arrived_ = 0;
+  uint64_t delivered_arrived_ = 0;
 };
 
 }  // namespace hccl::ofi

@@ -1,5 +1,5 @@
 // libfabric as a table of functions, filled at run time so that hccl loads where it is missing.
-// Tests fill the table with a double.
+// Tests fill the table with a mock.
 #pragma once
 
 #include <rdma/fabric.h>

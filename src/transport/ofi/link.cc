@@ -16,9 +16,9 @@ namespace hccl::ofi {
 namespace {
 
 // A completed send should have reached the peer's host, but on TCP it may be in this host's socket.
-// So closing waits for the peer's word, or this long. Even an idle rank polls more often.
+// So closing waits for the peer's ack, or this long. Even an idle rank polls more often.
 constexpr std::chrono::milliseconds kConfirmationWait{500};
-// A rank that never sleeps would otherwise let bells fill the socket, and hide its end.
+// A rank that never sleeps would otherwise let wake-up bytes fill the socket and hide end-of-file.
 constexpr uint64_t kMessagesBetweenSocketReads = 256;
 
 Status PeerClosed() { return Error(hcclRemoteError, "the peer closed the connection"); }
@@ -43,28 +43,28 @@ OfiLink::~OfiLink() {
   transport_.Forget(id_);
 }
 
-Introduction OfiLink::Introduce() const {
+GreetingHeader OfiLink::OwnGreetingHeader() const {
   const Endpoint& endpoint = transport_.endpoint();
   const LinkShape& shape = transport_.shape();
-  Introduction own{.link = id_,
-                   .address_format = endpoint.info().addr_format,
-                   .slot_bytes = static_cast<uint32_t>(shape.slot_bytes),
-                   .lanes = static_cast<uint16_t>(shape.lanes),
-                   .slots = static_cast<uint16_t>(shape.slots),
-                   .needs_bell = endpoint.wait_fd() < 0};
+  GreetingHeader own{.link = id_,
+                     .address_format = endpoint.info().addr_format,
+                     .slot_bytes = static_cast<uint32_t>(shape.slot_bytes),
+                     .lanes = static_cast<uint16_t>(shape.lanes),
+                     .slots = static_cast<uint16_t>(shape.slots),
+                     .needs_wakeup = endpoint.wait_fd() < 0};
   absl::string_view(endpoint.info().fabric_attr->prov_name)
       .copy(own.provider.data(), own.provider.size() - 1);
   return own;
 }
 
 Greeting OfiLink::greeting() const {
-  const Introduction own = Introduce();
+  const GreetingHeader own = OwnGreetingHeader();
   return {.bytes = std::string(reinterpret_cast<const char*>(&own), sizeof own) +
                    transport_.endpoint().address()};
 }
 
-Status OfiLink::CheckAlike(const Introduction& theirs) const {
-  const Introduction own = Introduce();
+Status OfiLink::CheckCompatible(const GreetingHeader& theirs) const {
+  const GreetingHeader own = OwnGreetingHeader();
   if (theirs.provider != own.provider) {
     return Error(hcclInvalidUsage,
                  "this rank uses libfabric's provider %s, and the peer %s; set FI_PROVIDER alike",
@@ -83,21 +83,21 @@ Status OfiLink::CheckAlike(const Introduction& theirs) const {
 
 Status OfiLink::Accept(const Greeting& peer) {
   if (broken()) return health_;
-  Introduction theirs{};
+  GreetingHeader theirs{};
   if (peer.bytes.size() > sizeof theirs) std::memcpy(&theirs, peer.bytes.data(), sizeof theirs);
   if (theirs.provider.front() == '\0' || theirs.provider.back() != '\0') {
     return Error(hcclRemoteError, "the peer's greeting is not that of a libfabric link");
   }
-  HCCL_RETURN_IF_ERROR(CheckAlike(theirs));
+  HCCL_RETURN_IF_ERROR(CheckCompatible(theirs));
   HCCL_ASSIGN_OR_RETURN(peer_, transport_.endpoint().Resolve(peer.bytes.substr(sizeof theirs)));
   id_at_peer_ = theirs.link;
-  peer_needs_bell_ = theirs.needs_bell != 0;
+  peer_needs_wakeup_ = theirs.needs_wakeup != 0;
   // Providers connect on the first attempt to send, and some need the peer's help. The answerer
   // makes that attempt now, since the dialer is about to call here too.
   if (dialer_) {
     transport_.Poll();
   } else {
-    lanes_.front()->SendReceipt();
+    lanes_.front()->SendAck();
   }
   return health_;
 }
@@ -120,13 +120,13 @@ Status OfiLink::health() {
 bool OfiLink::Delivered() {
   transport_.Poll();
   bool confirmed = true;
-  bool settled = !at_work();
+  bool all_completed = !has_pending_requests();
   for (const auto& lane : lanes_) {
     confirmed &= lane->Confirm();
-    settled &= lane->settled();
+    all_completed &= lane->all_completed();
   }
   transport_.Flush();
-  if (confirmed || !settled) return settled;
+  if (confirmed || !all_completed) return all_completed;
   if (!unconfirmed_since_) unconfirmed_since_ = Clock::now();
   return Clock::now() - *unconfirmed_since_ > kConfirmationWait;
 }
@@ -139,18 +139,18 @@ bool OfiLink::Flush() {
   bool done = true;
   if (socket_.valid()) {
     for (const auto& lane : lanes_) done &= broken() || lane->Transmit();
-    if (std::exchange(bell_is_due_, false)) RingBell();
+    if (std::exchange(wakeup_is_due_, false)) WakePeer();
   }
   if (!done) {
     // A provider may go on asking to try again for ever, if it cannot connect.
-    const auto patience = transport_.link_timeout();
+    const auto timeout = transport_.link_timeout();
     if (!refused_since_) refused_since_ = Clock::now();
-    if (patience.count() > 0 && Clock::now() - *refused_since_ > patience) {
+    if (timeout.count() > 0 && Clock::now() - *refused_since_ > timeout) {
       if (transport_.fetched_frames().exhausted()) Break(transport_.fetched_frames().refusal());
       Break(Error(hcclRemoteError,
                   "nothing could be sent to the peer for %g s (HCCL_LINK_TIMEOUT); check that "
                   "HCCL_SOCKET_IFNAME or HCCL_IB_HCA names a network that reaches it",
-                  std::chrono::duration<double>(patience).count()));
+                  std::chrono::duration<double>(timeout).count()));
     }
   }
   flush_scheduled_ = !done && !broken();
@@ -159,7 +159,7 @@ bool OfiLink::Flush() {
 
 bool OfiLink::Send(Buffer* buffer, size_t bytes) {
   buffer->link = id_;
-  // Never fi_inject: without a completion, nothing says that it needs no further call.
+  // fi_inject is not used, because only a completion shows that a send needs no further progress.
   return Posted("fi_send", fi_send(transport_.endpoint().get(), buffer->message, bytes,
                                    buffer->descriptor(), peer_, buffer));
 }
@@ -179,7 +179,7 @@ bool OfiLink::Read(Buffer* context, Reference source, std::span<std::byte> desti
 bool OfiLink::Posted(const char* call, ssize_t result) {
   if (result == 0) {
     ++requests_;
-    bell_is_due_ = peer_needs_bell_;
+    wakeup_is_due_ = peer_needs_wakeup_;
     refused_since_.reset();
     unconfirmed_since_.reset();
   } else if (result != -FI_EAGAIN) {
@@ -215,13 +215,13 @@ void OfiLink::OnCompleted(Buffer* buffer, const Status& outcome) {
   --requests_;
   if (!std::exchange(has_completed_, true)) transport_.NoteConnection();
   const bool read = buffer->use == Buffer::Use::kRead;
-  // The shm provider reads a peer's memory without its leave, even after it has closed the link and
-  // put the memory to other use. So a read counts only if the peer is still there afterwards.
+  // The shm provider reads a peer's memory directly, even after the peer has closed the link and
+  // reused the memory. So a read is valid only if the peer is still connected afterwards.
   if (read || !outcome.ok()) CheckSocket();
   if (!outcome.ok()) Break(outcome);
   lanes_[buffer->lane]->OnCompleted(buffer, read ? !broken() : outcome.ok());
-  if (peer_needs_bell_ && !read) {
-    bell_is_due_ = true;  // The first one may have come before the message.
+  if (peer_needs_wakeup_ && !read) {
+    wakeup_is_due_ = true;  // The first wake-up may have come before the message.
     ScheduleFlush();
   }
 }
@@ -232,28 +232,28 @@ void OfiLink::CheckSocket() {
 }
 
 void OfiLink::ReadSocket() {
-  std::array<char, 4096> bells;
+  std::array<char, 4096> wakeups;
   while (socket_.valid()) {
-    const ssize_t count = recv(socket_.get(), bells.data(), bells.size(), MSG_DONTWAIT);
+    const ssize_t count = recv(socket_.get(), wakeups.data(), wakeups.size(), MSG_DONTWAIT);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) Break(PeerClosed());
-    if (count < std::ssize(bells)) return;
+    if (count < std::ssize(wakeups)) return;
   }
 }
 
-void OfiLink::RingBell() {
-  // If the socket is full, the peer has bells enough.
-  if (peer_needs_bell_ && socket_.valid()) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+void OfiLink::WakePeer() {
+  // A full socket already holds enough wake-ups.
+  if (peer_needs_wakeup_ && socket_.valid())
+    send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-bool OfiLink::has_buffers_on_the_way() const {
-  return !broken() &&
-         (requests_ > 0 || std::any_of(lanes_.begin(), lanes_.end(), [](const auto& lane) {
-            return lane->has_buffers_on_the_way();
-          }));
+bool OfiLink::has_buffers_in_flight() const {
+  return !broken() && (requests_ > 0 ||
+                       std::any_of(lanes_.begin(), lanes_.end(),
+                                   [](const auto& lane) { return lane->has_buffers_in_flight(); }));
 }
 
-void OfiLink::LetGoOfMemory() {
-  for (const auto& lane : lanes_) lane->LetGoOfMemory();
+void OfiLink::ReleaseRegions() {
+  for (const auto& lane : lanes_) lane->ReleaseRegions();
 }
 
 void OfiLink::Break(const Status& cause) {

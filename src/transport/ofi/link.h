@@ -1,5 +1,5 @@
-// A libfabric link: a peer's address, the lanes that share it, and the socket whose end tells of
-// the peer's. Connectionless providers have no other way to tell.
+// A libfabric link: a peer's address, the lanes that share it, and a socket whose end-of-file shows
+// that the peer is gone. Connectionless providers have no other way to detect that.
 #pragma once
 
 #include <memory>
@@ -41,14 +41,14 @@ class OfiLink final : public Link {
   void FetchAll();
   void OnMessage(const Header& header, Buffer* buffer, size_t body_bytes);
   void OnCompleted(Buffer* buffer, const Status& outcome);
-  // Takes what has come on the socket, which may be its end.
+  // Drains the socket of wake-up bytes, and breaks the link at end-of-file.
   void ReadSocket();
-  // Wakes a peer whose provider cannot.
-  void RingBell();
-  // It has requests that the provider has yet to take, or to complete.
-  bool at_work() const { return !broken() && (requests_ > 0 || flush_scheduled_); }
-  bool has_buffers_on_the_way() const;
-  void LetGoOfMemory();
+  // Wakes a peer whose provider has no wait descriptor, by a byte on the socket.
+  void WakePeer();
+  // Returns whether there are requests that the provider has yet to accept or to complete.
+  bool has_pending_requests() const { return !broken() && (requests_ > 0 || flush_scheduled_); }
+  bool has_buffers_in_flight() const;
+  void ReleaseRegions();
 
   // Stops sending, and tells the peer. The first cause is kept.
   void Break(const Status& cause);
@@ -57,8 +57,8 @@ class OfiLink final : public Link {
  private:
   using Clock = RunningClock;
 
-  Introduction Introduce() const;
-  Status CheckAlike(const Introduction& theirs) const;
+  GreetingHeader OwnGreetingHeader() const;
+  Status CheckCompatible(const GreetingHeader& theirs) const;
   bool Posted(const char* call, ssize_t result);
   void CheckSocket();
 
@@ -70,15 +70,15 @@ class OfiLink final : public Link {
   std::vector<std::unique_ptr<OfiLane>> lanes_;
   Fd socket_;
   Status health_;
-  bool peer_needs_bell_ = false;
-  bool bell_is_due_ = false;
+  bool peer_needs_wakeup_ = false;
+  bool wakeup_is_due_ = false;
   bool flush_scheduled_ = false;
-  bool trusted_ = true;         // No message has been refused.
-  bool has_completed_ = false;  // Any request.
+  bool trusted_ = true;         // False once the peer has broken the protocol.
+  bool has_completed_ = false;  // At least one request has completed.
   int requests_ = 0;
   uint64_t messages_received_ = 0;
   uint64_t bytes_read_ = 0;
-  // Both are since the provider last took a request.
+  // Both are cleared whenever the provider accepts a request.
   std::optional<Clock::time_point> refused_since_;
   std::optional<Clock::time_point> unconfirmed_since_;
 };

@@ -16,7 +16,7 @@ BufferPool::BufferPool(Endpoint& endpoint, size_t body_bytes, uint64_t access)
       access_(access) {}
 
 Buffer* BufferPool::Take() {
-  // It asks no more after a refusal, as that is slow.
+  // After one failure it does not try to grow again, because that is slow.
   if (free_.empty() && refusal_.ok()) refusal_ = Grow();
   if (free_.empty()) return nullptr;
   Buffer* buffer = free_.back();
@@ -46,7 +46,7 @@ Status Regions::Register(uint64_t id, std::span<std::byte> region) {
   if (region.empty() || endpoint_.closed()) return OkStatus();
   StatusOr<const Registration*> registration = endpoint_.Register(region, FI_READ | FI_REMOTE_READ);
   const bool writable = registration.ok();
-  // A read-only mapping can still be lent.
+  // A read-only mapping can still be the source of a zero-copy send.
   if (!writable) registration = endpoint_.Register(region, FI_REMOTE_READ);
   HCCL_RETURN_IF_ERROR(registration.status());
   Add({{id, region, writable}, *registration});

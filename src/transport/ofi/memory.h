@@ -16,9 +16,9 @@ class BufferPool;
 // Room for one message or frame, placed so that its body begins a cache line. A buffer is in one
 // operation at a time, and is that operation's context.
 struct Buffer {
-  enum class Use : uint8_t { kReceive, kFrame, kReceipt, kRead };
+  enum class Use : uint8_t { kReceive, kFrame, kAck, kRead };
 
-  fi_context2 scratch;  // The provider's, until the operation completes.
+  fi_context2 scratch;  // The provider owns this until the operation completes.
   std::byte* message;
   const Registration* registration;  // Null if the provider needs none.
   BufferPool* pool;
@@ -26,8 +26,8 @@ struct Buffer {
   Use use;
   uint32_t lane;
   uint64_t link;
-  uint64_t number;       // Of the frame.
-  uint64_t tells_whole;  // What the message's receipt says.
+  uint64_t number;       // The frame's sequence number.
+  uint64_t ack_arrived;  // The `arrived` count of the ack in the message.
 
   std::byte* body() const { return message + sizeof(Header); }
   void* descriptor() const { return registration != nullptr ? registration->descriptor : nullptr; }

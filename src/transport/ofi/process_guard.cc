@@ -9,33 +9,34 @@
 namespace hccl::ofi {
 namespace {
 
-struct GuardTurn {
+struct GuardState {
   std::recursive_mutex mutex;  // A provider may itself call exit().
-  // The thread that has called exit(), and the same once it destroys libraries. Guarded by mutex.
+  // The ids of the thread that has called exit(), set at exit and when shared libraries are
+  // destroyed. `mutex` guards both.
   std::thread::id exiting;
   std::thread::id destroying;
 };
 
 // It runs before the destructors of all shared libraries.
 void AwaitGuardAtExit() {
-  GuardTurn& turn = PerProcess<GuardTurn>();
-  const std::lock_guard lock(turn.mutex);
-  turn.exiting = std::this_thread::get_id();
+  GuardState& state = PerProcess<GuardState>();
+  const std::lock_guard lock(state.mutex);
+  state.exiting = std::this_thread::get_id();
 }
 
 // libfabric is loaded after hccl, and the loader then destroys it later too.
 [[gnu::destructor]] void KeepThreadsOutOfLibrary() {
-  GuardTurn& turn = PerProcess<GuardTurn>();
-  const std::lock_guard lock(turn.mutex);
-  turn.destroying = std::this_thread::get_id();
+  GuardState& state = PerProcess<GuardState>();
+  const std::lock_guard lock(state.mutex);
+  state.destroying = std::this_thread::get_id();
 }
 
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> LockLibrary() {
-  GuardTurn& turn = PerProcess<GuardTurn>();
-  std::unique_lock lock(turn.mutex);
-  if (turn.destroying != std::thread::id() && turn.destroying != std::this_thread::get_id()) {
+  GuardState& state = PerProcess<GuardState>();
+  std::unique_lock lock(state.mutex);
+  if (state.destroying != std::thread::id() && state.destroying != std::this_thread::get_id()) {
     // It is bounded, in case a late exit handler waits for this thread.
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::seconds(10));
@@ -54,7 +55,7 @@ ProcessGuard::ProcessGuard() : lock_(LockLibrary()) {
 }
 
 Status ProcessGuard::CheckNotExiting() const {
-  const std::thread::id exiting = PerProcess<GuardTurn>().exiting;
+  const std::thread::id exiting = PerProcess<GuardState>().exiting;
   if (exiting == std::thread::id() || exiting == std::this_thread::get_id()) return OkStatus();
   return Error(hcclSystemError, "the process is exiting");
 }

@@ -31,7 +31,8 @@ class ProcessGuard {
   Status CheckNotExiting() const;
 
  private:
-  // Only those that providers take, since another thread may be installing a handler meanwhile.
+  // Only the signals that providers take are restored, because another thread may be installing a
+  // handler for another meanwhile.
   static constexpr std::array kSignals = {SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
 
   std::unique_lock<std::recursive_mutex> lock_;

@@ -59,13 +59,14 @@ std::string DeviceOf(const fi_info& info) {
   return std::string(absl::StripSuffix(info.domain_attr->name, "-rdm"));
 }
 
-// Empty if the entry will do.
-std::string ObjectionTo(const fi_info& info, const Settings& settings, const Wish& wish) {
+// Returns why the entry cannot be used, or an empty string if it can.
+std::string RejectionReason(const fi_info& info, const Settings& settings,
+                            const ProviderFilter& filter) {
   // It sends one packet at most, though it states the limit of RMA. Its device is also in "efa".
   if (info.fabric_attr->name != nullptr && std::strcmp(info.fabric_attr->name, "efa-direct") == 0) {
     return "the fabric efa-direct cannot carry a frame";
   }
-  if (CoreOf(info) == "shm") return wish.other_hosts ? "it cannot reach other hosts" : "";
+  if (CoreOf(info) == "shm") return filter.other_hosts ? "it cannot reach other hosts" : "";
   // These drive the same NICs as the verbs transport.
   if (const std::string& ban = settings.forbidden_by[static_cast<size_t>(TransportKind::kVerbs)];
       !ban.empty() && FilterAdmits("=verbs,mlx,ucx,psm3", CoreOf(info))) {
@@ -94,8 +95,8 @@ int PenaltyOf(const fi_info& info) {
 }
 
 // `usable` are entries of one provider.
-const fi_info* ChooseNic(const std::vector<const fi_info*>& usable, const Wish& wish) {
-  // Elsewhere two NICs may be on separate networks, so every rank takes the same.
+const fi_info* ChooseNic(const std::vector<const fi_info*>& usable, const ProviderFilter& filter) {
+  // With other providers, two NICs may be on separate networks, so every rank takes the same one.
   if (!FilterAdmits("=efa,cxi", CoreOf(*usable.front()))) {
     return *std::min_element(usable.begin(), usable.end(), [](const fi_info* a, const fi_info* b) {
       return PenaltyOf(*a) < PenaltyOf(*b);
@@ -105,14 +106,14 @@ const fi_info* ChooseNic(const std::vector<const fi_info*>& usable, const Wish& 
   std::map<int, std::map<std::string, const fi_info*>> by_distance;
   for (const fi_info* info : usable) {
     const std::string device = DeviceOf(*info);
-    by_distance[wish.distance ? std::max(wish.distance(device), 0) : 0].emplace(device, info);
+    by_distance[filter.distance ? std::max(filter.distance(device), 0) : 0].emplace(device, info);
   }
   const auto& nearest = by_distance.begin()->second;
-  return std::next(nearest.begin(), wish.rank % std::ssize(nearest))->second;
+  return std::next(nearest.begin(), filter.rank % std::ssize(nearest))->second;
 }
 
-Status NoProvider(const Wish& wish, const std::string& why) {
-  std::string limits = wish.provider.empty() ? "" : " of " + wish.provider;
+Status NoProvider(const ProviderFilter& filter, const std::string& why) {
+  std::string limits = filter.provider.empty() ? "" : " of " + filter.provider;
   if (const std::optional<std::string> named = EnvironmentValue("FI_PROVIDER")) {
     AppendText(&limits, " with FI_PROVIDER=%s", *named);
   }
@@ -121,19 +122,20 @@ Status NoProvider(const Wish& wish, const std::string& why) {
 
 }  // namespace
 
-StatusOr<Wish> WhatIsWanted(const Settings& settings, const std::string& sysfs) {
-  if ((settings.transports & Bit(TransportKind::kOfi)) != 0) return Wish{};
+StatusOr<ProviderFilter> RequestedProviders(const Settings& settings, const std::string& sysfs) {
+  if ((settings.transports & Bit(TransportKind::kOfi)) != 0) return ProviderFilter{};
   // A list of providers to avoid asks for none.
   const std::optional<std::string> named = EnvironmentValue("FI_PROVIDER");
-  if (named && !absl::StartsWith(*named, "^")) return Wish{.other_hosts = true};
-  if (AnyPathMatches(sysfs + "/bus/pci/drivers/efa/*:*")) return Wish{"efa", true};
-  if (AnyPathMatches(sysfs + "/class/cxi/cxi*")) return Wish{"cxi", true};
+  if (named && !absl::StartsWith(*named, "^")) return ProviderFilter{.other_hosts = true};
+  if (AnyPathMatches(sysfs + "/bus/pci/drivers/efa/*:*")) return ProviderFilter{"efa", true};
+  if (AnyPathMatches(sysfs + "/class/cxi/cxi*")) return ProviderFilter{"cxi", true};
   return Error(hcclSystemError,
                "this host has no EFA or Slingshot NIC, and neither HCCL_TRANSPORT nor FI_PROVIDER "
                "asks for libfabric");
 }
 
-StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, const Wish& wish) {
+StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
+                              const ProviderFilter& filter) {
   const uint32_t loaded = library.version();
   if (loaded < kOldestVersion) {
     return Error(hcclSystemError, "libfabric is version %d.%d, and hccl needs %d.%d or later",
@@ -155,9 +157,9 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
   }
   fi_info* first = nullptr;
   const int result = library.getinfo(version, nullptr, nullptr, 0,
-                                     MakeHints(library, wish.provider).get(), &first);
+                                     MakeHints(library, filter.provider).get(), &first);
   if (result == -FI_ENODATA) {
-    return NoProvider(wish,
+    return NoProvider(filter,
                       "none offers reliable messages and RMA here (see `fi_info -t FI_EP_RDM`)");
   }
   HCCL_RETURN_IF_ERROR(Check(library, "fi_getinfo", result));
@@ -167,15 +169,15 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, 
   std::vector<const fi_info*> usable;
   std::string refusal;
   for (const fi_info* info = first; info != nullptr; info = info->next) {
-    if (const std::string objection = ObjectionTo(*info, settings, wish); !objection.empty()) {
-      refusal = FormatText("it offers %s, but %s", Describe(*info), objection);
+    if (const std::string reason = RejectionReason(*info, settings, filter); !reason.empty()) {
+      refusal = FormatText("it offers %s, but %s", Describe(*info), reason);
     } else if (usable.empty() ||
                std::strcmp(info->fabric_attr->prov_name, usable[0]->fabric_attr->prov_name) == 0) {
       usable.push_back(info);
     }
   }
-  if (usable.empty()) return NoProvider(wish, refusal);
-  Info chosen(library.dupinfo(ChooseNic(usable, wish)), library.freeinfo);
+  if (usable.empty()) return NoProvider(filter, refusal);
+  Info chosen(library.dupinfo(ChooseNic(usable, filter)), library.freeinfo);
   if (chosen == nullptr) throw std::bad_alloc();
   // This gives ofi_rxm a thread that accepts connections, and does nothing else. Without it, the
   // first frame to a rank that is computing waits for several of that rank's rare polls.

@@ -9,10 +9,10 @@
 
 namespace hccl::ofi {
 
-// Which providers will do. libfabric applies FI_PROVIDER on top of this.
-struct Wish {
+// Limits the providers that may be chosen. libfabric applies FI_PROVIDER on top of this.
+struct ProviderFilter {
   std::string provider;      // Empty for any.
-  bool other_hosts = false;  // It must reach them.
+  bool other_hosts = false;  // The provider must reach other hosts.
   // These choose among a host's NICs, as in RailPlan.
   int rank = 0;
   std::function<int(const std::string& nic)> distance;
@@ -20,9 +20,11 @@ struct Wish {
 
 // Fails, without loading libfabric, unless the user asks for it or the host has a NIC that needs
 // it.
-StatusOr<Wish> WhatIsWanted(const Settings& settings, const std::string& sysfs = "/sys");
+StatusOr<ProviderFilter> RequestedProviders(const Settings& settings,
+                                            const std::string& sysfs = "/sys");
 
-StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings, const Wish& wish);
+StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
+                              const ProviderFilter& filter);
 
 // Such as "tcp;ofi_rxm on eth0".
 std::string Describe(const fi_info& info);

@@ -60,14 +60,14 @@ void ShutDownListener(const std::string& address) {
   ShutDown([&](int fd) { return IsAmong(fd, getsockname, {&address, 1}) && Listens(fd); });
 }
 
-bool ShutDownCallers(const std::string& address) {
-  // One is the former listener.
+bool ShutDownAccepted(const std::string& address) {
+  // The former listener itself counts as one.
   return ShutDown([&](int fd) {
            return IsAmong(fd, getsockname, {&address, 1}) && !Listens(fd);
          }) > 1;
 }
 
-void ShutDownCallsTo(const std::vector<std::string>& addresses) {
+void ShutDownConnectionsTo(const std::vector<std::string>& addresses) {
   ShutDown([&](int fd) { return IsAmong(fd, getpeername, addresses); });
 }
 

@@ -9,11 +9,11 @@ namespace hccl::ofi {
 
 // Addresses are socket addresses, as bytes.
 void ShutDownListener(const std::string& address);
-// Those that a former listener has accepted. Returns whether there were any.
-bool ShutDownCallers(const std::string& address);
-void ShutDownCallsTo(const std::vector<std::string>& addresses);
-// The provider does not ask for that. A program that this one starts would keep its port taken and
-// its connections open.
+// Shuts down the connections that a former listener accepted. Returns whether there were any.
+bool ShutDownAccepted(const std::string& address);
+void ShutDownConnectionsTo(const std::vector<std::string>& addresses);
+// The provider does not set FD_CLOEXEC. Without it, a program that this process starts would keep
+// the port taken and the connections open.
 void SetCloseOnExec(const std::string& address, const std::vector<std::string>& peers);
 
 }  // namespace hccl::ofi

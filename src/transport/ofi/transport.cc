@@ -18,23 +18,23 @@ namespace {
 // What the epoll set reports besides links.
 constexpr uint64_t kNoLink = 0;
 
-// Messages that find no receive posted wait in the provider, at the cost of a copy.
+// Unexpected messages, which find no posted receive, wait in the provider at the cost of a copy.
 constexpr size_t kMostReceives = 128;
 
 // Reads and connections that were interrupted end at once. This only bounds the loop.
 constexpr std::chrono::seconds kLongestWaitToClose{1};
 
-// Each nap is twice as long as the last, up to 13 ms.
-constexpr std::chrono::microseconds kFirstNap{100};
-constexpr int kNapDoublings = 7;
+// Timed polls back off exponentially, up to 13 ms.
+constexpr std::chrono::microseconds kFirstPollDelay{100};
+constexpr int kPollDelayDoublings = 7;
 
 }  // namespace
 
 StatusOr<std::unique_ptr<Transport>> OfiTransport::Make(const Library& library,
                                                         const LinkShape& shape,
                                                         const Settings& settings,
-                                                        const Wish& wish) {
-  HCCL_ASSIGN_OR_RETURN(Info info, ChooseProvider(library, settings, wish));
+                                                        const ProviderFilter& filter) {
+  HCCL_ASSIGN_OR_RETURN(Info info, ChooseProvider(library, settings, filter));
   const std::string name = Describe(*info);
   if (info->ep_attr->max_msg_size < std::max(kLargestMessage, shape.slot_bytes)) {
     return Error(hcclSystemError, "%s carries messages of %s at most, and frames have up to %s",
@@ -56,7 +56,7 @@ OfiTransport::OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& 
       link_timeout_(settings.link_timeout),
       regions_(*endpoint_),
       receive_buffers_(*endpoint_, kLargestBody, FI_RECV),
-      notes_(*endpoint_, sizeof(Reference), FI_SEND),
+      control_messages_(*endpoint_, sizeof(Reference), FI_SEND),
       messages_(*endpoint_, kLargestBody, FI_SEND),
       staged_frames_(*endpoint_, shape.slot_bytes, FI_SEND | FI_REMOTE_READ),
       fetched_frames_(*endpoint_, shape.slot_bytes, FI_READ),
@@ -65,12 +65,12 @@ OfiTransport::OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& 
 Status OfiTransport::Start() {
   HCCL_ASSIGN_OR_RETURN(epoll_,
                         Fd::Open("epoll_create1", [] { return epoll_create1(EPOLL_CLOEXEC); }));
-  HCCL_RETURN_IF_ERROR(alarm_.Open());
-  HCCL_RETURN_IF_ERROR(Watch(alarm_.fd(), kNoLink));
+  HCCL_RETURN_IF_ERROR(timer_.Open());
+  HCCL_RETURN_IF_ERROR(Watch(timer_.fd(), kNoLink));
   if (endpoint_->wait_fd() >= 0) HCCL_RETURN_IF_ERROR(Watch(endpoint_->wait_fd(), kNoLink));
   // Where little memory may be pinned, each pool gets some before the receives take the rest.
   for (BufferPool* pool :
-       {&notes_, &messages_, &staged_frames_, &fetched_frames_, &receive_buffers_}) {
+       {&control_messages_, &messages_, &staged_frames_, &fetched_frames_, &receive_buffers_}) {
     Buffer* buffer = pool->Take();
     if (buffer == nullptr) return pool->refusal();
     buffer->GiveBack();
@@ -99,9 +99,9 @@ OfiLink* OfiTransport::Find(uint64_t link) const {
   return found == links_.end() ? nullptr : found->second;
 }
 
-bool OfiTransport::has_buffers_on_the_way() const {
+bool OfiTransport::has_buffers_in_flight() const {
   return std::any_of(links_.begin(), links_.end(),
-                     [](const auto& entry) { return entry.second->has_buffers_on_the_way(); });
+                     [](const auto& entry) { return entry.second->has_buffers_in_flight(); });
 }
 
 void OfiTransport::PostReceives() {
@@ -133,43 +133,43 @@ void OfiTransport::Flush() {
   // a sleeper waits for.
   if (TakeCompletions()) {
     moved_in_flush_ = true;
-    alarm_.RingBy(Alarm::Clock::now());
+    timer_.FireBy(TimerFd::Clock::now());
   }
   FlushLinks();
 }
 
 bool OfiTransport::Poll() {
   bool moved = std::exchange(moved_in_flush_, false);
-  // The executor has had a pass since these arrived, and with it the chance to expect them.
+  // The executor has had a pass since these frames arrived, and so a chance to post their receives.
   if (std::exchange(fetch_scheduled_, false)) {
     for (const auto& [id, link] : links_) link->FetchAll();
     moved = true;
   }
   const size_t waiting = scheduled_.size();
   FlushLinks();
-  moved |= scheduled_.size() < waiting;  // A lane may have settled by that.
-  // It has had the chance to release frames too. If it could not, it may wait for one that cannot
-  // arrive.
-  if (!moved && receives_ == 0 && receive_buffers_.exhausted() && !has_buffers_on_the_way()) {
+  moved |= scheduled_.size() < waiting;  // That may have completed a lane's sends.
+  // The executor has also had a chance to release frames. If unread frames still fill every receive
+  // buffer, it may be waiting for one that cannot arrive.
+  if (!moved && receives_ == 0 && receive_buffers_.exhausted() && !has_buffers_in_flight()) {
     Fail(receive_buffers_.refusal());
   }
   if (TakeCompletions()) {
     moved = true;
     FlushLinks();
   }
-  if (moved) naps_ = 0;
+  if (moved) timed_polls_ = 0;
   if (has_new_connection_) [[unlikely]]
-    TendNewConnections();
+    SetCloseOnExecIfDue();
   return moved;
 }
 
 // It looks at every descriptor of the process, so connections that come together share one look.
-void OfiTransport::TendNewConnections() {
+void OfiTransport::SetCloseOnExecIfDue() {
   constexpr std::chrono::milliseconds kPeriod{50};
-  if (Alarm::Clock::now() < next_tending_) return;
+  if (TimerFd::Clock::now() < next_descriptor_scan_) return;
   has_new_connection_ = false;
   endpoint_->CloseSocketsOnExec();
-  next_tending_ = Alarm::Clock::now() + kPeriod;
+  next_descriptor_scan_ = TimerFd::Clock::now() + kPeriod;
 }
 
 bool OfiTransport::TakeCompletions() {
@@ -215,7 +215,8 @@ void OfiTransport::TakeError() {
   if (std::abs(error.err) != FI_ETRUNC) OnLossFromUnknownPeer(cause);
 }
 
-// A peer that has gone explains it. Otherwise any link may be missing a message.
+// An error that names no peer is harmless if some peer has gone. Otherwise any link may be missing
+// a message, so all fail.
 void OfiTransport::OnLossFromUnknownPeer(const Status& cause) {
   Log(LogLevel::kInfo, "%s: %s", name_, cause.message());
   bool explained = false;
@@ -240,8 +241,8 @@ void OfiTransport::OnCompleted(Buffer* buffer, const Status& outcome) {
 }
 
 bool OfiTransport::PrepareToSleep() {
-  // Only here, so that no other call can swallow what should wake a sleeper.
-  alarm_.Reset();
+  // The timer is reset only here, so that no other call can swallow a sleeper's wake-up.
+  timer_.Reset();
   if (TakeEvents() || Poll()) return false;
   if (!failure_.ok()) return true;
   if (endpoint_->wait_fd() >= 0) {
@@ -252,23 +253,24 @@ bool OfiTransport::PrepareToSleep() {
     // Some providers clear their signal in that call, without looking at the queue.
     if (result != 0 || Poll()) return false;
   }
-  PlanNap();
+  ScheduleTimedPoll();
   return true;
 }
 
-// Nothing says when a provider will take a request that it refused, nor, if it has no descriptor,
-// when it will complete one. And a bell may come before the message that it announces.
-void OfiTransport::PlanNap() {
-  heard_bell_ &= naps_ < kNapDoublings;
-  bool needed = heard_bell_ || (receives_ < receives_wanted_ && !receive_buffers_.exhausted());
+// A sleeper needs a timer in three cases. No event says when the provider will accept a request
+// after FI_EAGAIN. A provider with no wait descriptor does not signal completions. And a wake-up
+// byte may arrive before the message that it announces.
+void OfiTransport::ScheduleTimedPoll() {
+  got_wakeup_ &= timed_polls_ < kPollDelayDoublings;
+  bool needed = got_wakeup_ || (receives_ < receives_wanted_ && !receive_buffers_.exhausted());
   for (const auto& [id, link] : links_) {
-    if (!link->at_work()) continue;
-    link->RingBell();
+    if (!link->has_pending_requests()) continue;
+    link->WakePeer();
     needed = true;
   }
   if (!needed) return;
-  alarm_.RingBy(Alarm::Clock::now() + kFirstNap * (1 << naps_));
-  naps_ = std::min(naps_ + 1, kNapDoublings);
+  timer_.FireBy(TimerFd::Clock::now() + kFirstPollDelay * (1 << timed_polls_));
+  timed_polls_ = std::min(timed_polls_ + 1, kPollDelayDoublings);
 }
 
 // Returns whether a link broke.
@@ -281,8 +283,8 @@ bool OfiTransport::TakeEvents() {
     if (link == nullptr) continue;
     link->ReadSocket();
     any_broke |= link->broken();
-    heard_bell_ = true;
-    naps_ = 0;
+    got_wakeup_ = true;
+    timed_polls_ = 0;
   }
   return any_broke;
 }
@@ -299,10 +301,10 @@ void OfiTransport::CloseEndpoint() {
   if (endpoint_->closed()) return;
   const auto deadline = RunningClock::now() + kLongestWaitToClose;
   const bool awaits_reads = reads_ > 0 && endpoint_->InterruptReads();
-  while ((endpoint_->TurnCallersAway() || (awaits_reads && reads_ > 0)) &&
+  while ((endpoint_->ShutDownIncoming() || (awaits_reads && reads_ > 0)) &&
          RunningClock::now() < deadline) {
     DiscardCompletions();
-    std::this_thread::sleep_for(kFirstNap);  // The provider's own thread has a part in it.
+    std::this_thread::sleep_for(kFirstPollDelay);  // The provider's own thread needs time too.
   }
   endpoint_->Close();
 }
@@ -326,7 +328,7 @@ void OfiTransport::Fail(const Status& cause) {
   for (const auto& [id, link] : links_) link->Break(cause);
   if (endpoint_->wait_fd() >= 0) StopWatching(endpoint_->wait_fd());
   CloseEndpoint();
-  for (const auto& [id, link] : links_) link->LetGoOfMemory();
+  for (const auto& [id, link] : links_) link->ReleaseRegions();
 }
 
 }  // namespace hccl::ofi
@@ -336,19 +338,19 @@ namespace hccl {
 StatusOr<std::unique_ptr<Transport>> MakeOfiTransport(const LinkShape& shape,
                                                       const Settings& settings,
                                                       const RailPlan& plan) {
-  HCCL_ASSIGN_OR_RETURN(ofi::Wish wish, ofi::WhatIsWanted(settings));
-  wish.rank = plan.rank;
-  wish.distance = plan.distance;
+  HCCL_ASSIGN_OR_RETURN(ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
+  filter.rank = plan.rank;
+  filter.distance = plan.distance;
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());
-  return ofi::OfiTransport::Make(library, shape, settings, wish);
+  return ofi::OfiTransport::Make(library, shape, settings, filter);
 }
 
-bool IsOfiWanted(const Settings& settings) { return ofi::WhatIsWanted(settings).ok(); }
+bool IsOfiWanted(const Settings& settings) { return ofi::RequestedProviders(settings).ok(); }
 
 StatusOr<std::string> DescribeOfiProvider(const Settings& settings) {
-  HCCL_ASSIGN_OR_RETURN(const ofi::Wish wish, ofi::WhatIsWanted(settings));
+  HCCL_ASSIGN_OR_RETURN(const ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());
-  HCCL_ASSIGN_OR_RETURN(const ofi::Info info, ofi::ChooseProvider(library, settings, wish));
+  HCCL_ASSIGN_OR_RETURN(const ofi::Info info, ofi::ChooseProvider(library, settings, filter));
   return ofi::Describe(*info);
 }
 

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "base/settings.h"
-#include "transport/alarm.h"
 #include "transport/link.h"
 #include "transport/ofi/memory.h"
 #include "transport/ofi/provider.h"
+#include "transport/timer_fd.h"
 
 namespace hccl::ofi {
 
@@ -20,7 +20,8 @@ class OfiLink;
 class OfiTransport final : public Transport {
  public:
   static StatusOr<std::unique_ptr<Transport>> Make(const Library& library, const LinkShape& shape,
-                                                   const Settings& settings, const Wish& wish);
+                                                   const Settings& settings,
+                                                   const ProviderFilter& filter);
   OfiTransport(const OfiTransport&) = delete;
   ~OfiTransport() override { CloseEndpoint(); }
 
@@ -38,14 +39,15 @@ class OfiTransport final : public Transport {
   std::chrono::milliseconds link_timeout() const { return link_timeout_; }
   Endpoint& endpoint() { return *endpoint_; }
   Regions& regions() { return regions_; }
-  // For messages that carry no frame's bytes, and for those that do.
-  BufferPool& notes() { return notes_; }
+  // The first pool is for acks and references, and the second for eager frames.
+  BufferPool& control_messages() { return control_messages_; }
   BufferPool& messages() { return messages_; }
-  // For large frames that are not in registered memory: where peers read them, and where to.
+  // These are bounce buffers for large frames in unregistered memory: at the sender, and at the
+  // receiver.
   BufferPool& staged_frames() { return staged_frames_; }
   BufferPool& fetched_frames() { return fetched_frames_; }
-  // Some buffer will come back, if the peers poll.
-  bool has_buffers_on_the_way() const;
+  // Returns whether some buffer will be freed, provided that the peers poll.
+  bool has_buffers_in_flight() const;
 
   void ScheduleFlush(OfiLink& link) { scheduled_.push_back(&link); }
   // Has the next Poll call FetchAll on every link.
@@ -75,8 +77,8 @@ class OfiTransport final : public Transport {
   void OnCompleted(Buffer* buffer, const Status& outcome);
   void OnLossFromUnknownPeer(const Status& cause);
   bool TakeEvents();
-  void PlanNap();
-  void TendNewConnections();
+  void ScheduleTimedPoll();
+  void SetCloseOnExecIfDue();
 
   const std::unique_ptr<Endpoint> endpoint_;
   const std::string name_;
@@ -84,7 +86,7 @@ class OfiTransport final : public Transport {
   const std::chrono::milliseconds link_timeout_;
   Regions regions_;
   BufferPool receive_buffers_;
-  BufferPool notes_;
+  BufferPool control_messages_;
   BufferPool messages_;
   BufferPool staged_frames_;
   BufferPool fetched_frames_;
@@ -97,13 +99,13 @@ class OfiTransport final : public Transport {
   bool fetch_scheduled_ = false;
   bool moved_in_flush_ = false;
   bool has_new_connection_ = false;
-  Alarm::Clock::time_point next_tending_;
+  TimerFd::Clock::time_point next_descriptor_scan_;
   Status failure_;
 
   Fd epoll_;
-  Alarm alarm_;
-  int naps_ = 0;  // Since anything moved.
-  bool heard_bell_ = false;
+  TimerFd timer_;
+  int timed_polls_ = 0;  // Counts the timed polls since the last progress.
+  bool got_wakeup_ = false;
 };
 
 }  // namespace hccl::ofi

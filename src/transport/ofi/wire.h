@@ -1,7 +1,7 @@
 // What the two ends of a libfabric link say to each other.
 //
 // A message is a Header, followed by a frame's bytes, by a Reference to them, or by nothing.
-// Messages may overtake each other, so frames are numbered and receipts give totals. All numbers
+// Messages may be reordered, so frames have sequence numbers and acks are cumulative. All numbers
 // are modulo 2^32.
 #pragma once
 
@@ -14,35 +14,35 @@
 namespace hccl::ofi {
 
 // The greeting. The endpoint's address follows it.
-struct Introduction {
+struct GreetingHeader {
   std::array<char, 32> provider;
   uint64_t link;  // Random, so that only the peer can address this link.
   uint32_t address_format;
   uint32_t slot_bytes;
   uint16_t lanes;
   uint16_t slots;
-  uint32_t needs_bell;  // Its provider cannot wake it, so the peer must, by a byte on the socket.
+  uint32_t needs_wakeup;  // Its provider cannot wake it, so the peer must, by a byte on the socket.
 };
 
-// What became of a lane's frames in the other direction.
-struct Receipt {
-  uint32_t whole;  // All before this one have arrived, and have been read if they were lent.
+// A cumulative ack for a lane's frames in the other direction.
+struct Ack {
+  uint32_t arrived;  // All earlier frames have arrived, rendezvous reads included.
   uint32_t released;
 };
 
 enum class Body : uint32_t {
   kNone = 1,
-  kQuery,  // Asks for a receipt, once the frames before `number` are whole.
+  kQuery,  // Asks for an ack, once the frames before `number` have arrived.
   kBytes,
   kReference,
 };
 
 struct Header {
-  uint64_t link;  // As the receiver introduced it.
+  uint64_t link;  // The id from the receiver's greeting.
   uint32_t lane;
   Body body;
-  Receipt receipt;
-  uint32_t number;  // The frame's place in its lane.
+  Ack ack;
+  uint32_t number;  // The frame's sequence number.
   uint32_t size;
   Label label;
 };

@@ -14,16 +14,16 @@ std::string NameOf(const Nic& nic) {
   return nic.port ? FormatText("%s:%d", nic.device, *nic.port) : nic.device;
 }
 
-// Whole bytes of the network's part. Hosts are numbered in the last byte of IPv4, and in the last
-// half of IPv6, where likeness means nothing.
+// Counts the leading bytes that are equal, within the network part. The last byte of IPv4 and the
+// last half of IPv6 number hosts, so equality there means nothing.
 int CommonPrefix(const IpAddress& a, const IpAddress& b) {
   const bool ipv4 = a[0] == 0 && a[10] == 0xff && a[11] == 0xff;
   return static_cast<int>(std::mismatch(a.begin(), a.begin() + (ipv4 ? 15 : 8), b.begin()).first -
                           a.begin());
 }
 
-// Lower is likelier to be wired together.
-auto Unlikeness(Pair pair, std::span<const Rail> own, std::span<const Rail> peer) {
+// A pair with a lower result is more likely to be wired together.
+auto PairingCost(Pair pair, std::span<const Rail> own, std::span<const Rail> peer) {
   const Rail& a = own[pair.own];
   const Rail& b = peer[pair.peer];
   return std::tuple(-CommonPrefix(a.address, b.address), a.name != b.name,
@@ -39,7 +39,7 @@ std::vector<Pair> PossiblePairs(std::span<const Rail> own, std::span<const Rail>
     }
   }
   std::stable_sort(pairs.begin(), pairs.end(), [&](Pair x, Pair y) {
-    return Unlikeness(x, own, peer) < Unlikeness(y, own, peer);
+    return PairingCost(x, own, peer) < PairingCost(y, own, peer);
   });
   return pairs;
 }
@@ -105,17 +105,17 @@ std::vector<Pair> MatchRails(std::span<const Rail> own, std::span<const Rail> pe
   return matched;
 }
 
-std::vector<Pair> DetoursFor(Pair pair, std::span<const Rail> own, std::span<const Rail> peer,
+std::vector<Pair> BackupsFor(Pair pair, std::span<const Rail> own, std::span<const Rail> peer,
                              bool any) {
-  std::vector<Pair> detours = PossiblePairs(own, peer);
-  // Each pair looks after its own rail first, or two could take the same and leave another idle.
+  std::vector<Pair> backups = PossiblePairs(own, peer);
+  // Each pair prefers to keep its local rail. Otherwise two could pick the same and leave one idle.
   const auto change = [&](Pair other) {
     return other.own == pair.own ? 0 : other.peer == pair.peer ? 1 : 2;
   };
-  std::erase_if(detours, [&](Pair other) { return other == pair || (!any && change(other) == 2); });
-  std::stable_sort(detours.begin(), detours.end(),
+  std::erase_if(backups, [&](Pair other) { return other == pair || (!any && change(other) == 2); });
+  std::stable_sort(backups.begin(), backups.end(),
                    [&](Pair x, Pair y) { return change(x) < change(y); });
-  return detours;
+  return backups;
 }
 
 }  // namespace hccl::rails

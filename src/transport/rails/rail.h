@@ -17,14 +17,15 @@ namespace hccl::rails {
 
 inline constexpr size_t kMostRails = 12;
 
-// Sent as it is.
+// This struct is sent on the wire as it is.
 struct Rail {
   std::array<char, 68> name{};
   IpAddress address{};
-  uint32_t megabits = 0;  // A second, or 0 if unknown.
+  uint32_t megabits = 0;  // The speed in Mb/s, or 0 if unknown.
   uint16_t port = 0;      // Where TCP listens.
-  uint8_t network = 0;    // Rails can meet only if this is equal.
-  uint8_t far = 0;        // It is used only where the nearer ones do not work.
+  uint8_t network = 0;    // Two rails can be paired only if this is equal.
+  // The rail is far from the CPUs, and is used only where nearer ones fail.
+  uint8_t far = 0;
 };
 
 // A NIC that a transport could use.
@@ -39,11 +40,11 @@ struct Nic {
 
 struct Choice {
   std::vector<Rail> rails;  // The nearest first.
-  std::vector<int> nics;    // Where each is in the transport's list.
+  std::vector<int> nics;    // Each rail's index in the transport's list of NICs.
 };
 StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, int peer);
 
-// Places in the two ends' lists.
+// Indices into the two ends' lists of rails.
 struct Pair {
   uint8_t own = 0;
   uint8_t peer = 0;
@@ -53,9 +54,9 @@ struct Pair {
 
 // The fewest pairs that use every near rail of both ends, with the likeliest partner for each.
 std::vector<Pair> MatchRails(std::span<const Rail> own, std::span<const Rail> peer);
-// The pairs to try if `pair` does not work, the likeliest first. Unless `any` will do, they keep
-// one of its rails.
-std::vector<Pair> DetoursFor(Pair pair, std::span<const Rail> own, std::span<const Rail> peer,
+// Returns the pairs to try if `pair` does not work, the likeliest first. Unless `any` is set, each
+// shares a rail with `pair`.
+std::vector<Pair> BackupsFor(Pair pair, std::span<const Rail> own, std::span<const Rail> peer,
                              bool any);
 
 }  // namespace hccl::rails

@@ -20,8 +20,8 @@ void SideChannel::Start(Fd socket) {
   setsockopt(socket_.get(), SOL_SOCKET, SO_KEEPALIVE, &off, sizeof off);
 }
 
-void SideChannel::Send(const Note& note) {
-  unsent_.append(reinterpret_cast<const char*>(&note), sizeof note);
+void SideChannel::Send(const PathMessage& message) {
+  unsent_.append(reinterpret_cast<const char*>(&message), sizeof message);
   Push();
 }
 
@@ -33,7 +33,7 @@ bool SideChannel::Push() {
   return !unsent_.empty();
 }
 
-Status SideChannel::Receive(absl::FunctionRef<void(const Note&)> take) {
+Status SideChannel::Receive(absl::FunctionRef<void(const PathMessage&)> take) {
   while (socket_.valid()) {
     const ssize_t count = recv(socket_.get(), reinterpret_cast<char*>(&incoming_) + received_,
                                sizeof incoming_ - received_, 0);

@@ -1,16 +1,17 @@
-// The socket that carried a link's greetings, where it carries no frames. Notes on it make and end
-// paths, and its own end tells of the peer's.
+// The out-of-band socket of a link whose frames use other paths. It carried the greetings, and now
+// carries the messages that set paths up and take them down. End-of-file means that the peer is
+// gone.
 #pragma once
 
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "transport/rails/terms.h"
+#include "transport/rails/link_params.h"
 
 namespace hccl::rails {
 
-// Sent as it is.
-struct Note {
+// This struct is sent on the wire as it is.
+struct PathMessage {
   enum class Kind : uint16_t { kOffer = 0xa701, kAnswer, kDown };
 
   Kind kind{};
@@ -18,7 +19,7 @@ struct Note {
   uint32_t generation = 0;
   Pair pair;  // As the sender sees it.
   uint16_t unused = 0;
-  Particulars particulars{};
+  PrivateData private_data{};
 };
 
 class SideChannel {
@@ -27,17 +28,17 @@ class SideChannel {
   void Close() { socket_.Close(); }
   const Fd& socket() const { return socket_; }
 
-  // What the socket cannot take waits for Push.
-  void Send(const Note& note);
-  // Returns whether anything still waits.
+  // Bytes that the socket cannot take are queued for Push.
+  void Send(const PathMessage& message);
+  // Writes queued bytes, and returns whether any are left.
   bool Push();
   // Fails once the peer has closed its end.
-  Status Receive(absl::FunctionRef<void(const Note&)> take);
+  Status Receive(absl::FunctionRef<void(const PathMessage&)> take);
 
  private:
   Fd socket_;
   std::string unsent_;
-  Note incoming_;
+  PathMessage incoming_;
   size_t received_ = 0;
 };
 

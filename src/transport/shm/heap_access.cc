@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kShortestView = size_t{1} << 30;
 
 // A message with room for one descriptor.
-struct Envelope {
+struct FdMessage {
   std::array<char, 256> bytes{};
   iovec piece = {bytes.data(), bytes.size()};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -27,7 +27,7 @@ struct Envelope {
 
 }  // namespace
 
-std::optional<uint64_t> HeapAccess::Offer(std::span<const std::byte> data) {
+std::optional<uint64_t> HeapAccess::Export(std::span<const std::byte> data) {
   SharedHeap& heap = SharedHeap::Get();
   if (!heap.in_use() || peer_refuses_.load(std::memory_order_relaxed)) return std::nullopt;
   const std::optional<uint64_t> offset = heap.OffsetOf(data);
@@ -36,24 +36,24 @@ std::optional<uint64_t> HeapAccess::Offer(std::span<const std::byte> data) {
 }
 
 bool HeapAccess::SendFile(int file) const {
-  Envelope envelope;
-  envelope.piece.iov_len = 1;
-  cmsghdr* control = CMSG_FIRSTHDR(&envelope.message);
+  FdMessage fd_message;
+  fd_message.piece.iov_len = 1;
+  cmsghdr* control = CMSG_FIRSTHDR(&fd_message.message);
   control->cmsg_len = CMSG_LEN(sizeof file);
   control->cmsg_level = SOL_SOCKET;
   control->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(control), &file, sizeof file);
-  return sendmsg(socket_, &envelope.message, MSG_NOSIGNAL | MSG_DONTWAIT) == 1;
+  return sendmsg(socket_, &fd_message.message, MSG_NOSIGNAL | MSG_DONTWAIT) == 1;
 }
 
 ssize_t HeapAccess::ReadSocket() {
-  Envelope envelope;
+  FdMessage fd_message;
   ssize_t got = 0;
   int error_number = 0;
   Fd passed = Fd::Receive([&] {
-    got = recvmsg(socket_, &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    got = recvmsg(socket_, &fd_message.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     error_number = errno;
-    const cmsghdr* control = got > 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
+    const cmsghdr* control = got > 0 ? CMSG_FIRSTHDR(&fd_message.message) : nullptr;
     int file = -1;
     if (control != nullptr) std::memcpy(&file, CMSG_DATA(control), sizeof file);
     return file;
@@ -63,7 +63,7 @@ ssize_t HeapAccess::ReadSocket() {
   return got;
 }
 
-const std::byte* HeapAccess::Reach(uint64_t offset, size_t bytes) {
+const std::byte* HeapAccess::Import(uint64_t offset, size_t bytes) {
   if (!views_.empty() && offset + bytes <= views_.back().size()) [[likely]] {
     return views_.back().data() + offset;
   }

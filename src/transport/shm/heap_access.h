@@ -1,6 +1,7 @@
 // Lets the two ends of a shared-memory link read each other's SharedHeap.
 //
-// Each end passes its heap's file over the link's socket before it first names a range of it.
+// Each end passes its heap's memfd over the link's socket (SCM_RIGHTS) before its first zero-copy
+// send.
 #pragma once
 
 #include <atomic>
@@ -19,12 +20,12 @@ class HeapAccess {
   HeapAccess(int socket, std::atomic<bool>& refuses, const std::atomic<bool>& peer_refuses)
       : socket_(socket), refuses_(refuses), peer_refuses_(peer_refuses) {}
 
-  // The name under which the peer can read `data`, if it can.
-  std::optional<uint64_t> Offer(std::span<const std::byte> data);
-  // What the peer has offered, or null if it cannot be mapped.
-  const std::byte* Reach(uint64_t offset, size_t bytes);
+  // Returns the heap offset at which the peer can read `data`, if it can.
+  std::optional<uint64_t> Export(std::span<const std::byte> data);
+  // Maps a range that the peer has exported. Returns null if that fails.
+  const std::byte* Import(uint64_t offset, size_t bytes);
 
-  // As recv, on the link's socket. It keeps the peer's file, and drops the bytes.
+  // Works like recv on the link's socket. It keeps the peer's descriptor, and drops the bytes.
   ssize_t ReadSocket();
 
  private:
@@ -35,7 +36,8 @@ class HeapAccess {
   const std::atomic<bool>& peer_refuses_;
   bool sent_ = false;
   Fd peer_file_;
-  // Ever longer starts of the peer's file. Frames may still point into the shorter ones.
+  // Each mapping covers a longer prefix of the peer's file. Frames may still point into the older
+  // ones.
   std::vector<Mapping> views_;
 };
 

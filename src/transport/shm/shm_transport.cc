@@ -25,13 +25,13 @@ namespace {
 // A sleeper sets its flag, fences, and looks at its lanes. A sender publishes, fences, and looks at
 // the flag. So at least one of them sees the other.
 struct EndFlags {
-  alignas(ShmLaneState::kApart) std::atomic<bool> asleep;
+  alignas(ShmLaneState::kFalseSharingBytes) std::atomic<bool> asleep;
   std::atomic<bool> refuses_heap;
 };
 using LinkFlags = std::array<EndFlags, 2>;
 
-// Several times what reading a frame takes, so that a peer that keeps up reads all in place.
-constexpr std::chrono::microseconds kLoanPatience{20};
+// This is several times what reading a frame takes, so a peer that keeps up reads all in place.
+constexpr std::chrono::microseconds kZeroCopyTimeout{20};
 
 size_t BuffersOffset(const LinkShape& shape) {
   return sizeof(LinkFlags) + sizeof(ShmLaneState) * shape.lanes;
@@ -44,24 +44,26 @@ size_t SegmentBytes(const LinkShape& shape) {
 class ShmLink;
 
 // What a transport and its links have in common.
-struct Hub {
+struct CommonState {
   LinkShape shape;
   Fd epoll;
   std::vector<ShmLink*> started;
-  std::vector<ShmLink*> noticed;  // Those with news for their peer since the last flush.
-  std::vector<ShmLane*> lending;
+  // The links that have updated a lane since the last Flush.
+  std::vector<ShmLink*> dirty;
+  std::vector<ShmLane*> zero_copy_lanes;
   bool just_sent = false;
 };
 
 class ShmLink final : public Link, private ShmLane::Owner {
  public:
-  ShmLink(Hub& hub, bool dialer) : Owner(hub.just_sent), hub_(hub), side_(dialer ? 0 : 1) {}
+  ShmLink(CommonState& common, bool dialer)
+      : Owner(common.just_sent), common_(common), side_(dialer ? 0 : 1) {}
 
   ~ShmLink() override {
     StopWatching();
-    std::erase(hub_.started, this);
-    std::erase(hub_.noticed, this);
-    for (ShmLane& lane : lanes_) std::erase(hub_.lending, &lane);
+    std::erase(common_.started, this);
+    std::erase(common_.dirty, this);
+    for (ShmLane& lane : lanes_) std::erase(common_.zero_copy_lanes, &lane);
   }
 
   Status CreateSegment() {
@@ -69,7 +71,7 @@ class ShmLink final : public Link, private ShmLane::Owner {
                             return memfd_create("hccl", MFD_CLOEXEC | MFD_ALLOW_SEALING);
                           }));
     // Sealed, since touching a page of a file that has shrunk raises SIGBUS.
-    if (ftruncate(file_.get(), static_cast<off_t>(SegmentBytes(hub_.shape))) != 0 ||
+    if (ftruncate(file_.get(), static_cast<off_t>(SegmentBytes(common_.shape))) != 0 ||
         fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
       return SystemError("cannot size shared memory");
     }
@@ -82,7 +84,7 @@ class ShmLink final : public Link, private ShmLane::Owner {
     if (side_ == 0) return OkStatus();
     struct stat file {};
     if (fstat(peer.fd, &file) != 0 ||
-        static_cast<size_t>(file.st_size) != SegmentBytes(hub_.shape)) {
+        static_cast<size_t>(file.st_size) != SegmentBytes(common_.shape)) {
       return Error(hcclSystemError,
                    "the peer's shared memory did not arrive (is `ulimit -n` too low?)");
     }
@@ -93,12 +95,12 @@ class ShmLink final : public Link, private ShmLane::Owner {
     file_.Close();
     socket_ = std::move(socket);
     epoll_event event = {.events = EPOLLIN, .data = {.ptr = this}};
-    if (epoll_ctl(hub_.epoll.get(), EPOLL_CTL_ADD, socket_.get(), &event) != 0) {
+    if (epoll_ctl(common_.epoll.get(), EPOLL_CTL_ADD, socket_.get(), &event) != 0) {
       return SystemError("cannot watch a link's socket");
     }
-    hub_.started.push_back(this);
-    hub_.noticed.reserve(hub_.started.size());
-    hub_.lending.reserve(hub_.started.size() * lanes_.size());
+    common_.started.push_back(this);
+    common_.dirty.reserve(common_.started.size());
+    common_.zero_copy_lanes.reserve(common_.started.size() * lanes_.size());
     heaps_.emplace(socket_.get(), (*flags_)[side_].refuses_heap, (*flags_)[1 - side_].refuses_heap);
     return OkStatus();
   }
@@ -116,7 +118,7 @@ class ShmLink final : public Link, private ShmLane::Owner {
   void AnnounceSleep() { (*flags_)[side_].asleep.store(true, std::memory_order_relaxed); }
 
   void WakePeerIfAsleep() {
-    noticed_ = false;
+    dirty_ = false;
     std::atomic<bool>& asleep = (*flags_)[1 - side_].asleep;
     if (asleep.load(std::memory_order_relaxed) && asleep.exchange(false)) {
       // It can only fail if the peer is gone, or has wake-ups waiting already.
@@ -131,7 +133,7 @@ class ShmLink final : public Link, private ShmLane::Owner {
 
  private:
   Status Map(int file) {
-    const LinkShape& shape = hub_.shape;
+    const LinkShape& shape = common_.shape;
     HCCL_ASSIGN_OR_RETURN(segment_, Mapping::Shared(file, SegmentBytes(shape)));
     flags_ = reinterpret_cast<LinkFlags*>(segment_.data());
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
@@ -144,75 +146,78 @@ class ShmLink final : public Link, private ShmLane::Owner {
     return OkStatus();
   }
 
-  void FirstNotice() override { hub_.noticed.push_back(this); }
-  std::optional<uint64_t> Offer(std::span<const std::byte> data) override {
-    return heaps_->Offer(data);
+  void OnFirstDirty() override { common_.dirty.push_back(this); }
+  std::optional<uint64_t> Export(std::span<const std::byte> data) override {
+    return heaps_->Export(data);
   }
-  const std::byte* Reach(uint64_t offset, size_t bytes) override {
-    return heaps_->Reach(offset, bytes);
+  const std::byte* Import(uint64_t offset, size_t bytes) override {
+    return heaps_->Import(offset, bytes);
   }
-  void StartLending(ShmLane& lane) override {
-    if (std::count(hub_.lending.begin(), hub_.lending.end(), &lane) == 0) {
-      hub_.lending.push_back(&lane);
+  void OnZeroCopySend(ShmLane& lane) override {
+    if (std::count(common_.zero_copy_lanes.begin(), common_.zero_copy_lanes.end(), &lane) == 0) {
+      common_.zero_copy_lanes.push_back(&lane);
     }
   }
-  void StopWatching() { epoll_ctl(hub_.epoll.get(), EPOLL_CTL_DEL, socket_.get(), nullptr); }
+  void StopWatching() { epoll_ctl(common_.epoll.get(), EPOLL_CTL_DEL, socket_.get(), nullptr); }
 
-  Hub& hub_;
+  CommonState& common_;
   const int side_;
   Fd file_;
   Fd socket_;
   Mapping segment_;
   LinkFlags* flags_ = nullptr;
-  std::optional<HeapAccess> heaps_;  // From Start on.
+  std::optional<HeapAccess> heaps_;  // Start sets this.
   std::deque<ShmLane> lanes_;
 };
 
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(const LinkShape& shape, Fd epoll) : hub_{shape, std::move(epoll)} {}
+  ShmTransport(const LinkShape& shape, Fd epoll) : common_{shape, std::move(epoll)} {}
 
   StatusOr<std::unique_ptr<Link>> Open(bool dialer) override {
-    auto link = std::make_unique<ShmLink>(hub_, dialer);
+    auto link = std::make_unique<ShmLink>(common_, dialer);
     if (dialer) HCCL_RETURN_IF_ERROR(link->CreateSegment());
     return link;
   }
 
   void Flush() override {
-    if (hub_.noticed.empty()) return;
+    if (common_.dirty.empty()) return;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    for (ShmLink* link : hub_.noticed) link->WakePeerIfAsleep();
-    hub_.noticed.clear();
+    for (ShmLink* link : common_.dirty) link->WakePeerIfAsleep();
+    common_.dirty.clear();
   }
 
-  bool Poll() override { return !hub_.lending.empty() && RecallLoans(kLoanPatience); }
+  bool Poll() override {
+    return !common_.zero_copy_lanes.empty() && FallBackToCopies(kZeroCopyTimeout);
+  }
 
   bool PrepareToSleep() override {
-    if (RecallLoans({})) return false;
+    if (FallBackToCopies({})) return false;
     std::array<epoll_event, 64> events;
-    const int ready = epoll_wait(hub_.epoll.get(), events.data(), events.size(), 0);
+    const int ready = epoll_wait(common_.epoll.get(), events.data(), events.size(), 0);
     for (int i = 0; i < ready; ++i) static_cast<ShmLink*>(events[i].data.ptr)->DiscardWakeUps();
-    for (ShmLink* link : hub_.started) link->AnnounceSleep();
+    for (ShmLink* link : common_.started) link->AnnounceSleep();
     std::atomic_thread_fence(std::memory_order_seq_cst);
     return ready < static_cast<int>(events.size());
   }
 
-  int wake_fd() const override { return hub_.epoll.get(); }
+  int wake_fd() const override { return common_.epoll.get(); }
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
-  [[gnu::noinline]] bool RecallLoans(ShmLane::Clock::duration patience) {
-    std::erase_if(hub_.lending, [](const ShmLane* lane) { return !lane->has_loans(); });
+  [[gnu::noinline]] bool FallBackToCopies(ShmLane::Clock::duration timeout) {
+    std::erase_if(common_.zero_copy_lanes,
+                  [](const ShmLane* lane) { return !lane->has_zero_copy_sends(); });
     const ShmLane::Clock::time_point now = ShmLane::Clock::now();
     bool moved = false;
-    for (ShmLane* lane : hub_.lending) moved |= lane->Recall(now, patience);
+    for (ShmLane* lane : common_.zero_copy_lanes) moved |= lane->FallBackToCopy(now, timeout);
     return moved;
   }
 
-  Hub hub_;
+  CommonState common_;
 };
 
-// One lane's state, read in the direction in which it is written.
+// A lane to the rank itself, which reads the same ring that it writes.
 class SelfLane final : private ShmLane::Owner {
  public:
   SelfLane(Mapping memory, const LinkShape& shape)
@@ -224,7 +229,7 @@ class SelfLane final : private ShmLane::Owner {
   Lane& lane() { return lane_; }
 
  private:
-  void FirstNotice() override {}
+  void OnFirstDirty() override {}
 
   bool just_sent_ = false;
   Mapping memory_;

@@ -32,7 +32,7 @@ std::optional<IpAddress> IpAddressOf(const sockaddr* address) {
   return bytes;
 }
 
-// Asked of the driver, since /sys may show another network namespace.
+// This asks the driver, because /sys may show another network namespace.
 int64_t MegabitsOf(const std::string& name) {
   const Fd socket = Fd::Receive([] { return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
   ethtool_cmd command{.cmd = ETHTOOL_GSET};
@@ -70,7 +70,7 @@ StatusOr<std::vector<TcpInterface>> FindInterfaces(const sockaddr* control,
         })) {
       continue;
     }
-    // A list of what to leave out is no wish to use every bridge and tunnel.
+    // An exclusion list does not opt in to every other interface, such as bridges and tunnels.
     const bool named = !filter.empty() && filter.front() != '^' && FilterAdmits(filter, name) &&
                        (each->ifa_flags & IFF_LOOPBACK) == 0;
     if (named || (!tier_nics.empty() && FilterAdmits("=" + tier_nics, name))) {

@@ -18,17 +18,18 @@ constexpr int WindowFor(int slots) { return slots + (slots + 1) / 2; }
 
 // The values are unlikely in text or in cleared memory.
 enum class RecordKind : uint16_t {
-  kFrame = 0xf7a1,      // `amount` bytes follow the header.
-  kLentFrame = 0xf7a2,  // The same, and the sender waits for a receipt.
-  kReceipt = 0xc7e2,    // `amount` frames have been released, and `number` have arrived.
-  kProbe = 0xc7e3,      // Only the kernel's acknowledgement matters.
-  // The first each way on a further socket. The label holds the reader's secret, `lane` the path,
-  // `amount` its generation, `number` the dialer's rail and `sending` the answerer's.
+  kFrame = 0xf7a1,          // `amount` bytes follow the header.
+  kZeroCopyFrame = 0xf7a2,  // Like kFrame, but the sender waits for an ack.
+  kAck = 0xc7e2,            // `amount` frames have been released, and `number` have arrived.
+  kProbe = 0xc7e3,          // Only the kernel's acknowledgement matters.
+  // The first record each way on a bonded link's socket. The label holds the reader's secret,
+  // `lane` the path, `amount` its generation, `number` the dialer's rail and `attempt` the
+  // answerer's.
   kHello = 0xb5d4,
 };
 
-// So many zeros follow the dialer's hello. They fill a jumbo packet, since a switch with too small
-// an MTU would pass the hello alone.
+// This many zeros follow the dialer's hello. They fill a jumbo packet, because a switch with too
+// small an MTU would pass the hello alone.
 inline constexpr size_t kHelloPadding = 9216;
 
 struct RecordHeader {
@@ -36,10 +37,10 @@ struct RecordHeader {
   uint16_t lane = 0;
   uint32_t amount = 0;
   Label label;
-  uint32_t number = 0;   // The frame's place in its lane, modulo 2^32.
-  uint32_t sending = 0;  // How often it has been sent before.
+  uint32_t number = 0;   // The frame's sequence number, modulo 2^32.
+  uint32_t attempt = 0;  // How often the frame has been sent before.
 
-  bool is_frame() const { return kind == RecordKind::kFrame || kind == RecordKind::kLentFrame; }
+  bool is_frame() const { return kind == RecordKind::kFrame || kind == RecordKind::kZeroCopyFrame; }
 };
 static_assert(sizeof(RecordHeader) == 40);
 

@@ -40,11 +40,11 @@ void TcpLane::Commit(const Label& label, size_t size) {
   Send(label, data, std::move(reserved_));
 }
 
-bool TcpLane::Lend(const Label& label, std::span<const std::byte> data) {
+bool TcpLane::PostSend(const Label& label, std::span<const std::byte> data) {
   if (!HasCredit()) return false;
-  // Where frames may have to go again, a loan lasts a round trip. A short copy costs less.
-  constexpr size_t kLeastKeptLoan = 64 << 10;
-  if (link_.bonded() && data.size() < kLeastKeptLoan) {
+  // A bonded link may retransmit, so a zero-copy send takes a round trip. A short copy costs less.
+  constexpr size_t kMinBondedZeroCopyBytes = 64 << 10;
+  if (link_.bonded() && data.size() < kMinBondedZeroCopyBytes) {
     std::copy(data.begin(), data.end(), Reserve(data.size()));
     Commit(label, data.size());
   } else {
@@ -54,31 +54,31 @@ bool TcpLane::Lend(const Label& label, std::span<const std::byte> data) {
 }
 
 void TcpLane::Send(const Label& label, std::span<const std::byte> data, BufferPool::Buffer buffer) {
-  Outgoing& entry = outgoing_.Push(/*lent=*/buffer == nullptr && link_.bonded());
+  Outgoing& entry = outgoing_.Push(/*zero_copy=*/buffer == nullptr && link_.bonded());
   entry.label = label;
   entry.payload = data;
   entry.buffer = std::move(buffer);
-  entry.stream = nullptr;
+  entry.connection = nullptr;
   entry.written = entry.ever_written = false;
   Dispatch();
 }
 
 void TcpLane::Dispatch() {
   outgoing_.Dispatch([this](uint64_t number, Outgoing& entry) {
-    entry.stream = link_.StreamFor(entry.payload.size());
-    if (entry.stream == nullptr) return false;
-    entry.stream->Queue({{entry.lent ? RecordKind::kLentFrame : RecordKind::kFrame, index_,
-                          static_cast<uint32_t>(entry.payload.size()), entry.label,
-                          static_cast<uint32_t>(number), entry.sendings},
-                         entry.payload});
+    entry.connection = link_.ConnectionFor(entry.payload.size());
+    if (entry.connection == nullptr) return false;
+    entry.connection->Queue({{entry.zero_copy ? RecordKind::kZeroCopyFrame : RecordKind::kFrame,
+                              index_, static_cast<uint32_t>(entry.payload.size()), entry.label,
+                              static_cast<uint32_t>(number), entry.transmissions},
+                             entry.payload});
     return true;
   });
 }
 
 void TcpLane::OnWritten(const RecordHeader& header) {
   if (!header.is_frame()) {
-    receipt_in_ = nullptr;
-    if (ReceiptIsDue()) link_.WantFlush();
+    ack_queued_on_ = nullptr;
+    if (AckIsDue()) link_.WantFlush();
     return;
   }
   Outgoing& entry = outgoing_[rails::Widen(header.number, outgoing_.retired())];
@@ -86,14 +86,14 @@ void TcpLane::OnWritten(const RecordHeader& header) {
   Retire();
 }
 
-Status TcpLane::OnReceipt(rails::Receipt receipt) {
-  HCCL_RETURN_IF_ERROR(outgoing_.OnReceipt(receipt));
+Status TcpLane::OnAck(rails::Ack ack) {
+  HCCL_RETURN_IF_ERROR(outgoing_.OnAck(ack));
   Retire();
   return OkStatus();
 }
 
 // With one socket, the kernel's copy is the only one that is ever needed. With several, a frame's
-// first copy may be acknowledged while an outbox still points at it for the second.
+// first transmission may be acked while a send queue still points at it for the second.
 void TcpLane::Retire() {
   outgoing_.Retire([this](uint64_t number, Outgoing& entry) {
     if (link_.bonded() ? number >= outgoing_.acknowledged() || !(entry.written || entry.waiting)
@@ -105,34 +105,35 @@ void TcpLane::Retire() {
   });
 }
 
-void TcpLane::Recall(const Stream& stream) {
+void TcpLane::Retransmit(const TcpConnection& connection) {
   for (uint64_t number = outgoing_.retired(); number < outgoing_.sent(); ++number) {
     Outgoing& entry = outgoing_[number];
-    if (entry.stream != &stream) continue;
-    entry.stream = nullptr;
+    if (entry.connection != &connection) continue;
+    entry.connection = nullptr;
     entry.written = false;
-    outgoing_.Recall(number);
+    outgoing_.Retransmit(number);
   }
   Retire();
-  if (receipt_in_ == &stream) receipt_in_ = nullptr;
+  if (ack_queued_on_ == &connection) ack_queued_on_ = nullptr;
   incoming_.Repeat();
 }
 
-// A copied frame stays settled if its path fails. Any Poll sends it again, and the path may have
-// ended only because the peer has had the frame and left.
-bool TcpLane::SettledUpTo(uint64_t mark) {
-  for (uint64_t number = outgoing_.retired(); number < mark; ++number) {
-    if (!outgoing_[number].ever_written || outgoing_[number].lent) return false;
+// A copied frame stays completed if its path fails. Any Poll retransmits it, and the path may have
+// ended only because the peer received the frame and exited.
+bool TcpLane::CompletedUpTo(uint64_t sequence) {
+  for (uint64_t number = outgoing_.retired(); number < sequence; ++number) {
+    if (!outgoing_[number].ever_written || outgoing_[number].zero_copy) return false;
   }
   return true;
 }
 
-bool TcpLane::settled() {
-  return SettledUpTo(outgoing_.sent()) && receipt_in_ == nullptr && !owes_receipts();
+bool TcpLane::all_completed() {
+  return CompletedUpTo(outgoing_.sent()) && ack_queued_on_ == nullptr && !owes_acks();
 }
 
-bool TcpLane::owes_receipts() const {
-  return link_.bonded() && link_.writable() && (incoming_.lender_waits() || receipt_in_ != nullptr);
+bool TcpLane::owes_acks() const {
+  return link_.bonded() && link_.writable() &&
+         (incoming_.sender_awaits_ack() || ack_queued_on_ != nullptr);
 }
 
 const Frame* TcpLane::Arrived() {
@@ -150,17 +151,17 @@ void TcpLane::Release() {
   incoming_.Release();
   entry.buffer.reset();
   entry.destination = {};
-  if (ReceiptIsDue()) link_.WantFlush();
+  if (AckIsDue()) link_.WantFlush();
 }
 
-void TcpLane::Expect(int ahead, const Label& label, std::span<std::byte> destination) {
+void TcpLane::PostRecv(int ahead, const Label& label, std::span<std::byte> destination) {
   HCCL_CHECK(static_cast<uint64_t>(ahead) < slots_);
   Incoming& entry = incoming_[incoming_.released() + ahead];
-  if (entry.whole) return;
-  entry.expected_label = label;
+  if (entry.received) return;
+  entry.posted_label = label;
   entry.destination = destination;
-  if (entry.filler != nullptr && entry.AsExpected()) {
-    // Moving the part that has come saves copying the whole.
+  if (entry.filler != nullptr && entry.MatchesPostedRecv()) {
+    // Moving the part that has arrived saves copying the whole frame later.
     const size_t filled = destination.size() - entry.unfilled.size();
     std::memmove(destination.data(), entry.frame.data, filled);
     entry.frame.data = destination.data();
@@ -169,29 +170,30 @@ void TcpLane::Expect(int ahead, const Label& label, std::span<std::byte> destina
   }
 }
 
-std::pair<TcpLane::Verdict, uint64_t> TcpLane::BeginFrame(const RecordHeader& header,
-                                                          Stream& stream) {
-  const auto [verdict, number] = incoming_.Judge(header.number);
-  if (verdict != Verdict::kWanted) return {verdict, number};
+std::pair<TcpLane::Disposition, uint64_t> TcpLane::BeginFrame(const RecordHeader& header,
+                                                              TcpConnection& connection) {
+  const auto [disposition, number] = incoming_.Classify(header.number);
+  if (disposition != Disposition::kWanted) return {disposition, number};
   Incoming& entry = incoming_[number];
   if (entry.filler != nullptr) {
-    // The sender has given up the earlier copy's socket, so only the later one is sure to end.
-    if (header.sending <= entry.sending) return {Verdict::kDuplicate, number};
+    // The sender has abandoned the earlier attempt's socket, so only the later one is sure to
+    // finish.
+    if (header.attempt <= entry.attempt) return {Disposition::kDuplicate, number};
     entry.filler->SkipFrame(entry.unfilled.size());
   }
-  entry.filler = &stream;
-  entry.sending = header.sending;
-  entry.lent = header.kind == RecordKind::kLentFrame;
+  entry.filler = &connection;
+  entry.attempt = header.attempt;
+  entry.zero_copy = header.kind == RecordKind::kZeroCopyFrame;
   entry.frame = {.label = header.label, .size = header.amount};
   entry.buffer.reset();
-  if (entry.AsExpected()) {
+  if (entry.MatchesPostedRecv()) {
     entry.unfilled = entry.destination;
   } else {
     entry.buffer = pool_.Take(header.amount);
     entry.unfilled = {entry.buffer.get(), header.amount};
   }
   entry.frame.data = entry.unfilled.data();
-  return {verdict, number};
+  return {disposition, number};
 }
 
 bool TcpLane::Fill(uint64_t number, size_t bytes) {
@@ -199,20 +201,19 @@ bool TcpLane::Fill(uint64_t number, size_t bytes) {
   entry.unfilled = entry.unfilled.subspan(bytes);
   if (!entry.unfilled.empty()) return false;
   entry.filler = nullptr;
-  incoming_.MarkWhole(number);
-  if (incoming_.lender_waits()) link_.WantFlush();
+  incoming_.MarkReceived(number);
+  if (incoming_.sender_awaits_ack()) link_.WantFlush();
   return true;
 }
 
-void TcpLane::QueueReceipt(Stream& stream, bool with_frames) {
-  if (receipt_in_ != nullptr ||
-      !((with_frames && incoming_.credits_owed() > 0) || ReceiptIsDue())) {
+void TcpLane::QueueAck(TcpConnection& connection, bool with_frames) {
+  if (ack_queued_on_ != nullptr || !((with_frames && incoming_.credits_owed() > 0) || AckIsDue())) {
     return;
   }
-  const rails::Receipt receipt = incoming_.receipt();
-  incoming_.OnReceiptSent();
-  stream.Queue({.header = {RecordKind::kReceipt, index_, receipt.released, {}, receipt.arrived}});
-  receipt_in_ = &stream;
+  const rails::Ack ack = incoming_.ack();
+  incoming_.OnAckSent();
+  connection.Queue({.header = {RecordKind::kAck, index_, ack.released, {}, ack.arrived}});
+  ack_queued_on_ = &connection;
 }
 
 }  // namespace hccl::tcp

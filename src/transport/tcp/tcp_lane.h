@@ -9,84 +9,85 @@
 #include <span>
 
 #include "transport/link.h"
-#include "transport/rails/numbering.h"
+#include "transport/rails/sliding_window.h"
 #include "transport/tcp/buffer_pool.h"
 #include "transport/tcp/record.h"
 
 namespace hccl::tcp {
 
-class Stream;
+class TcpConnection;
 class TcpLink;
 
 class TcpLane final : public Lane {
   struct Outgoing : rails::SentFrame {
     Label label;
     std::span<const std::byte> payload;
-    BufferPool::Buffer buffer;  // Holds the payload, unless that is lent.
-    Stream* stream = nullptr;   // Unless it waits.
+    BufferPool::Buffer buffer;            // Holds the payload, unless that is in the user's memory.
+    TcpConnection* connection = nullptr;  // Null while the frame waits for a path.
     bool written = false;
     bool ever_written = false;
   };
   struct Incoming : rails::ReceivedFrame {
     Frame frame;
-    Stream* filler = nullptr;
-    uint32_t sending = 0;  // Which copy the filler has.
+    TcpConnection* filler = nullptr;
+    uint32_t attempt = 0;  // Which transmission the filler is reading.
     std::span<std::byte> unfilled;
     BufferPool::Buffer buffer;  // Null if the frame goes to its destination.
-    Label expected_label;
+    Label posted_label;
     std::span<std::byte> destination;
 
-    bool AsExpected() const {
+    bool MatchesPostedRecv() const {
       return !destination.empty() && frame.size == destination.size() &&
-             frame.label == expected_label;
+             frame.label == posted_label;
     }
   };
 
  public:
-  using Verdict = rails::ReceiveWindow<Incoming>::Verdict;
+  using Disposition = rails::ReceiveWindow<Incoming>::Disposition;
 
   TcpLane(TcpLink& link, BufferPool& pool, uint16_t index, int slots);
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool Lend(const Label& label, std::span<const std::byte> data) override;
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
   const Frame* Peek() override;
   const Frame* Arrived() override;
   void Release() override;
-  void Expect(int ahead, const Label& label, std::span<std::byte> destination) override;
-  bool settled() override;
-  bool owes_receipts() const override;
-  uint64_t Mark() const override { return outgoing_.sent(); }
-  bool SettledUpTo(uint64_t mark) override;
+  void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override;
+  bool all_completed() override;
+  bool owes_acks() const override;
+  uint64_t SendSequence() const override { return outgoing_.sent(); }
+  bool CompletedUpTo(uint64_t sequence) override;
 
-  // For the readers.
-  Status OnReceipt(rails::Receipt receipt);
-  // If the frame is wanted, `stream` is to fill it.
-  std::pair<Verdict, uint64_t> BeginFrame(const RecordHeader& header, Stream& stream);
-  // Where the rest of a frame that has begun belongs. Expect may change it.
+  // Connections call the following as they read.
+  Status OnAck(rails::Ack ack);
+  // If the frame is wanted, `connection` must then fill it.
+  std::pair<Disposition, uint64_t> BeginFrame(const RecordHeader& header,
+                                              TcpConnection& connection);
+  // Returns where the rest of a partly read frame belongs. PostRecv may change that.
   std::span<std::byte> Unfilled(uint64_t number) { return incoming_[number].unfilled; }
   // Returns whether those bytes complete the frame.
   bool Fill(uint64_t number, size_t bytes);
   void AbandonFrame(uint64_t number) { incoming_[number].filler = nullptr; }
 
-  // For the writers. Puts the frames that wait on streams, if there are any.
+  // The following serve the write path. Dispatch gives queued frames to connections, if any is up.
   void Dispatch();
-  void QueueReceipt(Stream& stream, bool with_frames);
+  void QueueAck(TcpConnection& connection, bool with_frames);
   void OnWritten(const RecordHeader& header);
-  // What was on the stream must go again.
-  void Recall(const Stream& stream);
-  // Frames that will never be written keep the lane unsettled, but receipts matter no more.
-  void OnWritesEnded() { receipt_in_ = nullptr; }
+  // Queues the frames and the ack that were on a failed connection again.
+  void Retransmit(const TcpConnection& connection);
+  // Frames that will never be written stay incomplete, but acks no longer matter.
+  void OnWritesEnded() { ack_queued_on_ = nullptr; }
 
-  bool has_unsent() const { return outgoing_.has_waiting() || incoming_.receipt_is_urgent(); }
+  bool has_unsent() const { return outgoing_.has_waiting() || incoming_.ack_is_urgent(); }
   uint64_t resent() const { return outgoing_.resent(); }
 
  private:
   bool HasCredit();
   void Send(const Label& label, std::span<const std::byte> data, BufferPool::Buffer buffer);
   void Retire();
-  bool ReceiptIsDue() const {
-    return incoming_.credits_owed() > incoming_.size() - slots_ || incoming_.receipt_is_urgent();
+  bool AckIsDue() const {
+    return incoming_.credits_owed() > incoming_.size() - slots_ || incoming_.ack_is_urgent();
   }
 
   TcpLink& link_;
@@ -98,7 +99,8 @@ class TcpLane final : public Lane {
   BufferPool::Buffer reserved_;
 
   rails::ReceiveWindow<Incoming> incoming_;
-  Stream* receipt_in_ = nullptr;  // The stream whose outbox holds a receipt of this lane's.
+  TcpConnection* ack_queued_on_ =
+      nullptr;  // The connection whose send queue holds this lane's ack.
 };
 
 }  // namespace hccl::tcp

@@ -2,8 +2,8 @@
 // it sent on, frames and credits together.
 //
 // Between two ranks with one interface and one stream each, the link is the socket that carried the
-// greetings, and the kernel alone makes up for losses. Any other link is **bonded**: it dials a
-// socket for each path, and keeps each frame until the peer has it.
+// greetings, and only the kernel retransmits. Any other link is bonded: it dials a socket for each
+// path, and keeps each frame until the peer acks it.
 #pragma once
 
 #include <cstddef>
@@ -13,23 +13,23 @@
 
 #include "absl/functional/function_ref.h"
 #include "transport/link.h"
-#include "transport/tcp/hub.h"
-#include "transport/tcp/stream.h"
-#include "transport/tcp/switchboard.h"
+#include "transport/tcp/common_state.h"
+#include "transport/tcp/connection_manager.h"
+#include "transport/tcp/tcp_connection.h"
 #include "transport/tcp/tcp_lane.h"
 
 namespace hccl::tcp {
 
-class TcpLink final : public Link, public rails::Bond::Carrier, public Watcher {
+class TcpLink final : public Link, public rails::Bond::Delegate, public EventHandler {
  public:
-  // Whoever dials a further socket must know `secret`.
-  TcpLink(Hub& hub, Switchboard& switchboard, int peer, bool dialer, rails::Choice choice,
-          const Label& secret);
+  // The peer must present `secret` on each socket that it dials.
+  TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool dialer,
+          rails::Choice choice, const Label& secret);
   TcpLink(const TcpLink&) = delete;
   TcpLink& operator=(const TcpLink&) = delete;
   ~TcpLink() override;
 
-  Greeting greeting() const override { return rails::Encode(terms_); }
+  Greeting greeting() const override { return rails::Encode(params_); }
   Status Accept(const Greeting& peer) override;
   Status Start(Fd socket) override;
   TcpLane& lane(int index) override { return *lanes_[index]; }
@@ -42,26 +42,26 @@ class TcpLink final : public Link, public rails::Bond::Carrier, public Watcher {
   bool bonded() const { return bonded_; }
   bool writable() const { return writable_; }
   // Null while there is no path.
-  Stream* StreamFor(size_t bytes);
+  TcpConnection* ConnectionFor(size_t bytes);
   void WantFlush();
   // Writes the frames that wait, then reads until `satisfied` or until nothing more has come.
   bool ExchangeUntil(absl::FunctionRef<bool()> satisfied);
 
   // For the streams.
-  void QueueReceipts(Stream& stream);
+  void QueueAcks(TcpConnection& connection);
   void OnWritten(const RecordHeader& header);
   void OnWritesEnded();
   void AfterRead();
-  // Returns whether it comes from the peer.
-  bool OnHello(Stream& stream, const RecordHeader& header);
-  void OnEnded(Stream& stream, const Status& why);
+  // Returns whether the hello comes from the peer.
+  bool OnHello(TcpConnection& connection, const RecordHeader& header);
+  void OnEnded(TcpConnection& connection, const Status& why);
   void Break(const Status& why) override;
 
-  // For the transport. Returns whether the link is to stay in Hub::to_flush.
+  // For the transport. Returns whether the link is to stay in CommonState::to_flush.
   bool Flush();
   void Tick(rails::Clock::time_point now);
-  bool IsCalledBy(const RecordHeader& hello) const { return bonded_ && hello.label == secret_; }
-  void Answer(Fd socket, const RecordHeader& hello);
+  bool MatchesHello(const RecordHeader& hello) const { return bonded_ && hello.label == secret_; }
+  void AcceptPath(Fd socket, const RecordHeader& hello);
 
  private:
   void Dial(int path) override;
@@ -69,30 +69,31 @@ class TcpLink final : public Link, public rails::Bond::Carrier, public Watcher {
   void Probe(int path) override;
   void OnPathsChanged() override;
   void OnPeerClosed(const Status& why) override;
-  bool OnEvents(uint32_t events) override;  // Of the side channel.
+  bool OnEvents(uint32_t events) override;  // Handles the side channel's events.
 
   Status Listen();
-  Stream& StreamOf(int path);
-  void SayHello(Stream& stream);
+  TcpConnection& ConnectionOf(int path);
+  void SendHello(TcpConnection& connection);
   void WriteBonded();
-  void LookForSilence(rails::Clock::time_point now);
-  void LookAgainSoon();
+  void CheckForSilence(rails::Clock::time_point now);
+  void ScheduleSilenceCheck();
 
-  Hub& hub_;
-  Switchboard& switchboard_;
-  const std::vector<int> interfaces_;  // By rail: its place in the plan.
+  CommonState& common_;
+  ConnectionManager& manager_;
+  const std::vector<int> interfaces_;  // Each rail's index in the plan's interfaces.
   const Label secret_;
   Label peer_secret_;
-  rails::Terms terms_;
+  rails::LinkParams params_;
   rails::Bond bond_;
   std::vector<std::unique_ptr<TcpLane>> lanes_;
-  std::vector<std::unique_ptr<Stream>> streams_;  // By path. After the lanes, which they fill.
+  // Indexed by path. They write into the lanes, so they are destroyed first.
+  std::vector<std::unique_ptr<TcpConnection>> connections_;
   Status health_;
 
   bool bonded_ = false;
   bool writable_ = false;
-  bool wants_flush_ = false;  // It is in Hub::to_flush.
-  bool looking_ = false;      // The alarm is set, to look for silence.
+  bool wants_flush_ = false;        // It is in CommonState::to_flush.
+  bool silence_check_due_ = false;  // The timer is set to check for silence.
 };
 
 }  // namespace hccl::tcp

@@ -18,14 +18,14 @@ namespace {
 // would halve the rate at which the awaited socket is read.
 constexpr int kPollsPerEpoll = 8;
 
-class TcpTransport final : public Transport, public Watcher {
+class TcpTransport final : public Transport, public EventHandler {
  public:
   TcpTransport(const LinkShape& shape, const Settings& settings, const RailPlan& plan)
-      : switchboard_(hub_) {
-    hub_.shape = shape;
-    hub_.streams = std::max(settings.socket_streams, 1);
-    hub_.commons.plan = plan;
-    hub_.commons.link_timeout = settings.link_timeout;
+      : manager_(common_) {
+    common_.shape = shape;
+    common_.streams = std::max(settings.socket_streams, 1);
+    common_.bonding.plan = plan;
+    common_.bonding.link_timeout = settings.link_timeout;
     for (const TcpInterface& each : plan.interfaces) {
       nics_.push_back({.device = each.name,
                        .address = each.address,
@@ -35,11 +35,11 @@ class TcpTransport final : public Transport, public Watcher {
   }
 
   Status Start() {
-    HCCL_ASSIGN_OR_RETURN(hub_.epoll, Fd::Open("creating an epoll set for TCP",
-                                               [] { return epoll_create1(EPOLL_CLOEXEC); }));
-    HCCL_RETURN_IF_ERROR(hub_.commons.alarm.Open());
-    epoll_event event{.events = EPOLLIN, .data = {.ptr = static_cast<Watcher*>(this)}};
-    if (epoll_ctl(hub_.epoll.get(), EPOLL_CTL_ADD, hub_.commons.alarm.fd(), &event) != 0) {
+    HCCL_ASSIGN_OR_RETURN(common_.epoll, Fd::Open("creating an epoll set for TCP",
+                                                  [] { return epoll_create1(EPOLL_CLOEXEC); }));
+    HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
+    epoll_event event{.events = EPOLLIN, .data = {.ptr = static_cast<EventHandler*>(this)}};
+    if (epoll_ctl(common_.epoll.get(), EPOLL_CTL_ADD, common_.bonding.timer.fd(), &event) != 0) {
       return SystemError("watching a timer");
     }
     return OkStatus();
@@ -49,66 +49,67 @@ class TcpTransport final : public Transport, public Watcher {
   StatusOr<std::unique_ptr<Link>> Open(bool dialer) override { return OpenTo(dialer, dialer); }
 
   StatusOr<std::unique_ptr<Link>> OpenTo(int peer, bool dialer) override {
-    const RailPlan& plan = hub_.commons.plan;
+    const RailPlan& plan = common_.bonding.plan;
     HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, plan, peer));
     Label secret;
     if (getentropy(&secret, sizeof secret) != 0) return SystemError("getentropy");
     // A lane holds a window of frames each way, and the one that is being filled.
     const size_t buffers =
-        2 * WindowFor(rails::SlotsOfLink(hub_.shape, plan)) + 4 * hub_.shape.lanes;
-    HCCL_RETURN_IF_ERROR(hub_.pool.Grow(buffers, hub_.shape.slot_bytes));
-    hub_.to_flush.reserve(hub_.links.size() + 1);
+        2 * WindowFor(rails::SlotsOfLink(common_.shape, plan)) + 4 * common_.shape.lanes;
+    HCCL_RETURN_IF_ERROR(common_.pool.Grow(buffers, common_.shape.slot_bytes));
+    common_.to_flush.reserve(common_.links.size() + 1);
     return std::unique_ptr<Link>(
-        std::make_unique<TcpLink>(hub_, switchboard_, peer, dialer, std::move(choice), secret));
+        std::make_unique<TcpLink>(common_, manager_, peer, dialer, std::move(choice), secret));
   }
 
   void Flush() override {
     size_t kept = 0;
-    for (TcpLink* link : hub_.to_flush) {
-      if (link->Flush()) hub_.to_flush[kept++] = link;
+    for (TcpLink* link : common_.to_flush) {
+      if (link->Flush()) common_.to_flush[kept++] = link;
     }
-    hub_.to_flush.resize(kept);
+    common_.to_flush.resize(kept);
   }
 
   bool Poll() override {
-    hub_.sleeping = false;
-    const bool news = std::exchange(hub_.lane_found_news, false);
-    if (std::exchange(hub_.lane_has_read, false) && ++skipped_polls_ < kPollsPerEpoll) return news;
-    return ServeSockets() || news;
+    common_.sleeping = false;
+    const bool progressed = std::exchange(common_.lane_read_other_data, false);
+    if (std::exchange(common_.lane_has_read, false) && ++skipped_polls_ < kPollsPerEpoll)
+      return progressed;
+    return ServeSockets() || progressed;
   }
 
   bool PrepareToSleep() override {
-    hub_.lane_has_read = false;
-    hub_.sleeping = !ServeSockets();
-    return hub_.sleeping;
+    common_.lane_has_read = false;
+    common_.sleeping = !ServeSockets();
+    return common_.sleeping;
   }
 
-  int wake_fd() const override { return hub_.epoll.get(); }
+  int wake_fd() const override { return common_.epoll.get(); }
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
-  // Of the alarm. Ending a path may take in frames, so it counts as news.
+  // Handles the timer. Closing a path may read frames, so this always reports progress.
   bool OnEvents(uint32_t /*events*/) override {
-    hub_.commons.alarm.Reset();
+    common_.bonding.timer.Reset();
     const rails::Clock::time_point now = rails::Clock::now();
-    switchboard_.Tick(now);
-    for (TcpLink* link : hub_.links) link->Tick(now);
+    manager_.Tick(now);
+    for (TcpLink* link : common_.links) link->Tick(now);
     return true;
   }
 
   bool ServeSockets() {
     skipped_polls_ = 0;
     std::array<epoll_event, 64> events;
-    const int ready = epoll_wait(hub_.epoll.get(), events.data(), events.size(), 0);
+    const int ready = epoll_wait(common_.epoll.get(), events.data(), events.size(), 0);
     bool moved = false;
     for (int i = 0; i < ready; ++i) {
-      moved |= static_cast<Watcher*>(events[i].data.ptr)->OnEvents(events[i].events);
+      moved |= static_cast<EventHandler*>(events[i].data.ptr)->OnEvents(events[i].events);
     }
     return moved;
   }
 
-  Hub hub_;
-  Switchboard switchboard_;
+  CommonState common_;
+  ConnectionManager manager_;
   std::vector<rails::Nic> nics_;
   int skipped_polls_ = 0;
 };

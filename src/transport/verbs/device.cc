@@ -12,40 +12,42 @@ namespace {
 constexpr size_t kWindowBudget = 8 << 20;
 constexpr size_t kLargestWindow = 1024;
 constexpr int kFirstCompletions = 4095;
-// Where the queue cannot grow. This serves a thousand peers.
+// The size of a completion queue that cannot be resized. It serves a thousand peers.
 constexpr int kFixedCompletions = (1 << 17) - 1;
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Device>> Device::Open(Hub& hub, int index, Port port, size_t sharers) {
+StatusOr<std::unique_ptr<Device>> Device::Open(CommonState& common, int index, Port port,
+                                               size_t sharers) {
   // Transfers come already split into frames, so no request is larger than this.
-  if (sizeof(Header) + hub.body_bytes > port.attributes.max_msg_sz) {
+  if (sizeof(Header) + common.body_bytes > port.attributes.max_msg_sz) {
     return Error(hcclSystemError, "its largest message, %s, cannot hold a frame of %s",
-                 FormatBytes(port.attributes.max_msg_sz), FormatBytes(hub.shape.slot_bytes));
+                 FormatBytes(port.attributes.max_msg_sz), FormatBytes(common.shape.slot_bytes));
   }
-  HCCL_ASSIGN_OR_RETURN(ibv_pd* const domain, hub.domains.Add(port));
-  std::unique_ptr<Device> device(new Device(hub, index, std::move(port), domain));
+  HCCL_ASSIGN_OR_RETURN(ibv_pd* const domain, common.domains.Add(port));
+  std::unique_ptr<Device> device(new Device(common, index, std::move(port), domain));
   HCCL_RETURN_IF_ERROR(device->CreateQueues(sharers));
   return device;
 }
 
-Device::Device(Hub& hub, int index, Port port, ibv_pd* domain)
-    : hub_(hub),
+Device::Device(CommonState& common, int index, Port port, ibv_pd* domain)
+    : common_(common),
       index_(index),
       port_(std::move(port)),
       domain_(domain),
-      frames_per_link_(rails::SlotsOfLink(hub.shape, hub.commons.plan)) {}
+      frames_per_link_(rails::SlotsOfLink(common.shape, common.bonding.plan)) {}
 
 Status Device::CreateQueues(size_t sharers) {
-  const Library& library = hub_.library;
-  const size_t slots = hub_.shape.slots;
-  window_ = std::max(hub_.shape.lanes * slots + kSpareReceives,
-                     std::min(kWindowBudget / (sizeof(Header) + hub_.body_bytes), kLargestWindow));
-  // Twice its share, since small frames are not spread, and other rails may fail.
+  const Library& library = common_.library;
+  const size_t slots = common_.shape.slots;
+  window_ =
+      std::max(common_.shape.lanes * slots + kSpareReceives,
+               std::min(kWindowBudget / (sizeof(Header) + common_.body_bytes), kLargestWindow));
+  // A device gets twice its share, because small frames are not striped and other rails may fail.
   window_ = std::min(window_, std::max(2 * window_ / sharers, slots + kSpareReceives));
   window_ = std::min<size_t>({window_, static_cast<size_t>(port_.limits.max_srq_wr),
                               static_cast<size_t>(port_.limits.max_cqe / 2)});
-  // Every frame going out and every READ of one coming in, and some receipts.
+  // There is room for every outgoing frame, a READ for every incoming one, and some acks.
   send_queue_depth_ = std::min<size_t>({2 * (frames_per_link_ + kSpareReceives),
                                         static_cast<size_t>(port_.limits.max_qp_wr),
                                         static_cast<size_t>(port_.limits.max_cqe / 2)});
@@ -83,7 +85,7 @@ Status Device::MakeRoom() {
   }
   if (entries > static_cast<size_t>(completions_->cqe)) {
     const auto roomy = static_cast<int>(std::min(2 * entries, most_completions_));
-    if (const int error = hub_.library.resize_cq(completions(), roomy)) {
+    if (const int error = common_.library.resize_cq(completions(), roomy)) {
       return PinningError("cannot enlarge the completion queue", error);
     }
   }
@@ -98,8 +100,8 @@ Buffer* Device::TakeReceived(const ibv_wc& completion) {
 
 Status Device::RefillReceiveQueue() {
   constexpr size_t kBatch = 16;
-  BufferPool& pool = hub_.receive_pool;
-  const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + hub_.body_bytes);
+  BufferPool& pool = common_.receive_pool;
+  const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + common_.body_bytes);
   while (wants_receives()) {
     if (pool.empty()) pool.TryToGrow();
     std::array<ibv_sge, kBatch> pieces;
@@ -124,7 +126,7 @@ Status Device::RefillReceiveQueue() {
 
 void Device::Fail(const Status& cause) {
   failure_.Update(cause);
-  hub_.domains.Retire(index_);
+  common_.domains.Retire(index_);
   window_ = 0;
 }
 

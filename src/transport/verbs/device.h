@@ -1,15 +1,15 @@
 // What all of a transport's queue pairs on one port share: a completion queue and a receive queue.
 //
-// The receive queue holds a buffer for every credit that peers have, up to a budget. Past that it
-// is a window, refilled at each poll from a pool that grows to hold the unread frames. A sender
-// that finds it empty is told to retry by the device, so it waits for this end to poll, and never
-// for a lane to be read.
+// The shared receive queue (SRQ) holds a buffer for every credit that peers have, up to a budget.
+// Past that it is a window, refilled at each poll from a pool that grows to hold the unread frames.
+// A sender that finds it empty gets an RNR NAK and retries, so it waits for this end to poll, and
+// never for a lane to be read.
 #pragma once
 
 #include <memory>
 
 #include "base/hash_map.h"
-#include "transport/verbs/hub.h"
+#include "transport/verbs/common_state.h"
 
 namespace hccl::verbs {
 
@@ -18,7 +18,8 @@ class QueuePair;
 class Device {
  public:
   // Traffic is expected to spread over `sharers` devices, which divide the budget.
-  static StatusOr<std::unique_ptr<Device>> Open(Hub& hub, int index, Port port, size_t sharers);
+  static StatusOr<std::unique_ptr<Device>> Open(CommonState& common, int index, Port port,
+                                                size_t sharers);
 
   // Sizes the shared queues for one more queue pair.
   Status MakeRoom();
@@ -35,7 +36,7 @@ class Device {
   Buffer* TakeReceived(const ibv_wc& completion);
   void GiveBackReceived(Buffer* buffer) {
     --held_;
-    hub_.receive_pool.GiveBack(buffer);
+    common_.receive_pool.GiveBack(buffer);
   }
   // Unread frames may outlast their queue pairs, and so use up what is promised to the others.
   bool wants_receives() const {
@@ -44,14 +45,14 @@ class Device {
   Status RefillReceiveQueue();
   // An error while unread frames fill every receive buffer, and no more can be pinned.
   Status CanReceive() const {
-    return posted_ > 0 || !in_use() ? OkStatus() : hub_.receive_pool.refusal();
+    return posted_ > 0 || !in_use() ? OkStatus() : common_.receive_pool.refusal();
   }
 
-  // Of the device or a shared queue, which is for good.
+  // A failure of the device or of a shared queue is permanent.
   const Status& failure() const { return failure_; }
   void Fail(const Status& cause);
 
-  Hub& hub() const { return hub_; }
+  CommonState& common() const { return common_; }
   int index() const { return index_; }
   Port& port() { return port_; }
   ibv_pd* domain() const { return domain_; }
@@ -59,20 +60,20 @@ class Device {
   ibv_srq* receive_queue() const { return receive_queue_.get(); }
   uint32_t send_queue_depth() const { return send_queue_depth_; }
 
-  // Messages that carry only a receipt need no credit, but each takes a buffer until the next poll.
+  // Messages that carry only an ack need no credit, but each takes a buffer until the next poll.
   static constexpr size_t kSpareReceives = 8;
 
   bool armed = false;  // Its completion channel may hold an event.
 
  private:
-  Device(Hub& hub, int index, Port port, ibv_pd* domain);
+  Device(CommonState& common, int index, Port port, ibv_pd* domain);
   Status CreateQueues(size_t sharers);
   // The most receive buffers, posted or unread, that the peers can need.
   size_t promised() const {
     return in_use() ? queue_pairs_.size() * frames_per_link_ + kSpareReceives : 0;
   }
 
-  Hub& hub_;
+  CommonState& common_;
   const int index_;
   Port port_;
   ibv_pd* const domain_;
@@ -88,7 +89,7 @@ class Device {
   uint32_t send_queue_depth_ = 0;
   size_t window_ = 0;  // The most receives that are ever posted.
   size_t posted_ = 0;
-  size_t held_ = 0;  // Posted or unread.
+  size_t held_ = 0;  // Counts the buffers that are posted or hold unread frames.
 };
 
 }  // namespace hccl::verbs

@@ -11,16 +11,16 @@ namespace {
 // A READ costs a further round trip, in which about this much could be copied.
 constexpr size_t kDirectThreshold = 16 << 10;
 
-using Errand = QueuePair::Errand;
+using WrContext = QueuePair::WrContext;
 
 }  // namespace
 
-VerbsLane::VerbsLane(VerbsLink& link, Hub& hub, uint16_t index)
+VerbsLane::VerbsLane(VerbsLink& link, CommonState& common, uint16_t index)
     : link_(link),
-      hub_(hub),
+      common_(common),
       index_(index),
-      outgoing_(rails::SlotsOfLane(hub.shape, hub.commons.plan, index)),
-      incoming_(rails::SlotsOfLane(hub.shape, hub.commons.plan, index)) {
+      outgoing_(rails::SlotsOfLane(common.shape, common.bonding.plan, index)),
+      incoming_(rails::SlotsOfLane(common.shape, common.bonding.plan, index)) {
   direct_threshold_ = kDirectThreshold;
 }
 
@@ -29,57 +29,60 @@ VerbsLane::~VerbsLane() {
     FreeSendBuffer(outgoing_[number].buffer);
   }
   if (reserved_ != nullptr) {
-    hub_.send_pool.GiveBack(reserved_);
-    hub_.send_pool.CountReserved(-1);
+    common_.send_pool.GiveBack(reserved_);
+    common_.send_pool.CountReserved(-1);
   }
-  for (uint64_t number = incoming_.released(); number < heard_of_; ++number) {
+  for (uint64_t number = incoming_.released(); number < seen_end_; ++number) {
     if (incoming_[number].buffer != nullptr) link_.GiveBackReceived(incoming_[number].buffer);
   }
 }
 
 std::byte* VerbsLane::Reserve(size_t size) {
-  HCCL_CHECK(size <= hub_.shape.slot_bytes);
+  HCCL_CHECK(size <= common_.shape.slot_bytes);
   if (!outgoing_.has_credit() || link_.broken()) return nullptr;
   reserved_small_ = sizeof(Header) + size <= kSmallMessageBytes;
   if (reserved_small_) return &outgoing_[outgoing_.sent()].small[sizeof(Header)];
   if (reserved_ == nullptr) {
-    reserved_ = hub_.send_pool.Take(/*may_pass_budget=*/buffers_on_the_way_ == 0);
+    reserved_ = common_.send_pool.Take(/*may_pass_budget=*/buffers_in_flight_ == 0);
     if (reserved_ == nullptr) {
-      if (const Status stuck = hub_.send_pool.CanSend(); !stuck.ok()) link_.Break(stuck);
+      if (const Status stuck = common_.send_pool.CanSend(); !stuck.ok()) link_.Break(stuck);
       return nullptr;
     }
-    hub_.send_pool.CountReserved(1);
+    common_.send_pool.CountReserved(1);
   }
   return reserved_->body();
 }
 
 void VerbsLane::Commit(const Label& label, size_t size) { Enqueue(label, size, size, nullptr); }
 
-bool VerbsLane::Lend(const Label& label, std::span<const std::byte> data) {
+bool VerbsLane::PostSend(const Label& label, std::span<const std::byte> data) {
   if (!outgoing_.has_credit()) return false;
-  RegionUse loan;
-  if (!data.empty()) loan = hub_.regions.Use(data, /*to_write=*/false);
-  if (loan != nullptr && data.size() < direct_threshold_ && !loan->on_device) loan = nullptr;
+  RegionUse source_region;
+  if (!data.empty()) source_region = common_.regions.Use(data, /*to_write=*/false);
+  if (source_region != nullptr && data.size() < direct_threshold_ && !source_region->on_device)
+    source_region = nullptr;
   Reference reference;
   const std::span<const std::byte> body =
-      loan != nullptr ? link_.Refer(data.data(), loan->pinned, reference) : data;
+      source_region != nullptr ? link_.MakeReference(data.data(), source_region->pinned, reference)
+                               : data;
   std::byte* room = Reserve(body.size());
   if (room == nullptr) return false;
   if (!body.empty()) std::memcpy(room, body.data(), body.size());
-  Enqueue(label, data.size(), body.size(), std::move(loan));
+  Enqueue(label, data.size(), body.size(), std::move(source_region));
   return true;
 }
 
-void VerbsLane::Enqueue(const Label& label, size_t size, size_t body_bytes, RegionUse loan) {
+void VerbsLane::Enqueue(const Label& label, size_t size, size_t body_bytes,
+                        RegionUse source_region) {
   const Header header{
       {}, label, static_cast<uint32_t>(outgoing_.sent()), static_cast<uint32_t>(size)};
-  Outgoing& entry = outgoing_.Push(/*lent=*/loan != nullptr);
+  Outgoing& entry = outgoing_.Push(/*zero_copy=*/source_region != nullptr);
   entry.message_bytes = static_cast<uint32_t>(sizeof header + body_bytes);
-  entry.loan = std::move(loan);
+  entry.source_region = std::move(source_region);
   if (!reserved_small_) {
     entry.buffer = std::exchange(reserved_, nullptr);
-    hub_.send_pool.CountReserved(-1);
-    ++buffers_on_the_way_;
+    common_.send_pool.CountReserved(-1);
+    ++buffers_in_flight_;
   }
   std::memcpy(reserved_small_ ? entry.small.data() : entry.buffer->message, &header, sizeof header);
   link_.ScheduleFlush();
@@ -94,23 +97,23 @@ void VerbsLane::Release() {
   Incoming& entry = incoming_[incoming_.released()];
   incoming_.Release();
   link_.GiveBackReceived(std::exchange(entry.buffer, nullptr));
-  entry.expectation.reset();
+  entry.posted_recv.reset();
   link_.ScheduleFlush();
   ResumeFetching();
 }
 
-void VerbsLane::Expect(int ahead, const Label& label, std::span<std::byte> destination) {
+void VerbsLane::PostRecv(int ahead, const Label& label, std::span<std::byte> destination) {
   Incoming& entry = incoming_[incoming_.released() + ahead];
-  entry.expectation = {label, destination};
+  entry.posted_recv = {label, destination};
   if (entry.unfetched()) link_.ScheduleFlush();
 }
 
-// The copy lets the frame go at once, whether it is in a slot or has been parked.
+// Copying lets the caller release the frame at once, be it in a slot or in an unexpected queue.
 bool VerbsLane::Upload(const std::byte* data, std::span<std::byte> destination) {
-  if (uploading_ >= hub_.shape.slots) return false;
-  RegionUse target = hub_.regions.Use(destination, /*to_write=*/true);
-  HCCL_CHECK(target != nullptr && destination.size() <= hub_.shape.slot_bytes);
-  Buffer* buffer = hub_.send_pool.Take(/*may_pass_budget=*/uploading_ == 0);
+  if (uploading_ >= common_.shape.slots) return false;
+  RegionUse target = common_.regions.Use(destination, /*to_write=*/true);
+  HCCL_CHECK(target != nullptr && destination.size() <= common_.shape.slot_bytes);
+  Buffer* buffer = common_.send_pool.Take(/*may_pass_budget=*/uploading_ == 0);
   if (buffer == nullptr) return false;
   std::memcpy(buffer->body(), data, destination.size());
   ++uploading_;
@@ -123,11 +126,11 @@ void VerbsLane::OnUploaded() {
   ResumeFetching();
 }
 
-// A copied frame stays settled if its path fails. Any Poll sends it again, and the path may have
-// ended only because the peer has had the frame and left.
-bool VerbsLane::SettledUpTo(uint64_t mark) {
-  for (uint64_t number = outgoing_.retired(); number < mark; ++number) {
-    if (outgoing_[number].sendings == 0 || outgoing_[number].lent) return false;
+// A copied frame stays completed if its path fails. Any Poll retransmits it, and the path may have
+// ended only because the peer received the frame and exited.
+bool VerbsLane::CompletedUpTo(uint64_t sequence) {
+  for (uint64_t number = outgoing_.retired(); number < sequence; ++number) {
+    if (outgoing_[number].transmissions == 0 || outgoing_[number].zero_copy) return false;
   }
   return true;
 }
@@ -137,15 +140,14 @@ bool VerbsLane::Transmit() {
           [this](uint64_t number, Outgoing& entry) { return Send(number, entry); })) {
     return false;
   }
-  if ((incoming_.credits_owed() > 0 || incoming_.receipt_is_urgent()) && !SendReceipt())
-    return false;
-  if (audit_due_ != 0 && !SendAudit()) return false;
+  if ((incoming_.credits_owed() > 0 || incoming_.ack_is_urgent()) && !SendAck()) return false;
+  if (loss_check_due_ != 0 && !SendLossCheck()) return false;
   int left = unfetched_;
   for (uint64_t number = incoming_.arrived(); left > 0; ++number) {
     Incoming& entry = incoming_[number];
     if (!entry.unfetched()) continue;
     --left;
-    if ((entry.expectation || number < overdue_) && !Fetch(number, entry)) return false;
+    if ((entry.posted_recv || number < overdue_) && !Fetch(number, entry)) return false;
   }
   return true;
 }
@@ -153,52 +155,53 @@ bool VerbsLane::Transmit() {
 bool VerbsLane::Send(uint64_t number, Outgoing& entry) {
   QueuePair* queue_pair = link_.PathFor(entry.message_bytes);
   if (queue_pair == nullptr) return false;
-  const Tag tag{index_, entry.lent ? Body::kReference : Body::kBytes};
-  const Errand errand{Errand::Kind::kFrame, index_, number, std::exchange(entry.buffer, nullptr)};
-  const rails::Receipt receipt = incoming_.receipt();
-  std::memcpy(errand.buffer != nullptr ? errand.buffer->message : entry.small.data(), &receipt,
-              sizeof receipt);
-  if (errand.buffer != nullptr) {
-    queue_pair->SendBuffer(tag, entry.message_bytes, errand);
-  } else if (!queue_pair->SendSmall(tag, std::span(entry.small).first(entry.message_bytes), errand,
+  const Tag tag{index_, entry.zero_copy ? Body::kReference : Body::kBytes};
+  const WrContext context{WrContext::Kind::kFrame, index_, number,
+                          std::exchange(entry.buffer, nullptr)};
+  const rails::Ack ack = incoming_.ack();
+  std::memcpy(context.buffer != nullptr ? context.buffer->message : entry.small.data(), &ack,
+              sizeof ack);
+  if (context.buffer != nullptr) {
+    queue_pair->SendBuffer(tag, entry.message_bytes, context);
+  } else if (!queue_pair->SendSmall(tag, std::span(entry.small).first(entry.message_bytes), context,
                                     /*needed=*/true)) {
     return false;
   }
-  incoming_.OnReceiptSent();
+  incoming_.OnAckSent();
   return true;
 }
 
-bool VerbsLane::SendReceipt() {
-  QueuePair* queue_pair = link_.PathFor(sizeof lone_receipt_);
-  lone_receipt_ = incoming_.receipt();
+bool VerbsLane::SendAck() {
+  QueuePair* queue_pair = link_.PathFor(sizeof standalone_ack_);
+  standalone_ack_ = incoming_.ack();
   if (queue_pair == nullptr ||
-      !queue_pair->SendSmall({index_, Body::kReceipt}, std::as_bytes(std::span(&lone_receipt_, 1)),
-                             {}, /*needed=*/incoming_.receipt_is_urgent())) {
+      !queue_pair->SendSmall({index_, Body::kAck}, std::as_bytes(std::span(&standalone_ack_, 1)),
+                             {}, /*needed=*/incoming_.ack_is_urgent())) {
     return false;
   }
-  incoming_.OnReceiptSent();
+  incoming_.OnAckSent();
   return true;
 }
 
-bool VerbsLane::SendAudit() {
-  QueuePair* queue_pair = link_.PathFor(sizeof audit_);
-  audit_ = {incoming_.receipt(), static_cast<uint32_t>(audit_due_)};
-  if (queue_pair == nullptr ||
-      !queue_pair->SendSmall({index_, Body::kAudit}, std::as_bytes(std::span(&audit_, 1)), {},
-                             /*needed=*/incoming_.receipt_is_urgent())) {
+bool VerbsLane::SendLossCheck() {
+  QueuePair* queue_pair = link_.PathFor(sizeof loss_check_);
+  loss_check_ = {incoming_.ack(), static_cast<uint32_t>(loss_check_due_)};
+  if (queue_pair == nullptr || !queue_pair->SendSmall({index_, Body::kLossCheck},
+                                                      std::as_bytes(std::span(&loss_check_, 1)), {},
+                                                      /*needed=*/incoming_.ack_is_urgent())) {
     return false;
   }
-  incoming_.OnReceiptSent();
-  audit_due_ = 0;
+  incoming_.OnAckSent();
+  loss_check_due_ = 0;
   return true;
 }
 
-void VerbsLane::OnAudit(uint32_t frames) {
-  audited_ = std::max<int64_t>(audited_, rails::Widen(frames, incoming_.arrived()));
+void VerbsLane::OnLossCheck(uint32_t frames) {
+  acked_by_nic_ = std::max<int64_t>(acked_by_nic_, rails::Widen(frames, incoming_.arrived()));
 }
 
-bool VerbsLane::LacksAuditedFrame() {
-  const uint64_t end = std::min(audited_, incoming_.released() + incoming_.size());
+bool VerbsLane::HasLostFrame() {
+  const uint64_t end = std::min(acked_by_nic_, incoming_.released() + incoming_.size());
   for (uint64_t number = incoming_.arrived(); number < end; ++number) {
     if (incoming_[number].buffer == nullptr) return true;
   }
@@ -210,21 +213,21 @@ bool VerbsLane::Fetch(uint64_t number, Incoming& entry) {
   if (queue_pair == nullptr) return false;
   std::span<std::byte> destination(entry.buffer->body(), entry.frame.size);
   const Pinned* pinned = entry.buffer->pinned;
-  if (entry.expectation && entry.expectation->label == entry.frame.label &&
-      entry.expectation->destination.size() == entry.frame.size) {
-    entry.target = hub_.regions.Use(entry.expectation->destination, /*to_write=*/true);
+  if (entry.posted_recv && entry.posted_recv->label == entry.frame.label &&
+      entry.posted_recv->destination.size() == entry.frame.size) {
+    entry.target = common_.regions.Use(entry.posted_recv->destination, /*to_write=*/true);
     entry.rail = static_cast<uint8_t>(link_.RailOf(*queue_pair));
     if (entry.target != nullptr && entry.target->on_device) {
       entry.frame.on_device = link_.loopback().WorksOn(entry.rail);
       if (!entry.frame.on_device) entry.target = nullptr;
     }
     if (entry.target != nullptr) {
-      destination = entry.expectation->destination;
+      destination = entry.posted_recv->destination;
       pinned = &entry.target->pinned;
     }
   }
   queue_pair->Read(entry.source.address, entry.source.keys[link_.PeerRailOf(*queue_pair)],
-                   destination, *pinned, {Errand::Kind::kRead, index_, number});
+                   destination, *pinned, {WrContext::Kind::kRead, index_, number});
   entry.frame.data = destination.data();
   entry.reading = true;
   --unfetched_;
@@ -232,19 +235,21 @@ bool VerbsLane::Fetch(uint64_t number, Incoming& entry) {
   return true;
 }
 
-// A frame for a GPU that is fetched into a slot has to be uploaded. So this waits while the reader
-// is about to expect more, which then takes nothing of any peer.
+// A frame for a GPU that is read into a host buffer has to be uploaded afterwards. So fetching is
+// put off while the reader is about to post more receives, which it can do without waiting for a
+// peer.
 void VerbsLane::FetchAll() {
   const Incoming& oldest = incoming_[incoming_.released()];
-  const auto is_expected_on_device = [&] {
-    if (!oldest.unfetched() || !oldest.expectation) return false;
-    const RegionUse target = hub_.regions.Use(oldest.expectation->destination, /*to_write=*/true);
+  const auto is_posted_on_device = [&] {
+    if (!oldest.unfetched() || !oldest.posted_recv) return false;
+    const RegionUse target =
+        common_.regions.Use(oldest.posted_recv->destination, /*to_write=*/true);
     return target != nullptr && target->on_device;
   };
-  fetching_put_off_ = uploading() || (oldest.buffer != nullptr && oldest.frame.on_device) ||
-                      is_expected_on_device();
+  fetching_put_off_ =
+      uploading() || (oldest.buffer != nullptr && oldest.frame.on_device) || is_posted_on_device();
   if (fetching_put_off_) return;
-  overdue_ = heard_of_;
+  overdue_ = seen_end_;
   if (unfetched_ > 0) link_.ScheduleFlush();
 }
 
@@ -254,57 +259,57 @@ void VerbsLane::ResumeFetching() {
   link_.ScheduleFetch();
 }
 
-Status VerbsLane::OnReceipt(rails::Receipt receipt) {
-  HCCL_RETURN_IF_ERROR(outgoing_.OnReceipt(receipt));
+Status VerbsLane::OnAck(rails::Ack ack) {
+  HCCL_RETURN_IF_ERROR(outgoing_.OnAck(ack));
   outgoing_.Retire([this](uint64_t number, Outgoing& entry) {
     if (number >= outgoing_.acknowledged()) return false;
     FreeSendBuffer(entry.buffer);
-    entry.loan = nullptr;
+    entry.source_region = nullptr;
     return true;
   });
   return OkStatus();
 }
 
 StatusOr<bool> VerbsLane::OnFrame(Body body, Buffer* buffer, size_t message_bytes) {
-  using Verdict = rails::ReceiveWindow<Incoming>::Verdict;
+  using Disposition = rails::ReceiveWindow<Incoming>::Disposition;
   Header header;
   std::memcpy(&header, buffer->message, sizeof header);
-  const bool lent = body == Body::kReference;
-  const size_t body_bytes = lent ? link_.peer_reference_bytes() : header.size;
-  if (message_bytes != sizeof header + body_bytes || header.size > hub_.shape.slot_bytes) {
+  const bool zero_copy = body == Body::kReference;
+  const size_t body_bytes = zero_copy ? link_.peer_reference_bytes() : header.size;
+  if (message_bytes != sizeof header + body_bytes || header.size > common_.shape.slot_bytes) {
     return Error(hcclRemoteError, "the peer sent a malformed frame");
   }
-  const auto [verdict, number] = incoming_.Judge(header.number);
-  if (verdict == Verdict::kWithoutCredit) {
+  const auto [disposition, number] = incoming_.Classify(header.number);
+  if (disposition == Disposition::kWithoutCredit) {
     return Error(hcclRemoteError, "the peer sent a frame without credit");
   }
-  if (verdict == Verdict::kDuplicate || incoming_[number].buffer != nullptr) return false;
+  if (disposition == Disposition::kDuplicate || incoming_[number].buffer != nullptr) return false;
   Incoming& entry = incoming_[number];
-  heard_of_ = std::max(heard_of_, number + 1);
+  seen_end_ = std::max(seen_end_, number + 1);
   entry.buffer = buffer;
   entry.frame = {header.label, buffer->body(), header.size};
-  entry.lent = lent;
-  if (!lent) {
-    incoming_.MarkWhole(number);
-    if (incoming_.lender_waits()) link_.ScheduleFlush();  // It has filled a gap.
+  entry.zero_copy = zero_copy;
+  if (!zero_copy) {
+    incoming_.MarkReceived(number);
+    if (incoming_.sender_awaits_ack()) link_.ScheduleFlush();  // The frame has filled a gap.
     return true;
   }
   std::memcpy(&entry.source, buffer->body(), body_bytes);
   ++unfetched_;
   link_.ScheduleFetch();
-  if (entry.expectation) link_.ScheduleFlush();
+  if (entry.posted_recv) link_.ScheduleFlush();
   return true;
 }
 
 void VerbsLane::OnSent(uint64_t number, Buffer* buffer, bool succeeded) {
   if (succeeded || number < outgoing_.retired() || link_.broken()) return FreeSendBuffer(buffer);
   outgoing_[number].buffer = buffer;
-  outgoing_.Recall(number);
+  outgoing_.Retransmit(number);
   link_.ScheduleFlush();
 }
 
-// The lender is told only after the flush, so that a frame whose rail fails first can be read
-// again.
+// The sender is acked only after the GPUDirect flush, so that a frame whose rail fails first can be
+// read again.
 void VerbsLane::OnRead(uint64_t number, bool succeeded) {
   Incoming& entry = incoming_[number];
   if (!succeeded || !entry.frame.on_device) return EndFetch(number, succeeded);
@@ -321,7 +326,7 @@ void VerbsLane::EndFetch(uint64_t number, bool succeeded) {
   --reading_;
   if (succeeded) {
     bytes_read_ += entry.frame.size;
-    incoming_.MarkWhole(number);
+    incoming_.MarkReceived(number);
   } else {
     entry.frame.on_device = false;
     ++unfetched_;
@@ -333,16 +338,16 @@ void VerbsLane::EndFetch(uint64_t number, bool succeeded) {
 
 void VerbsLane::FreeSendBuffer(Buffer*& buffer) {
   if (buffer == nullptr) return;
-  hub_.send_pool.GiveBack(std::exchange(buffer, nullptr));
-  --buffers_on_the_way_;
+  common_.send_pool.GiveBack(std::exchange(buffer, nullptr));
+  --buffers_in_flight_;
 }
 
 void VerbsLane::Abandon() {
   for (uint64_t number = outgoing_.retired(); number < outgoing_.sent(); ++number) {
     FreeSendBuffer(outgoing_[number].buffer);
-    outgoing_[number].loan = nullptr;
+    outgoing_[number].source_region = nullptr;
   }
-  for (uint64_t number = incoming_.released(); number < heard_of_; ++number) {
+  for (uint64_t number = incoming_.released(); number < seen_end_; ++number) {
     incoming_[number].target = nullptr;
   }
 }

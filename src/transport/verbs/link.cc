@@ -13,10 +13,11 @@
 namespace hccl::verbs {
 namespace {
 
-// Of looking at queue pairs that are being connected or drained.
-constexpr std::chrono::milliseconds kTendingPeriod{2};
+// Queue pairs that are being connected or drained are polled this often.
+constexpr std::chrono::milliseconds kQueuePairPollPeriod{2};
 
-// An audit may overtake the completions of frames that came by another NIC, but not by this long.
+// A LossCheck may overtake the completions of frames that came by another NIC, but not by this
+// long.
 constexpr std::chrono::seconds kLossWait{1};
 
 std::string NamesOf(const std::vector<rails::Rail>& list) {
@@ -25,7 +26,7 @@ std::string NamesOf(const std::vector<rails::Rail>& list) {
 }
 
 // Another path would fare no better with a request that names the wrong memory.
-bool BlamesTheRequest(ibv_wc_status status) {
+bool IsRequestError(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_LOC_PROT_ERR ||
          status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_ACCESS_ERR;
 }
@@ -37,23 +38,23 @@ StatusOr<std::unique_ptr<Link>> VerbsLink::Open(VerbsTransport& transport, int p
   std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, std::move(choice)));
   // If the peer has one rail too, there is nothing to find out, and the greetings make the path.
   if (link->devices_.size() == 1) {
-    HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), NamesOf(link->terms_.rails)));
-    link->terms_.particulars = std::bit_cast<rails::Particulars>(link->paths_[0]->endpoint());
+    HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), NamesOf(link->params_.rails)));
+    link->params_.private_data = std::bit_cast<rails::PrivateData>(link->paths_[0]->endpoint());
   }
   return link;
 }
 
 VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Choice choice)
     : transport_(transport),
-      hub_(transport.hub()),
+      common_(transport.common()),
       devices_(std::move(choice.nics)),
-      terms_{rails::ShapeInWords("verbs", hub_.shape, hub_.commons.plan),
-             std::max(hub_.settings.ib_queue_pairs, 1),
-             {},
-             choice.rails},
-      bond_(hub_.commons, *this, peer, dialer, std::move(choice.rails)) {
-  for (int index = 0; index < hub_.shape.lanes; ++index) {
-    lanes_.push_back(std::make_unique<VerbsLane>(*this, hub_, index));
+      params_{rails::DescribeShape("verbs", common_.shape, common_.bonding.plan),
+              std::max(common_.settings.ib_queue_pairs, 1),
+              {},
+              choice.rails},
+      bond_(common_.bonding, *this, peer, dialer, std::move(choice.rails)) {
+  for (int index = 0; index < common_.shape.lanes; ++index) {
+    lanes_.push_back(std::make_unique<VerbsLane>(*this, common_, index));
   }
   transport_.Remember(*this);
 }
@@ -62,7 +63,7 @@ VerbsLink::~VerbsLink() {
   uint64_t bytes_read = 0;
   for (const auto& lane : lanes_) bytes_read += lane->bytes_read();
   Log(LogLevel::kInfo, "a link on %s closes, having fetched %d bytes by RDMA READ",
-      NamesOf(terms_.rails), bytes_read);
+      NamesOf(params_.rails), bytes_read);
   Break(Error(hcclAborted, "the link was closed"));
   loopback_.Close();
   while (!draining_.empty()) {
@@ -76,23 +77,24 @@ VerbsLink::~VerbsLink() {
 }
 
 Status VerbsLink::Accept(const Greeting& peer) {
-  HCCL_ASSIGN_OR_RETURN(rails::Terms theirs, rails::Decode(peer, terms_.shape));
+  HCCL_ASSIGN_OR_RETURN(rails::LinkParams theirs, rails::Decode(peer, params_.shape));
   if (theirs.rails.empty()) return Error(hcclRemoteError, "the peer's greeting names no port");
-  const bool roce = terms_.rails[0].network != 0;
-  if (!bond_.Meet(std::move(theirs.rails), std::max(theirs.streams, terms_.streams)).ok()) {
+  const bool roce = params_.rails[0].network != 0;
+  if (!bond_.PairRails(std::move(theirs.rails), std::max(theirs.streams, params_.streams)).ok()) {
     return Error(hcclSystemError, "%s: this port is %s and the peer's is %s (see HCCL_IB_HCA)",
-                 NamesOf(terms_.rails), roce ? "RoCE" : "InfiniBand", roce ? "InfiniBand" : "RoCE");
+                 NamesOf(params_.rails), roce ? "RoCE" : "InfiniBand",
+                 roce ? "InfiniBand" : "RoCE");
   }
   if (paths_.empty()) return OkStatus();
-  const auto endpoint = std::bit_cast<Endpoint>(theirs.particulars);
+  const auto endpoint = std::bit_cast<Endpoint>(theirs.private_data);
   if (endpoint.queue_pair == 0) {
     paths_.clear();
-    terms_.particulars = {};
+    params_.private_data = {};
     return OkStatus();
   }
   const Status connected = paths_[0]->Connect(endpoint);
-  if (ResultOf(connected) == hcclRemoteError) return WithContext(connected, NamesOf(terms_.rails));
-  bond_.AssumeFirstPath(/*irreplaceable=*/false);
+  if (ResultOf(connected) == hcclRemoteError) return WithContext(connected, NamesOf(params_.rails));
+  bond_.AssumeFirstPath(/*sole_path=*/false);
   // Links are made in mid-job, so this may be an outage like any other.
   if (!connected.ok()) bond_.Fail(0, connected);
   return OkStatus();
@@ -110,14 +112,14 @@ Status VerbsLink::health() {
   transport_.TakeEvents();
   const rails::Clock::time_point now = rails::Clock::now();
   bond_.OnWaiting(now);
-  LookForLoss(now);
+  CheckForLoss(now);
   transport_.Flush();
   return health_;
 }
 
-void VerbsLink::LookForLoss(rails::Clock::time_point now) {
+void VerbsLink::CheckForLoss(rails::Clock::time_point now) {
   const auto lacks_frame = [this] {
-    return std::ranges::any_of(lanes_, [](const auto& lane) { return lane->LacksAuditedFrame(); });
+    return std::ranges::any_of(lanes_, [](const auto& lane) { return lane->HasLostFrame(); });
   };
   if (lacks_frame()) transport_.TakeCompletions();
   if (!lacks_frame()) return lacking_since_.reset();
@@ -126,24 +128,24 @@ void VerbsLink::LookForLoss(rails::Clock::time_point now) {
   Break(Error(hcclRemoteError, "a NIC acknowledged data and failed before it had stored it"));
 }
 
-void VerbsLink::TendAudit() {
+void VerbsLink::AdvanceLossCheck() {
   confirming_ = !AllAcknowledged();
   if (confirming_) return;
-  auditing_ = false;
-  for (const auto& lane : lanes_) lane->StartAudit();
+  loss_check_pending_ = false;
+  for (const auto& lane : lanes_) lane->StartLossCheck();
 }
 
 bool VerbsLink::Delivered() {
   transport_.Poll();
-  const bool settled =
-      std::all_of(lanes_.begin(), lanes_.end(), [](const auto& lane) { return lane->settled(); });
-  if (broken()) return settled && delivered_at_break_;
+  const bool all_completed = std::all_of(lanes_.begin(), lanes_.end(),
+                                         [](const auto& lane) { return lane->all_completed(); });
+  if (broken()) return all_completed && delivered_at_break_;
   confirming_ = !AllAcknowledged();
   if (confirming_) {
     ScheduleFlush();
     transport_.Flush();
   }
-  return settled && AllAcknowledged();
+  return all_completed && AllAcknowledged();
 }
 
 bool VerbsLink::AllAcknowledged() const {
@@ -177,8 +179,8 @@ QueuePair* VerbsLink::PathFor(size_t bytes) {
   return queue_pair;
 }
 
-std::span<const std::byte> VerbsLink::Refer(const std::byte* data, const Pinned& pinned,
-                                            Reference& reference) const {
+std::span<const std::byte> VerbsLink::MakeReference(const std::byte* data, const Pinned& pinned,
+                                                    Reference& reference) const {
   reference.address = reinterpret_cast<uintptr_t>(data);
   for (size_t rail = 0; rail < devices_.size(); ++rail) {
     reference.keys[rail] = pinned.remote_key(devices_[rail]);
@@ -195,12 +197,12 @@ Device& VerbsLink::DeviceOn(int rail) const { return transport_.device(devices_[
 bool VerbsLink::Flush() {
   if (loopback_.busy()) loopback_.Transmit();
   if (broken()) return flush_scheduled_ = false;
-  if (auditing_) [[unlikely]]
-    TendAudit();
+  if (loss_check_pending_) [[unlikely]]
+    AdvanceLossCheck();
   waits_for_room_ = false;
   for (const auto& lane : lanes_) waits_for_room_ |= !lane->Transmit();
   // The buffer that it lacks may be freed by another link's completion.
-  flush_scheduled_ = waits_for_room_ && hub_.send_pool.exhausted();
+  flush_scheduled_ = waits_for_room_ && common_.send_pool.exhausted();
   const bool again = flush_scheduled_;
   for (size_t path = 0; confirming_ && path < paths_.size(); ++path) {
     QueuePair* each = paths_[path].get();
@@ -225,15 +227,16 @@ void VerbsLink::FetchAll() {
 bool VerbsLink::awaits_completion() const {
   if (loopback_.busy()) return true;
   if (broken()) return false;
-  const auto is_unproved = [this](const auto& each) {
+  const auto is_probing = [this](const auto& each) {
     return each != nullptr && !each->quiet() && !bond_.IsUp(each->path());
   };
-  return waits_for_room_ || confirming_ || std::any_of(paths_.begin(), paths_.end(), is_unproved) ||
+  return waits_for_room_ || confirming_ || std::any_of(paths_.begin(), paths_.end(), is_probing) ||
          std::any_of(lanes_.begin(), lanes_.end(),
                      [](const auto& lane) { return lane->reading(); });
 }
 
-// Good frames are taken even after a break or a path's failure, as the sender counts on them.
+// Valid frames are accepted even after a break or a path's failure, because the sender relies on
+// that.
 void VerbsLink::OnReceived(QueuePair& queue_pair, const ibv_wc& completion, Buffer* buffer) {
   bool kept = false;
   if (completion.status != IBV_WC_SUCCESS) {
@@ -257,47 +260,50 @@ StatusOr<bool> VerbsLink::Dispatch(const ibv_wc& completion, Buffer* buffer) {
     return Error(hcclRemoteError, "the peer sent a message that belongs to no lane");
   }
   if (body == Body::kProbe) return false;
-  rails::Receipt receipt;
-  if (body < Body::kBytes || body > Body::kAudit ||
-      completion.byte_len < (body == Body::kAudit ? sizeof(Audit) : sizeof receipt)) {
+  rails::Ack ack;
+  if (body < Body::kBytes || body > Body::kLossCheck ||
+      completion.byte_len < (body == Body::kLossCheck ? sizeof(LossCheck) : sizeof ack)) {
     return Error(hcclRemoteError, "the peer sent a malformed message");
   }
-  std::memcpy(&receipt, buffer->message, sizeof receipt);
-  HCCL_RETURN_IF_ERROR(lanes_[index]->OnReceipt(receipt));
-  if (body == Body::kAudit) {
-    Audit audit{};
-    std::memcpy(&audit, buffer->message, sizeof audit);
-    lanes_[index]->OnAudit(audit.frames);
+  std::memcpy(&ack, buffer->message, sizeof ack);
+  HCCL_RETURN_IF_ERROR(lanes_[index]->OnAck(ack));
+  if (body == Body::kLossCheck) {
+    LossCheck check{};
+    std::memcpy(&check, buffer->message, sizeof check);
+    lanes_[index]->OnLossCheck(check.frames);
   }
-  if (body == Body::kReceipt || body == Body::kAudit) return false;
+  if (body == Body::kAck || body == Body::kLossCheck) return false;
   return lanes_[index]->OnFrame(body, buffer, completion.byte_len);
 }
 
 void VerbsLink::OnCompleted(QueuePair& queue_pair, const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS) OnFailure(queue_pair, completion);
-  // A failure says nothing of the unsignalled requests before it, so all are made again.
+  // A failure says nothing of the unsignalled requests before it, so all are posted again.
   const bool succeeded = !queue_pair.halted();
-  queue_pair.Complete(completion.wr_id, [&](const auto& errand) { Run(errand, succeeded); });
+  queue_pair.Complete(completion.wr_id,
+                      [&](const auto& context) { OnWrCompleted(context, succeeded); });
   if (queue_pair.path() == QueuePair::kLoopback) return;
   if (succeeded && !bond_.IsUp(queue_pair.path())) bond_.Up(queue_pair.path());
   if (confirming_ && AllAcknowledged()) confirming_ = false;
-  if (waits_for_room_ || confirming_ || auditing_) ScheduleFlush();
+  if (waits_for_room_ || confirming_ || loss_check_pending_) ScheduleFlush();
 }
 
-void VerbsLink::Run(const QueuePair::Errand& errand, bool succeeded) {
-  if (errand.kind == QueuePair::Errand::Kind::kLoopback) {
-    return loopback_.OnDone(errand.number, succeeded);
+void VerbsLink::OnWrCompleted(const QueuePair::WrContext& context, bool succeeded) {
+  if (context.kind == QueuePair::WrContext::Kind::kLoopback) {
+    return loopback_.OnDone(context.number, succeeded);
   }
-  VerbsLane& lane = *lanes_[errand.lane];
-  if (errand.kind == QueuePair::Errand::Kind::kRead) return lane.OnRead(errand.number, succeeded);
-  lane.OnSent(errand.number, errand.buffer, succeeded);
+  VerbsLane& lane = *lanes_[context.lane];
+  if (context.kind == QueuePair::WrContext::Kind::kRead)
+    return lane.OnRead(context.number, succeeded);
+  lane.OnSent(context.number, context.buffer, succeeded);
 }
 
 void VerbsLink::OnFailure(QueuePair& queue_pair, const ibv_wc& completion) {
   if (queue_pair.halted()) return;
-  const Status cause = Error(hcclRemoteError, "%s, vendor code %#x",
-                             hub_.library.wc_status_str(completion.status), completion.vendor_err);
-  if (BlamesTheRequest(completion.status) && queue_pair.path() != QueuePair::kLoopback) {
+  const Status cause =
+      Error(hcclRemoteError, "%s, vendor code %#x",
+            common_.library.wc_status_str(completion.status), completion.vendor_err);
+  if (IsRequestError(completion.status) && queue_pair.path() != QueuePair::kLoopback) {
     return Break(WithContext(cause, "RDMA failed"));
   }
   OnQueuePairFailed(queue_pair, cause);
@@ -326,7 +332,7 @@ Status VerbsLink::CreatePath(int path, int rail) {
   Device& device = DeviceOn(rail);
   HCCL_RETURN_IF_ERROR(device.failure());
   // A first path on the only rail is tried even so, and then has the link's timeout to come up.
-  const Status usable = Refresh(hub_.library, device.port());
+  const Status usable = Refresh(common_.library, device.port());
   if (!bond_.peer_rails().empty()) HCCL_RETURN_IF_ERROR(usable);
   paths_.resize(std::max<size_t>(paths_.size(), path + 1));
   batched_.reserve(paths_.size());
@@ -338,30 +344,31 @@ void VerbsLink::Dial(int path) {
   if (const Status made = CreatePath(path, bond_.PairOf(path).own); !made.ok()) {
     return bond_.Fail(path, made);
   }
-  bond_.Tell(rails::Note::Kind::kOffer, path,
-             std::bit_cast<rails::Particulars>(paths_[path]->endpoint()));
+  bond_.SendPathMessage(rails::PathMessage::Kind::kOffer, path,
+                        std::bit_cast<rails::PrivateData>(paths_[path]->endpoint()));
 }
 
-void VerbsLink::OnNote(const rails::Note& note) {
-  if (note.kind == rails::Note::Kind::kOffer) {
-    if (const Status made = CreatePath(note.path, bond_.PairOf(note.path).own); !made.ok()) {
-      return bond_.Fail(note.path, made);
+void VerbsLink::OnPathMessage(const rails::PathMessage& message) {
+  if (message.kind == rails::PathMessage::Kind::kOffer) {
+    if (const Status made = CreatePath(message.path, bond_.PairOf(message.path).own); !made.ok()) {
+      return bond_.Fail(message.path, made);
     }
   }
-  paths_[note.path]->ConnectSoon(std::bit_cast<Endpoint>(note.particulars));
-  hub_.commons.alarm.RingBy(rails::Clock::now());
+  paths_[message.path]->ConnectSoon(std::bit_cast<Endpoint>(message.private_data));
+  common_.bonding.timer.FireBy(rails::Clock::now());
 }
 
-// The dialer's probe proves the path to both: to it by completing, and to the answerer by arriving.
+// The dialer's probe shows both ends that the path works: the dialer sees it complete, and the
+// answerer sees it arrive.
 void VerbsLink::OnConnected(QueuePair& queue_pair) {
   const int path = queue_pair.path();
   if (bond_.dialer()) {
-    bond_.AwaitProof(path);
+    bond_.AwaitHandshake(path);
     queue_pair.ProbeAtFullSize();
     Post(queue_pair);
   } else {
-    bond_.Tell(rails::Note::Kind::kAnswer, path,
-               std::bit_cast<rails::Particulars>(queue_pair.endpoint()));
+    bond_.SendPathMessage(rails::PathMessage::Kind::kAnswer, path,
+                          std::bit_cast<rails::PrivateData>(queue_pair.endpoint()));
   }
 }
 
@@ -375,8 +382,8 @@ void VerbsLink::Probe(int path) {
 void VerbsLink::Drop(int path) {
   if (path >= std::ssize(paths_) || paths_[path] == nullptr) return;
   if (paths_[path]->has_sent()) {
-    for (const auto& lane : lanes_) lane->RepeatReceipt();
-    auditing_ = true;
+    for (const auto& lane : lanes_) lane->RepeatAck();
+    loss_check_pending_ = true;
   }
   Retire(std::move(paths_[path]));
 }
@@ -384,22 +391,22 @@ void VerbsLink::Drop(int path) {
 void VerbsLink::Retire(std::unique_ptr<QueuePair> queue_pair) {
   queue_pair->Halt();
   draining_.push_back(std::move(queue_pair));
-  hub_.commons.alarm.RingBy(rails::Clock::now());
+  common_.bonding.timer.FireBy(rails::Clock::now());
 }
 
 void VerbsLink::Tick(rails::Clock::time_point now) {
   bond_.Tick(now);
-  bool tending = false;
+  bool connecting = false;
   for (size_t path = 0; path < paths_.size(); ++path) {
     if (paths_[path] == nullptr) continue;
     QueuePair& queue_pair = *paths_[path];
     const std::optional<Status> outcome = queue_pair.PollConnection();
-    tending |= queue_pair.connecting();
+    connecting |= queue_pair.connecting();
     if (outcome) outcome->ok() ? OnConnected(queue_pair) : OnQueuePairFailed(queue_pair, *outcome);
   }
   if (!draining_.empty()) DestroyDrained(now);
-  if (loopback_.busy() || auditing_) ScheduleFlush();
-  if (tending || !draining_.empty()) hub_.commons.alarm.RingBy(now + kTendingPeriod);
+  if (loopback_.busy() || loss_check_pending_) ScheduleFlush();
+  if (connecting || !draining_.empty()) common_.bonding.timer.FireBy(now + kQueuePairPollPeriod);
 }
 
 void VerbsLink::DestroyDrained(rails::Clock::time_point now) {
@@ -407,7 +414,8 @@ void VerbsLink::DestroyDrained(rails::Clock::time_point now) {
   for (size_t i = draining_.size(); i-- > 0;) {
     if (!draining_[i]->Drain(now)) continue;
     Device& device = draining_[i]->device();
-    draining_[i]->CompleteAll([this](const auto& errand) { Run(errand, /*succeeded=*/false); });
+    draining_[i]->CompleteAll(
+        [this](const auto& context) { OnWrCompleted(context, /*succeeded=*/false); });
     draining_.erase(draining_.begin() + static_cast<ptrdiff_t>(i));
     // A later queue pair may get the same number, and must not get this one's completions.
     transport_.TakeCompletions(device);
@@ -417,13 +425,13 @@ void VerbsLink::DestroyDrained(rails::Clock::time_point now) {
 void VerbsLink::Break(const Status& cause) {
   if (broken()) return;
   delivered_at_break_ = AllAcknowledged();
-  health_ = WithContext(cause, NamesOf(terms_.rails));
+  health_ = WithContext(cause, NamesOf(params_.rails));
   for (auto& queue_pair : paths_) {
     if (queue_pair == nullptr) continue;
     queue_pair->Halt();
     draining_.push_back(std::move(queue_pair));
   }
-  hub_.commons.alarm.RingBy(rails::Clock::now());
+  common_.bonding.timer.FireBy(rails::Clock::now());
   for (const auto& lane : lanes_) lane->Abandon();
   transport_.StopWatching(bond_.socket());
   bond_.Stop();

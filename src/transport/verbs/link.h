@@ -15,25 +15,25 @@ namespace hccl::verbs {
 
 class VerbsTransport;
 
-class VerbsLink final : public Link, public rails::Bond::Carrier {
+class VerbsLink final : public Link, public rails::Bond::Delegate {
  public:
   static StatusOr<std::unique_ptr<Link>> Open(VerbsTransport& transport, int peer, bool dialer,
                                               rails::Choice choice);
   VerbsLink(const VerbsLink&) = delete;
   ~VerbsLink() override;
 
-  Greeting greeting() const override { return rails::Encode(terms_); }
+  Greeting greeting() const override { return rails::Encode(params_); }
   Status Accept(const Greeting& peer) override;
   Status Start(Fd socket) override;
   Lane& lane(int index) override { return *lanes_[index]; }
   Status health() override;
   Status outage() const override { return bond_.Outage(); }
-  void SetOnTrial(bool on_trial) override { bond_.set_quiet(on_trial); }
+  void SetProbing(bool probing) override { bond_.set_quiet(probing); }
   bool Delivered() override;
   uint64_t retries() const override;
 
   // For the lanes.
-  // Has the transport's next Flush call Flush here, or its next Poll FetchAll.
+  // These make the transport's next Flush call Flush here, or its next Poll call FetchAll.
   void ScheduleFlush();
   void ScheduleFetch();
   // The queue pair for a request that moves this many bytes, or null if it must wait.
@@ -41,8 +41,8 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   int RailOf(const QueuePair& queue_pair) const { return bond_.PairOf(queue_pair.path()).own; }
   int PeerRailOf(const QueuePair& queue_pair) const { return bond_.PairOf(queue_pair.path()).peer; }
   // Fills in `reference`, and returns the part of it that is sent.
-  std::span<const std::byte> Refer(const std::byte* data, const Pinned& pinned,
-                                   Reference& reference) const;
+  std::span<const std::byte> MakeReference(const std::byte* data, const Pinned& pinned,
+                                           Reference& reference) const;
   size_t peer_reference_bytes() const { return Reference::BytesFor(bond_.peer_rails().size()); }
   void GiveBackReceived(Buffer* buffer);
   // Revokes access to memory, and tells the peer. The first cause is kept.
@@ -53,21 +53,22 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   // For the loopback.
   int rail_count() const { return static_cast<int>(devices_.size()); }
   Device& DeviceOn(int rail) const;
-  // Its requests are made again as they fail, and not before: until then the device may use them.
+  // Halts and drains a queue pair. Its requests are posted again only as they fail, because the
+  // device may use their buffers until then.
   void Retire(std::unique_ptr<QueuePair> queue_pair);
 
   // For the transport. Flush returns whether it must be called again.
   bool Flush();
   void FetchAll();
   void Tick(rails::Clock::time_point now);
-  // Something waits for one of this end's own requests, not for a message.
+  // Returns whether something waits for a send-queue completion, and not only for a message.
   bool awaits_completion() const;
   void OnReceived(QueuePair& queue_pair, const ibv_wc& completion, Buffer* buffer);
   void OnCompleted(QueuePair& queue_pair, const ibv_wc& completion);
   void OnSocketReadable() { bond_.OnSocketReadable(); }
   void OnQueuePairFailed(QueuePair& queue_pair, const Status& cause);
   void OnPortDown(const Device& device, const Status& cause);
-  void OnPortUp() { bond_.Hurry(); }
+  void OnPortUp() { bond_.RetryNow(); }
 
  private:
   VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Choice choice);
@@ -76,7 +77,7 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   void Drop(int path) override;
   void Probe(int path) override;
   void OnPathsChanged() override { ScheduleFlush(); }
-  void OnNote(const rails::Note& note) override;
+  void OnPathMessage(const rails::PathMessage& message) override;
   void OnPeerClosed(const Status& why) override { Break(why); }
 
   Status CreatePath(int path, int rail);
@@ -84,32 +85,35 @@ class VerbsLink final : public Link, public rails::Bond::Carrier {
   void Post(QueuePair& queue_pair);
   void DestroyDrained(rails::Clock::time_point now);
   bool AllAcknowledged() const;
-  void TendAudit();
-  void LookForLoss(rails::Clock::time_point now);
+  void AdvanceLossCheck();
+  void CheckForLoss(rails::Clock::time_point now);
 
   StatusOr<bool> Dispatch(const ibv_wc& completion, Buffer* buffer);
   void OnFailure(QueuePair& queue_pair, const ibv_wc& completion);
-  void Run(const QueuePair::Errand& errand, bool succeeded);
+  void OnWrCompleted(const QueuePair::WrContext& context, bool succeeded);
 
   VerbsTransport& transport_;
-  Hub& hub_;
+  CommonState& common_;
   const std::vector<int> devices_;  // By rail.
-  rails::Terms terms_;
+  rails::LinkParams params_;
   rails::Bond bond_;
   std::vector<std::unique_ptr<VerbsLane>> lanes_;
   std::vector<std::unique_ptr<QueuePair>> paths_;  // Null where the path is down.
   std::vector<std::unique_ptr<QueuePair>> draining_;
-  std::vector<QueuePair*> batched_;  // In this Flush.
-  Loopback loopback_{*this, hub_};
+  // The queue pairs that have requests to post in this Flush.
+  std::vector<QueuePair*> batched_;
+  Loopback loopback_{*this, common_};
   Status health_;
   bool flush_scheduled_ = false;
   bool fetch_scheduled_ = false;
   bool waits_for_room_ = false;
   bool confirming_ = false;
-  bool auditing_ = false;  // A path has failed, and the lanes have yet to start their audits.
+  // A path has failed, and the lanes have yet to queue their LossChecks.
+  bool loss_check_pending_ = false;
   std::optional<rails::Clock::time_point> lacking_since_;
   bool delivered_at_break_ = false;
-  bool trusted_ = true;  // No message has been refused, so the next may be read.
+  // False once the peer has broken the protocol. Later messages are dropped.
+  bool trusted_ = true;
 };
 
 }  // namespace hccl::verbs

@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kLoopbackRetryPeriod{250};
 
 Loopback::~Loopback() {
   for (const Job& job : jobs_) {
-    if (job.lane != nullptr && !job.frame) hub_.send_pool.GiveBack(job.buffer);
+    if (job.lane != nullptr && !job.frame) common_.send_pool.GiveBack(job.buffer);
   }
 }
 
@@ -31,7 +31,7 @@ bool Loopback::WorksOn(int rail) {
 Status Loopback::Connect(int rail) {
   Device& device = link_.DeviceOn(rail);
   HCCL_RETURN_IF_ERROR(device.failure());
-  HCCL_RETURN_IF_ERROR(Refresh(hub_.library, device.port()));
+  HCCL_RETURN_IF_ERROR(Refresh(common_.library, device.port()));
   std::unique_ptr<QueuePair>& queue_pair = loops_[rail].queue_pair;
   HCCL_ASSIGN_OR_RETURN(queue_pair, QueuePair::Create(device, link_, QueuePair::kLoopback));
   return queue_pair->Connect(queue_pair->endpoint());
@@ -49,7 +49,7 @@ bool Loopback::ChooseRail(Job& job) {
   for (job.rail = 0; job.rail < link_.rail_count(); ++job.rail) {
     if (WorksOn(job.rail)) return true;
   }
-  hub_.commons.alarm.RingBy(rails::Clock::now() + kLoopbackRetryPeriod);
+  common_.bonding.timer.FireBy(rails::Clock::now() + kLoopbackRetryPeriod);
   return false;
 }
 
@@ -68,7 +68,7 @@ void Loopback::Transmit() {
     const uint32_t key = job.target->pinned.remote_key(queue_pair.device().index());
     if (!job.frame) queue_pair.Write({job.buffer->body(), size}, *job.buffer->pinned, address, key);
     queue_pair.Read(address + size - 1, key, {job.buffer->message, 1}, *job.buffer->pinned,
-                    {.kind = QueuePair::Errand::Kind::kLoopback, .number = place});
+                    {.kind = QueuePair::WrContext::Kind::kLoopback, .number = place});
     job.posted = true;
   }
   for (const Loop& loop : loops_) {
@@ -87,7 +87,7 @@ void Loopback::OnDone(uint64_t place, bool succeeded) {
   --pending_;
   if (succeeded) loops_[job.rail].warned = false;
   if (job.frame) return job.lane->EndFetch(*job.frame, succeeded);
-  hub_.send_pool.GiveBack(job.buffer);
+  common_.send_pool.GiveBack(job.buffer);
   job.lane->OnUploaded();
 }
 

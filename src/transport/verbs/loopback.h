@@ -2,7 +2,8 @@
 // memory. They outlast the link's break, since frames that had arrived are still delivered.
 //
 // A completion does not say that the NIC's writes have reached the GPU. But on PCIe a read cannot
-// pass earlier writes, so each is followed by a flush: a READ of its last byte, by the same NIC.
+// pass earlier writes, so each transfer is followed by a GPUDirect flush: a READ of its last byte
+// by the same NIC.
 #pragma once
 
 #include <vector>
@@ -20,18 +21,18 @@ class Loopback {
     std::span<std::byte> destination;
     RegionUse target;
     Buffer* buffer = nullptr;  // The flush reads into its header.
-    // With a frame, the job is only the flush of the READ that fetched it on `rail`. Without, it
-    // first writes the body of its own buffer, on any rail.
+    // If this is set, the job only flushes the READ that fetched that frame on `rail`. Otherwise it
+    // is an upload, which first writes the body of `buffer` to the GPU, on any rail.
     std::optional<uint64_t> frame;
     int rail = 0;
     bool posted = false;
   };
 
-  Loopback(VerbsLink& link, Hub& hub) : link_(link), hub_(hub) {}
+  Loopback(VerbsLink& link, CommonState& common) : link_(link), common_(common) {}
   Loopback(const Loopback&) = delete;
   ~Loopback();
 
-  // It connects on first use, and again a while after a failure.
+  // Returns whether the rail has a loopback. It connects on first use, and a while after a failure.
   bool WorksOn(int rail);
   void Add(Job job);
   bool busy() const { return pending_ > 0; }
@@ -55,7 +56,7 @@ class Loopback {
   bool ChooseRail(Job& job);
 
   VerbsLink& link_;
-  Hub& hub_;
+  CommonState& common_;
   std::vector<Loop> loops_;  // By rail, once one is needed.
   std::vector<Job> jobs_;
   size_t pending_ = 0;

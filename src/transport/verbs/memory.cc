@@ -97,7 +97,7 @@ Status Regions::Register(uint64_t id, std::span<std::byte> region) {
   if (region.empty()) return OkStatus();
   StatusOr<Pinned> pinned = domains_.Pin(region, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
   const bool writable = pinned.ok();
-  // A read-only mapping can still be lent.
+  // A read-only mapping can still be the source of a zero-copy send.
   if (!writable && errno == EFAULT) pinned = domains_.Pin(region, IBV_ACCESS_REMOTE_READ);
   if (!pinned.ok()) return pinned.status();
   Add({{id, region, writable}, *std::move(pinned)});

@@ -16,7 +16,7 @@ namespace hccl::verbs {
 // One range's registrations, by device.
 class Pinned {
  public:
-  // Zero on a device that had failed by then.
+  // A key is zero on a device that had failed before the registration.
   uint32_t local_key(int device) const { return each_[device] ? each_[device]->lkey : 0; }
   uint32_t remote_key(int device) const { return each_[device] ? each_[device]->rkey : 0; }
 
@@ -57,7 +57,7 @@ class Domains {
 struct Buffer {
   std::byte* message;
   const Pinned* pinned;
-  int device = 0;  // Whose receive queue it was last posted to.
+  int device = 0;  // The device whose receive queue it was last posted to.
 
   std::byte* body() const { return message + sizeof(Header); }
 };
@@ -106,8 +106,8 @@ class SendPool {
       : pool_(domains, body_bytes), budget_(budget) {}
 
   Status GrowTo(size_t count) { return pool_.GrowTo(count); }
-  // Null if the caller must wait for sends to complete. A lane that has none on the way may pass
-  // the budget, so that peers who are slow to poll cannot hold up the others.
+  // Returns null if the caller must wait for sends to complete. A lane with no send in flight may
+  // exceed the budget, so that peers that are slow to poll cannot hold up the others.
   Buffer* Take(bool may_pass_budget);
   void GiveBack(Buffer* buffer) { pool_.GiveBack(buffer); }
   bool exhausted() const;

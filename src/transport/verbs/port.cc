@@ -32,7 +32,7 @@ std::optional<ibv_gid_entry> ReadGid(const Library& library, const Port& port, i
 
 // How likely an address is to reach other hosts. Every interface has a link-local one, so the
 // others are those that somebody meant to be used.
-int Reach(const ibv_gid& gid) {
+int AddressScope(const ibv_gid& gid) {
   const in6_addr address = AsAddress(gid);
   if (IN6_IS_ADDR_V4MAPPED(&address)) return gid.raw[12] == 169 && gid.raw[13] == 254 ? 1 : 3;
   return IN6_IS_ADDR_LINKLOCAL(&address) ? 0 : 2;
@@ -55,7 +55,7 @@ StatusOr<ibv_gid_entry> ChooseGid(const Library& library, const Port& port,
   for (int index = 0; index < port.attributes.gid_tbl_len; ++index) {
     const auto entry = ReadGid(library, port, index);
     if (!entry || entry->gid_type != IBV_GID_TYPE_ROCE_V2) continue;
-    if (!best || Reach(entry->gid) > Reach(best->gid)) best = entry;
+    if (!best || AddressScope(entry->gid) > AddressScope(best->gid)) best = entry;
   }
   if (!best) return Error(hcclSystemError, "has no RoCE v2 GID (give its interface an address)");
   return *best;

@@ -15,7 +15,8 @@ namespace hccl::verbs {
 struct Port {
   std::string name;  // "mlx5_0:1".
   std::string device;
-  std::shared_ptr<ibv_context> context;  // Its own, so that it has its own events.
+  // Each port opens its own context, to get its own async events.
+  std::shared_ptr<ibv_context> context;
   uint8_t number = 0;
   ibv_device_attr limits{};
   ibv_port_attr attributes{};
@@ -28,7 +29,7 @@ struct Port {
 // The active ports that the settings allow, in libibverbs's order. If there is none, the error
 // says what is wrong with each.
 StatusOr<std::vector<Port>> FindPorts(const Library& library, const Settings& settings);
-// As ListRdmaPorts.
+// Implements ListRdmaPorts.
 StatusOr<std::vector<RdmaPort>> ListPorts(const Library& library, const Settings& settings);
 
 // Reads the port anew, and fails unless it is active. After an outage its address may be at another

@@ -10,30 +10,30 @@
 namespace hccl::verbs {
 namespace {
 
-// The limit cannot be queried, so each is tried in turn. Larger ones would bloat every request.
+// The inline limit cannot be queried, so each is tried in turn. Larger ones would bloat every WQE.
 constexpr uint32_t kInlineSizes[] = {kSmallMessageBytes, 192, 128, 96, 64, 48, 0};
 constexpr int kMostReads = 16;
-constexpr uint32_t kPacketNumberMask = (1 << 24) - 1;
+constexpr uint32_t kPsnMask = (1 << 24) - 1;
 constexpr int kMostConnectors = 64;
 
 // Soft-RoCE takes a count of 7 to mean for ever, and would never leave a dead rail.
 constexpr int kMostRetries = 6;
-// A peer that answers "not ready" is alive and has yet to poll. It is asked again every 0.64 ms,
-// and HCCL_TIMEOUT decides for how long.
-constexpr uint8_t kNotReadyDelay = 12;
-constexpr uint8_t kNotReadyRetriesUnlimited = 7;
+// A peer that answers with an RNR NAK is alive and has yet to poll. The send is retried every 0.64
+// ms, and HCCL_TIMEOUT decides for how long.
+constexpr uint8_t kMinRnrTimer = 12;
+constexpr uint8_t kRnrRetryUnlimited = 7;
 
-// Bounds on the two waits of draining. Older soft-RoCE never reports the last receive.
+// These bound the two waits in Drain. Older soft-RoCE never raises IBV_EVENT_QP_LAST_WQE_REACHED.
 constexpr std::chrono::milliseconds kLastReceiveWait{5};
 constexpr std::chrono::milliseconds kMarkerWait{200};
 
 Endpoint EndpointOn(const Port& port, uint32_t number) {
-  // Varied, so that late packets for an earlier owner of this number do not fit in.
-  const auto first_packet = static_cast<uint32_t>(
-      std::chrono::steady_clock::now().time_since_epoch().count() & kPacketNumberMask);
+  // The first PSN varies, so that late packets for an earlier owner of this QP number are rejected.
+  const auto first_psn =
+      static_cast<uint32_t>(std::chrono::steady_clock::now().time_since_epoch().count() & kPsnMask);
   return {.gid = port.gid.gid,
           .queue_pair = number,
-          .first_packet = first_packet,
+          .first_psn = first_psn,
           .lid = port.attributes.lid,
           .mtu = static_cast<uint8_t>(port.attributes.active_mtu),
           .reads_served = static_cast<uint8_t>(std::min(port.limits.max_qp_rd_atom, kMostReads)),
@@ -44,7 +44,7 @@ Endpoint EndpointOn(const Port& port, uint32_t number) {
 
 StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(Device& device, VerbsLink& link, int path) {
   HCCL_RETURN_IF_ERROR(device.MakeRoom());
-  const Library& library = device.hub().library;
+  const Library& library = device.common().library;
   const unsigned access =
       IBV_ACCESS_REMOTE_READ | (path == kLoopback ? IBV_ACCESS_REMOTE_WRITE : 0);
   for (const uint32_t inline_bytes : kInlineSizes) {
@@ -77,8 +77,8 @@ QueuePair::QueuePair(Device& device, VerbsLink& link, int path, Owned<ibv_qp> qu
       inline_bytes_(inline_bytes),
       own_(EndpointOn(device.port(), queue_pair_->qp_num)),
       gid_index_(static_cast<uint8_t>(device.port().gid.gid_index)),
-      errands_(device.send_queue_depth()) {
-  batch_.reserve(errands_.size());
+      contexts_(device.send_queue_depth()) {
+  batch_.reserve(contexts_.size());
   device_.Add(own_.queue_pair, *this);
 }
 
@@ -90,7 +90,7 @@ QueuePair::~QueuePair() {
 // The flow label stays 0, so the kernel derives RoCE's UDP source port from the two queue pairs'
 // numbers. That is what lets ECMP tell them apart.
 ibv_ah_attr QueuePair::RouteTo(const Endpoint& peer) const {
-  const Settings& settings = device_.hub().settings;
+  const Settings& settings = device_.common().settings;
   ibv_ah_attr route{.dlid = peer.lid,
                     .sl = static_cast<uint8_t>(settings.ib_service_level),
                     .port_num = device_.port().number};
@@ -111,11 +111,11 @@ Status QueuePair::Connect(const Endpoint& peer) {
   }
   const Status receiving = Modify({.qp_state = IBV_QPS_RTR,
                                    .path_mtu = static_cast<ibv_mtu>(std::min(own_.mtu, peer.mtu)),
-                                   .rq_psn = peer.first_packet & kPacketNumberMask,
+                                   .rq_psn = peer.first_psn & kPsnMask,
                                    .dest_qp_num = peer.queue_pair,
                                    .ah_attr = RouteTo(peer),
                                    .max_dest_rd_atomic = own_.reads_served,
-                                   .min_rnr_timer = kNotReadyDelay},
+                                   .min_rnr_timer = kMinRnrTimer},
                                   IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                                       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
   if (!receiving.ok()) {
@@ -124,14 +124,14 @@ Status QueuePair::Connect(const Endpoint& peer) {
                                   FormatGid(peer.gid), FormatGid(own_.gid)));
   }
   connected_ = true;
-  const Settings& settings = device_.hub().settings;
+  const Settings& settings = device_.common().settings;
   const int reads = std::min<int>(device_.port().limits.max_qp_init_rd_atom, peer.reads_served);
   return Modify({.qp_state = IBV_QPS_RTS,
-                 .sq_psn = own_.first_packet,
+                 .sq_psn = own_.first_psn,
                  .max_rd_atomic = static_cast<uint8_t>(reads),
                  .timeout = static_cast<uint8_t>(settings.ib_timeout),
                  .retry_cnt = static_cast<uint8_t>(std::min(settings.ib_retries, kMostRetries)),
-                 .rnr_retry = kNotReadyRetriesUnlimited},
+                 .rnr_retry = kRnrRetryUnlimited},
                 IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                     IBV_QP_RNR_RETRY);
 }
@@ -143,7 +143,7 @@ std::optional<Status> QueuePair::PollConnection() {
     peer_.reset();
     return connection_;
   }
-  if (connector_.joinable() || device_.hub().connecting >= kMostConnectors) return std::nullopt;
+  if (connector_.joinable() || device_.common().connecting >= kMostConnectors) return std::nullopt;
   StatusOr<std::thread> thread = StartThread("hccl-connect", [this, peer = *peer_] {
     connection_ = Connect(peer);
     connector_done_.store(true);
@@ -153,25 +153,25 @@ std::optional<Status> QueuePair::PollConnection() {
     return thread.status();
   }
   connector_ = *std::move(thread);
-  ++device_.hub().connecting;
+  ++device_.common().connecting;
   return std::nullopt;
 }
 
 void QueuePair::JoinConnector() {
   if (!connector_.joinable()) return;
   connector_.join();
-  --device_.hub().connecting;
+  --device_.common().connecting;
 }
 
 Status QueuePair::Modify(ibv_qp_attr attributes, int mask) {
   const int error =
-      device_.hub().library.modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE | mask);
+      device_.common().library.modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE | mask);
   return error == 0 ? OkStatus() : SystemError("ibv_modify_qp", error);
 }
 
-ibv_send_wr& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece, const Errand& errand) {
-  HCCL_CHECK(added_ - completed_ < errands_.size());
-  errands_[added_++ % errands_.size()] = errand;
+ibv_send_wr& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece, const WrContext& context) {
+  HCCL_CHECK(added_ - completed_ < contexts_.size());
+  contexts_[added_++ % contexts_.size()] = context;
   Request& request = batch_.emplace_back();
   request.piece = piece;
   request.work.wr_id = added_ << 1 | 1;
@@ -179,8 +179,8 @@ ibv_send_wr& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece, const Er
   request.work.num_sge = piece.length > 0 ? 1 : 0;  // Some devices read a length of 0 as 2 GiB.
   request.work.opcode = opcode;
   if (batch_.size() > 1) batch_[batch_.size() - 2].work.next = &request.work;
-  // Only a completion frees places in the queue, so a full one must have some to come.
-  if (added_ - last_signalled_ >= errands_.size() / 4) SignalLast();
+  // Only a completion frees send-queue entries, so a full queue must hold signalled requests.
+  if (added_ - last_signalled_ >= contexts_.size() / 4) SignalLast();
   return request.work;
 }
 
@@ -190,49 +190,51 @@ void QueuePair::SignalLast() {
   unsignalled_reads_ = 0;
 }
 
-ibv_send_wr& QueuePair::AddSend(Tag tag, const ibv_sge& piece, const Errand& errand) {
-  ibv_send_wr& work = Add(IBV_WR_SEND_WITH_IMM, piece, errand);
+ibv_send_wr& QueuePair::AddSend(Tag tag, const ibv_sge& piece, const WrContext& context) {
+  ibv_send_wr& work = Add(IBV_WR_SEND_WITH_IMM, piece, context);
   work.imm_data = std::bit_cast<uint32_t>(tag);
   has_sent_ |= tag.body != Body::kProbe;
   work.send_flags |= IBV_SEND_SOLICITED;  // Wakes a sleeping peer.
   return work;
 }
 
-bool QueuePair::SendSmall(Tag tag, std::span<const std::byte> message, Errand errand, bool needed) {
+bool QueuePair::SendSmall(Tag tag, std::span<const std::byte> message, WrContext context,
+                          bool needed) {
   ibv_sge piece{reinterpret_cast<uintptr_t>(message.data()), static_cast<uint32_t>(message.size())};
   if (message.size() <= inline_bytes_) {
-    AddSend(tag, piece, errand).send_flags |= IBV_SEND_INLINE;
+    AddSend(tag, piece, context).send_flags |= IBV_SEND_INLINE;
   } else {
-    errand.staging = device_.hub().send_pool.Take(/*may_pass_budget=*/true);
-    if (errand.staging == nullptr) return false;
-    std::memcpy(errand.staging->message, message.data(), message.size());
-    piece.addr = reinterpret_cast<uintptr_t>(errand.staging->message);
-    piece.lkey = errand.staging->pinned->local_key(device_.index());
-    AddSend(tag, piece, errand);
+    context.staging = device_.common().send_pool.Take(/*may_pass_budget=*/true);
+    if (context.staging == nullptr) return false;
+    std::memcpy(context.staging->message, message.data(), message.size());
+    piece.addr = reinterpret_cast<uintptr_t>(context.staging->message);
+    piece.lkey = context.staging->pinned->local_key(device_.index());
+    AddSend(tag, piece, context);
     batch_is_awaited_ = true;
   }
   if (needed) last_needed_ = added_;
   return true;
 }
 
-void QueuePair::SendBuffer(Tag tag, size_t message_bytes, const Errand& errand) {
-  AddSend(tag,
-          {reinterpret_cast<uintptr_t>(errand.buffer->message),
-           static_cast<uint32_t>(message_bytes), errand.buffer->pinned->local_key(device_.index())},
-          errand);
+void QueuePair::SendBuffer(Tag tag, size_t message_bytes, const WrContext& context) {
+  AddSend(
+      tag,
+      {reinterpret_cast<uintptr_t>(context.buffer->message), static_cast<uint32_t>(message_bytes),
+       context.buffer->pinned->local_key(device_.index())},
+      context);
   last_needed_ = added_;
   batch_is_awaited_ = true;
 }
 
 void QueuePair::Read(uint64_t address, uint32_t remote_key, std::span<std::byte> destination,
-                     const Pinned& pinned, const Errand& errand) {
+                     const Pinned& pinned, const WrContext& context) {
   const ibv_sge piece{reinterpret_cast<uintptr_t>(destination.data()),
                       static_cast<uint32_t>(destination.size()), pinned.local_key(device_.index())};
   ++unsignalled_reads_;
-  Add(IBV_WR_RDMA_READ, piece, errand).wr.rdma = {address, remote_key};
+  Add(IBV_WR_RDMA_READ, piece, context).wr.rdma = {address, remote_key};
   batch_is_awaited_ = true;
   // Credits must come back while the rest of a window is still being read.
-  if (unsignalled_reads_ >= device_.hub().shape.slots / 4) SignalLast();
+  if (unsignalled_reads_ >= device_.common().shape.slots / 4) SignalLast();
 }
 
 void QueuePair::Write(std::span<const std::byte> source, const Pinned& pinned, uint64_t address,
@@ -248,10 +250,10 @@ void QueuePair::Probe() {
 }
 
 void QueuePair::ProbeAtFullSize() {
-  Hub& hub = device_.hub();
-  Buffer* buffer = hub.send_pool.Take(/*may_pass_budget=*/true);
+  CommonState& common = device_.common();
+  Buffer* buffer = common.send_pool.Take(/*may_pass_budget=*/true);
   if (buffer == nullptr) return Probe();
-  const size_t bytes = std::min(size_t{128} << own_.mtu, sizeof(Header) + hub.body_bytes);
+  const size_t bytes = std::min(size_t{128} << own_.mtu, sizeof(Header) + common.body_bytes);
   std::memset(buffer->message, 0, bytes);
   AddSend({.body = Body::kProbe},
           {reinterpret_cast<uintptr_t>(buffer->message), static_cast<uint32_t>(bytes),
@@ -269,11 +271,11 @@ Status QueuePair::Post() {
   return error == 0 ? OkStatus() : SystemError("ibv_post_send", error);
 }
 
-void QueuePair::Complete(uint64_t id, absl::FunctionRef<void(const Errand&)> run) {
+void QueuePair::Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run) {
   while (completed_ < id >> 1) {
-    const Errand& errand = errands_[completed_++ % errands_.size()];
-    if (errand.staging != nullptr) device_.hub().send_pool.GiveBack(errand.staging);
-    if (errand.kind != Errand::Kind::kNothing) run(errand);
+    const WrContext& context = contexts_[completed_++ % contexts_.size()];
+    if (context.staging != nullptr) device_.common().send_pool.GiveBack(context.staging);
+    if (context.kind != WrContext::Kind::kNothing) run(context);
   }
 }
 
@@ -281,15 +283,16 @@ void QueuePair::Halt() {
   halted_ = true;
   peer_.reset();
   batch_.clear();
-  // The peer uses no path before it is proved, so one that is being connected can wait.
+  // The peer uses no path before its probe, so one that is still connecting can be halted later.
   if (connector_.joinable()) return;
   // This is refused only by a device that has itself stopped.
   Modify({.qp_state = IBV_QPS_ERR}, 0).IgnoreError();
   drain_deadline_ = rails::Clock::now() + kLastReceiveWait;
 }
 
-// Destroying a queue pair may discard its completions, and with them the shared queue's buffers.
-// So wait until it takes no more buffers, and then for a request that completes after the last.
+// Destroying a queue pair may discard its completions, and with them the SRQ's buffers. So this
+// waits for the last-WQE event, and then posts a marker request that completes after the last
+// receive.
 bool QueuePair::Drain(rails::Clock::time_point now) {
   if (connector_.joinable()) {
     if (!connector_done_.load()) return false;

@@ -1,5 +1,5 @@
-// One reliable connection: its set-up, a send queue that batches requests, signals few of them and
-// never overflows, and its end.
+// One RC queue pair: its connection, its teardown, and a send queue that batches work requests,
+// signals them selectively and never overflows.
 #pragma once
 
 #include <atomic>
@@ -16,20 +16,21 @@ class VerbsLink;
 
 class QueuePair {
  public:
-  // What is due when a request completes, or fails.
-  struct Errand {
+  // The context of a work request, which says what to do when it completes or fails.
+  struct WrContext {
     enum class Kind : uint8_t { kNothing, kFrame, kRead, kLoopback };
     Kind kind = Kind::kNothing;
     uint16_t lane = 0;
     uint64_t number = 0;
-    Buffer* buffer = nullptr;   // The frame's, unless it is small.
-    Buffer* staging = nullptr;  // The queue pair's own, for a small message that is not inline.
+    Buffer* buffer = nullptr;   // The frame's buffer, unless the frame is small.
+    Buffer* staging = nullptr;  // A bounce buffer, for a small message that is not inline.
   };
 
-  // The path of one that is connected to itself.
+  // The path() of a queue pair that is connected to itself.
   static constexpr int kLoopback = -1;
 
-  // A failed completion has no opcode, so the id tells the queues apart. A receive's is an address.
+  // A failed completion has no valid opcode, so wr_id tells the queues apart. A send's is odd, and
+  // a receive's is the address of its Buffer.
   static bool IsSendQueueId(uint64_t id) { return (id & 1) != 0; }
 
   static StatusOr<std::unique_ptr<QueuePair>> Create(Device& device, VerbsLink& link, int path);
@@ -46,34 +47,35 @@ class QueuePair {
   // rail is dead. So this connects on a thread of its own, while other rails carry on.
   void ConnectSoon(const Endpoint& peer) { peer_ = peer; }
   bool connecting() const { return peer_.has_value(); }
-  // Takes that further. It gives the outcome once.
+  // Advances the connection that ConnectSoon asked for, and returns its result exactly once.
   std::optional<Status> PollConnection();
 
   // These add a request to the batch, and need room.
   bool has_room(size_t requests = 1) const {
-    return added_ - completed_ + requests < errands_.size();
+    return added_ - completed_ + requests < contexts_.size();
   }
   // `message` must last until Post. False if it needs a buffer, and there is none.
-  bool SendSmall(Tag tag, std::span<const std::byte> message, Errand errand, bool needed);
-  void SendBuffer(Tag tag, size_t message_bytes, const Errand& errand);
+  bool SendSmall(Tag tag, std::span<const std::byte> message, WrContext context, bool needed);
+  void SendBuffer(Tag tag, size_t message_bytes, const WrContext& context);
   void Read(uint64_t address, uint32_t remote_key, std::span<std::byte> destination,
-            const Pinned& pinned, const Errand& errand);
+            const Pinned& pinned, const WrContext& context);
   void Write(std::span<const std::byte> source, const Pinned& pinned, uint64_t address,
              uint32_t remote_key);
   // Its completion tells that the path works, and that all requests so far are done.
   void Probe();
-  // The same with a full packet, since a switch with too small an MTU passes an empty one.
+  // Probes with a full packet, because a switch with too small an MTU passes an empty one.
   void ProbeAtFullSize();
   bool has_batch() const { return !batch_.empty(); }
   Status Post();
 
   // Retires the requests up to the one that this id names.
-  void Complete(uint64_t id, absl::FunctionRef<void(const Errand&)> run);
-  void CompleteAll(absl::FunctionRef<void(const Errand&)> run) { Complete(added_ << 1, run); }
-  // Every frame, and every receipt that a lender waits for, has been acknowledged.
+  void Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run);
+  void CompleteAll(absl::FunctionRef<void(const WrContext&)> run) { Complete(added_ << 1, run); }
+  // Returns whether the peer's NIC has acknowledged every frame, and every ack that the peer waits
+  // for.
   bool delivered() const { return completed_ >= last_needed_; }
   bool will_confirm() const { return last_signalled_ >= last_needed_; }
-  bool has_sent() const { return has_sent_; }  // More than probes.
+  bool has_sent() const { return has_sent_; }  // Probes do not count.
   // Every request that will give a completion has given it.
   bool quiet() const { return completed_ >= last_signalled_; }
 
@@ -81,14 +83,15 @@ class QueuePair {
   void Halt();
   bool halted() const { return halted_; }
   void OnLastReceive() { last_receive_taken_ = true; }
-  // After Halt, and after taking completions and events: whether it may now be destroyed.
+  // Returns whether a halted queue pair may be destroyed. Poll completions and events before each
+  // call.
   bool Drain(rails::Clock::time_point now);
 
  private:
   QueuePair(Device& device, VerbsLink& link, int path, Owned<ibv_qp> queue_pair,
             uint32_t inline_bytes);
-  ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& piece, const Errand& errand);
-  ibv_send_wr& AddSend(Tag tag, const ibv_sge& piece, const Errand& errand);
+  ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& piece, const WrContext& context);
+  ibv_send_wr& AddSend(Tag tag, const ibv_sge& piece, const WrContext& context);
   void SignalLast();
   ibv_ah_attr RouteTo(const Endpoint& peer) const;
   Status Modify(ibv_qp_attr attributes, int mask);
@@ -99,14 +102,14 @@ class QueuePair {
   const int path_;
   Owned<ibv_qp> queue_pair_;
   const uint32_t inline_bytes_;
-  // Copies, since the port's may change while the connector runs.
+  // These are copies, because the port's values may change while the connector thread runs.
   const Endpoint own_;
   const uint8_t gid_index_;
 
   std::optional<Endpoint> peer_;
   std::thread connector_;
   std::atomic<bool> connector_done_ = false;
-  // The connector's, until it is joined.
+  // Only the connector thread uses these two until it is joined.
   Status connection_;
   bool connected_ = false;
 
@@ -123,7 +126,8 @@ class QueuePair {
   bool has_sent_ = false;
   bool batch_is_awaited_ = false;
   int unsignalled_reads_ = 0;
-  std::vector<Errand> errands_;  // One for each place in the send queue. The marker keeps one.
+  // One for each send-queue entry. One entry is kept free for Drain's marker.
+  std::vector<WrContext> contexts_;
   // Counts of requests.
   uint64_t added_ = 0;
   uint64_t completed_ = 0;

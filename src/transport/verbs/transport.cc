@@ -46,18 +46,18 @@ StatusOr<std::unique_ptr<Transport>> VerbsTransport::Make(const Library& library
 Status VerbsTransport::Start(std::vector<Port> ports) {
   HCCL_ASSIGN_OR_RETURN(epoll_,
                         Fd::Open("epoll_create1", [] { return epoll_create1(EPOLL_CLOEXEC); }));
-  HCCL_RETURN_IF_ERROR(hub_.commons.alarm.Open());
-  HCCL_RETURN_IF_ERROR(Watch(hub_.commons.alarm.fd()));
+  HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
+  HCCL_RETURN_IF_ERROR(Watch(common_.bonding.timer.fd()));
   for (const Port& port : ports) nics_.push_back(NicOf(port));
   HCCL_ASSIGN_OR_RETURN(const rails::Choice usual,
-                        rails::ChooseRails(nics_, {.distance = hub_.commons.plan.distance}, 0));
+                        rails::ChooseRails(nics_, {.distance = common_.bonding.plan.distance}, 0));
   const size_t near = std::count_if(usual.rails.begin(), usual.rails.end(),
                                     [](const rails::Rail& rail) { return rail.far == 0; });
   for (Port& port : ports) {
     const std::string name = port.name;
     Log(LogLevel::kInfo, "verbs uses %s", Describe(port));
     StatusOr<std::unique_ptr<Device>> opened =
-        Device::Open(hub_, static_cast<int>(devices_.size()), std::move(port), near);
+        Device::Open(common_, static_cast<int>(devices_.size()), std::move(port), near);
     if (!opened.ok()) return WithContext(opened.status(), name);
     Device& added = *devices_.emplace_back(*std::move(opened));
     for (const int fd : {added.completions()->channel->fd, added.port().context->async_fd}) {
@@ -65,14 +65,16 @@ Status VerbsTransport::Start(std::vector<Port> ports) {
       HCCL_RETURN_IF_ERROR(Watch(fd));
     }
   }
-  // Too low a memlock limit for even one link shows now.
-  const size_t slots = hub_.shape.slots;
-  HCCL_RETURN_IF_ERROR(hub_.receive_pool.GrowTo(hub_.shape.lanes * slots + Device::kSpareReceives));
-  return hub_.send_pool.GrowTo(std::max<size_t>(hub_.shape.lanes, slots));
+  // Allocating for one link now reports too low a memlock limit at start-up.
+  const size_t slots = common_.shape.slots;
+  HCCL_RETURN_IF_ERROR(
+      common_.receive_pool.GrowTo(common_.shape.lanes * slots + Device::kSpareReceives));
+  return common_.send_pool.GrowTo(std::max<size_t>(common_.shape.lanes, slots));
 }
 
 StatusOr<std::unique_ptr<Link>> VerbsTransport::OpenTo(int peer, bool dialer) {
-  HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, hub_.commons.plan, peer));
+  HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
+                        rails::ChooseRails(nics_, common_.bonding.plan, peer));
   return VerbsLink::Open(*this, peer, dialer, std::move(choice));
 }
 
@@ -87,7 +89,7 @@ void VerbsTransport::Forget(VerbsLink& link) {
 }
 
 void VerbsTransport::Flush() {
-  // First, so that no credit leaves before its buffer is back.
+  // Receives are refilled first, so that no credit is sent before its buffer is posted.
   for (const auto& each : devices_) {
     if (!each->wants_receives()) continue;
     if (const Status refilled = each->RefillReceiveQueue(); !refilled.ok()) Fail(*each, refilled);
@@ -102,16 +104,16 @@ void VerbsTransport::Flush() {
 }
 
 bool VerbsTransport::Poll() {
-  // The executor has had a pass since these arrived, and with it the chance to expect them.
+  // The executor has had a pass since these frames arrived, and so a chance to post their receives.
   bool moved = !to_fetch_.empty();
   for (VerbsLink* link : to_fetch_) link->FetchAll();
   to_fetch_.clear();
   Flush();
-  // It has had the chance to release frames too. If it could not, it may wait for one that cannot
-  // arrive.
-  for (size_t i = 0; !hub_.receive_pool.refusal().ok() && i < devices_.size(); ++i) {
+  // The executor has also had a chance to release frames. If unread frames still fill every receive
+  // buffer, it may be waiting for one that cannot arrive.
+  for (size_t i = 0; !common_.receive_pool.refusal().ok() && i < devices_.size(); ++i) {
     if (devices_[i]->CanReceive().ok()) continue;
-    for (VerbsLink* link : links_) link->Break(hub_.receive_pool.refusal());
+    for (VerbsLink* link : links_) link->Break(common_.receive_pool.refusal());
   }
   const bool completed = TakeCompletions();
   if ((EventsAreDue() && TakeEvents()) || completed) {
@@ -132,13 +134,13 @@ bool VerbsTransport::EventsAreDue() {
 }
 
 bool VerbsTransport::PrepareToSleep() {
-  // Only here, so that no other call can swallow what should wake a sleeper.
+  // Channel events are consumed only here, so that no other call can swallow a sleeper's wake-up.
   for (const auto& each : devices_) {
     if (each->armed) TakeChannelEvents(*each);
   }
   if (TakeEvents() || Poll()) return false;
   // Messages and failures always wake the caller. Sends that complete do only if it matters.
-  bool on_any = hub_.send_pool.exhausted();
+  bool on_any = common_.send_pool.exhausted();
   for (const VerbsLink* link : links_) on_any |= link->awaits_completion();
   for (const auto& each : devices_) {
     if (!each->in_use() || !each->failure().ok()) continue;
@@ -148,7 +150,7 @@ bool VerbsTransport::PrepareToSleep() {
       return false;
     }
   }
-  return !TakeCompletions();  // Those that came before the request raise no event.
+  return !TakeCompletions();  // Completions from before the arming raise no event.
 }
 
 Status VerbsTransport::Watch(int fd) {
@@ -173,13 +175,13 @@ bool VerbsTransport::TakeEvents() {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
   bool any = false;
-  bool rung = false;
+  bool fired = false;
   for (int i = 0; i < count; ++i) {
     const int fd = events[i].data.fd;
-    rung |= fd == hub_.commons.alarm.fd();
+    fired |= fd == common_.bonding.timer.fd();
     if (by_socket_.contains(fd)) {
       any = true;
-      TakeCompletions();  // A peer's last messages count before its end does.
+      TakeCompletions();  // A peer's last messages are taken before its close is reported.
       if (const auto found = by_socket_.find(fd); found != by_socket_.end()) {
         found->second->OnSocketReadable();
       }
@@ -191,12 +193,12 @@ bool VerbsTransport::TakeEvents() {
       TakeDeviceEvents(*each);
     }
   }
-  if (rung) {
-    hub_.commons.alarm.Reset();
+  if (fired) {
+    common_.bonding.timer.Reset();
     const rails::Clock::time_point now = rails::Clock::now();
     for (VerbsLink* link : links_) link->Tick(now);
   }
-  return any || rung;
+  return any || fired;
 }
 
 bool VerbsTransport::TakeCompletions() {
@@ -233,13 +235,13 @@ bool VerbsTransport::TakeCompletions(Device& device) {
 void VerbsTransport::TakeChannelEvents(Device& device) {
   ibv_cq* queue = nullptr;
   void* unused = nullptr;
-  while (hub_.library.get_cq_event(device.completions()->channel, &queue, &unused) == 0) {
-    hub_.library.ack_cq_events(queue, 1);
+  while (common_.library.get_cq_event(device.completions()->channel, &queue, &unused) == 0) {
+    common_.library.ack_cq_events(queue, 1);
   }
 }
 
 void VerbsTransport::TakeDeviceEvents(Device& device) {
-  const Library& library = hub_.library;
+  const Library& library = common_.library;
   ibv_context* context = device.port().context.get();
   ibv_async_event event{};
   while (library.get_async_event(context, &event) == 0) {

@@ -27,10 +27,10 @@ class VerbsTransport final : public Transport {
   bool Poll() override;
   bool PrepareToSleep() override;
   int wake_fd() const override { return epoll_.get(); }
-  MemoryRegistry* registry() override { return &hub_.regions; }
+  MemoryRegistry* registry() override { return &common_.regions; }
 
   // The rest is for links.
-  Hub& hub() { return hub_; }
+  CommonState& common() { return common_; }
   Device& device(int index) { return *devices_[index]; }
   void Remember(VerbsLink& link);
   void Forget(VerbsLink& link);
@@ -38,8 +38,8 @@ class VerbsTransport final : public Transport {
   void ScheduleFetch(VerbsLink& link) { to_fetch_.push_back(&link); }
   Status WatchSocket(const Fd& socket, VerbsLink& link);
   void StopWatching(const Fd& socket);
-  // These return whether there were any. Events, of sockets, devices and the alarm, cost a system
-  // call.
+  // These return whether they found anything. TakeEvents serves sockets, devices and the timer, and
+  // costs a system call.
   bool TakeCompletions();
   bool TakeCompletions(Device& device);
   bool TakeEvents();
@@ -47,7 +47,7 @@ class VerbsTransport final : public Transport {
  private:
   VerbsTransport(const Library& library, const LinkShape& shape, const Settings& settings,
                  const RailPlan& plan)
-      : hub_(library, shape, settings, plan) {}
+      : common_(library, shape, settings, plan) {}
 
   Status Start(std::vector<Port> ports);
   Status Watch(int fd);
@@ -56,7 +56,7 @@ class VerbsTransport final : public Transport {
   void TakeDeviceEvents(Device& device);
   void Fail(Device& device, const Status& cause);
 
-  Hub hub_;
+  CommonState common_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<rails::Nic> nics_;  // By device.
   Fd epoll_;

@@ -10,8 +10,8 @@
 #include <cstdint>
 
 #include "base/label.h"
-#include "transport/rails/numbering.h"
-#include "transport/rails/terms.h"
+#include "transport/rails/link_params.h"
+#include "transport/rails/sliding_window.h"
 
 namespace hccl::verbs {
 
@@ -19,20 +19,20 @@ namespace hccl::verbs {
 struct Endpoint {
   ibv_gid gid;
   uint32_t queue_pair;  // 0 in a greeting that offers no path.
-  uint32_t first_packet;
+  uint32_t first_psn;
   uint16_t lid;
   uint8_t mtu;           // An ibv_mtu.
   uint8_t reads_served;  // How many RDMA READs this end can answer at once.
   uint32_t needs_global_route;
 };
-static_assert(sizeof(Endpoint) == sizeof(rails::Particulars));
+static_assert(sizeof(Endpoint) == sizeof(rails::PrivateData));
 
 enum class Body : uint16_t {
   kBytes = 1,
   kReference,
-  kReceipt,  // The message is a Receipt alone.
-  kProbe,    // Its bytes, if any, mean nothing.
-  kAudit,    // The message is an Audit.
+  kAck,        // The message is only an Ack.
+  kProbe,      // Its bytes, if any, mean nothing.
+  kLossCheck,  // The message is a LossCheck.
 };
 
 struct Tag {
@@ -42,21 +42,23 @@ struct Tag {
 static_assert(sizeof(Tag) == sizeof(ibv_wc::imm_data));
 
 struct Header {
-  rails::Receipt receipt;  // For the lane's frames in the other direction.
+  // A piggybacked ack for the lane's frames in the other direction.
+  rails::Ack ack;
   Label label;
-  uint32_t number;  // The frame's place in its lane, modulo 2^32.
+  uint32_t number;  // The frame's sequence number, modulo 2^32.
   uint32_t size;
 };
 
-// A device acknowledges a message before it has stored it, and so may die with one that the sender
-// has let go of. After a path has failed, this tells the receiver what it should have.
-struct Audit {
-  rails::Receipt receipt;
+// A NIC acknowledges a message before it has stored it, so it may die with one that the sender has
+// already freed. After a path has failed, this message tells the receiver which frames it should
+// have.
+struct LossCheck {
+  rails::Ack ack;
   uint32_t frames;  // How many of the lane's frames the receiver's devices have acknowledged.
 };
 
-// The reader chooses the path, so there is a key for each of the lender's rails. Only those are
-// sent.
+// The address and rkeys of a rendezvous frame. The reader chooses the path, so there is a key for
+// each of the sender's rails. Unused keys are not sent.
 struct Reference {
   uint64_t address;
   std::array<uint32_t, rails::kMostRails> keys;

@@ -10,7 +10,7 @@ if(NOT HCCL_OFI_INCLUDE_DIR)
 endif()
 
 hccl_test(ofi_test
-          SOURCES choice_test.cc double_objects.cc double_traffic.cc providers_test.cc
+          SOURCES choice_test.cc mock_objects.cc mock_traffic.cc providers_test.cc
                   transport_test.cc
           USES hccl_link_conformance)
 

@@ -5,22 +5,22 @@
 #include <filesystem>
 
 #include "gmock/gmock.h"
-#include "transport/ofi/double.h"
+#include "transport/ofi/mock.h"
 #include "transport/ofi/provider.h"
 
 namespace hccl::ofi {
 namespace {
 
-std::string Choice(const fake::Traits& traits, const Settings& settings = {},
-                   const Wish& wish = {}) {
-  fake::Reset(traits);
-  const StatusOr<Info> info = ChooseProvider(fake::TheLibrary(), settings, wish);
+std::string Choice(const mock::Traits& traits, const Settings& settings = {},
+                   const ProviderFilter& filter = {}) {
+  mock::Reset(traits);
+  const StatusOr<Info> info = ChooseProvider(mock::TheLibrary(), settings, filter);
   if (!info.ok()) return std::string(info.status().message());
   return Describe(**info) + " in " + (*info)->fabric_attr->name;
 }
 
 TEST(OfiChoice, PassesOverEfaDirectAndHonoursTheDeviceFilter) {
-  const fake::Traits efa = {.offers = {{"efa", "efa-direct", "rdmap0s6-rdm"},
+  const mock::Traits efa = {.offers = {{"efa", "efa-direct", "rdmap0s6-rdm"},
                                        {"efa", "efa", "rdmap0s6-rdm"},
                                        {"efa", "efa", "rdmap1s6-rdm"}}};
   EXPECT_EQ(Choice(efa), "efa on rdmap0s6-rdm in efa");
@@ -45,7 +45,7 @@ TEST(OfiChoice, RanksTakeTurnsAtTheNearestNicsWhereAllReachEachOther) {
 }
 
 TEST(OfiChoice, PrefersAnInterfaceThatOtherHostsCanReach) {
-  const fake::Traits tcp = {.offers = {{"tcp", "a", "docker0"},
+  const mock::Traits tcp = {.offers = {{"tcp", "a", "docker0"},
                                        {"tcp", "b", "lo"},
                                        {"tcp", "c", "eth0", "fe80::1"},
                                        {"tcp", "d", "eth0", "2001:db8::1"},
@@ -58,7 +58,7 @@ TEST(OfiChoice, PrefersAnInterfaceThatOtherHostsCanReach) {
 }
 
 TEST(OfiChoice, SaysWhyNoneWillDo) {
-  const fake::Traits shm = {.offers = {{"shm", "shm", "shm"}}};
+  const mock::Traits shm = {.offers = {{"shm", "shm", "shm"}}};
   EXPECT_EQ(Choice(shm), "shm on shm in shm");
   EXPECT_THAT(Choice(shm, {}, {.other_hosts = true}),
               testing::HasSubstr("cannot reach other hosts"));
@@ -82,10 +82,10 @@ TEST(OfiChoice, IsWantedOnlyWhenAskedForOrOnItsOwnHardware) {
   const std::string before = EnvironmentValue("FI_PROVIDER").value_or("");
   const auto wanted = [&](const char* providers, uint8_t transports = 0) -> std::string {
     setenv("FI_PROVIDER", providers, 1);
-    const StatusOr<Wish> wish = WhatIsWanted({.transports = transports}, sysfs);
-    if (!wish.ok()) return "no";
-    return (wish->provider.empty() ? "any" : wish->provider) +
-           (wish->other_hosts ? " network" : "");
+    const StatusOr<ProviderFilter> filter = RequestedProviders({.transports = transports}, sysfs);
+    if (!filter.ok()) return "no";
+    return (filter->provider.empty() ? "any" : filter->provider) +
+           (filter->other_hosts ? " network" : "");
   };
   std::filesystem::create_directories(sysfs + "/bus/pci/drivers/efa/module");
   EXPECT_EQ(wanted(""), "no");

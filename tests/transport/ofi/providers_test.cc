@@ -238,14 +238,14 @@ TEST(SystemLibfabric, IsNotFreedAtExitUnderAThreadThatSetsUp) {
 }
 
 // This provider reads a peer's memory with no regard to keys.
-TEST(SystemLibfabric, ShmDeliversNothingFromALenderThatHasClosed) {
+TEST(SystemLibfabric, ShmDeliversNothingFromASenderThatHasClosed) {
   std::vector<std::byte> source(64 << 10);
   LinkPair pair;
   ASSERT_OK(pair.Create(RealProvider("shm", "shm"), {.slot_bytes = source.size()}));
   ASSERT_TRUE(pair.Send(pair.dialer.lane(), 0, 8));
   ASSERT_TRUE(pair.Receive(pair.answerer.lane(), 0, 8));
   ASSERT_OK(pair.dialer.transport->registry()->Register(1, source));
-  ASSERT_TRUE(pair.dialer.lane().Lend(LabelOf(1), source));
+  ASSERT_TRUE(pair.dialer.lane().PostSend(LabelOf(1), source));
   pair.dialer.transport->Flush();
   pair.dialer.links.clear();
   pair.PumpAWhile();

@@ -1,4 +1,4 @@
-// The libfabric transport on the double: the conformance suite in each set of modes, and faults.
+// The libfabric transport on the mock: the conformance suite in each set of modes, and faults.
 #include "transport/ofi/transport.h"
 
 #include <algorithm>
@@ -6,64 +6,64 @@
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
-#include "transport/ofi/double.h"
+#include "transport/ofi/mock.h"
 
 namespace hccl::ofi {
 namespace {
 
 using testing::HasSubstr;
 
-TransportUnderTest OnDouble(const std::string& name, const fake::Traits& traits,
-                            const Settings& settings = {}) {
+TransportUnderTest OnMock(const std::string& name, const mock::Traits& traits,
+                          const Settings& settings = {}) {
   return {.name = name,
           .make = [settings](
                       const LinkShape& shape,
-                      bool) { return OfiTransport::Make(fake::TheLibrary(), shape, settings, {}); },
+                      bool) { return OfiTransport::Make(mock::TheLibrary(), shape, settings, {}); },
           .slow = true,
           .missing =
               [traits] {
-                fake::Reset(traits);  // This runs before each test.
+                mock::Reset(traits);  // This runs before each test.
                 return std::string();
               }};
 }
 
 // Memory is bound to the endpoint, keys are the application's, and addresses are offsets.
-const fake::Traits kOffsetModes = {
+const mock::Traits kOffsetModes = {
     .mode = FI_CONTEXT, .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .key_bytes = 1};
 
-INSTANTIATE_TEST_SUITE_P(Double, LinkConformance,
-                         testing::Values(OnDouble("efa", {}),
-                                         OnDouble("efa_without_wait", {.has_wait_fd = false}),
-                                         OnDouble("offsets", kOffsetModes)),
+INSTANTIATE_TEST_SUITE_P(VerbsMock, LinkConformance,
+                         testing::Values(OnMock("efa", {}),
+                                         OnMock("efa_without_wait", {.has_wait_fd = false}),
+                                         OnMock("offsets", kOffsetModes)),
                          NameOfTransport);
 
-class OfiOnDouble : public testing::Test, public LinkPair {
+class OfiOnMock : public testing::Test, public LinkPair {
  protected:
   static constexpr size_t kBytes = 32 << 10;
   static constexpr LinkShape kSmall{.lanes = 2, .slots = 4, .slot_bytes = kBytes};
 
   void TearDown() override { Begin({}); }
 
-  void Begin(const fake::Traits& traits) {
+  void Begin(const mock::Traits& traits) {
     for (End* end : {&dialer, &answerer}) {
       end->links.clear();
       end->transport.reset();
     }
-    fake::Reset(traits);
+    mock::Reset(traits);
   }
-  Status Connect(const fake::Traits& traits = {}, int links = 1, const Settings& settings = {}) {
+  Status Connect(const mock::Traits& traits = {}, int links = 1, const Settings& settings = {}) {
     Begin(traits);
-    HCCL_RETURN_IF_ERROR(Create(OnDouble("", traits, settings), kSmall, links));
+    HCCL_RETURN_IF_ERROR(Create(OnMock("", traits, settings), kSmall, links));
     PumpAWhile();
     return OkStatus();
   }
-  // Lends the second half of `source`, to be read into `destination`.
-  void LendHalf() {
+  // Sends the second half of `source`, to be read into `destination`.
+  void PostHalf() {
     ASSERT_OK(dialer.transport->registry()->Register(1, source));
     ASSERT_OK(answerer.transport->registry()->Register(1, destination));
     std::memcpy(&source[kBytes], PayloadOf(1, kBytes).data(), kBytes);
-    answerer.lane().Expect(0, LabelOf(1), destination);
-    ASSERT_TRUE(dialer.lane().Lend(LabelOf(1), std::span(source).last(kBytes)));
+    answerer.lane().PostRecv(0, LabelOf(1), destination);
+    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), std::span(source).last(kBytes)));
   }
   std::string AwaitBreak(const End& end, int link = 0) const {
     PumpUntil([&] { return !end.links[link]->health().ok(); });
@@ -81,107 +81,107 @@ TEST(OfiWire, NumbersCompareAcrossTheirWrap) {
   EXPECT_EQ(Ahead(7, 5 * kWrap + 7), 0);
 }
 
-TEST_F(OfiOnDouble, PutsOvertakingFramesInOrderAndRetriesRefusedOnes) {
+TEST_F(OfiOnMock, PutsOvertakingFramesInOrderAndRetriesRefusedOnes) {
   ASSERT_OK(Connect());
   constexpr int kFrames = 400;
   for (int first = 0; first < kFrames; first += kSmall.slots) {
     for (int i = first; i < first + kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, i));
     for (int i = first; i < first + kSmall.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, i));
   }
-  EXPECT_GT(fake::counts().overtakings, kFrames / 10);
-  EXPECT_GT(fake::counts().refusals, 0);
+  EXPECT_GT(mock::counts().overtakings, kFrames / 10);
+  EXPECT_GT(mock::counts().refusals, 0);
 }
 
-TEST_F(OfiOnDouble, AnExchangeNeedsNoMessagesForCredits) {
+TEST_F(OfiOnMock, AnExchangeNeedsNoMessagesForCredits) {
   ASSERT_OK(Connect());
-  const int before = fake::counts().sends;
+  const int before = mock::counts().sends;
   for (int i = 0; i < 50; ++i) {
     ASSERT_TRUE(Send(dialer.lane(), i, 8));
     ASSERT_TRUE(Receive(answerer.lane(), i, 8));
     ASSERT_TRUE(Send(answerer.lane(), i, 8));
     ASSERT_TRUE(Receive(dialer.lane(), i, 8));
   }
-  EXPECT_EQ(fake::counts().sends - before, 100);
+  EXPECT_EQ(mock::counts().sends - before, 100);
 }
 
-TEST_F(OfiOnDouble, ReadsRegisteredMemoryStraightIntoPlaceInEveryMode) {
+TEST_F(OfiOnMock, ReadsRegisteredMemoryStraightIntoPlaceInEveryMode) {
   constexpr int kModes[] = {FI_MR_LOCAL, FI_MR_VIRT_ADDR, FI_MR_PROV_KEY};
   for (int chosen = 0; chosen <= 8; ++chosen) {
-    fake::Traits traits = {.mr_mode = chosen == 8 ? FI_MR_ENDPOINT | FI_MR_PROV_KEY : 0};
+    mock::Traits traits = {.mr_mode = chosen == 8 ? FI_MR_ENDPOINT | FI_MR_PROV_KEY : 0};
     for (int i = 0; i < 3; ++i) traits.mr_mode |= (chosen >> i & 1) != 0 ? kModes[i] : 0;
     SCOPED_TRACE(traits.mr_mode);
     ASSERT_OK(Connect(traits));
     destination.assign(kBytes, {});
-    LendHalf();
+    PostHalf();
     EXPECT_EQ(ResultOf(dialer.transport->registry()->Deregister(1)), hcclInvalidUsage);
     const Frame* frame = Await(answerer.lane());
     ASSERT_TRUE(IsFrame(frame, 1, kBytes));
     EXPECT_EQ(frame->data, destination.data());
-    EXPECT_EQ(fake::counts().bytes_read, kBytes);
-    ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+    EXPECT_EQ(mock::counts().bytes_read, kBytes);
+    ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
     ASSERT_OK(dialer.transport->registry()->Deregister(1));
   }
 }
 
-TEST_F(OfiOnDouble, DestroyingALinkEndsAReadThatIsUnderWay) {
+TEST_F(OfiOnMock, DestroyingALinkEndsAReadThatIsUnderWay) {
   for (const bool at_reader : {true, false}) {
     ASSERT_OK(Connect({}, 2));
-    LendHalf();
+    PostHalf();
     dialer.transport->Flush();
-    // The read is posted, and waits for the lender's progress.
+    // The read is posted, and waits for the sender's progress.
     int polls = 0;
     answerer.PumpUntil([&] { return ++polls > 100; });
     ASSERT_EQ(ResultOf(answerer.transport->registry()->Deregister(1)), hcclInvalidUsage);
     End& closer = at_reader ? answerer : dialer;
     closer.links[0].reset();
     PumpAWhile();
-    EXPECT_EQ(fake::counts().bytes_read, 0U);
+    EXPECT_EQ(mock::counts().bytes_read, 0U);
     ASSERT_OK(closer.transport->registry()->Deregister(1));
     EXPECT_THAT(AwaitBreak(closer, 1), HasSubstr("in the middle of a transfer"));
     EXPECT_TRUE(closer.FallAsleep());
   }
 }
 
-TEST_F(OfiOnDouble, APeerThatDiesWithSendsPendingShowsAtOnce) {
+TEST_F(OfiOnMock, APeerThatDiesWithSendsPendingShowsAtOnce) {
   ASSERT_OK(Connect());
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   answerer.links.clear();
   answerer.transport.reset();
   dialer.transport->Flush();
   EXPECT_THAT(std::string(dialer.links[0]->health().message()), HasSubstr("the peer closed"));
-  EXPECT_FALSE(dialer.lane().settled());
+  EXPECT_FALSE(dialer.lane().all_completed());
   EXPECT_FALSE(dialer.links[0]->Delivered());
   EXPECT_TRUE(dialer.FallAsleep());
 }
 
-TEST_F(OfiOnDouble, GivesUpOnAProviderThatRefusesForEver) {
+TEST_F(OfiOnMock, GivesUpOnAProviderThatRefusesForEver) {
   ASSERT_OK(Connect({}, 1, {.link_timeout = std::chrono::milliseconds(200)}));
-  fake::faults().refuse_for_ever = true;
+  mock::faults().refuse_for_ever = true;
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   // It wakes itself to try again.
   while (dialer.links[0]->health().ok()) {
     if (!dialer.transport->PrepareToSleep() || !dialer.links[0]->health().ok()) continue;
-    ASSERT_TRUE(Readable(dialer.transport->wake_fd(), kPatience));
+    ASSERT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
   }
   EXPECT_THAT(AwaitBreak(dialer), HasSubstr("for 0.2 s (HCCL_LINK_TIMEOUT)"));
 }
 
-TEST_F(OfiOnDouble, AFailedSendBreaksOnlyItsLink) {
+TEST_F(OfiOnMock, AFailedSendBreaksOnlyItsLink) {
   ASSERT_OK(Connect({}, 2));
-  fake::faults().next_send_error = FI_EHOSTUNREACH;
+  mock::faults().next_send_error = FI_EHOSTUNREACH;
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   EXPECT_THAT(AwaitBreak(dialer), HasSubstr("efa on rdmap0s6-rdm: a transfer failed: No route"));
-  EXPECT_FALSE(dialer.lane().settled());
+  EXPECT_FALSE(dialer.lane().all_completed());
   EXPECT_THAT(AwaitBreak(answerer), HasSubstr("the peer closed"));
   ASSERT_TRUE(Send(dialer.lane(0, 1), 1, 8));
   ASSERT_TRUE(Receive(answerer.lane(0, 1), 1, 8));
 }
 
-TEST_F(OfiOnDouble, ALossThatNamesNoPeerIsNotPassedOver) {
+TEST_F(OfiOnMock, ALossThatNamesNoPeerIsNotPassedOver) {
   for (const bool on_receive : {true, false}) {
     ASSERT_OK(Connect());
-    (on_receive ? fake::faults().next_receive_error : fake::faults().next_send_error) = FI_EIO;
-    fake::faults().errors_lack_context = !on_receive;
+    (on_receive ? mock::faults().next_receive_error : mock::faults().next_send_error) = FI_EIO;
+    mock::faults().errors_lack_context = !on_receive;
     ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
     EXPECT_THAT(AwaitBreak(on_receive ? answerer : dialer), HasSubstr("a transfer failed"));
     EXPECT_EQ(answerer.lane().Peek(), nullptr);
@@ -189,7 +189,7 @@ TEST_F(OfiOnDouble, ALossThatNamesNoPeerIsNotPassedOver) {
 }
 
 void AlterHeaders(void (*change)(Header&)) {
-  fake::faults().alter = [change](std::span<std::byte> message) {
+  mock::faults().alter = [change](std::span<std::byte> message) {
     Header header;
     std::memcpy(&header, message.data(), sizeof header);
     change(header);
@@ -197,7 +197,7 @@ void AlterHeaders(void (*change)(Header&)) {
   };
 }
 
-TEST_F(OfiOnDouble, RefusesMalformedMessages) {
+TEST_F(OfiOnMock, RefusesMalformedMessages) {
   const std::pair<void (*)(Header&), const char*> cases[] = {
       {[](Header& h) { h.lane = 2; }, "no lane"},
       {[](Header& h) { h.body = {}; }, "malformed"},
@@ -205,8 +205,8 @@ TEST_F(OfiOnDouble, RefusesMalformedMessages) {
       {[](Header& h) { ++h.size; }, "malformed"},
       {[](Header& h) { h.number = 2 * kSmall.slots; }, "without credit"},
       {[](Header& h) { h.number = 0; }, "twice"},
-      {[](Header& h) { h.receipt.whole = 1; }, "receipt"},
-      {[](Header& h) { h.receipt.released = 1; }, "receipt"}};
+      {[](Header& h) { h.ack.arrived = 1; }, "an ack for a frame"},
+      {[](Header& h) { h.ack.released = 1; }, "an ack for a frame"}};
   for (const auto& [change, complaint] : cases) {
     ASSERT_OK(Connect());
     ASSERT_TRUE(Send(dialer.lane(), 0, 8));
@@ -219,7 +219,7 @@ TEST_F(OfiOnDouble, RefusesMalformedMessages) {
   }
 }
 
-TEST_F(OfiOnDouble, DropsAMessageForNoLinkOfItsOwn) {
+TEST_F(OfiOnMock, DropsAMessageForNoLinkOfItsOwn) {
   ASSERT_OK(Connect());
   AlterHeaders([](Header& h) { h.link += h.lane; });
   ASSERT_TRUE(Send(dialer.lane(1), 0, 8));
@@ -230,10 +230,10 @@ TEST_F(OfiOnDouble, DropsAMessageForNoLinkOfItsOwn) {
   ASSERT_OK(answerer.links[0]->health());
 }
 
-TEST_F(OfiOnDouble, RefusesAPeerOfAnotherProviderOrShape) {
+TEST_F(OfiOnMock, RefusesAPeerOfAnotherProviderOrShape) {
   ASSERT_OK(Connect({}, 0));
-  const auto accept = [&](void (*change)(Introduction&), size_t address_bytes = 8) {
-    Introduction theirs;
+  const auto accept = [&](void (*change)(GreetingHeader&), size_t address_bytes = 8) {
+    GreetingHeader theirs;
     std::string bytes = (*dialer.transport->Open(true))->greeting().bytes;
     std::memcpy(&theirs, bytes.data(), sizeof theirs);
     change(theirs);
@@ -241,21 +241,21 @@ TEST_F(OfiOnDouble, RefusesAPeerOfAnotherProviderOrShape) {
     bytes.resize(sizeof theirs + address_bytes);
     return (*answerer.transport->Open(false))->Accept({bytes}).ToString();
   };
-  EXPECT_THAT(accept([](Introduction& i) { i.provider = {"cxi"}; }),
+  EXPECT_THAT(accept([](GreetingHeader& i) { i.provider = {"cxi"}; }),
               HasSubstr("efa, and the peer cxi"));
-  EXPECT_THAT(accept([](Introduction& i) { ++i.address_format; }), HasSubstr("of another kind"));
-  EXPECT_THAT(accept([](Introduction& i) { ++i.slots; }), HasSubstr("another shape"));
-  EXPECT_THAT(accept([](Introduction&) {}, 7), HasSubstr("has 7 bytes"));
+  EXPECT_THAT(accept([](GreetingHeader& i) { ++i.address_format; }), HasSubstr("of another kind"));
+  EXPECT_THAT(accept([](GreetingHeader& i) { ++i.slots; }), HasSubstr("another shape"));
+  EXPECT_THAT(accept([](GreetingHeader&) {}, 7), HasSubstr("has 7 bytes"));
 }
 
-TEST_F(OfiOnDouble, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
+TEST_F(OfiOnMock, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
   Begin({});
-  fake::faults().most_registered_bytes = 100 << 10;
-  EXPECT_THAT(Create(OnDouble("", {}), kSmall).ToString(), HasSubstr("cannot register"));
+  mock::faults().most_registered_bytes = 100 << 10;
+  EXPECT_THAT(Create(OnMock("", {}), kSmall).ToString(), HasSubstr("cannot register"));
 
   // Frames that nobody releases come to need more buffers than there are.
   ASSERT_OK(Connect({}, 8));
-  fake::faults().most_registered_bytes = fake::counts().registered_bytes;
+  mock::faults().most_registered_bytes = mock::counts().registered_bytes;
   for (int link = 0; link < 8; ++link) {
     for (int i = 0; i < 2 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, link), i, 8));
   }
@@ -263,17 +263,17 @@ TEST_F(OfiOnDouble, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
 
   // The same with frames that are fetched.
   ASSERT_OK(Connect({}, 5, {.link_timeout = std::chrono::milliseconds(200)}));
-  fake::faults().most_registered_bytes = fake::counts().registered_bytes;
+  mock::faults().most_registered_bytes = mock::counts().registered_bytes;
   for (int link = 0; link < 5; ++link) {
     for (int i = 0; i < 2 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, link), i, kBytes));
     if (link < 3) {
-      ASSERT_TRUE(PumpUntil([&] { return dialer.lane(0, link).settled(); }));
+      ASSERT_TRUE(PumpUntil([&] { return dialer.lane(0, link).all_completed(); }));
     }
   }
   EXPECT_THAT(AwaitBreak(answerer, 4), HasSubstr("cannot register"));
 }
 
-TEST_F(OfiOnDouble, RefusesAProviderWhoseMessagesAreSmallerThanAFrame) {
+TEST_F(OfiOnMock, RefusesAProviderWhoseMessagesAreSmallerThanAFrame) {
   EXPECT_THAT(Connect({.largest_message = 8192}).ToString(),
               HasSubstr("messages of 8 KiB at most"));
 }

@@ -3,28 +3,28 @@ if(NOT HCCL_VERBS_INCLUDE_DIR)
   return()
 endif()
 
-add_library(verbs_double STATIC double_objects.cc double_traffic.cc)
-target_include_directories(verbs_double PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_include_directories(verbs_double SYSTEM PUBLIC ${HCCL_VERBS_INCLUDE_DIR})
-target_link_libraries(verbs_double PUBLIC hccl_base GTest::gtest)
-target_compile_options(verbs_double PRIVATE -O0)
+add_library(verbs_mock STATIC mock_objects.cc mock_traffic.cc)
+target_include_directories(verbs_mock PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_include_directories(verbs_mock SYSTEM PUBLIC ${HCCL_VERBS_INCLUDE_DIR})
+target_link_libraries(verbs_mock PUBLIC hccl_base GTest::gtest)
+target_compile_options(verbs_mock PRIVATE -O0)
 
-add_library(verbs_double_front SHARED double_front.cc)
-set_target_properties(verbs_double_front PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/verbs-double)
-target_include_directories(verbs_double_front SYSTEM PRIVATE ${HCCL_VERBS_INCLUDE_DIR})
-target_link_libraries(verbs_double_front PRIVATE hccl_base)
+add_library(verbs_mock_front SHARED mock_front.cc)
+set_target_properties(verbs_mock_front PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/verbs-mock)
+target_include_directories(verbs_mock_front SYSTEM PRIVATE ${HCCL_VERBS_INCLUDE_DIR})
+target_link_libraries(verbs_mock_front PRIVATE hccl_base)
 
-hccl_test(verbs_test SOURCES double_test.cc port_test.cc rails_test.cc transport_test.cc
-          USES hccl_link_conformance verbs_double LABELS memory)
-hccl_test(verbs_fallback_test SOURCES fallback_test.cc USES hccl_test_ranks verbs_double GTest::gmock
+hccl_test(verbs_test SOURCES mock_test.cc port_test.cc rails_test.cc transport_test.cc
+          USES hccl_link_conformance verbs_mock LABELS memory)
+hccl_test(verbs_fallback_test SOURCES fallback_test.cc USES hccl_test_ranks verbs_mock GTest::gmock
           ${CMAKE_DL_LIBS})
-target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FILE:verbs_double_front>")
-add_dependencies(verbs_fallback_test verbs_double_front)
+target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FILE:verbs_mock_front>")
+add_dependencies(verbs_fallback_test verbs_mock_front)
 hccl_test(verbs_device_test SOURCES device_test.cc USES hccl_link_conformance)
 
 # The figures of docs/rails.md. It is built only when asked for.
-add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc double_objects.cc double_traffic.cc)
+add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc mock_objects.cc mock_traffic.cc)
 set_target_properties(verbs_counts PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_include_directories(verbs_counts PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(verbs_counts PRIVATE hccl_compiler hccl_offload GTest::gtest)

@@ -1,5 +1,5 @@
 // Counts what the verbs transport asks of a device, and times how fast one thread can ask, on a
-// double that completes at once. These are the figures of docs/rails.md.
+// mock that completes at once. These are the figures of docs/rails.md.
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -11,7 +11,7 @@
 #include "base/mapping.h"
 #include "compiler/cost_model.h"
 #include "offload/executor.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 #include "transport/verbs/transport.h"
 
 namespace hccl::verbs {
@@ -27,22 +27,22 @@ void Must(const Status& status) {
 
 // Side 0 has the first devices, and side 1 as many more.
 void InstallRails(int count) {
-  std::vector<fake::DeviceSpec> devices;
+  std::vector<mock::DeviceSpec> devices;
   for (int i = 0; i < 2 * count; ++i) {
-    devices.push_back(fake::RoceDevice(absl::StrFormat("side%d_%d", i / count, i % count), 1));
+    devices.push_back(mock::RoceDevice(absl::StrFormat("side%d_%d", i / count, i % count), 1));
     devices.back().ports[0].gids = {{3, {absl::StrFormat("::ffff:192.0.2.%d", i + 1)}}};
     devices.back().max_completions = 4 << 20;
     devices.back().pinnable_bytes = size_t{64} << 30;
   }
-  fake::Install(devices);
-  fake::CompleteAtOnce();
+  mock::Install(devices);
+  mock::CompleteAtOnce();
 }
 
 std::unique_ptr<Transport> TransportOf(int side, const LinkShape& shape, int queue_pairs) {
   Settings settings = DefaultSettings();
   settings.ib_hca = absl::StrFormat("side%d", side);
   settings.ib_queue_pairs = queue_pairs;
-  auto transport = VerbsTransport::Make(fake::TheLibrary(), shape, settings, {.rank = side});
+  auto transport = VerbsTransport::Make(mock::TheLibrary(), shape, settings, {.rank = side});
   Must(transport.status());
   return *std::move(transport);
 }
@@ -55,9 +55,9 @@ std::array<Fd, 2> SocketPair() {
 }
 
 // Of side 0.
-double Total(int count, std::atomic<size_t> fake::Counters::*counter) {
+double Total(int count, std::atomic<size_t> mock::Counters::*counter) {
   size_t total = 0;
-  for (int i = 0; i < count; ++i) total += fake::CountersOf(i).*counter;
+  for (int i = 0; i < count; ++i) total += mock::CountersOf(i).*counter;
   return static_cast<double>(total);
 }
 
@@ -84,7 +84,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
   struct Rank {
     Mapping memory;
     Recorder recorder;
-    std::chrono::duration<double> busy{};  // In its own passes, the double's work included.
+    std::chrono::duration<double> busy{};  // In its own passes, the mock's work included.
     std::unique_ptr<LinkSet> links;
     std::unique_ptr<PreparedPlan> plan;
     std::unique_ptr<Executor> executor;
@@ -133,7 +133,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
   };
   run_for(std::chrono::milliseconds(300));
 
-  using C = fake::Counters;
+  using C = mock::Counters;
   const auto snapshot = [count] {
     const auto of = [count](auto counter) { return Total(count, counter); };
     // A byte that is sent is copied at both ends, and one that is read aside at one.
@@ -178,7 +178,7 @@ void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
     std::array<Fd, 2> sockets = SocketPair();
     for (const int side : {0, 1}) Must(ends[side]->Start(std::move(sockets[side])));
   }
-  const auto pinned = [] { return static_cast<double>(fake::CountersOf(0).pinned_bytes) / kMiB; };
+  const auto pinned = [] { return static_cast<double>(mock::CountersOf(0).pinned_bytes) / kMiB; };
   const double linked = pinned();
   for (const auto& ends : links) {
     for (const auto& end : ends) {
@@ -188,7 +188,7 @@ void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
   }
   for (const auto& ends : links) pump_until([&] { return ends[0]->lane(1).Peek() != nullptr; });
   absl::PrintF("%-10s %5d %2dx%d %7d %11.0f %11.1f %11.1f\n", Name(kind), ranks, count, queue_pairs,
-               peers.size(), Total(count, &fake::Counters::queue_pairs), linked, pinned());
+               peers.size(), Total(count, &mock::Counters::queue_pairs), linked, pinned());
 }
 
 }  // namespace

@@ -53,12 +53,12 @@ TEST_F(VerbsDevice, AReadOnlyMappingIsReadStraightIntoPlace) {
   ASSERT_OK(dialer.transport->registry()->Register(1, source));
   ASSERT_OK(answerer.transport->registry()->Register(1, destination));
 
-  answerer.lane().Expect(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(0), source));
+  answerer.lane().PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
   const Frame* frame = Await(answerer.lane());
   ASSERT_TRUE(IsFrame(frame, 0, kSize));
   EXPECT_EQ(frame->data, destination.data());
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
   for (End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
   munmap(mapping, kSize);
 }

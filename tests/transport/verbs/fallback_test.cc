@@ -1,5 +1,5 @@
 // Whole communicators whose RDMA ports look usable and are not. The ranks are threads, since the
-// double lives in one process.
+// mock lives in one process.
 #include <dlfcn.h>
 
 #include <sstream>
@@ -7,12 +7,12 @@
 
 #include "gmock/gmock.h"
 #include "support/ranks.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 
 namespace hccl::test {
 namespace {
 
-namespace fake = verbs::fake;
+namespace mock = verbs::mock;
 using testing::HasSubstr;
 
 class VerbsFallback : public testing::Test {
@@ -20,8 +20,8 @@ class VerbsFallback : public testing::Test {
   void SetUp() override {
     void* front = dlopen(VERBS_FRONT, RTLD_NOW);
     ASSERT_NE(front, nullptr);
-    *static_cast<const verbs::Library**>(dlsym(front, "verbs_double_table")) = &library_;
-    fake::Install({nic_});
+    *static_cast<const verbs::Library**>(dlsym(front, "verbs_mock_table")) = &library_;
+    mock::Install({nic_});
   }
 
   // Runs an alltoall, in which all ranks dial each other at once, and returns the warnings.
@@ -49,28 +49,28 @@ class VerbsFallback : public testing::Test {
                                      HasSubstr(reason))));
   }
 
-  verbs::Library library_ = fake::TheLibrary();
-  fake::DeviceSpec nic_ = fake::RoceDevice("nic0", 1);
+  verbs::Library library_ = mock::TheLibrary();
+  mock::DeviceSpec nic_ = mock::RoceDevice("nic0", 1);
 };
 
 TEST_F(VerbsFallback, IsNotTakenWhereVerbsWork) {
   EXPECT_THAT(Exchange(4), testing::IsEmpty());
-  EXPECT_GT(fake::CountersOf(0).sent_bytes, 12 * 50000 * sizeof(int));
+  EXPECT_GT(mock::CountersOf(0).sent_bytes, 12 * 50000 * sizeof(int));
 }
 
 TEST_F(VerbsFallback, WhereActivePortsCannotReachEachOther) {
-  fake::Cut(0);
+  mock::Cut(0);
   EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic0:1"));
 }
 
 TEST_F(VerbsFallback, WhereNoneOfSeveralRailsWorks) {
-  fake::Install({nic_, fake::RoceDevice("nic1", 2)});
-  for (const int device : {0, 1}) fake::Cut(device);
+  mock::Install({nic_, mock::RoceDevice("nic1", 2)});
+  for (const int device : {0, 1}) mock::Cut(device);
   EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic1:1"));
 }
 
 TEST_F(VerbsFallback, IsTakenWithinATimeoutThatWasShortenedLater) {
-  fake::Cut(0);
+  mock::Cut(0);
   RunRanks(2, {{"HCCL_TRANSPORT", "verbs,tcp"}}, [](Rank& self) {
     ASSERT_HCCL_OK(hcclCommSetTimeout(self.comm, 4000));
     EXPECT_HCCL_OK(hcclBarrier(self.comm, nullptr));
@@ -79,7 +79,7 @@ TEST_F(VerbsFallback, IsTakenWithinATimeoutThatWasShortenedLater) {
 
 TEST_F(VerbsFallback, WhereASwitchDropsFullPackets) {
   nic_.switch_mtu = 1024;
-  fake::Install({nic_});
+  mock::Install({nic_});
   EXPECT_THAT(Exchange(3, "1s"), OneForEachOfThreePairs("nic0:1"));
 }
 
@@ -93,7 +93,7 @@ TEST_F(VerbsFallback, WhereNoQueuePairCanBeMade) {
 
 TEST_F(VerbsFallback, WhereNoMemoryCanBePinned) {
   nic_.pinnable_bytes = 64 << 10;
-  fake::Install({nic_});
+  mock::Install({nic_});
   EXPECT_THAT(Exchange(3), OneForEachOfThreePairs("cannot register"));
 }
 
@@ -102,16 +102,16 @@ TEST_F(VerbsFallback, WhereOneRankCannotOpenItsDevice) {
   calls = 0;
   library_.alloc_pd = [](ibv_context* context) -> ibv_pd* {
     errno = ENOMEM;
-    return calls++ == 0 ? nullptr : fake::TheLibrary().alloc_pd(context);
+    return calls++ == 0 ? nullptr : mock::TheLibrary().alloc_pd(context);
   };
   EXPECT_THAT(Exchange(3),
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("protection domain"))));
-  EXPECT_GT(fake::CountersOf(0).sent_bytes, 2 * 50000 * sizeof(int));
+  EXPECT_GT(mock::CountersOf(0).sent_bytes, 2 * 50000 * sizeof(int));
 }
 
 TEST_F(VerbsFallback, IsAnErrorWhereVerbsAreNamedAlone) {
   nic_.pinnable_bytes = 64 << 10;
-  fake::Install({nic_});
+  mock::Install({nic_});
   const ScopedEnvironment environment({{"HCCL_TRANSPORT", "verbs"}, {"HCCL_SOCKET_IFNAME", "lo"}});
   hcclUniqueId id;
   ASSERT_HCCL_OK(hcclGetUniqueId(&id));

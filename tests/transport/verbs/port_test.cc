@@ -2,20 +2,20 @@
 #include "transport/verbs/port.h"
 
 #include "gmock/gmock.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 
 namespace hccl::verbs {
 namespace {
 
-using fake::DeviceSpec;
-using fake::InfinibandDevice;
-using fake::RoceDevice;
+using mock::DeviceSpec;
+using mock::InfinibandDevice;
+using mock::RoceDevice;
 using testing::HasSubstr;
 
 // The ports found, a line each, or the error.
 std::string Found(std::vector<DeviceSpec> devices, const Settings& settings = {}) {
-  fake::Install(std::move(devices));
-  const StatusOr<std::vector<Port>> ports = FindPorts(fake::TheLibrary(), settings);
+  mock::Install(std::move(devices));
+  const StatusOr<std::vector<Port>> ports = FindPorts(mock::TheLibrary(), settings);
   if (!ports.ok()) return std::string(ports.status().message());
   std::string lines;
   for (const Port& port : *ports) lines += Describe(port) + "\n";
@@ -31,7 +31,7 @@ TEST(Ports, EachHasItsOwnAddress) {
 
 TEST(Ports, TheGidThatReachesFurthestIsChosen) {
   DeviceSpec device = RoceDevice("a", 1);
-  std::map<int, fake::Gid>& gids = device.ports[0].gids;
+  std::map<int, mock::Gid>& gids = device.ports[0].gids;
   gids = {{0, {"::ffff:192.0.2.9", IBV_GID_TYPE_ROCE_V1}}};
   EXPECT_THAT(Found({device}), HasSubstr("a:1 has no RoCE v2 GID"));
   for (const auto& [index, address] : {std::pair{2, "fe80::1"},
@@ -86,7 +86,7 @@ TEST(Ports, UnusableOnesArePassedOverAndExplained) {
             "RoCE; plain has no shared receive queues");
   devices.push_back(InfinibandDevice("good", 4));
   EXPECT_EQ(Found(devices), "good:1 InfiniBand, LID 4, MTU 4096\n");
-  EXPECT_EQ(fake::OpenDevices(), 0);
+  EXPECT_EQ(mock::OpenDevices(), 0);
 }
 
 TEST(Ports, TheListHasThoseThatAreDownButNotThoseLeftOut) {
@@ -96,8 +96,8 @@ TEST(Ports, TheListHasThoseThatAreDownButNotThoseLeftOut) {
   devices[1].ports[0].gids.clear();
   devices[3].ports[0].speed = 32;
   devices[4].transport = IBV_TRANSPORT_IWARP;
-  fake::Install(devices);
-  const std::vector<RdmaPort> ports = *ListPorts(fake::TheLibrary(), {.ib_hca = "^c"});
+  mock::Install(devices);
+  const std::vector<RdmaPort> ports = *ListPorts(mock::TheLibrary(), {.ib_hca = "^c"});
   std::string lines;
   for (const RdmaPort& port : ports) {
     lines += absl::StrFormat("%s:%d %s %s %d %d %d %s|%s\n", port.device, port.port, port.state,

@@ -1,36 +1,36 @@
-// Verbs links on several rails of the double: finding them, striping, and failing over.
+// Verbs links on several rails of the mock: finding them, striping, and failing over.
 #include <optional>
 #include <thread>
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
 #include "transport/traffic.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 #include "transport/verbs/transport.h"
 
 namespace hccl::verbs {
 namespace {
 
 // The dialer's devices, d0 and so on, and then the answerer's, a0 and so on.
-std::vector<fake::DeviceSpec> RailDevices(int dialers, int answerers) {
-  std::vector<fake::DeviceSpec> devices;
+std::vector<mock::DeviceSpec> RailDevices(int dialers, int answerers) {
+  std::vector<mock::DeviceSpec> devices;
   for (int i = 0; i < dialers + answerers; ++i) {
-    devices.push_back(fake::RoceDevice(
+    devices.push_back(mock::RoceDevice(
         i < dialers ? absl::StrFormat("d%d", i) : absl::StrFormat("a%d", i - dialers), 1));
     devices.back().ports[0].gids = {{3, {absl::StrFormat("::ffff:192.0.2.%d", i + 1)}}};
   }
   return devices;
 }
 
-TransportUnderTest OnRails(const std::vector<fake::DeviceSpec>& devices, const Settings& settings,
+TransportUnderTest OnRails(const std::vector<mock::DeviceSpec>& devices, const Settings& settings,
                            const RailPlan& plan = {}) {
   const auto make = [=](const LinkShape& shape, bool dialer) {
-    if (fake::OpenDevices() == 0) fake::Install(devices);
+    if (mock::OpenDevices() == 0) mock::Install(devices);
     Settings own = settings;
     own.ib_hca = dialer ? "d" : "a";
     RailPlan placed = plan;
     placed.rank = dialer ? 0 : 1;
-    return VerbsTransport::Make(fake::TheLibrary(), shape, own, placed);
+    return VerbsTransport::Make(mock::TheLibrary(), shape, own, placed);
   };
   return {.name = "rails", .make = make, .slow = true, .finds_paths = true};
 }
@@ -55,18 +55,18 @@ class VerbsRails : public testing::Test, public LinkPair {
       end->links.clear();
       end->transport.reset();
     }
-    EXPECT_EQ(fake::OpenDevices(), 0);
+    EXPECT_EQ(mock::OpenDevices(), 0);
     testing::internal::GetCapturedStderr();
   }
 
-  Status Connect(const std::vector<fake::DeviceSpec>& devices, const RailPlan& plan = {}) {
+  Status Connect(const std::vector<mock::DeviceSpec>& devices, const RailPlan& plan = {}) {
     HCCL_RETURN_IF_ERROR(Create(OnRails(devices, settings, plan), kLinks));
     traffic.emplace(*this, kLinks, 1);
     return OkStatus();
   }
 
   static size_t BytesOn(int device) {
-    return fake::CountersOf(device).sent_bytes + fake::CountersOf(device).read_bytes;
+    return mock::CountersOf(device).sent_bytes + mock::CountersOf(device).read_bytes;
   }
   // Runs traffic until the device has carried large frames.
   bool ComesIntoUse(int device) {
@@ -106,7 +106,7 @@ TEST_F(VerbsRails, TwelveRailsCarryBytesInProportionToTheirSpeeds) {
   for (int i = 0; i < kRails; ++i) bytes[i] += static_cast<double>(BytesOn(i));
   for (int i = 0; i < kRails; ++i) {
     EXPECT_NEAR(bytes[i] / bytes[0], i == 1 ? 0.25 : i == 2 ? 0.5 : 1, 0.1) << i;
-    EXPECT_EQ(fake::CountersOf(i).queue_pairs, 2U);
+    EXPECT_EQ(mock::CountersOf(i).queue_pairs, 2U);
   }
   EXPECT_EQ(Warnings(), "");
 }
@@ -124,13 +124,13 @@ TEST_F(VerbsRails, AFrameThatADyingNicAcknowledgedBreaksTheLinkAndDoesNotStallIt
   for (int device = 0; device < 2; ++device) ASSERT_TRUE(ComesIntoUse(device));
   PumpAWhile();
   // The receiver takes it for a probe, and so never has the frame.
-  fake::Tamper([](std::span<std::byte> /*message*/, uint32_t& immediate) {
+  mock::Tamper([](std::span<std::byte> /*message*/, uint32_t& immediate) {
     immediate = std::bit_cast<uint32_t>(Tag{.body = Body::kProbe});
   });
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 10000));
   PumpAWhile();
   ASSERT_OK(answerer.links[0]->health());
-  fake::Cut(2, /*down=*/true);
+  mock::Cut(2, /*down=*/true);
   EXPECT_TRUE(PumpUntil([&] { return !answerer.links[0]->health().ok(); }));
   EXPECT_THAT(answerer.links[0]->health().ToString(),
               testing::HasSubstr("before it had stored it"));
@@ -140,11 +140,11 @@ TEST_F(VerbsRails, TimeForWhichTheProcessIsStoppedIsNoPartOfAnOutage) {
   settings.link_timeout = std::chrono::seconds(1);
   ASSERT_OK(Connect(RailDevices(1, 1)));
   ASSERT_TRUE(traffic->Run(10));
-  fake::Cut(0, /*down=*/true);
+  mock::Cut(0, /*down=*/true);
   ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
   // No thread reads the clock meanwhile, which is all that shows of a stop.
   std::this_thread::sleep_for(std::chrono::milliseconds(1100));
-  fake::Mend(0);
+  mock::Mend(0);
   EXPECT_TRUE(traffic->Run(10));
   EXPECT_EQ(dialer.links[0]->health(), OkStatus());
 }
@@ -183,9 +183,9 @@ TEST_F(VerbsRails, AFarNicStandsByUntilTheNearOneFails) {
   ASSERT_TRUE(ComesIntoUse(1));
   const size_t before = BytesOn(0);
   EXPECT_EQ(before, 0U);
-  fake::Cut(1);
+  mock::Cut(1);
   ASSERT_TRUE(ComesIntoUse(0));
-  fake::Mend(1);
+  mock::Mend(1);
   ASSERT_TRUE(ComesIntoUse(1));
   const size_t meanwhile = BytesOn(0);
   ASSERT_TRUE(traffic->Run(50));
@@ -198,10 +198,10 @@ TEST_F(VerbsRails, ARailThatDiesIsNamedAndUsedAgainWhenItReturns) {
     ASSERT_TRUE(ComesIntoUse(1));
     int passes = 0;
     ASSERT_TRUE(traffic->Run(100, [&] {
-      if (++passes == 5) fake::Cut(1, down);
+      if (++passes == 5) mock::Cut(1, down);
     }));
     EXPECT_TRUE(AwaitWarning("rank 0: the rail from d1:1 to rank 1's a1:1 failed"));
-    fake::Mend(1);
+    mock::Mend(1);
   }
   ASSERT_TRUE(ComesIntoUse(1));
   EXPECT_TRUE(AwaitWarning("rank 1: the rail from a1:1 to rank 0's d1:1 works again"));
@@ -220,10 +220,10 @@ TEST_F(VerbsRails, CutsAtRandomLoseAndRepeatNothing) {
   for (int cuts = 0; cuts < 60;) {
     ASSERT_TRUE(traffic->Run(50, [&] {
       if (random() % 20 != 0) return;
-      if (cut) return fake::Mend(*std::exchange(cut, std::nullopt));
+      if (cut) return mock::Mend(*std::exchange(cut, std::nullopt));
       const auto device = static_cast<int>(random() % 6);
-      if (fake::CountersOf(device).queue_pairs == 0) return;
-      fake::Cut(cut.emplace(device), /*down=*/random() % 2 == 0);
+      if (mock::CountersOf(device).queue_pairs == 0) return;
+      mock::Cut(cut.emplace(device), /*down=*/random() % 2 == 0);
       ++cuts;
     }));
   }
@@ -233,7 +233,7 @@ TEST_F(VerbsRails, CutsAtRandomLoseAndRepeatNothing) {
 TEST_F(VerbsRails, ADeviceThatFailsForGoodLeavesTheOthersWorking) {
   ASSERT_OK(Connect(RailDevices(2, 2)));
   ASSERT_TRUE(ComesIntoUse(0) && ComesIntoUse(1));
-  fake::Raise(0, IBV_EVENT_DEVICE_FATAL);
+  mock::Raise(0, IBV_EVENT_DEVICE_FATAL);
   EXPECT_TRUE(AwaitWarning("d0:1 to rank 1's a0:1 failed (the device failed"));
   EXPECT_TRUE(ComesIntoUse(1));
 }
@@ -246,10 +246,10 @@ TEST_F(VerbsRails, TheOnlyRailIsMadeAgainAfterAnOutage) {
     ASSERT_TRUE(traffic->Run(100, [&] {
       const auto now = std::chrono::steady_clock::now();
       if (++passes == 5) {
-        fake::Cut(1, down);
+        mock::Cut(1, down);
         mend = now + std::chrono::milliseconds(100);
       }
-      if (mend && now > *mend) fake::Mend(1);
+      if (mend && now > *mend) mock::Mend(1);
     }));
   }
   EXPECT_TRUE(AwaitWarning("works again"));
@@ -260,11 +260,11 @@ TEST_F(VerbsRails, ALinkThatIsMadeDuringAnOutageWaitsForItsEnd) {
   kind.finds_paths = false;
   ASSERT_OK(Create(kind, kLinks, 0));
   for (const int device : {0, 1}) {
-    fake::Cut(device);
+    mock::Cut(device);
     ASSERT_OK(AddLink());
     ASSERT_TRUE(TrySend(dialer.lane(0, device), 1, 8) && TrySend(answerer.lane(0, device), 2, 8));
     PumpAWhile();
-    fake::Mend(device);
+    mock::Mend(device);
     EXPECT_TRUE(Receive(answerer.lane(0, device), 1, 8) && Receive(dialer.lane(0, device), 2, 8));
   }
 }
@@ -274,7 +274,7 @@ TEST_F(VerbsRails, WithNoPathLeftEvenAnEndThatOnlyWaitsNamesTheRailsAndThePeer) 
   ASSERT_OK(Connect(RailDevices(2, 2)));
   ASSERT_TRUE(ComesIntoUse(0) && ComesIntoUse(1));
   PumpAWhile();
-  for (const int device : {0, 1}) fake::Cut(device);
+  for (const int device : {0, 1}) mock::Cut(device);
   ASSERT_TRUE(answerer.PumpUntil([&] { return !answerer.links[0]->health().ok(); }));
   EXPECT_THAT(std::string(answerer.links[0]->health().message()),
               testing::AllOf(testing::HasSubstr("no path to rank 0 has worked for"),
@@ -283,7 +283,7 @@ TEST_F(VerbsRails, WithNoPathLeftEvenAnEndThatOnlyWaitsNamesTheRailsAndThePeer) 
 
 TEST_F(VerbsRails, TheEndThatIsSecondToGiveUpNamesTheRailToo) {
   ASSERT_OK(Connect(RailDevices(1, 1)));
-  fake::Cut(0, /*down=*/true);
+  mock::Cut(0, /*down=*/true);
   ASSERT_TRUE(PumpUntil([&] { return !answerer.links[0]->outage().ok(); }));
   const auto later = std::chrono::steady_clock::now() + std::chrono::milliseconds(600);
   PumpUntil([&] { return std::chrono::steady_clock::now() > later; });
@@ -299,27 +299,27 @@ TEST_F(VerbsRails, TheSettingsReachTheDevice) {
   settings.ib_timeout = 14;
   settings.ib_retries = 2;
   ASSERT_OK(Connect(RailDevices(1, 1)));
-  const ibv_qp_attr given = fake::LastAttributesOf(0);
+  const ibv_qp_attr given = mock::LastAttributesOf(0);
   EXPECT_EQ(given.ah_attr.grh.traffic_class, 106);
   EXPECT_EQ(given.ah_attr.sl, 3);
   EXPECT_EQ(given.timeout, 14);
   EXPECT_EQ(given.retry_cnt, 2);
-  EXPECT_EQ(fake::CountersOf(0).relaxed_bytes, fake::CountersOf(0).pinned_bytes);
+  EXPECT_EQ(mock::CountersOf(0).relaxed_bytes, mock::CountersOf(0).pinned_bytes);
 }
 
 TEST_F(VerbsRails, RelaxedOrderingCanBeTurnedOff) {
   settings.ib_relaxed_ordering = false;
   ASSERT_OK(Connect(RailDevices(1, 1)));
-  EXPECT_EQ(fake::CountersOf(0).relaxed_bytes, 0U);
+  EXPECT_EQ(mock::CountersOf(0).relaxed_bytes, 0U);
 }
 
 TEST_F(VerbsRails, TheSharedLaneHasAWindowForEachChannel) {
   ASSERT_OK(Create(OnRails(RailDevices(1, 1), settings, {.shared_windows = 5}),
                    {.lanes = kLanesPerLink, .slots = 16, .slot_bytes = 128 << 10}));
-  fake::Hold(true);
+  mock::Hold(true);
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(TrySend(dialer.lane(kSharedLane), i, 128 << 10));
   EXPECT_FALSE(TrySend(dialer.lane(kSharedLane), 0, 8));
-  fake::Hold(false);
+  mock::Hold(false);
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(Receive(answerer.lane(kSharedLane), i, 128 << 10));
 }
 
@@ -327,10 +327,10 @@ TEST_F(VerbsRails, IdlePeersPinNoMemory) {
   TransportUnderTest kind = OnRails(RailDevices(1, 1), settings);
   kind.finds_paths = false;
   ASSERT_OK(Create(kind, {.lanes = kLanesPerLink, .slots = 8, .slot_bytes = 128 << 10}, 4));
-  const size_t pinned = fake::CountersOf(0).pinned_bytes;
+  const size_t pinned = mock::CountersOf(0).pinned_bytes;
   for (int i = 0; i < 60; ++i) ASSERT_OK(AddLink());
-  EXPECT_EQ(fake::CountersOf(0).pinned_bytes, pinned);
-  EXPECT_EQ(fake::CountersOf(0).queue_pairs, 64U);
+  EXPECT_EQ(mock::CountersOf(0).pinned_bytes, pinned);
+  EXPECT_EQ(mock::CountersOf(0).queue_pairs, 64U);
 }
 
 }  // namespace

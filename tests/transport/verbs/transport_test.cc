@@ -1,4 +1,4 @@
-// The verbs transport on the double: the conformance suite, and what only a double can show.
+// The verbs transport on the mock: the conformance suite, and what only a mock can show.
 #include "transport/verbs/transport.h"
 
 #include <sys/resource.h>
@@ -7,26 +7,26 @@
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 
 namespace hccl::verbs {
 namespace {
 
-using fake::CountersOf;
-using fake::DeviceSpec;
+using mock::CountersOf;
+using mock::DeviceSpec;
 using testing::HasSubstr;
 
 constexpr int kDialer = 0;
 constexpr int kAnswerer = 1;
 
 std::vector<DeviceSpec> Roce() {
-  std::vector devices{fake::RoceDevice("dialer", 1), fake::RoceDevice("answerer", 2)};
+  std::vector devices{mock::RoceDevice("dialer", 1), mock::RoceDevice("answerer", 2)};
   devices[kAnswerer].ports[0].mtu = IBV_MTU_1024;
   return devices;
 }
 
 std::vector<DeviceSpec> Infiniband() {
-  return {fake::InfinibandDevice("dialer", 1), fake::InfinibandDevice("answerer", 2)};
+  return {mock::InfinibandDevice("dialer", 1), mock::InfinibandDevice("answerer", 2)};
 }
 
 // Queues far too small for the credits, and nothing inline.
@@ -46,10 +46,10 @@ std::vector<DeviceSpec> Cramped() {
 
 TransportUnderTest On(std::string name, const std::vector<DeviceSpec>& devices) {
   const auto make = [devices](const LinkShape& shape, bool dialer) {
-    if (fake::OpenDevices() == 0) fake::Install(devices);
+    if (mock::OpenDevices() == 0) mock::Install(devices);
     Settings settings = DefaultSettings();
     settings.ib_hca = dialer ? "dialer" : "answerer";
-    return VerbsTransport::Make(fake::TheLibrary(), shape, settings);
+    return VerbsTransport::Make(mock::TheLibrary(), shape, settings);
   };
   return {.name = std::move(name), .make = make, .slow = true};
 }
@@ -66,7 +66,7 @@ class Verbs : public testing::Test, public LinkPair {
 
   void TearDown() override {
     Disconnect();
-    EXPECT_EQ(fake::OpenDevices(), 0);
+    EXPECT_EQ(mock::OpenDevices(), 0);
   }
 
   Status Connect(const std::vector<DeviceSpec>& devices = Roce(), int links = 1,
@@ -120,7 +120,7 @@ TEST_F(Verbs, SmallFramesGoInlineInOnePostAndAreSeldomSignalled) {
   EXPECT_EQ(CountersOf(kDialer).signalled, 1U);
 }
 
-TEST_F(Verbs, CreditsRideOnReplies) {
+TEST_F(Verbs, CreditsArePiggybackedOnReplies) {
   constexpr size_t kRounds = 100;
   ASSERT_OK(Connect());
   for (size_t i = 0; i < kRounds; ++i) {
@@ -135,22 +135,22 @@ TEST_F(Verbs, CreditsRideOnReplies) {
 
 TEST_F(Verbs, ASendThatCompletesWakesNobody) {
   ASSERT_OK(Connect());
-  fake::Hold(true);
+  mock::Hold(true);
   ASSERT_TRUE(TrySend(dialer.lane(), 0, kSize));
   ASSERT_TRUE(dialer.FallAsleep());
-  fake::Settle();
+  mock::RunAllRequests();
   EXPECT_FALSE(Readable(dialer.transport->wake_fd(), {}));
-  fake::Hold(false);
+  mock::Hold(false);
 }
 
 TEST_F(Verbs, RegisteredFramesAreReadStraightIntoPlace) {
   ASSERT_OK(ConnectAndRegister());
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(0), source));
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
   // The reference arrives first, and the executor still gets its chance.
   dialer.transport->Flush();
-  fake::Settle();
+  mock::RunAllRequests();
   ASSERT_TRUE(answerer.transport->Poll());
-  answerer.lane().Expect(0, LabelOf(0), destination);
+  answerer.lane().PostRecv(0, LabelOf(0), destination);
 
   const Frame* frame = Await(answerer.lane());
   ASSERT_TRUE(IsFrame(frame, 0, kSize));
@@ -161,31 +161,31 @@ TEST_F(Verbs, RegisteredFramesAreReadStraightIntoPlace) {
 
 TEST_F(Verbs, ARegionIsKeptWhileItIsReadOrWritten) {
   ASSERT_OK(ConnectAndRegister());
-  fake::Hold(true);
-  answerer.lane().Expect(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(0), source));
+  mock::Hold(true);
+  answerer.lane().PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
   dialer.transport->Flush();
-  fake::Settle();
+  mock::RunAllRequests();
   answerer.transport->Poll();
   for (End* end : {&dialer, &answerer}) {
     EXPECT_EQ(ResultOf(end->transport->registry()->Deregister(1)), hcclInvalidUsage);
   }
-  fake::Hold(false);
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().settled(); }));
+  mock::Hold(false);
+  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
   for (End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
 }
 
-TEST_F(Verbs, DestroyingTheLendersLinkRevokesAccess) {
+TEST_F(Verbs, DestroyingTheSendersLinkRevokesAccess) {
   ASSERT_OK(ConnectAndRegister());
-  fake::Hold(true);
-  answerer.lane().Expect(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(0), source));
+  mock::Hold(true);
+  answerer.lane().PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
   dialer.transport->Flush();
-  fake::Settle();
+  mock::RunAllRequests();
   ASSERT_TRUE(answerer.transport->Poll());
   dialer.links.clear();
-  fake::Settle();
-  fake::Hold(false);
+  mock::RunAllRequests();
+  mock::Hold(false);
   PumpAWhile();
   EXPECT_EQ(CountersOf(kAnswerer).reads, 1U);
   EXPECT_FALSE(answerer.links[0]->health().ok());
@@ -196,15 +196,15 @@ TEST_F(Verbs, DestroyingTheLendersLinkRevokesAccess) {
 TEST_F(Verbs, AStaleKeyBreaksBothEnds) {
   ASSERT_OK(ConnectAndRegister());
   Reference first{};
-  fake::Tamper([&](auto message, auto&) { std::memcpy(&first, &message[sizeof(Header)], 12); });
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(0), source));
+  mock::Tamper([&](auto message, auto&) { std::memcpy(&first, &message[sizeof(Header)], 12); });
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
   ASSERT_TRUE(Receive(answerer.lane(), 0, kSize));
   PumpAWhile();
   ASSERT_OK(dialer.transport->registry()->Deregister(1));
   ASSERT_OK(dialer.transport->registry()->Register(2, source));
 
-  fake::Tamper([&](auto message, auto&) { std::memcpy(&message[sizeof(Header)], &first, 12); });
-  ASSERT_TRUE(dialer.lane().Lend(LabelOf(1), source));
+  mock::Tamper([&](auto message, auto&) { std::memcpy(&message[sizeof(Header)], &first, 12); });
+  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), source));
   ASSERT_TRUE(PumpUntil([&] { return CountersOf(kAnswerer).reads == 2; }));
   PumpAWhile();
   EXPECT_THAT(FailureAt(answerer), HasSubstr("remote access error"));
@@ -213,9 +213,9 @@ TEST_F(Verbs, AStaleKeyBreaksBothEnds) {
   ASSERT_OK(dialer.transport->registry()->Deregister(2));
 }
 
-TEST_F(Verbs, ASpoiledMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
+TEST_F(Verbs, ACorruptMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
   const struct {
-    void (*spoil)(Header&, Tag&);
+    void (*corrupt)(Header&, Tag&);
     const char* error;
   } cases[] = {
       {[](Header& header, Tag&) { header.number = kShape.slots; }, "without credit"},
@@ -227,14 +227,14 @@ TEST_F(Verbs, ASpoiledMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
        },
        "malformed"},
       {[](Header&, Tag& tag) { tag.lane = kShape.lanes; }, "no lane"},
-      {[](Header& header, Tag&) { header.receipt.released = 1; }, "did not have"},
-      {[](Header& header, Tag&) { header.receipt.arrived = 1; }, "did not have"},
+      {[](Header& header, Tag&) { header.ack.released = 1; }, "did not have"},
+      {[](Header& header, Tag&) { header.ack.arrived = 1; }, "did not have"},
   };
   for (const auto& test : cases) {
     ASSERT_OK(Connect());
-    fake::Tamper([&](std::span<std::byte> message, uint32_t& immediate) {
+    mock::Tamper([&](std::span<std::byte> message, uint32_t& immediate) {
       auto tag = std::bit_cast<Tag>(immediate);
-      test.spoil(*reinterpret_cast<Header*>(message.data()), tag);
+      test.corrupt(*reinterpret_cast<Header*>(message.data()), tag);
       immediate = std::bit_cast<uint32_t>(tag);
     });
     ASSERT_TRUE(TrySend(dialer.lane(0), 0, Reference::BytesFor(1)));
@@ -249,8 +249,8 @@ TEST_F(Verbs, AFrameWithoutCreditBreaksTheLink) {
   ASSERT_OK(Connect(Roce(), 1, {.lanes = 1, .slots = 1, .slot_bytes = 8}));
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   ASSERT_NE(Await(answerer.lane()), nullptr);
-  fake::Tamper([](std::span<std::byte> message, uint32_t&) {
-    reinterpret_cast<Header*>(message.data())->receipt = {1, 1};
+  mock::Tamper([](std::span<std::byte> message, uint32_t&) {
+    reinterpret_cast<Header*>(message.data())->ack = {1, 1};
   });
   ASSERT_TRUE(TrySend(answerer.lane(), 0, 8));
   ASSERT_TRUE(Send(dialer.lane(), 1, 8));
@@ -260,14 +260,14 @@ TEST_F(Verbs, AFrameWithoutCreditBreaksTheLink) {
 
 TEST_F(Verbs, OneLinksCreditsAreAllBackedByBuffers) {
   ASSERT_OK(Connect());
-  fake::Hold(true);
+  mock::Hold(true);
   for (int i = 0; i < kShape.lanes * kShape.slots; ++i) {
     ASSERT_TRUE(TrySend(dialer.lane(i % kShape.lanes), i, kSize));
   }
   dialer.transport->Flush();
-  fake::Settle();
+  mock::RunAllRequests();
   EXPECT_EQ(CountersOf(kDialer).not_ready, 0U);
-  fake::Hold(false);
+  mock::Hold(false);
   EXPECT_TRUE(dialer.links[0]->Delivered());
 }
 
@@ -285,7 +285,7 @@ TEST_F(Verbs, SevenFullLinksStayWithinTheMemoryBudget) {
 
 TEST_F(Verbs, PastTheSendBudgetAnIdleLaneStillSendsAndTheOthersAreWoken) {
   ASSERT_OK(Connect(Roce(), 4));
-  fake::Hold(true);
+  mock::Hold(true);
   int sent = 0;
   for (int slot = 0; slot < kShape.slots; ++slot) {
     for (int i = 0; i < 3 * kShape.lanes; ++i) {
@@ -298,8 +298,8 @@ TEST_F(Verbs, PastTheSendBudgetAnIdleLaneStillSendsAndTheOthersAreWoken) {
   }
   while (TrySend(dialer.lane(0, 3), 0, kSize)) continue;
   ASSERT_TRUE(dialer.FallAsleep());
-  fake::Hold(false);
-  EXPECT_TRUE(Readable(dialer.transport->wake_fd(), kPatience));
+  mock::Hold(false);
+  EXPECT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
 }
 
 TEST_F(Verbs, ClosingBusyLinksLosesNoBuffers) {
@@ -366,14 +366,14 @@ TEST_F(Verbs, RefusesWhatCannotWork) {
 TEST_F(Verbs, AFatalEventWakesTheSleeperAndBreaksEveryLink) {
   ASSERT_OK(Connect(Roce(), 2));
   ASSERT_TRUE(dialer.FallAsleep());
-  fake::Raise(kDialer, IBV_EVENT_DEVICE_FATAL);
+  mock::Raise(kDialer, IBV_EVENT_DEVICE_FATAL);
   EXPECT_TRUE(Readable(dialer.transport->wake_fd(), {}));
   for (const auto& link : dialer.links) EXPECT_EQ(ResultOf(link->health()), hcclSystemError);
   EXPECT_FALSE(dialer.transport->Open(true).ok());
   EXPECT_TRUE(dialer.FallAsleep());
 }
 
-// The double enforces a limit of its own. The process's is lowered so that errors can quote it.
+// The mock enforces a limit of its own. The process's is lowered so that errors can quote it.
 class LowMemlock : public Verbs {
  protected:
   static constexpr const char* kAdvice = "memlock limit is 32 KiB: raise it with `ulimit -l";

@@ -1,4 +1,4 @@
-// The double's objects. One mutex guards them all.
+// The mock's objects. One mutex guards them all.
 #pragma once
 
 #include <rdma/fi_cm.h>
@@ -10,9 +10,9 @@
 #include <random>
 #include <set>
 
-#include "transport/ofi/double.h"
+#include "transport/ofi/mock.h"
 
-namespace hccl::ofi::fake {
+namespace hccl::ofi::mock {
 
 struct Port;
 
@@ -103,10 +103,10 @@ T& As(void* object) {
 }
 inline bool Requires(int mr_mode) { return (world.traits.mr_mode & mr_mode) != 0; }
 
-// In double_traffic.cc.
+// In mock_traffic.cc.
 extern fi_ops_msg message_calls;
 extern fi_ops_rma rma_calls;
 extern fi_ops_cq queue_calls;
 int TryWait(fid_fabric* fabric, fid** queues, int count);
 
-}  // namespace hccl::ofi::fake
+}  // namespace hccl::ofi::mock

@@ -1,4 +1,4 @@
-// A strict, in-process stand-in for libibverbs and the devices behind it.
+// A strict, in-process mock of libibverbs and the devices behind it.
 //
 // A use of the verbs that hardware would not forgive fails the running test. Requests are carried
 // out late, by later polls or by a thread, and read their source only then. Failed completions
@@ -15,7 +15,7 @@
 
 #include "transport/verbs/library.h"
 
-namespace hccl::verbs::fake {
+namespace hccl::verbs::mock {
 
 struct Gid {
   std::string address;  // In IPv6 notation.
@@ -93,10 +93,10 @@ void CompleteAtOnce();
 // While held, no request makes progress.
 void Hold(bool held);
 // Carries out every request that can be, held or not.
-void Settle();
-// Lets a test spoil the next message on its way.
-void Tamper(std::function<void(std::span<std::byte> message, uint32_t& immediate)> spoil);
+void RunAllRequests();
+// Lets a test corrupt the next message on its way.
+void Tamper(std::function<void(std::span<std::byte> message, uint32_t& immediate)> corrupt);
 // Raises an event on every open context of a device.
 void Raise(int device, ibv_event_type event);
 
-}  // namespace hccl::verbs::fake
+}  // namespace hccl::verbs::mock

@@ -1,4 +1,4 @@
-// The double's devices, and the verbs that make, change and destroy objects.
+// The mock's devices, and the verbs that make, change and destroy objects.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/eventfd.h>
@@ -9,9 +9,9 @@
 #include <cstring>
 
 #include "gtest/gtest.h"
-#include "transport/verbs/double_state.h"
+#include "transport/verbs/mock_state.h"
 
-namespace hccl::verbs::fake {
+namespace hccl::verbs::mock {
 namespace {
 
 constexpr int kGidTableSize = 16;
@@ -180,7 +180,7 @@ ibv_mr* AddRegion(ibv_pd* domain, void* start, size_t size, unsigned access, int
 
 ibv_mr* Register(ibv_pd* domain, void* start, size_t size, uint64_t iova, unsigned access) {
   const auto lock = Lock();
-  Require(iova == reinterpret_cast<uintptr_t>(start), "the double has no other addresses");
+  Require(iova == reinterpret_cast<uintptr_t>(start), "the mock has no other addresses");
   for (const auto& [addresses, file] : TheFabric().gpu_memory) {
     const size_t offset = iova - reinterpret_cast<uintptr_t>(addresses.data());
     if (offset >= addresses.size()) continue;
@@ -445,7 +445,7 @@ void Install(std::vector<DeviceSpec> devices) {
   fabric.devices.clear();
   fabric.gpu_memory.clear();
   fabric.fork_safe = fabric.held = fabric.at_once = false;
-  fabric.spoil = nullptr;
+  fabric.corrupt = nullptr;
   for (DeviceSpec& spec : devices) {
     Device& device = fabric.devices.emplace_back();
     spec.name.copy(device.name, sizeof device.name - 1);
@@ -547,4 +547,4 @@ const Library& TheLibrary() {
   return library;
 }
 
-}  // namespace hccl::verbs::fake
+}  // namespace hccl::verbs::mock

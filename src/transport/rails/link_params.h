@@ -16,17 +16,17 @@ inline constexpr int kMostStreams = 16;
 int SlotsOfLane(const LinkShape& shape, const RailPlan& plan, int lane);
 int SlotsOfLink(const LinkShape& shape, const RailPlan& plan);
 
-// What only the transport understands, in a greeting or a note.
-using Particulars = std::array<std::byte, 32>;
+// Transport-specific bytes in a greeting or a path message, like rdma_cm's private data.
+using PrivateData = std::array<std::byte, 32>;
 
-struct Terms {
-  std::string shape;  // In words. The ends' must be equal.
+struct LinkParams {
+  std::string shape;  // The LinkShape as text. It must be equal at both ends.
   int streams = 1;
-  Particulars particulars{};
+  PrivateData private_data{};
   std::vector<Rail> rails;
 };
-std::string ShapeInWords(const char* transport, const LinkShape& shape, const RailPlan& plan);
-Greeting Encode(const Terms& terms);
-StatusOr<Terms> Decode(const Greeting& greeting, const std::string& own_shape);
+std::string DescribeShape(const char* transport, const LinkShape& shape, const RailPlan& plan);
+Greeting Encode(const LinkParams& params);
+StatusOr<LinkParams> Decode(const Greeting& greeting, const std::string& own_shape);
 
 }  // namespace hccl::rails

@@ -1,4 +1,4 @@
-#include "transport/tcp/outbox.h"
+#include "transport/tcp/send_queue.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,14 +7,14 @@
 
 namespace hccl::tcp {
 
-Outbox::Outbox(size_t capacity) : ring_(std::bit_ceil(capacity)) {}
+SendQueue::SendQueue(size_t capacity) : ring_(std::bit_ceil(capacity)) {}
 
-void Outbox::Push(const Record& record) {
+void SendQueue::Push(const Record& record) {
   HCCL_CHECK(end_ - first_ < ring_.size());
   At(end_++) = record;
 }
 
-std::span<iovec> Outbox::Gather(std::span<iovec> pieces) {
+std::span<iovec> SendQueue::Gather(std::span<iovec> pieces) {
   size_t used = 0;
   size_t skip = written_of_first_;
   const auto add = [&](std::span<const std::byte> bytes) {
@@ -30,7 +30,7 @@ std::span<iovec> Outbox::Gather(std::span<iovec> pieces) {
   return pieces.first(used);
 }
 
-void Outbox::Consume(size_t bytes, absl::FunctionRef<void(const RecordHeader&)> on_written) {
+void SendQueue::Consume(size_t bytes, absl::FunctionRef<void(const RecordHeader&)> on_written) {
   written_of_first_ += bytes;
   for (; !empty(); ++first_) {
     Record& record = At(first_);
@@ -41,7 +41,7 @@ void Outbox::Consume(size_t bytes, absl::FunctionRef<void(const RecordHeader&)> 
   }
 }
 
-void Outbox::Clear() {
+void SendQueue::Clear() {
   first_ = end_;
   written_of_first_ = 0;
 }

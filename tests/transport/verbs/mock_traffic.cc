@@ -1,13 +1,13 @@
-// The double's data path: posting, carrying requests out, and completing them.
+// The mock's data path: posting, carrying requests out, and completing them.
 #include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <thread>
 
-#include "transport/verbs/double_state.h"
+#include "transport/verbs/mock_state.h"
 
-namespace hccl::verbs::fake {
+namespace hccl::verbs::mock {
 namespace {
 
 std::byte* Pointer(uint64_t address) {
@@ -180,8 +180,8 @@ ibv_wc_status Deliver(QueuePair& queue_pair, QueuePair& peer, const Request& req
               Pointer(room.addr));
   ibv_wc completion{.opcode = IBV_WC_RECV, .byte_len = size, .wc_flags = IBV_WC_WITH_IMM};
   completion.imm_data = request.work.imm_data;
-  if (const auto spoil = std::exchange(TheFabric().spoil, nullptr)) {
-    spoil({Pointer(room.addr), size}, completion.imm_data);
+  if (const auto corrupt = std::exchange(TheFabric().corrupt, nullptr)) {
+    corrupt({Pointer(room.addr), size}, completion.imm_data);
   }
   FinishReceive(peer, completion, (request.work.send_flags & IBV_SEND_SOLICITED) != 0);
   return IBV_WC_SUCCESS;
@@ -291,7 +291,7 @@ bool MayPost(const QueuePair& queue_pair, const ibv_send_wr& work) {
   return Require(queue_pair.state == IBV_QPS_RTS || queue_pair.state == IBV_QPS_ERR,
                  "the queue pair is not ready to send") &&
          Require(is_send || work.opcode == IBV_WR_RDMA_READ || work.opcode == IBV_WR_RDMA_WRITE,
-                 "the double lacks this opcode") &&
+                 "the mock lacks this opcode") &&
          Require(queue_pair.posted - queue_pair.freed < queue_pair.capacity.max_send_wr,
                  "a send queue overflowed") &&
          Require(work.num_sge <= static_cast<int>(queue_pair.capacity.max_send_sge) &&
@@ -411,14 +411,14 @@ void CompleteAtOnce() {
   TheFabric().at_once = true;
 }
 
-void Settle() {
+void RunAllRequests() {
   const auto lock = Lock();
   while (StepAll()) continue;
 }
 
-void Tamper(std::function<void(std::span<std::byte>, uint32_t&)> spoil) {
+void Tamper(std::function<void(std::span<std::byte>, uint32_t&)> corrupt) {
   const auto lock = Lock();
-  TheFabric().spoil = std::move(spoil);
+  TheFabric().corrupt = std::move(corrupt);
 }
 
-}  // namespace hccl::verbs::fake
+}  // namespace hccl::verbs::mock

@@ -1,4 +1,4 @@
-// The double's discovery, and the making and closing of its objects.
+// The mock's discovery, and the making and closing of its objects.
 #include <arpa/inet.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <cstring>
 
 #include "gtest/gtest.h"
-#include "transport/ofi/double_state.h"
+#include "transport/ofi/mock_state.h"
 
-namespace hccl::ofi::fake {
+namespace hccl::ofi::mock {
 namespace {
 
 struct WholeInfo : fi_info {
@@ -290,4 +290,4 @@ Library TheLibrary() {
 Faults& faults() { return world.faults; }
 const Counts& counts() { return world.counts; }
 
-}  // namespace hccl::ofi::fake
+}  // namespace hccl::ofi::mock

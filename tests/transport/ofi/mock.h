@@ -1,4 +1,4 @@
-// A strict stand-in for libfabric. It uses every freedom that the man pages give a provider, and
+// A strict mock of libfabric. It uses every freedom that the man pages give a provider, and
 // fails the test that breaks one of their rules.
 //
 // Messages overtake each other and are read from their source late. Completions come in any order.
@@ -14,7 +14,7 @@
 
 #include "transport/ofi/library.h"
 
-namespace hccl::ofi::fake {
+namespace hccl::ofi::mock {
 
 // One result of fi_getinfo.
 struct Offer {
@@ -61,4 +61,4 @@ Library TheLibrary();
 Faults& faults();
 const Counts& counts();
 
-}  // namespace hccl::ofi::fake
+}  // namespace hccl::ofi::mock

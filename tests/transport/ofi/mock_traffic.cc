@@ -1,13 +1,13 @@
-// The double's messages, reads and completions.
+// The mock's messages, reads and completions.
 #include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "gtest/gtest.h"
-#include "transport/ofi/double_state.h"
+#include "transport/ofi/mock_state.h"
 
-namespace hccl::ofi::fake {
+namespace hccl::ofi::mock {
 namespace {
 
 constexpr char kScribble = 0x5c;
@@ -223,4 +223,4 @@ int TryWait(fid_fabric*, fid** queues, int) {
   return queue.armed ? 0 : -FI_EAGAIN;
 }
 
-}  // namespace hccl::ofi::fake
+}  // namespace hccl::ofi::mock

@@ -1,15 +1,15 @@
-#include "transport/ofi/neighbours.h"
+#include "transport/ofi/in_process_endpoints.h"
 
 #include <utility>
 
 namespace hccl::ofi {
 
-void Neighbours::Add(const std::string& address) {
+void InProcessEndpoints::Add(const std::string& address) {
   const std::lock_guard lock(mutex_);
   endpoints_[address] = State::kAlone;
 }
 
-bool Neighbours::Join(const std::string& address, const std::string& peer) {
+bool InProcessEndpoints::Join(const std::string& address, const std::string& peer) {
   const std::lock_guard lock(mutex_);
   const auto other = endpoints_.find(peer);
   if (other == endpoints_.end()) return true;
@@ -20,7 +20,7 @@ bool Neighbours::Join(const std::string& address, const std::string& peer) {
   return true;
 }
 
-void Neighbours::Retire(const std::string& address, std::shared_ptr<void> objects) {
+void InProcessEndpoints::Retire(const std::string& address, std::shared_ptr<void> objects) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(endpoints_[address], State::kGone) != State::kJoined) return;
   retired_.push_back(std::move(objects));

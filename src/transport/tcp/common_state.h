@@ -14,18 +14,19 @@ namespace hccl::tcp {
 class TcpLink;
 
 // What a descriptor in the epoll set belongs to.
-class Watcher {
+class EventHandler {
  public:
-  // Returns whether anything happened. The descriptor may have been closed since epoll spoke.
+  // Returns whether anything happened. The descriptor may have been closed since epoll_wait
+  // returned.
   virtual bool OnEvents(uint32_t events) = 0;
 
  protected:
-  ~Watcher() = default;
+  ~EventHandler() = default;
 };
 
-struct Hub {
-  int Watch(int operation, const Fd& fd, uint32_t events, Watcher* watcher) const {
-    epoll_event event{.events = events, .data = {.ptr = watcher}};
+struct CommonState {
+  int Watch(int operation, const Fd& fd, uint32_t events, EventHandler* handler) const {
+    epoll_event event{.events = events, .data = {.ptr = handler}};
     return epoll_ctl(epoll.get(), operation, fd.get(), &event);
   }
   // Closing alone would leave a socket in the set while a child that is being spawned has a copy.
@@ -35,18 +36,19 @@ struct Hub {
 
   LinkShape shape;
   int streams = 1;
-  rails::Commons commons;
+  rails::BondContext bonding;
   Fd epoll;
   BufferPool pool;
   std::vector<TcpLink*> links;
   std::vector<TcpLink*> to_flush;
   // One read into this takes a header with its small frame, or several. It is empty between calls.
   std::array<std::byte, (16 << 10) + 256> staging;
-  // Since the last Poll, a lane has tried its own socket, and has found only what it did not seek.
+  // These record, since the last Poll, that a lane has read its own socket, and that such a read
+  // brought only data that the lane was not waiting for.
   bool lane_has_read = false;
-  bool lane_found_news = false;
-  // From PrepareToSleep to the next Poll, sockets are left to epoll. Otherwise the last look at one
-  // lane could take in the news for another, already looked at, and nothing would wake the caller.
+  bool lane_read_other_data = false;
+  // From PrepareToSleep to the next Poll, only epoll reads sockets. Otherwise the last check of one
+  // lane could read a frame for a lane that was already checked, and nothing would wake the caller.
   bool sleeping = false;
 };
 

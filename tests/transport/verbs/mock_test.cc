@@ -1,5 +1,5 @@
-// Shows that the double catches the mistakes that it is there to catch.
-#include "transport/verbs/double.h"
+// Shows that the mock catches the mistakes that it is there to catch.
+#include "transport/verbs/mock.h"
 
 #include <poll.h>
 
@@ -10,7 +10,7 @@
 
 #define EXPECT_CAUGHT(statement, rule) EXPECT_NONFATAL_FAILURE(statement, rule)
 
-namespace hccl::verbs::fake {
+namespace hccl::verbs::mock {
 namespace {
 
 constexpr int kDepth = 4;
@@ -21,7 +21,7 @@ constexpr int kToSend = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
                         IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT;
 
 // Two queue pairs on one InfiniBand port, driven by hand.
-class Double : public testing::Test {
+class VerbsMock : public testing::Test {
  protected:
   void SetUp() override {
     DeviceSpec spec = InfinibandDevice("ib0", 1);
@@ -115,7 +115,7 @@ class Double : public testing::Test {
 
   std::vector<ibv_wc> Completions() const {
     if (completions == nullptr) return {};
-    Settle();
+    RunAllRequests();
     std::vector<ibv_wc> found(16);
     found.resize(ibv_poll_cq(completions, 16, found.data()));
     return found;
@@ -137,10 +137,10 @@ class Double : public testing::Test {
   std::array<ibv_qp*, 2> ends{};
 };
 
-TEST_F(Double, OnlyPollingASignalledCompletionFreesTheSendQueue) {
+TEST_F(VerbsMock, OnlyPollingASignalledCompletionFreesTheSendQueue) {
   Connect();
   for (int i = 0; i < kDepth; ++i) Read(i == 1 ? IBV_SEND_SIGNALED : 0);
-  Settle();
+  RunAllRequests();
   EXPECT_CAUGHT(Read(0), "send queue overflowed");
   EXPECT_EQ(Completions().size(), 1U);
   Read(0);
@@ -148,34 +148,34 @@ TEST_F(Double, OnlyPollingASignalledCompletionFreesTheSendQueue) {
   EXPECT_CAUGHT(Read(0), "send queue overflowed");
 }
 
-TEST_F(Double, CatchesOverflowOfTheOtherQueues) {
+TEST_F(VerbsMock, CatchesOverflowOfTheOtherQueues) {
   Connect();
   for (size_t i = 0; i < kDepth; ++i) PostReceive(64 * i);
   EXPECT_CAUGHT(PostReceive(), "receive queue overflowed");
   verbs.resize_cq(completions, 1);
   Read(IBV_SEND_SIGNALED);
   Read(IBV_SEND_SIGNALED);
-  EXPECT_CAUGHT(Settle(), "completion queue overflowed");
+  EXPECT_CAUGHT(RunAllRequests(), "completion queue overflowed");
 }
 
-TEST_F(Double, CatchesMessagesThatAreTooLarge) {
+TEST_F(VerbsMock, CatchesMessagesThatAreTooLarge) {
   Connect();
   EXPECT_CAUGHT(Send(Piece(0, 33), IBV_SEND_INLINE), "inline limit");
   EXPECT_CAUGHT(Send(Piece(0, 513)), "max_msg_sz");
   PostReceive();
   Send(Piece(0, 65));
-  EXPECT_CAUGHT(Settle(), "larger than the receive buffer");
+  EXPECT_CAUGHT(RunAllRequests(), "larger than the receive buffer");
 }
 
-TEST_F(Double, CatchesLocalMemoryOutOfBounds) {
+TEST_F(VerbsMock, CatchesLocalMemoryOutOfBounds) {
   Connect();
   PostReceive();
   Send(Piece(memory.size() - 7, 8));
-  EXPECT_CAUGHT(Settle(), "outside its region");
+  EXPECT_CAUGHT(RunAllRequests(), "outside its region");
   Modify(ends[1], {.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
 }
 
-TEST_F(Double, AWrongRemoteKeyFailsWithGarbageAndFlushesTheRest) {
+TEST_F(VerbsMock, AWrongRemoteKeyFailsWithGarbageAndFlushesTheRest) {
   Connect();
   Post(IBV_WR_RDMA_READ, Piece(512, 8), 0, region->lkey);
   Read(0);
@@ -187,7 +187,7 @@ TEST_F(Double, AWrongRemoteKeyFailsWithGarbageAndFlushesTheRest) {
   EXPECT_EQ(found[1].status, IBV_WC_WR_FLUSH_ERR);
 }
 
-TEST_F(Double, ReadsTheSourceLateUnlessItIsInline) {
+TEST_F(VerbsMock, ReadsTheSourceLateUnlessItIsInline) {
   Connect();
   PostReceive(512);
   PostReceive(576);
@@ -200,7 +200,7 @@ TEST_F(Double, ReadsTheSourceLateUnlessItIsInline) {
   EXPECT_EQ(memory[576], 'a');
 }
 
-TEST_F(Double, CatchesWrongStatesMasksAndEndlessRetries) {
+TEST_F(VerbsMock, CatchesWrongStatesMasksAndEndlessRetries) {
   const ibv_ah_attr route{.dlid = 1, .port_num = 1};
   EXPECT_CAUGHT(Read(0), "not ready to send");
   EXPECT_CAUGHT(Modify(ends[0], {.qp_state = IBV_QPS_RTS}, kToSend), "no such change");
@@ -210,15 +210,15 @@ TEST_F(Double, CatchesWrongStatesMasksAndEndlessRetries) {
   EXPECT_CAUGHT(Modify(ends[0], endless, kToSend), "never end");
 }
 
-TEST_F(Double, CatchesWrongMtus) {
+TEST_F(VerbsMock, CatchesWrongMtus) {
   const ibv_ah_attr route{.dlid = 1, .port_num = 1};
   EXPECT_CAUGHT(Aim(0, IBV_MTU_4096, route), "exceeds the port's");
   Connect(IBV_MTU_2048);
   Read(0);
-  EXPECT_CAUGHT(Settle(), "MTUs differ");
+  EXPECT_CAUGHT(RunAllRequests(), "MTUs differ");
 }
 
-TEST_F(Double, CatchesWrongAddressing) {
+TEST_F(VerbsMock, CatchesWrongAddressing) {
   const ibv_ah_attr no_address{.port_num = 1};
   EXPECT_CAUGHT(Aim(0, IBV_MTU_1024, no_address), "needs a LID");
   Connect(IBV_MTU_1024, /*lid=*/9);
@@ -232,17 +232,17 @@ TEST_F(Double, CatchesWrongAddressing) {
   EXPECT_CAUGHT(Aim(0, IBV_MTU_1024, from_hole), "is a hole");
 }
 
-TEST_F(Double, NotifiesOnlyOfLaterCompletionsAndWantsEventsAcknowledged) {
+TEST_F(VerbsMock, NotifiesOnlyOfLaterCompletionsAndWantsEventsAcknowledged) {
   Connect();
   Read(IBV_SEND_SIGNALED);
-  Settle();
+  RunAllRequests();
   ibv_req_notify_cq(completions, /*solicited_only=*/1);
   Read(IBV_SEND_SIGNALED);
-  Settle();
+  RunAllRequests();
   EXPECT_FALSE(Notified());
   ibv_req_notify_cq(completions, /*solicited_only=*/0);
   Read(IBV_SEND_SIGNALED);
-  Settle();
+  RunAllRequests();
   ASSERT_TRUE(Notified());
 
   ibv_cq* queue = nullptr;
@@ -253,15 +253,15 @@ TEST_F(Double, NotifiesOnlyOfLaterCompletionsAndWantsEventsAcknowledged) {
   EXPECT_CAUGHT(verbs.destroy_cq(std::exchange(completions, nullptr)), "unacknowledged");
 }
 
-TEST_F(Double, CatchesLeaks) {
+TEST_F(VerbsMock, CatchesLeaks) {
   Connect();
   EXPECT_CAUGHT(verbs.close_device(context), "objects left");
   EXPECT_CAUGHT(verbs.dealloc_pd(domain), "freed in use");
   PostReceive();
   Send(Piece(0, 8));
-  Settle();
+  RunAllRequests();
   EXPECT_CAUGHT(verbs.destroy_qp(std::exchange(ends[1], nullptr)), "were lost");
 }
 
 }  // namespace
-}  // namespace hccl::verbs::fake
+}  // namespace hccl::verbs::mock

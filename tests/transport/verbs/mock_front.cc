@@ -1,15 +1,15 @@
-// Stands in for libibverbs.so.1, so that libhccl finds the double. A test loads it by its path, and
+// Stands in for libibverbs.so.1, so that libhccl finds the mock. A test loads it by its path, and
 // sets the table. Each function is looked up there when dlsym is asked for it.
 #include "transport/verbs/library.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
 
-const hccl::verbs::Library* verbs_double_table = nullptr;
+const hccl::verbs::Library* verbs_mock_table = nullptr;
 
 using Function = void (*)();
-#define FORWARD(field, symbol)                                                                 \
-  Function Resolve_##field() { return reinterpret_cast<Function>(verbs_double_table->field); } \
+#define FORWARD(field, symbol)                                                               \
+  Function Resolve_##field() { return reinterpret_cast<Function>(verbs_mock_table->field); } \
   void Forward_##field() __asm__(symbol) __attribute__((ifunc("Resolve_" #field)));
 
 FORWARD(is_fork_initialized, "ibv_is_fork_initialized")

@@ -1,4 +1,4 @@
-#include "transport/tcp/stream.h"
+#include "transport/tcp/tcp_connection.h"
 
 #include <linux/sockios.h>
 #include <netinet/in.h>
@@ -17,7 +17,7 @@ namespace hccl::tcp {
 namespace {
 
 constexpr size_t kPiecesPerWrite = 64;
-// Among large frames, staging takes just a few headers, since all that it takes is copied again.
+// Between large frames, a read stages only a few headers, because staged bytes are copied again.
 constexpr size_t kShortStaging = 8 * sizeof(RecordHeader);
 
 Status ConnectionLost(int error_number) {
@@ -43,61 +43,61 @@ ssize_t SendPieces(int socket, std::span<iovec> pieces) {
 
 }  // namespace
 
-// The outbox has room for every lane's frames and receipt, and for a hello or a probe.
-Stream::Stream(Hub& hub, TcpLink& link, int path)
-    : hub_(hub),
+// The send queue has room for every lane's frames and ack, and for a hello or a probe.
+TcpConnection::TcpConnection(CommonState& common, TcpLink& link, int path)
+    : common_(common),
       link_(link),
       path_(path),
-      outbox_(WindowFor(rails::SlotsOfLink(hub.shape, hub.commons.plan)) + 2 * hub.shape.lanes +
-              1) {}
+      send_queue_(WindowFor(rails::SlotsOfLink(common.shape, common.bonding.plan)) +
+                  2 * common.shape.lanes + 1) {}
 
-Status Stream::Open(Fd socket, bool proven) {
+Status TcpConnection::Open(Fd socket, bool authenticated) {
   const int on = 1;
   if (setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0) {
     return SystemError("setting TCP_NODELAY");
   }
-  if (hub_.Watch(EPOLL_CTL_ADD, socket, EPOLLIN, this) != 0) {
+  if (common_.Watch(EPOLL_CTL_ADD, socket, EPOLLIN, this) != 0) {
     return SystemError("watching a TCP socket");
   }
   socket_ = std::move(socket);
-  proven_ = proven;
+  authenticated_ = authenticated;
   writable_ = true;
   return OkStatus();
 }
 
-void Stream::Close() {
+void TcpConnection::Close() {
   EndWrites();
   if (filling_ != nullptr) std::exchange(filling_, nullptr)->AbandonFrame(filling_number_);
   header_bytes_ = to_skip_ = bytes_after_frames_ = 0;
   write_error_ = 0;
-  proven_ = false;
+  authenticated_ = false;
   silent_since_.reset();
-  hub_.Unwatch(socket_);
+  common_.Unwatch(socket_);
   socket_.Close();
 }
 
-void Stream::Reset() {
+void TcpConnection::Reset() {
   const linger at_once{.l_onoff = 1};
   if (open()) setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
   Close();
 }
 
-void Stream::Queue(const Outbox::Record& record) {
+void TcpConnection::Queue(const SendQueue::Record& record) {
   if (!writable_) return;
-  outbox_.Push(record);
+  send_queue_.Push(record);
   if (record.header.is_frame()) ++unwritten_frames_;
 }
 
-bool Stream::Write() {
+bool TcpConnection::Write() {
   bool moved = false;
   while (writable_) {
-    link_.QueueReceipts(*this);
-    if (outbox_.empty()) {
+    link_.QueueAcks(*this);
+    if (send_queue_.empty()) {
       SetBlocked(false);
       break;
     }
     std::array<iovec, kPiecesPerWrite> storage;
-    const ssize_t written = SendPieces(socket_.get(), outbox_.Gather(storage));
+    const ssize_t written = SendPieces(socket_.get(), send_queue_.Gather(storage));
     if (written < 0) {
       if (errno != EAGAIN && errno != EINTR) {
         FailWrites(errno);
@@ -107,7 +107,7 @@ bool Stream::Write() {
       break;
     }
     moved = true;
-    outbox_.Consume(written, [this](const RecordHeader& header) {
+    send_queue_.Consume(written, [this](const RecordHeader& header) {
       if (header.is_frame()) --unwritten_frames_;
       bytes_after_frames_ = header.is_frame() ? 0 : bytes_after_frames_ + sizeof header;
       link_.OnWritten(header);
@@ -116,14 +116,14 @@ bool Stream::Write() {
   return moved;
 }
 
-size_t Stream::Unacknowledged() const {
+size_t TcpConnection::Unacknowledged() const {
   int bytes = 0;
   return open() && ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
 }
 
-// The kernel's own counts allow for the round trip. They stay low while a peer that has stopped
-// reading still answers, so that is left to HCCL_TIMEOUT.
-std::optional<rails::Clock::duration> Stream::Silence(rails::Clock::time_point now) {
+// The kernel's retransmission counts allow for the round trip. They stay low while the host of a
+// peer that has stopped reading still answers, so that case is left to HCCL_TIMEOUT.
+std::optional<rails::Clock::duration> TcpConnection::Silence(rails::Clock::time_point now) {
   tcp_info info{};
   socklen_t size = sizeof info;
   if (!open() || getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
@@ -136,43 +136,44 @@ std::optional<rails::Clock::duration> Stream::Silence(rails::Clock::time_point n
   return now - *silent_since_;
 }
 
-void Stream::SetBlocked(bool blocked) {
+void TcpConnection::SetBlocked(bool blocked) {
   if (std::exchange(blocked_, blocked) == blocked) return;
-  if (hub_.Watch(EPOLL_CTL_MOD, socket_, blocked ? EPOLLIN | EPOLLOUT : EPOLLIN, this) != 0) {
+  if (common_.Watch(EPOLL_CTL_MOD, socket_, blocked ? EPOLLIN | EPOLLOUT : EPOLLIN, this) != 0) {
     FailWrites(errno);
   }
 }
 
-void Stream::EndWrites() {
+void TcpConnection::EndWrites() {
   writable_ = false;
   blocked_ = false;
   unwritten_frames_ = 0;
-  outbox_.Clear();
+  send_queue_.Clear();
 }
 
-// The stream ends only when the reader reaches the end, which the shutdown puts behind the bytes
-// that have arrived.
-void Stream::FailWrites(int error_number) {
+// The connection ends only when the reader sees end-of-file, which the shutdown puts after the
+// bytes that have already arrived.
+void TcpConnection::FailWrites(int error_number) {
   write_error_ = error_number;
   EndWrites();
   link_.OnWritesEnded();
   shutdown(socket_.get(), SHUT_RDWR);
 }
 
-bool Stream::OnEvents(uint32_t events) {
+bool TcpConnection::OnEvents(uint32_t events) {
   const bool wrote = (events & EPOLLOUT) != 0 && Write();
   const bool read = (events & ~EPOLLOUT) != 0 && Read() != ReadResult::kNothing;
   if (read) link_.AfterRead();
   return wrote || read;
 }
 
-// One system call: the rest of the frame that has begun, in place, and what follows into staging.
-Stream::ReadResult Stream::Read() {
+// One system call reads the rest of the current frame in place, and what follows into staging.
+TcpConnection::ReadResult TcpConnection::Read() {
   if (!open()) return ReadResult::kNothing;
   const std::span<std::byte> direct =
       filling_ ? filling_->Unfilled(filling_number_) : std::span<std::byte>();
-  const std::span<std::byte> staging(
-      hub_.staging.data(), large_frames_ && to_skip_ == 0 ? kShortStaging : hub_.staging.size());
+  const std::span<std::byte> staging(common_.staging.data(), large_frames_ && to_skip_ == 0
+                                                                 ? kShortStaging
+                                                                 : common_.staging.size());
   ssize_t result = 0;
   if (direct.empty()) {
     result = recv(socket_.get(), staging.data(), staging.size(), 0);
@@ -196,16 +197,16 @@ Stream::ReadResult Stream::Read() {
   return received == direct.size() + staging.size() ? ReadResult::kMaybeMore : ReadResult::kAll;
 }
 
-void Stream::ReadAll() {
+void TcpConnection::ReadAll() {
   while (Read() != ReadResult::kNothing) continue;
 }
 
-void Stream::SkipFrame(size_t remaining) {
+void TcpConnection::SkipFrame(size_t remaining) {
   filling_ = nullptr;
   to_skip_ = remaining;
 }
 
-void Stream::Parse(std::span<const std::byte> bytes) {
+void TcpConnection::Parse(std::span<const std::byte> bytes) {
   const auto move_into = [&bytes](std::span<std::byte> room) {
     const size_t size = std::min(room.size(), bytes.size());
     std::memcpy(room.data(), bytes.data(), size);
@@ -224,8 +225,8 @@ void Stream::Parse(std::span<const std::byte> bytes) {
         move_into(std::as_writable_bytes(std::span(&header_, 1)).subspan(header_bytes_));
     if (header_bytes_ < sizeof header_) return;
     header_bytes_ = 0;
-    if (!proven_) {
-      proven_ = true;
+    if (!authenticated_) {
+      authenticated_ = true;
       if (link_.OnHello(*this, header_)) continue;
       Close();
       return link_.OnEnded(*this, Error(hcclRemoteError, "something else answered"));
@@ -236,27 +237,27 @@ void Stream::Parse(std::span<const std::byte> bytes) {
   }
 }
 
-Status Stream::OnHeader() {
+Status TcpConnection::OnHeader() {
   if (header_.kind == RecordKind::kProbe) return OkStatus();
-  if (!header_.is_frame() && header_.kind != RecordKind::kReceipt) {
+  if (!header_.is_frame() && header_.kind != RecordKind::kAck) {
     return Error(hcclRemoteError, "a record of unknown kind %#x", static_cast<int>(header_.kind));
   }
-  if (header_.lane >= hub_.shape.lanes) {
+  if (header_.lane >= common_.shape.lanes) {
     return Error(hcclRemoteError, "a record for lane %d, with only %d lanes", header_.lane,
-                 hub_.shape.lanes);
+                 common_.shape.lanes);
   }
   TcpLane& lane = link_.lane(header_.lane);
-  if (!header_.is_frame()) return lane.OnReceipt({header_.amount, header_.number});
-  if (header_.amount > hub_.shape.slot_bytes) {
+  if (!header_.is_frame()) return lane.OnAck({header_.amount, header_.number});
+  if (header_.amount > common_.shape.slot_bytes) {
     return Error(hcclRemoteError, "a frame of %d bytes, over the limit of %d", header_.amount,
-                 hub_.shape.slot_bytes);
+                 common_.shape.slot_bytes);
   }
-  const auto [verdict, number] = lane.BeginFrame(header_, *this);
-  if (verdict == TcpLane::Verdict::kWithoutCredit) {
+  const auto [disposition, number] = lane.BeginFrame(header_, *this);
+  if (disposition == TcpLane::Disposition::kWithoutCredit) {
     return Error(hcclRemoteError, "a frame on lane %d without a credit", header_.lane);
   }
-  large_frames_ = header_.amount > hub_.staging.size();
-  if (verdict == TcpLane::Verdict::kDuplicate) {
+  large_frames_ = header_.amount > common_.staging.size();
+  if (disposition == TcpLane::Disposition::kDuplicate) {
     to_skip_ = header_.amount;
     return OkStatus();
   }
@@ -266,7 +267,7 @@ Status Stream::OnHeader() {
   return OkStatus();
 }
 
-void Stream::Fill(size_t bytes) {
+void TcpConnection::Fill(size_t bytes) {
   if (filling_->Fill(filling_number_, bytes)) filling_ = nullptr;
 }
 

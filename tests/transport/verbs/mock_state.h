@@ -1,4 +1,4 @@
-// The objects inside the double. One mutex guards them all.
+// The objects inside the mock. One mutex guards them all.
 #pragma once
 
 #include <condition_variable>
@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
-#include "transport/verbs/double.h"
+#include "transport/verbs/mock.h"
 
-namespace hccl::verbs::fake {
+namespace hccl::verbs::mock {
 
 struct Device : ibv_device {
   DeviceSpec spec;
@@ -110,7 +110,7 @@ struct Fabric {
   bool held = false;
   bool at_once = false;
   bool unfinished = false;  // Even so, something has been left for later.
-  std::function<void(std::span<std::byte>, uint32_t&)> spoil;
+  std::function<void(std::span<std::byte>, uint32_t&)> corrupt;
 };
 Fabric& TheFabric();
 inline std::unique_lock<std::mutex> Lock() { return std::unique_lock(TheFabric().mutex); }
@@ -119,9 +119,9 @@ inline std::unique_lock<std::mutex> Lock() { return std::unique_lock(TheFabric()
 bool Require(bool obeyed, const char* rule);
 ibv_gid ParseGid(const std::string& address);
 
-// The data path, in double_traffic.cc.
+// The data path, in mock_traffic.cc.
 void InstallDataPath(ibv_context_ops& operations);
 void EnterErrorState(QueuePair& queue_pair);
 void Raise(Context& context, const ibv_async_event& event);
 
-}  // namespace hccl::verbs::fake
+}  // namespace hccl::verbs::mock

@@ -12,14 +12,14 @@
 
 namespace hccl::tcp {
 
-class Outbox {
+class SendQueue {
  public:
   struct Record {
     RecordHeader header;
     std::span<const std::byte> payload;
   };
 
-  explicit Outbox(size_t capacity);
+  explicit SendQueue(size_t capacity);
 
   bool empty() const { return first_ == end_; }
   void Push(const Record& record);

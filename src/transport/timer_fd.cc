@@ -1,4 +1,4 @@
-#include "transport/alarm.h"
+#include "transport/timer_fd.h"
 
 #include <sys/timerfd.h>
 
@@ -6,14 +6,14 @@
 
 namespace hccl {
 
-Status Alarm::Open() {
+Status TimerFd::Open() {
   HCCL_ASSIGN_OR_RETURN(timer_, Fd::Open("cannot create a timer", [] {
                           return timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
                         }));
   return OkStatus();
 }
 
-void Alarm::RingBy(Clock::time_point time) {
+void TimerFd::FireBy(Clock::time_point time) {
   if (time >= due_) return;
   due_ = time;
   constexpr int64_t kSecond = 1'000'000'000;
@@ -23,8 +23,8 @@ void Alarm::RingBy(Clock::time_point time) {
   timerfd_settime(timer_.get(), 0, &setting, nullptr);
 }
 
-// Setting a timer also forgets that it has rung.
-void Alarm::Reset() {
+// Setting a timerfd also clears any expiry that has not been read.
+void TimerFd::Reset() {
   if (due_ == Clock::time_point::max()) return;
   due_ = Clock::time_point::max();
   const itimerspec never{};

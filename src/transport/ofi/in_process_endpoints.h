@@ -11,12 +11,13 @@
 
 namespace hccl::ofi {
 
-class Neighbours {
+class InProcessEndpoints {
  public:
   void Add(const std::string& address);
-  // The two will talk. False if `peer` was in this process, and has gone.
+  // Records that the two endpoints communicate. Returns false if `peer` was in this process and has
+  // closed.
   bool Join(const std::string& address, const std::string& peer);
-  // Drops `objects`, now or later.
+  // Destroys `objects` once no endpoint of this process can use their mappings.
   void Retire(const std::string& address, std::shared_ptr<void> objects);
 
  private:

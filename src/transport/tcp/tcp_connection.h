@@ -5,48 +5,48 @@
 #include <span>
 
 #include "absl/functional/function_ref.h"
-#include "transport/tcp/hub.h"
-#include "transport/tcp/outbox.h"
+#include "transport/tcp/common_state.h"
+#include "transport/tcp/send_queue.h"
 
 namespace hccl::tcp {
 
 class TcpLane;
 
-class Stream final : public Watcher {
+class TcpConnection final : public EventHandler {
  public:
-  Stream(Hub& hub, TcpLink& link, int path);
-  Stream(const Stream&) = delete;
-  ~Stream() { Close(); }
+  TcpConnection(CommonState& common, TcpLink& link, int path);
+  TcpConnection(const TcpConnection&) = delete;
+  ~TcpConnection() { Close(); }
 
-  // The socket may still be connecting. Unless it is `proven`, a kHello must come first.
-  Status Open(Fd socket, bool proven);
+  // The socket may still be connecting. Unless it is `authenticated`, a kHello must come first.
+  Status Open(Fd socket, bool authenticated);
   void Close();
-  // Closes it so that the kernel sends no more of what it holds.
+  // Closes the socket with an RST, so that the kernel sends no more of what it holds.
   void Reset();
 
   int path() const { return path_; }
   bool open() const { return socket_.valid(); }
-  bool proven() const { return proven_; }
+  bool authenticated() const { return authenticated_; }
   bool writable() const { return writable_; }
   bool blocked() const { return blocked_; }
-  bool has_records() const { return !outbox_.empty(); }
+  bool has_records() const { return !send_queue_.empty(); }
   bool has_frames() const { return unwritten_frames_ > 0; }
 
-  void Queue(const Outbox::Record& record);
+  void Queue(const SendQueue::Record& record);
   // Returns whether anything happened.
   bool Write();
-  // The peer's host has acknowledged every frame, or every record at all.
+  // These two return whether the peer's kernel has acknowledged every frame, or every record.
   bool FramesAreDelivered() const {
     return !has_frames() && Unacknowledged() <= bytes_after_frames_;
   }
   bool AllIsDelivered() const { return !has_records() && Unacknowledged() == 0; }
-  // For how long, as far as calls of this have seen, the kernel has been retrying unanswered.
+  // Returns how long the kernel has been retransmitting with no answer, as seen by calls of this.
   std::optional<rails::Clock::duration> Silence(rails::Clock::time_point now);
 
   enum class ReadResult : uint8_t { kNothing, kAll, kMaybeMore };
   ReadResult Read();
   void ReadAll();
-  // Another copy of the frame that is coming in has taken over.
+  // Discards the rest of the incoming frame, because a retransmitted copy has replaced it.
   void SkipFrame(size_t remaining);
 
   bool OnEvents(uint32_t events) override;
@@ -61,25 +61,25 @@ class Stream final : public Watcher {
   Status OnHeader();
   void Fill(size_t bytes);
 
-  Hub& hub_;
+  CommonState& common_;
   TcpLink& link_;
   const int path_;
   Fd socket_;
-  bool proven_ = false;
+  bool authenticated_ = false;
   std::optional<rails::Clock::time_point> silent_since_;
 
-  Outbox outbox_;
+  SendQueue send_queue_;
   bool writable_ = false;
   bool blocked_ = false;           // The socket is full, and epoll watches for room.
   int write_error_ = 0;            // Reported once all that had arrived has been read.
-  size_t unwritten_frames_ = 0;    // In the outbox.
-  size_t bytes_after_frames_ = 0;  // Of other records, written since the last frame.
+  size_t unwritten_frames_ = 0;    // Counts the frames in the send queue.
+  size_t bytes_after_frames_ = 0;  // Bytes of other records written since the last frame.
 
-  RecordHeader header_;  // Of the record that is coming in, or of the last one.
+  RecordHeader header_;  // The header of the incoming record, or of the last one.
   size_t header_bytes_ = 0;
   TcpLane* filling_ = nullptr;  // The lane whose frame the next bytes belong to, if any.
   uint64_t filling_number_ = 0;
-  size_t to_skip_ = 0;         // Of a duplicate.
+  size_t to_skip_ = 0;         // Bytes of a duplicate that are yet to be discarded.
   bool large_frames_ = false;  // The last frame was too large for staging.
 };
 
