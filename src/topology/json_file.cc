@@ -183,6 +183,9 @@ std::vector<JsonRef> JsonRef::Items() const {
 
 std::optional<JsonRef> JsonRef::Find(const char* name) const {
   if (!is_object()) return std::nullopt;
+  if (const auto exact = value_->find(name); exact != value_->end() && !exact->is_null()) {
+    return Member(name, *exact);
+  }
   for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
     if (!value.is_null() && ParseChoice(key, {&name, 1}).ok()) return Member(key, value);
   }
@@ -198,11 +201,12 @@ StatusOr<JsonRef> JsonRef::Get(const char* name) const {
 Status JsonRef::ExpectKeys(std::initializer_list<const char*> names) const {
   if (!is_object()) return Refuse("must be an object, in { }");
   std::set<size_t> seen;
-  for (const JsonRef& item : Items()) {
-    const StatusOr<size_t> index = ParseChoice(item.key_, names);
+  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+    if (value.is_null()) continue;
+    const StatusOr<size_t> index = ParseChoice(Trimmed(key), names);
     if (!index.ok()) return WithContext(index.status(), place());
     // The parser has let through keys that differ in more than case, such as "band_width".
-    if (!seen.insert(*index).second) return item.Refuse("is given twice");
+    if (!seen.insert(*index).second) return Member(key, value).Refuse("is given twice");
   }
   return OkStatus();
 }
