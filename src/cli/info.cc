@@ -6,7 +6,7 @@
 #include "cli/commands.h"
 #include "compiler/profile.h"
 #include "offload/kernels/reduce.h"
-#include "topology/survey.h"
+#include "topology/network_config.h"
 #include "transport/transports.h"
 
 namespace hccl {
@@ -46,7 +46,7 @@ Status PrintSettings(Settings& settings) {
   }
   // Algorithms are known only to the compiler.
   first_error.Update(ForcedAlgorithm(settings).status());
-  first_error.Update(ReadSurvey(settings).status());
+  first_error.Update(ReadNetworkConfig(settings).status());
   return first_error;
 }
 

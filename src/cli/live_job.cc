@@ -23,15 +23,16 @@ Status LiveJob::Start() {
   HCCL_RETURN_IF_ERROR(StatusOf(hcclCommCount(comm_, &ranks)));
   HCCL_RETURN_IF_ERROR(StatusOf(hcclCommUserRank(comm_, &rank_)));
   HCCL_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
-  HCCL_ASSIGN_OR_RETURN(const Survey survey, ReadSurvey(settings));
-  HCCL_ASSIGN_OR_RETURN(const Card card,
-                        MakeCard(settings, InterfaceAddress(settings).value_or(Address()), survey));
+  HCCL_ASSIGN_OR_RETURN(const NetworkConfig network_config, ReadNetworkConfig(settings));
+  HCCL_ASSIGN_OR_RETURN(
+      const Card card,
+      MakeCard(settings, InterfaceAddress(settings).value_or(Address()), network_config));
   std::vector<Card> cards(ranks);
   HCCL_RETURN_IF_ERROR(
       StatusOf(hcclAllGather(&card, cards.data(), sizeof(card), hcclUint8, comm_, nullptr)));
-  HCCL_ASSIGN_OR_RETURN(const Agreement agreement, Agree(cards, survey));
+  HCCL_ASSIGN_OR_RETURN(const Agreement agreement, Agree(cards, network_config));
   for (const Card& each : cards) locations_.push_back(each.location);
-  network_ = {survey.description, agreement.profile};
+  network_ = {network_config.description, agreement.profile};
   return OkStatus();
 }
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "cli/options.h"
-#include "topology/survey.h"
+#include "topology/network_config.h"
 
 namespace hccl {
 namespace {
@@ -28,15 +28,15 @@ Status AsUsageError(const Status& status) {
 StatusOr<Network> SyntheticNetwork(const NetworkOptions& options, bool obey_hccl_algo) {
   HCCL_ASSIGN_OR_RETURN(Settings settings, ReadSettings());
   if (!obey_hccl_algo) settings.algorithm.clear();
-  Survey survey;
-  HCCL_ASSIGN_OR_RETURN(survey.description,
+  NetworkConfig config;
+  HCCL_ASSIGN_OR_RETURN(config.description,
                         ForOption(options.topology ? "--topology" : "HCCL_TOPOLOGY",
                                   ReadDescription(options.topology.value_or(settings.topology))));
   HCCL_ASSIGN_OR_RETURN(
-      survey.calibration,
+      config.calibration,
       ForOption(options.calibration ? "--calibration" : "HCCL_CALIBRATION",
                 ReadCalibration(options.calibration.value_or(settings.calibration))));
-  const bool described = !survey.description.name.empty();
+  const bool described = !config.description.name.empty();
 
   std::optional<TransportKind> transport;
   if (options.transport) {
@@ -54,24 +54,24 @@ StatusOr<Network> SyntheticNetwork(const NetworkOptions& options, bool obey_hccl
     transport = static_cast<TransportKind>(std::countr_zero(allowed));
   }
   const bool on_shm = transport == TransportKind::kShm;
-  if (on_shm && per_host == 0 && !HasHosts(survey.description)) per_host = kMaxDescribedRanks;
+  if (on_shm && per_host == 0 && !HasHosts(config.description)) per_host = kMaxDescribedRanks;
 
   HCCL_ASSIGN_OR_RETURN(const auto locations,
-                        SyntheticLocations(survey.description, ranks, per_host));
+                        SyntheticLocations(config.description, ranks, per_host));
   if (on_shm && locations.back().host != 0) {
     return Error(hcclInvalidArgument,
                  "%s allows only shm, which cannot join ranks on %d hosts; name the transport "
                  "between hosts, and those within one use shm",
                  options.transport ? "--transport" : "HCCL_TRANSPORT", locations.back().host + 1);
   }
-  StatusOr<Fabric> fabric = Place(survey.description, locations);
+  StatusOr<Fabric> fabric = Place(config.description, locations);
   if (!fabric.ok()) return AsUsageError(fabric.status());
-  if (const Status fits = Calibrate(survey.calibration, *fabric); !fits.ok()) {
+  if (const Status fits = Calibrate(config.calibration, *fabric); !fits.ok()) {
     return AsUsageError(fits);
   }
   HCCL_ASSIGN_OR_RETURN(Profile profile, MakeProfile(*std::move(fabric), locations.back().host == 0,
                                                      transport, /*crowded=*/false, settings));
-  return Network{std::move(survey.description), std::move(profile)};
+  return Network{std::move(config.description), std::move(profile)};
 }
 
 }  // namespace hccl

@@ -22,15 +22,15 @@ void PrintShapes() {
   }
 }
 
-std::string SeatAsText(const Seat& seat) {
+std::string AffinityAsText(const Affinity& affinity) {
   std::vector<int> cpus;
-  for (int cpu = 0; cpu < std::ssize(seat.cpus); ++cpu) {
-    if (seat.cpus[cpu]) cpus.push_back(cpu);
+  for (int cpu = 0; cpu < std::ssize(affinity.cpus); ++cpu) {
+    if (affinity.cpus[cpu]) cpus.push_back(cpu);
   }
   std::string text = "CPUs " + AbbreviateRanks(cpus);
-  if (seat.package >= 0) absl::StrAppend(&text, ", package ", seat.package);
-  if (seat.numa_node >= 0) absl::StrAppend(&text, ", NUMA node ", seat.numa_node);
-  if (seat.cache >= 0) absl::StrAppend(&text, ", L3 cache ", seat.cache);
+  if (affinity.package >= 0) absl::StrAppend(&text, ", package ", affinity.package);
+  if (affinity.numa_node >= 0) absl::StrAppend(&text, ", NUMA node ", affinity.numa_node);
+  if (affinity.cache >= 0) absl::StrAppend(&text, ", L3 cache ", affinity.cache);
   return text;
 }
 
@@ -62,7 +62,7 @@ StatusOr<std::string> HostsAsText(const LiveJob& job) {
                     firsts.size() > 1 ? absl::StrFormat(", and %d like it", firsts.size() - 1) : "",
                     "\n", outline);
     for (const int rank : ranks_on[first.host]) {
-      absl::StrAppend(&text, "  rank ", rank, ": ", SeatAsText(locations[rank].seat), "\n");
+      absl::StrAppend(&text, "  rank ", rank, ": ", AffinityAsText(locations[rank].affinity), "\n");
     }
   }
   return text;

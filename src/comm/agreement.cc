@@ -25,7 +25,7 @@ Status CheckSameSettings(const Card& first, const Card& card, int rank) {
     return differ("HCCL_REPRODUCIBLE", first.reproducible ? "1" : "0",
                   card.reproducible ? "1" : "0");
   }
-  return CheckSameSurvey(first.survey, card.survey, rank);
+  return CheckSameNetworkConfig(first.network_config, card.network_config, rank);
 }
 
 // Ranks with the same transports are alike but for their host, so it is enough to try every rank
@@ -86,10 +86,11 @@ Status CheckRdma(TransportKind kind, const Settings& settings) {
                                        : DescribeOfiProvider(settings).status();
 }
 
-StatusOr<Card> MakeCard(const Settings& settings, const Address& address, const Survey& survey) {
+StatusOr<Card> MakeCard(const Settings& settings, const Address& address,
+                        const NetworkConfig& network_config) {
   Card card = {.transports = settings.AllowedTransports(),
                .reproducible = settings.reproducible,
-               .survey = survey.digests,
+               .network_config = network_config.digests,
                .address = address};
   for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
     if ((card.transports & Bit(kind)) == 0) continue;
@@ -130,7 +131,7 @@ uint8_t Agreement::TransportsOf(int rank) const {
   return kinds;
 }
 
-StatusOr<Agreement> Agree(const std::vector<Card>& cards, const Survey& survey,
+StatusOr<Agreement> Agree(const std::vector<Card>& cards, const NetworkConfig& network_config,
                           const Topology* parent) {
   const int ranks = static_cast<int>(cards.size());
   std::vector<Location> locations;
@@ -143,7 +144,7 @@ StatusOr<Agreement> Agree(const std::vector<Card>& cards, const Survey& survey,
     parent_ranks.push_back(cards[rank].parent_rank);
   }
   HCCL_ASSIGN_OR_RETURN(Fabric fabric, parent != nullptr ? parent->fabric().Part(parent_ranks)
-                                                         : FabricFor(survey, locations));
+                                                         : FabricFor(network_config, locations));
   Agreement agreement = {
       Topology(std::move(locations), std::move(fabric)), {}, std::move(transports)};
   HCCL_ASSIGN_OR_RETURN(const TransportKind slowest, SlowestTransport(agreement));

@@ -7,7 +7,7 @@
 #include "base/settings.h"
 #include "compiler/cost_model.h"
 #include "control/address.h"
-#include "topology/survey.h"
+#include "topology/network_config.h"
 #include "topology/topology.h"
 
 namespace hccl {
@@ -19,7 +19,7 @@ struct Card {
   // The settings that shape plans.
   bool reproducible = false;
   std::array<char, 32> algorithm{};
-  Survey::Digests survey;
+  NetworkConfig::Digests network_config;
   int32_t parent_rank = 0;    // In the communicator that this one is split from.
   Address address;            // Where it listens.
   int64_t rdma_megabits = 0;  // Of the ports that it may use, together.
@@ -30,7 +30,7 @@ Status CheckRdma(TransportKind kind, const Settings& settings);
 
 // This rank's card, if its settings can be met. It listens on `address`.
 StatusOr<Card> MakeCard(const Settings& settings, const Address& address,
-                        const Survey& survey = {});
+                        const NetworkConfig& network_config = {});
 
 struct Agreement {
   Topology topology;
@@ -48,9 +48,10 @@ struct Agreement {
 // Makes a lane hold enough in flight for NICs that move `rate` bytes a second.
 void WidenFor(int64_t rate, Target& target);
 
-// Fails alike on all ranks, if their settings differ, the survey does not fit them, or some two of
-// them have no transport. With a `parent`, they have their part of its fabric in place of a survey.
-StatusOr<Agreement> Agree(const std::vector<Card>& cards, const Survey& survey = {},
+// Fails alike on all ranks, if their settings differ, the network config does not fit them, or some
+// two of them have no transport. With a `parent`, they have their part of its fabric in place of a
+// network config.
+StatusOr<Agreement> Agree(const std::vector<Card>& cards, const NetworkConfig& network_config = {},
                           const Topology* parent = nullptr);
 
 }  // namespace hccl

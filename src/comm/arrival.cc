@@ -23,10 +23,10 @@ StatusOr<Arrival> Arrive(const Approach& approach, const Config& config) {
                               ? ListeningAddress(approach.meeting.address, settings)
                               : approach.parent->address());
     HCCL_RETURN_IF_ERROR(arrival.session->Listen(arrival.address));
-    if (approach.surveys) {
-      HCCL_ASSIGN_OR_RETURN(arrival.survey, ReadSurvey(settings));
+    if (approach.reads_network_config) {
+      HCCL_ASSIGN_OR_RETURN(arrival.network_config, ReadNetworkConfig(settings));
     }
-    HCCL_ASSIGN_OR_RETURN(Card card, MakeCard(settings, arrival.address, arrival.survey));
+    HCCL_ASSIGN_OR_RETURN(Card card, MakeCard(settings, arrival.address, arrival.network_config));
     if (approach.parent != nullptr) card.parent_rank = approach.parent->rank();
     return BytesOf(card);
   };
@@ -41,7 +41,7 @@ StatusOr<Arrival> Arrive(const Approach& approach, const Config& config) {
 NewCommunicator Assemble(Arrival arrival, int rank, const std::vector<Card>& cards,
                          const Communicator* parent) {
   StatusOr<Agreement> agreement =
-      Agree(cards, arrival.survey, parent != nullptr ? &parent->topology() : nullptr);
+      Agree(cards, arrival.network_config, parent != nullptr ? &parent->topology() : nullptr);
   if (!agreement.ok()) {
     arrival.session->Run([&](Member& member) { member.Fail(agreement.status()); });
     return agreement.status();
@@ -52,13 +52,14 @@ NewCommunicator Assemble(Arrival arrival, int rank, const std::vector<Card>& car
   const MaySpin may_spin = {around.caller && topology.HasCpusFor(rank, 1),
                             around.engine &&
                                 topology.HasCpusFor(rank, 1 + arrival.settings.engines) &&
-                                topology.SeatOf(rank).cpus.count() > 1};
+                                topology.AffinityOf(rank).cpus.count() > 1};
   return std::make_unique<Communicator>(Communicator::Membership{
       rank, std::move(arrival.settings), std::move(arrival.config), arrival.address, may_spin,
       *std::move(agreement), std::move(arrival.session)});
 }
 
-// A spare has no parent to take a network from, so all then look up their places in the survey.
+// A spare has no parent to take a network from, so all then look up their places in the network
+// config.
 NewCommunicator Assemble(Arrival arrival, const Seating& seating, const Communicator* parent) {
   arrival.session->TakeSeat(seating, parent != nullptr ? &parent->session() : nullptr);
   if (std::any_of(seating.seats.begin(), seating.seats.end(),

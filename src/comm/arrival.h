@@ -16,7 +16,7 @@ struct Arrival {
   Config config;
   std::unique_ptr<Session> session;
   Address address;
-  Survey survey;
+  NetworkConfig network_config;
   // A rank with a fault of its own still goes to the meeting, to tell the others.
   StatusOr<std::string> card = std::string();
 };
@@ -28,12 +28,12 @@ struct Approach {
   Status fault;
   // The communicator whose address it takes if there is no meeting, and part of whose network.
   const Communicator* parent = nullptr;
-  bool surveys = true;  // Whether it reads the description of the network.
+  bool reads_network_config = true;  // Whether it reads the description of the network.
 };
 
 StatusOr<Arrival> Arrive(const Approach& approach, const Config& config);
 
-// It is still to be started. Without a `parent`, the survey gives its network.
+// It is still to be started. Without a `parent`, the network config gives its network.
 NewCommunicator Assemble(Arrival arrival, int rank, const std::vector<Card>& cards,
                          const Communicator* parent);
 // The same from a seating that includes this process.

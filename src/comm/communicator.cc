@@ -83,7 +83,7 @@ Status Communicator::SetUp() {
   });
   HCCL_RETURN_IF_ERROR(status);
   HCCL_RETURN_IF_ERROR(observer_.Start(session_->CommunicatorId()));
-  const auto place = [cpus = agreement_.topology.SeatOf(rank_).cpus, near = sched_getcpu(),
+  const auto place = [cpus = agreement_.topology.AffinityOf(rank_).cpus, near = sched_getcpu(),
                       to_itself = agreement_.topology.HasCpusToItself(rank_)](int index) {
     BindThisThread(Machine::Local()->EngineCpus(cpus, to_itself, index, near));
   };

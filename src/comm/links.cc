@@ -117,7 +117,7 @@ StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Setting
     tier_of.push_back(static_cast<uint8_t>(TierBetween(fabric, rank, peer)));
   }
   if (!tier_of.empty()) plan.nics_for = [nics, tier_of](int peer) { return nics[tier_of[peer]]; };
-  plan.distance = [cpus = agreement.topology.SeatOf(rank).cpus](const std::string& nic) {
+  plan.distance = [cpus = agreement.topology.AffinityOf(rank).cpus](const std::string& nic) {
     const StatusOr<Machine>& machine = Machine::LocalWithDevices();
     return machine.ok() ? machine->DistanceTo(nic, cpus) : -1;
   };

@@ -28,7 +28,8 @@ NewCommunicator AgreeOnSuccessor(Communicator& parent, Regrouping::Way way,
   parent.session().Run([&](Member& member) { has_spares = !member.peers().spares.empty(); });
   HCCL_ASSIGN_OR_RETURN(
       Arrival arrival,
-      Arrive({.rank = parent.rank(), .parent = &parent, .surveys = has_spares}, config));
+      Arrive({.rank = parent.rank(), .parent = &parent, .reads_network_config = has_spares},
+             config));
   Bid bid = {.contact = arrival.session->contact(), .card = arrival.card.value_or("")};
   bid.regrouping.way = way;
   bid.regrouping.excluded = std::move(excluded);

@@ -181,7 +181,7 @@ NewCommunicator Split(Communicator& parent, int color, int key, const Config& co
                .ranks = static_cast<int>(members.size()),
                .meeting = (*meetings)[members[0]],
                .parent = &parent,
-               .surveys = false},
+               .reads_network_config = false},
               config, &parent);
 }
 

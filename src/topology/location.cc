@@ -25,7 +25,7 @@ void Location::SetSwitches(absl::string_view address, absl::string_view pattern)
 
 StatusOr<Location> LocalLocation(uint64_t host) {
   Location location = {.host = host};
-  HCCL_ASSIGN_OR_RETURN(location.seat, LocalSeat());
+  HCCL_ASSIGN_OR_RETURN(location.affinity, LocalAffinity());
   if (gethostname(location.host_name.data(), location.host_name.size()) != 0) {
     return SystemError("cannot read the host's name");
   }

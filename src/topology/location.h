@@ -15,7 +15,7 @@ inline constexpr int kMaxSwitches = 6;
 
 struct Location {
   uint64_t host = 0;  // Equal for ranks that can hand each other shared memory.
-  Seat seat;
+  Affinity affinity;
   std::array<char, 65> host_name{};
   // Hashes of the names of Slurm's switches, from the top one down, and then zeros.
   std::array<uint32_t, kMaxSwitches> switches{};

@@ -187,7 +187,7 @@ std::vector<std::string> Machine::Outline() const {
   return lines;
 }
 
-Seat Machine::SeatOf(const CpuSet& cpus) const {
+Affinity Machine::AffinityOf(const CpuSet& cpus) const {
   for (hwloc_obj_t cpu = hwloc_get_obj_by_type(topology_.get(), HWLOC_OBJ_PU, 0); cpu != nullptr;
        cpu = cpu->next_cousin) {
     if (cpu->os_index < cpus.size() && cpus[cpu->os_index]) {
@@ -234,16 +234,16 @@ CpuSet Machine::EngineCpus(const CpuSet& cpus, bool to_itself, int index, int ne
   return cpus;
 }
 
-StatusOr<Seat> LocalSeat() {
+StatusOr<Affinity> LocalAffinity() {
   const StatusOr<Machine>& machine = Machine::Local();
   if (!machine.ok()) return machine.status();
   cpu_set_t mask;
   const bool known = sched_getaffinity(0, sizeof(mask), &mask) == 0;
   CpuSet cpus;
   for (size_t cpu = 0; known && cpu < cpus.size(); ++cpu) cpus[cpu] = CPU_ISSET(cpu, &mask);
-  Seat seat = machine->SeatOf(cpus);
-  seat.cpu_quota = CpuQuota();
-  return seat;
+  Affinity affinity = machine->AffinityOf(cpus);
+  affinity.cpu_quota = CpuQuota();
+  return affinity;
 }
 
 void BindThisThread(const CpuSet& cpus) {

@@ -17,7 +17,7 @@ namespace hccl {
 using CpuSet = std::bitset<1024>;
 
 // Where on its host a rank may run.
-struct Seat {
+struct Affinity {
   CpuSet cpus;
   // The index of the first CPU in hwloc's order, in which neighbours share the most cache.
   int32_t position = 0;
@@ -41,7 +41,7 @@ class Machine {
   // Packages, NUMA nodes, shared caches, NICs and GPUs, a line each, indented as they nest.
   std::vector<std::string> Outline() const;
 
-  Seat SeatOf(const CpuSet& cpus) const;
+  Affinity AffinityOf(const CpuSet& cpus) const;
 
   // How far the interface or RDMA device of this name is from `cpus`: 0 in their NUMA node, 1 in
   // their package, and 2 beyond. It is -1 for one that hwloc cannot place.
@@ -65,8 +65,8 @@ class Machine {
   std::shared_ptr<hwloc_topology> topology_;
 };
 
-// The calling thread's seat on the local machine.
-StatusOr<Seat> LocalSeat();
+// The calling thread's affinity on the local machine.
+StatusOr<Affinity> LocalAffinity();
 
 // If the system refuses, the thread stays where it may run now.
 void BindThisThread(const CpuSet& cpus);

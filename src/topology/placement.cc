@@ -44,8 +44,8 @@ std::vector<int> OrderOnHosts(Locations locations) {
   std::vector<int> order(locations.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) {
-    return std::pair(host_of[a], locations[a].seat.position) <
-           std::pair(host_of[b], locations[b].seat.position);
+    return std::pair(host_of[a], locations[a].affinity.position) <
+           std::pair(host_of[b], locations[b].affinity.position);
   });
   return order;
 }

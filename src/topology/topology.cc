@@ -18,13 +18,13 @@ Topology::Topology(std::vector<Location> locations, Fabric fabric)
     if (is_new) hosts_.emplace_back();
     host_of_.push_back(entry->second);
     hosts_[entry->second].ranks.push_back(rank);
-    hosts_[entry->second].cpus |= SeatOf(rank).cpus;
+    hosts_[entry->second].cpus |= AffinityOf(rank).cpus;
   }
 }
 
 bool Topology::HasCpusFor(int rank, int threads) const {
   const Host& host = hosts_[host_of_[rank]];
-  const size_t quota = SeatOf(rank).cpu_quota;
+  const size_t quota = AffinityOf(rank).cpu_quota;
   const size_t needed = host.ranks.size() * threads;
   return needed <= host.cpus.count() && (quota == 0 || needed <= quota);
 }
@@ -37,7 +37,7 @@ bool Topology::crowded() const {
 bool Topology::HasCpusToItself(int rank) const {
   const std::vector<int>& neighbours = hosts_[host_of_[rank]].ranks;
   return std::none_of(neighbours.begin(), neighbours.end(), [&](int other) {
-    return other != rank && (SeatOf(other).cpus & SeatOf(rank).cpus).any();
+    return other != rank && (AffinityOf(other).cpus & AffinityOf(rank).cpus).any();
   });
 }
 

@@ -22,7 +22,7 @@ class Topology {
   const Location& LocationOf(int rank) const { return locations_[rank]; }
   bool one_host() const { return hosts_.size() == 1; }
   bool SameHost(int a, int b) const { return host_of_[a] == host_of_[b]; }
-  const Seat& SeatOf(int rank) const { return locations_[rank].seat; }
+  const Affinity& AffinityOf(int rank) const { return locations_[rank].affinity; }
 
   // Whether the host of `rank` has a CPU for each of `threads` threads of each of its ranks.
   // It counts the union of their CPUs, since launchers pin each rank to a core of its own.

@@ -6,9 +6,9 @@
 #include "absl/strings/str_replace.h"
 #include "base/parse.h"
 #include "topology/json_file.h"
+#include "topology/network_config.h"
 #include "topology/routes.h"
 #include "topology/scratch_file.h"
-#include "topology/survey.h"
 #include "topology/synthetic_machine.h"
 
 namespace hccl {
@@ -254,8 +254,8 @@ TEST(Discovery, SeesInsideAHost) {
   const Machine machine = test::SyntheticMachine("package:2 numa:1 l3:2(size=1048576) core:2 pu:1");
   EXPECT_THAT(machine.Outline(), Contains("package 1: 4 cores"));
   EXPECT_THAT(machine.Outline(), Contains("  L3 cache 3: 1 MiB, 2 cores"));
-  const Seat seat = machine.SeatOf(CpuSet(0b01010000));
-  EXPECT_EQ(std::tuple(seat.package, seat.numa_node, seat.cache), std::tuple(1, 1, -1));
+  const Affinity affinity = machine.AffinityOf(CpuSet(0b01010000));
+  EXPECT_EQ(std::tuple(affinity.package, affinity.numa_node, affinity.cache), std::tuple(1, 1, -1));
 }
 
 TEST(Fabric, PartsKeepTheirPlaces) {
@@ -290,15 +290,18 @@ TEST(Calibration, ReplacesLinksAndMustFit) {
   const LinkSpec measured = {3'000'000, 7000, 2000, 4};
   const ScratchFile file(CalibrationAsJson({"", {{"cluster", measured}}}));
   const std::vector<Location> locations = OnHosts({"a", "b", "c", "d"});
-  const Survey survey = ReadSurvey({.topology = "racks:2x2", .calibration = file.path()}).value();
-  const LinkSpec link = FabricFor(survey, locations)->tiers()[1].link;
+  const NetworkConfig network_config =
+      ReadNetworkConfig({.topology = "racks:2x2", .calibration = file.path()}).value();
+  const LinkSpec link = FabricFor(network_config, locations)->tiers()[1].link;
   EXPECT_EQ(std::tuple(link.bandwidth, link.latency_ps, link.message_ps, link.count, link.origin),
             std::tuple(3'000'000, 7000, 2000, 4, Origin::kMeasured));
-  EXPECT_THAT(ErrorOf(FabricFor(ReadSurvey({.calibration = file.path()}).value(), locations)),
-              HasSubstr("this job has only host, network"));
-  const Survey without = ReadSurvey({.topology = "racks:2x2"}).value();
-  EXPECT_THAT(std::string(CheckSameSurvey(survey.digests, without.digests, 3).message()),
-              HasSubstr("HCCL_CALIBRATION gives rank 0 and rank 3"));
+  EXPECT_THAT(
+      ErrorOf(FabricFor(ReadNetworkConfig({.calibration = file.path()}).value(), locations)),
+      HasSubstr("this job has only host, network"));
+  const NetworkConfig without = ReadNetworkConfig({.topology = "racks:2x2"}).value();
+  EXPECT_THAT(
+      std::string(CheckSameNetworkConfig(network_config.digests, without.digests, 3).message()),
+      HasSubstr("HCCL_CALIBRATION gives rank 0 and rank 3"));
 }
 
 TEST(Description, OrdersGroupsByNameWithNumbersAsNumbers) {

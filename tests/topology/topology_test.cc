@@ -98,7 +98,7 @@ TEST(Machine, KeepsEnginesOnSharedCpusInTheCallersPackage) {
 TEST(Topology, OrdersRanksByHostAndThenByPackage) {
   const Machine machine = TwoPackages();
   const auto on = [&](uint64_t host, int cpu) {
-    return Location{host, machine.SeatOf(Cpus({cpu}))};
+    return Location{host, machine.AffinityOf(Cpus({cpu}))};
   };
   const Topology topology({on(9, 0), on(5, 3), on(9, 1), on(5, 3), on(9, 2), on(9, 4)});
   EXPECT_EQ(topology.order(), (std::vector{0, 5, 4, 2, 1, 3}));

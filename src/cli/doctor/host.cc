@@ -25,7 +25,7 @@
 #include "compiler/profile.h"
 #include "control/interfaces.h"
 #include "control/own_address.h"
-#include "topology/survey.h"
+#include "topology/network_config.h"
 #include "transport/transports.h"
 
 namespace hccl::doctor {
@@ -73,7 +73,7 @@ void ReadVariables(Facts& facts, const Settings& settings, std::vector<std::stri
     refuse(setting.name, WithContext(setting.parse(value.text, trial), value.variable));
   }
   refuse("HCCL_ALGO", ForcedAlgorithm(settings).status());
-  refuse("HCCL_TOPOLOGY", ReadSurvey(settings).status());
+  refuse("HCCL_TOPOLOGY", ReadNetworkConfig(settings).status());
   refuse("HCCL_SOCKET_IFNAME", AllowedInterfaces(settings).status());
   // The test allreduce writes no traces or records, so their folders are checked here.
   for (const char* name : {"HCCL_TRACE", "HCCL_RECORDER"}) {

@@ -9,7 +9,7 @@
 
 namespace hccl {
 
-struct Survey {
+struct NetworkConfig {
   // Ranks compare these, so files may have different paths and spellings on each.
   struct Digests {
     uint64_t description = 0;
@@ -23,9 +23,11 @@ struct Survey {
 };
 
 // An error names the setting.
-StatusOr<Survey> ReadSurvey(const Settings& settings);
+StatusOr<NetworkConfig> ReadNetworkConfig(const Settings& settings);
 // `first` is rank 0's.
-Status CheckSameSurvey(const Survey::Digests& first, const Survey::Digests& other, int rank);
-StatusOr<Fabric> FabricFor(const Survey& survey, std::span<const Location> locations);
+Status CheckSameNetworkConfig(const NetworkConfig::Digests& first,
+                              const NetworkConfig::Digests& other, int rank);
+StatusOr<Fabric> FabricFor(const NetworkConfig& network_config,
+                           std::span<const Location> locations);
 
 }  // namespace hccl
