@@ -23,7 +23,7 @@ target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FIL
 add_dependencies(verbs_fallback_test verbs_mock_front)
 hccl_test(verbs_device_test SOURCES device_test.cc USES hccl_link_conformance)
 
-# The figures of docs/rails.md. It is built only when asked for.
+# The figures of docs/performance.md. It is built only when asked for.
 add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc mock_objects.cc mock_traffic.cc)
 set_target_properties(verbs_counts PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_include_directories(verbs_counts PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -1,5 +1,5 @@
 // Counts what the verbs transport asks of a device, and times how fast one thread can ask, on a
-// mock that completes at once. These are the figures of docs/rails.md.
+// mock that completes at once. These are the figures of docs/performance.md.
 #include <sys/resource.h>
 #include <sys/socket.h>
 
