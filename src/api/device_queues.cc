@@ -1,7 +1,7 @@
 #include <map>
-#include <mutex>
 
 #include "api/submit.h"
+#include "base/mutex.h"
 #include "comm/device_queue.h"
 
 namespace hccl {
@@ -9,8 +9,8 @@ namespace {
 
 // A ring's address is its handle.
 struct DeviceQueues {
-  std::mutex mutex;
-  std::map<const hcclDeviceQueue_t*, std::unique_ptr<DeviceQueue>> started;
+  Mutex mutex;
+  std::map<const hcclDeviceQueue_t*, std::unique_ptr<DeviceQueue>> started ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -30,7 +30,7 @@ hcclResult_t hcclDeviceQueueStart(hcclDeviceQueue_t* queue, const void* source, 
     if (sourceBytes > 0) HCCL_RETURN_IF_ERROR(cuda::RequirePinned(source, sourceBytes, "source"));
 
     DeviceQueues& queues = PerProcess<DeviceQueues>();
-    const std::lock_guard lock(queues.mutex);
+    const MutexLock lock(queues.mutex);
     if (queues.started.contains(queue))
       return Error(hcclInvalidUsage, "the queue is started already");
     const std::span bytes(static_cast<const std::byte*>(source), sourceBytes);
@@ -44,9 +44,9 @@ hcclResult_t hcclDeviceQueueStart(hcclDeviceQueue_t* queue, const void* source, 
 hcclResult_t hcclDeviceQueueStop(hcclDeviceQueue_t* queue) {
   return Enter(__func__, [&] {
     DeviceQueues& queues = PerProcess<DeviceQueues>();
-    std::unique_lock lock(queues.mutex);
+    MutexLock lock(queues.mutex);
     const auto stopped = queues.started.extract(queue);
-    lock.unlock();
+    lock.Unlock();
     if (stopped.empty())
       return Error(hcclInvalidArgument, "the queue is not started in this process");
     return stopped.mapped()->Stop();

@@ -6,10 +6,10 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
@@ -51,7 +51,7 @@ class HandleTable {
   };
 
   StatusOr<uint64_t> Add(std::unique_ptr<T> object) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     // Slots are used again oldest first, so that one remembers an abort for long.
     if (vacant_.size() < kPage / 2 && used_ < kCapacity) AddPage();
     if (vacant_.empty())
@@ -122,21 +122,21 @@ class HandleTable {
     return page != nullptr ? &page[index % kPage] : nullptr;
   }
 
-  void AddPage() {
+  void AddPage() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pages_[used_ / kPage].store(new Slot[kPage], std::memory_order_release);
     for (size_t i = 0; i < kPage; ++i) vacant_.push_back(used_++);
   }
 
   [[gnu::cold, gnu::noinline]] void Reclaim(Slot& slot) {
     slot.object.reset();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     vacant_.push_back(slot.handle % kCapacity);
   }
 
   std::array<std::atomic<Slot*>, kCapacity / kPage> pages_{};
-  std::mutex mutex_;
-  size_t used_ = 0;  // Guarded by mutex_, as is vacant_.
-  std::deque<uint64_t> vacant_;
+  Mutex mutex_;
+  size_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<uint64_t> vacant_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -1,6 +1,7 @@
 #include "api/memory.h"
 
 #include "api/entry.h"
+#include "base/mutex.h"
 #include "base/shared_heap.h"
 #include "cuda/entry.h"
 
@@ -9,26 +10,26 @@ namespace {
 
 // Keeps the communicators' view of the allocations in step with the heap.
 struct AllocationLock {
-  std::mutex mutex;
+  Mutex mutex;
 };
 
 }  // namespace
 
 void RegisterAllocations(Communicator& communicator) {
-  const std::lock_guard lock(PerProcess<AllocationLock>().mutex);
+  const MutexLock lock(PerProcess<AllocationLock>().mutex);
   for (const std::span<std::byte> each : SharedHeap::Get().Allocations())
     communicator.RegisterAllocation(each);
 }
 
 StatusOr<std::span<std::byte>> AllocateShared(size_t bytes) {
-  const std::lock_guard lock(PerProcess<AllocationLock>().mutex);
+  const MutexLock lock(PerProcess<AllocationLock>().mutex);
   HCCL_ASSIGN_OR_RETURN(const std::span<std::byte> memory, SharedHeap::Get().Allocate(bytes));
   PerProcess<Communicators>().ForEach([&](Communicator& each) { each.RegisterAllocation(memory); });
   return memory;
 }
 
 Status FreeShared(void* pointer) {
-  const std::lock_guard lock(PerProcess<AllocationLock>().mutex);
+  const MutexLock lock(PerProcess<AllocationLock>().mutex);
   const std::span<std::byte> memory = SharedHeap::Get().Find(pointer);
   if (memory.empty()) {
     return Error(hcclInvalidArgument,

@@ -18,8 +18,7 @@ namespace hccl {
     group->Add(communicator, submitter, std::move(stream), launch);
     return OkStatus();
   }
-  Status status =
-      stream ? stream->Submit(submitter, launch) : Stream::RunBlocking(submitter, launch);
+  Status status = stream ? stream->Submit(submitter, launch) : RunBlocking(submitter, launch);
   return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/group.h"
+#include "comm/blocking_call.h"
 #include "cuda/entry.h"
 
 namespace hccl {
@@ -46,7 +47,7 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
     group->Add(communicator, *submitter, {}, launch);
     return OkStatus();
   }
-  Status status = Stream::RunBlocking(*submitter, launch);
+  Status status = RunBlocking(*submitter, launch);
   return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
 }
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "comm/blocking_call.h"
 #include "comm/communicator.h"
-#include "comm/stream.h"
 
 namespace hccl {
 
@@ -14,7 +14,7 @@ StatusOr<std::vector<T>> AllGather(Communicator& communicator, const T& mine) {
   Launch launch;
   Collective call = {.count = sizeof(T), .kind = Kind::kAllGather, .type = DataType::kUint8};
   HCCL_RETURN_IF_ERROR(communicator.Bind(call, &mine, all.data(), launch));
-  HCCL_RETURN_IF_ERROR(Stream::RunBlocking(communicator.submitter(), launch));
+  HCCL_RETURN_IF_ERROR(RunBlocking(communicator.submitter(), launch));
   return all;
 }
 

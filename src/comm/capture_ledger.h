@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "offload/graph.h"
 
 namespace hccl {
@@ -18,7 +18,7 @@ class CaptureLedger {
     const auto* message = std::get_if<PointToPoint>(&launch.operation);
     const int tag = TagOf(launch.route);
     const bool sends = launch.plan->call.to != kNoRank;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     uint64_t& captured = message != nullptr ? messages_[{message->peer, sends, tag}] : collectives_;
     if (captured == kMostCaptures) {
       return Error(hcclInvalidUsage, "a communicator can capture such a call at most %d times",
@@ -29,13 +29,13 @@ class CaptureLedger {
   }
 
   void Add(const std::shared_ptr<Graph>& graph) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(graphs_, [](const std::weak_ptr<Graph>& each) { return each.expired(); });
     graphs_.push_back(graph);
   }
 
   bool HasPendingLaunch() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::ranges::any_of(graphs_, [](const std::weak_ptr<Graph>& each) {
       const std::shared_ptr<Graph> graph = each.lock();
       return graph != nullptr && graph->HasPendingRun();
@@ -43,11 +43,11 @@ class CaptureLedger {
   }
 
  private:
-  std::mutex mutex_;
-  // The rest is guarded by mutex_.
-  uint64_t collectives_ = 0;
-  std::map<std::tuple<int, bool, int>, uint64_t> messages_;  // By peer, direction and tag.
-  std::vector<std::weak_ptr<Graph>> graphs_;
+  Mutex mutex_;
+  uint64_t collectives_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::tuple<int, bool, int>, uint64_t> messages_
+      ABSL_GUARDED_BY(mutex_);  // By peer, direction and tag.
+  std::vector<std::weak_ptr<Graph>> graphs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -1,5 +1,7 @@
 #include "comm/captured_graph.h"
 
+#include "comm/blocking_call.h"
+
 namespace hccl {
 namespace {
 
@@ -35,7 +37,7 @@ Status CapturedGraph::Start(Stream* stream) {
   HCCL_RETURN_IF_ERROR(graph_->FindBrokenCommunicator());
   Launch launch = graph_->MakeLaunch(GraphRun{graph_.get(), /*blocking=*/stream == nullptr});
   graph_->CountLaunches(1);
-  if (stream == nullptr) return Stream::RunBlocking(submitter_, launch);
+  if (stream == nullptr) return RunBlocking(submitter_, launch);
   Status status = stream->Submit(submitter_, launch, sequencer_);
   if (!status.ok()) graph_->CountLaunches(-1);
   return status;
@@ -47,7 +49,7 @@ Status CapturedGraph::Arm(const uint64_t* trigger, uint64_t* done) {
                  "arming needs an engine to watch the trigger, and HCCL_MODE=host has none");
   }
   HCCL_RETURN_IF_ERROR(graph_->FindBrokenCommunicator());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (trigger_.load() != nullptr) return Error(hcclInvalidUsage, "the graph is armed already");
   armed_ = std::make_unique<Stream>();
   trigger_.store(trigger);
@@ -56,7 +58,7 @@ Status CapturedGraph::Arm(const uint64_t* trigger, uint64_t* done) {
 }
 
 Status CapturedGraph::Disarm() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (armed_ == nullptr) return OkStatus();
   graph_->Disarm(__atomic_load_n(trigger_.load(), __ATOMIC_ACQUIRE));
   sequencer_->worker()->HandOver();

@@ -3,8 +3,8 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "comm/stream.h"
 
 namespace hccl {
@@ -30,9 +30,10 @@ class CapturedGraph {
   const std::shared_ptr<Graph> graph_;
   Submitter submitter_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<const uint64_t*> trigger_{nullptr};
-  std::unique_ptr<Stream> armed_;  // Carries the launch that serves the trigger. Guarded by mutex_.
+  std::unique_ptr<Stream> armed_
+      ABSL_GUARDED_BY(mutex_);  // Carries the launch that serves the trigger.
 };
 
 }  // namespace hccl

@@ -148,7 +148,7 @@ void Communicator::SetTimeout(std::chrono::milliseconds timeout) {
 
 // Tables come back in about the order in which they were lent, so the search starts after the last.
 BlockTable::Handle Communicator::BorrowTable() {
-  const std::lock_guard lock(tables_mutex_);
+  const MutexLock lock(tables_mutex_);
   for (size_t tried = 0; tried < std::min<size_t>(tables_.size(), 16); ++tried) {
     if (next_table_ >= tables_.size()) next_table_ = 0;
     BlockTable& table = *tables_[next_table_++];

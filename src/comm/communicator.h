@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "comm/agreement.h"
 #include "comm/buffers.h"
 #include "comm/observer.h"
@@ -143,9 +144,9 @@ class Communicator final : private DataPlane {
 
   PlanCache plans_;
   Scalars scalars_;
-  std::mutex tables_mutex_;
-  std::vector<std::unique_ptr<BlockTable>> tables_;  // Guarded by tables_mutex_, as is next_table_.
-  size_t next_table_ = 0;
+  Mutex tables_mutex_;
+  std::vector<std::unique_ptr<BlockTable>> tables_ ABSL_GUARDED_BY(tables_mutex_);
+  size_t next_table_ ABSL_GUARDED_BY(tables_mutex_) = 0;
 
   const std::unique_ptr<Session> session_;
   const std::shared_ptr<Worker> worker_;

@@ -8,24 +8,24 @@ namespace hccl {
 
 void ExposedMemory::Add(uint64_t window, std::span<std::byte> memory) {
   const auto begin = reinterpret_cast<uintptr_t>(memory.data());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Range& range = windows_[window] = {begin, begin + memory.size()};
   for (const Watched& each : watched_) each.TellOf(range);
 }
 
 void ExposedMemory::Remove(uint64_t window) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   windows_.erase(window);
 }
 
 bool ExposedMemory::Overlaps(const Range& range) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(windows_,
                              [&](const auto& each) { return each.second.Overlaps(range); });
 }
 
 void ExposedMemory::Watch(const std::shared_ptr<Graph>& graph, std::vector<Range> ranges) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // Only before the list would grow, so that many live graphs do not make this quadratic.
   if (watched_.size() == watched_.capacity()) {
     std::erase_if(watched_, [](const Watched& each) { return each.graph.expired(); });

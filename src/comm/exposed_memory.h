@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
@@ -42,10 +42,9 @@ class ExposedMemory {
     void TellOf(const Range& window) const;
   };
 
-  std::mutex mutex_;
-  // The rest is guarded by mutex_.
-  std::map<uint64_t, Range> windows_;
-  std::vector<Watched> watched_;
+  Mutex mutex_;
+  std::map<uint64_t, Range> windows_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Watched> watched_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

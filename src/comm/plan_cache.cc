@@ -10,7 +10,7 @@ namespace hccl {
 [[gnu::noinline]] Status PlanCache::FindAmongAll(Collective call,
                                                  std::shared_ptr<const PreparedPlan>& plan) {
   const Key key = KeyOf(call);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = index_.find(key); found != index_.end()) {
     plans_.splice(plans_.begin(), plans_, found->second);
   } else {
@@ -49,6 +49,7 @@ void PlanCache::WithTable(absl::FunctionRef<void()> use) {
 // A hit in the table leaves the list alone, so its plan gets a second chance here.
 void PlanCache::EvictOne() {
   WithTable([&] {
+    mutex_.AssumeHeld();
     for (;;) {
       const Key oldest = KeyOf(plans_.back()->call);
       Slot& slot = SlotFor(oldest);

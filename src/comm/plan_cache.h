@@ -6,9 +6,9 @@
 #include <atomic>
 #include <list>
 #include <memory>
-#include <mutex>
 
 #include "base/hash_map.h"
+#include "base/mutex.h"
 #include "compiler/cost_model.h"
 #include "offload/launch.h"
 
@@ -82,7 +82,7 @@ class PlanCache {
   Status FindAmongAll(Collective call, std::shared_ptr<const PreparedPlan>& plan);
   StatusOr<std::shared_ptr<const PreparedPlan>> Make(const Collective& call) const;
   void WithTable(absl::FunctionRef<void()> use);
-  void EvictOne();
+  void EvictOne() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Profile profile_;
   const Group group_;
@@ -93,9 +93,9 @@ class PlanCache {
   std::atomic<bool> table_busy_{false};
   std::array<Slot, 256> table_;
 
-  std::mutex mutex_;
-  Plans plans_;  // The most recent first. Guarded by mutex_, as is the index.
-  HashMap<Key, Plans::iterator, Hash> index_;
+  Mutex mutex_;
+  Plans plans_ ABSL_GUARDED_BY(mutex_);  // The most recent first.
+  HashMap<Key, Plans::iterator, Hash> index_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

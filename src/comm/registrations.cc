@@ -13,7 +13,7 @@ uint64_t NewRegistrationId() {
 }  // namespace
 
 void Registrations::Extend(Worker& worker) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   workers_.push_back(&worker);
   for (auto& [id, region] : regions_) {
     if (region.lease == nullptr) Grant(id, region).IgnoreError();
@@ -22,7 +22,7 @@ void Registrations::Extend(Worker& worker) {
 
 StatusOr<uint64_t> Registrations::Add(std::span<std::byte> region) {
   const uint64_t id = NewRegistrationId();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Region added = {region};
   const Status status = Grant(id, added);
   if (!status.ok() && added.workers == 0) return status;
@@ -32,7 +32,7 @@ StatusOr<uint64_t> Registrations::Add(std::span<std::byte> region) {
 
 StatusOr<uint64_t> Registrations::AddOnDevice(const DeviceRegion& region) {
   const uint64_t id = NewRegistrationId();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Status status;
   workers_[0]->WithLinks([&](LinkSet& links) { status = links.RegisterOnDevice(id, region); });
   HCCL_RETURN_IF_ERROR(status);
@@ -41,14 +41,16 @@ StatusOr<uint64_t> Registrations::AddOnDevice(const DeviceRegion& region) {
 }
 
 std::shared_ptr<const void> Registrations::LeaseOnDevice(std::span<const std::byte> bytes) {
-  const std::lock_guard lock(mutex_);
-  const uint64_t id =
-      ids_.NewestHolding(bytes, [&](uint64_t each) { return regions_.at(each).lease != nullptr; });
+  const MutexLock lock(mutex_);
+  const uint64_t id = ids_.NewestHolding(bytes, [&](uint64_t each) {
+    mutex_.AssumeHeld();
+    return regions_.at(each).lease != nullptr;
+  });
   return id != 0 ? regions_.at(id).lease : nullptr;
 }
 
 Status Registrations::Remove(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = regions_.find(id);
   if (found == regions_.end()) {
     return Error(hcclInvalidArgument, "the handle is not a registration of this communicator");
@@ -63,20 +65,20 @@ Status Registrations::Remove(uint64_t id) {
 }
 
 void Registrations::AddAllocation(std::span<std::byte> memory) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (allocations_.contains(memory.data())) return;
-  lock.unlock();
+  lock.Unlock();
   const StatusOr<uint64_t> id = Add(memory);
   if (!id.ok()) {
     return Log(LogLevel::kInfo, "memory from hcclMemAlloc will be copied: %s",
                id.status().message());
   }
-  lock.lock();
+  lock.Lock();
   allocations_[memory.data()] = *id;
 }
 
 Status Registrations::Revoke(std::span<std::byte> memory) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const uint64_t id : ids_.Overlapping(memory)) {
     HCCL_RETURN_IF_ERROR(Withdraw(id, regions_.at(id)));
   }

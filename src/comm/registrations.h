@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/range_index.h"
 #include "offload/worker.h"
 
@@ -43,16 +43,15 @@ class Registrations {
     std::shared_ptr<const void> lease;  // Only on a device.
   };
 
-  void Keep(uint64_t id, Region region);
-  Status Grant(uint64_t id, Region& region);
-  Status Withdraw(uint64_t id, Region& region);
+  void Keep(uint64_t id, Region region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status Grant(uint64_t id, Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status Withdraw(uint64_t id, Region& region) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  // The rest is guarded by mutex_.
-  std::vector<Worker*> workers_;
-  std::map<uint64_t, Region> regions_;  // Empty once revoked.
-  RangeIndex<uint64_t> ids_;            // Of the regions that are not empty.
-  std::map<const std::byte*, uint64_t> allocations_;
+  Mutex mutex_;
+  std::vector<Worker*> workers_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Region> regions_ ABSL_GUARDED_BY(mutex_);  // Empty once revoked.
+  RangeIndex<uint64_t> ids_ ABSL_GUARDED_BY(mutex_);  // Of the regions that are not empty.
+  std::map<const std::byte*, uint64_t> allocations_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

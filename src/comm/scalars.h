@@ -3,8 +3,8 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "offload/launch.h"
 
 namespace hccl {
@@ -17,18 +17,18 @@ class Scalars {
   int Add(DataType type, const Scalar& scalar) {
     static std::atomic<uint32_t> made{0};
     const int op = kFirstOp + static_cast<int>(made++ % (INT32_MAX - kFirstOp));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     entries_[op] = {type, scalar};
     return op;
   }
 
   Status Remove(int op) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return entries_.erase(op) == 1 ? OkStatus() : Unknown(op);
   }
 
   [[gnu::noinline]] StatusOr<Scalar> Find(int op, DataType type) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = entries_.find(op);
     if (found == entries_.end()) return Unknown(op);
     if (found->second.type == type) return found->second.scalar;
@@ -47,8 +47,8 @@ class Scalars {
                  "operation %d was not made on this communicator, or is destroyed", op);
   }
 
-  std::mutex mutex_;
-  std::map<int, Entry> entries_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::map<int, Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/inlined_vector.h"
 #include "base/process.h"
+#include "comm/blocking_call.h"
 
 namespace hccl {
 namespace {
@@ -16,79 +17,6 @@ Status WaitWhileCapturing() {
 }
 
 }  // namespace
-
-// The thread's own stream carries its blocking calls, and needs no lock.
-[[gnu::flatten]] Status Stream::RunBlocking(Submitter& submitter, Launch& launch) {
-  Stream& stream = PerThread<Stream>();
-  launch.completions = stream.completions_.get();
-  launch.after = stream.submitted_;
-  if (Worker::InLine hold = submitter.TryHold(); hold.held()) [[likely]] {
-    const bool spins = submitter.may_spin().caller;
-    const bool ended = hold.Start(launch, spins);
-    if (!ended) ++stream.submitted_;
-    hold.Finish(*stream.completions_, ended ? 0 : stream.submitted_, Backoff(spins).passes());
-    if (ended) return OkStatus();
-  } else {
-    stream.SubmitBlocking(submitter, launch);
-  }
-  return stream.AwaitBlocking(submitter);
-}
-
-[[gnu::noinline]] void Stream::SubmitBlocking(Submitter& submitter, Launch& launch) {
-  submitter.Submit(launch, /*blocking=*/true);
-  ++submitted_;
-}
-
-[[gnu::flatten]] Status Stream::RunBlocking(Submitter& submitter, std::span<Request> requests) {
-  Stream& stream = PerThread<Stream>();
-  const uint64_t before = stream.submitted_;
-  // A launch has a completion counter once it has been submitted.
-  if (!stream.StartInLine(submitter, requests)) [[unlikely]] {
-    for (Request& request : requests) {
-      if (request.launch.completions != nullptr) continue;
-      request.launch.completions = stream.completions_.get();
-      request.launch.after = before;
-      stream.SubmitBlocking(submitter, request.launch);
-    }
-  }
-  return stream.submitted_ == before ? OkStatus() : stream.AwaitBlocking(submitter);
-}
-
-// Sends go first, since peers wait for them. Returns false if it has left some requests out.
-inline bool Stream::StartInLine(const Submitter& submitter, std::span<Request> requests) {
-  Worker::InLine hold = submitter.TryHold();
-  if (!hold.held()) return false;
-  const uint64_t before = submitted_;
-  const bool spins = submitter.may_spin().caller;
-  size_t left = requests.size();
-  for (const bool receives : {false, true}) {
-    for (Request& request : requests) {
-      Launch& launch = request.launch;
-      if (launch.completions != nullptr || (!receives && launch.IsReceive())) continue;
-      launch.completions = completions_.get();
-      launch.after = before;
-      try {
-        if (!hold.Start(launch, spins && --left == 0)) ++submitted_;
-      } catch (const std::bad_alloc&) {
-        // The earlier calls are under way, so the rest must end with them.
-        launch.completions = nullptr;
-        return false;
-      }
-    }
-  }
-  hold.Finish(*completions_, submitted_, Backoff(spins).passes());
-  return true;
-}
-
-[[gnu::noinline]] Status Stream::AwaitBlocking(const Submitter& submitter) {
-  const auto done = [&] { return completions_->finished() == submitted_; };
-  if (!done()) {
-    Wait wait = submitter.WaitStyle(/*blocking=*/true);
-    wait.event = &completions_->advanced();
-    WaitUntil(done, wait);
-  }
-  return completions_->TakeError();
-}
 
 Status Stream::SubmitTogether(std::span<Request> requests) {
   if (requests.empty()) return OkStatus();
@@ -113,13 +41,13 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
   std::sort(streams.begin(), streams.end());
   DeviceStream* device = nullptr;
   for (Stream* stream : streams) {
-    stream->mutex_.lock();
+    stream->mutex_.Lock();
     stream->StartGroup();
     if (stream->device_ != nullptr) device = stream->device();
   }
   {
-    const absl::Cleanup unlock = [&] {
-      for (Stream* stream : streams) stream->mutex_.unlock();
+    const absl::Cleanup unlock = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      for (Stream* stream : streams) stream->mutex_.Unlock();
     };
     for (Request& request : requests) {
       Capture* capture = request.stream->capture_.get();
@@ -133,7 +61,7 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
       if (request.stream->capture_ != nullptr) continue;
       request.stream->WillHelp(request.submitter->WaitStyle(request.stream == own));
     }
-    const auto ring = [&] {
+    const auto ring = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       for (Request& request : requests) {
         if (Capture* capture = request.stream->capture_.get(); capture != nullptr) {
           HCCL_RETURN_IF_ERROR(capture->Add(request.submitter, request.launch));
@@ -150,7 +78,7 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
 
 Status Stream::Submit(Submitter& submitter, Launch& launch,
                       const std::shared_ptr<Submitter>& sequencer) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (capture_ != nullptr) [[unlikely]]
     return Record(&submitter, launch);
   if (sequencer != nullptr) {
@@ -185,13 +113,14 @@ inline Status Stream::AppendAlone(Submitter& submitter, Launch& launch) {
 [[gnu::noinline]] Status Stream::AppendOnDevice(Submitter& submitter, Launch& launch) {
   Request request = {&submitter, this, std::move(launch)};
   return device_->Escort({&request, 1}, [&] {
+    mutex_.AssumeHeld();
     if (request.submitter != nullptr) Append(submitter, request.launch, /*blocking=*/false);
     return OkStatus();
   });
 }
 
 Status Stream::SubmitLocal(Launch& launch) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!settings_) {
     HCCL_ASSIGN_OR_RETURN(settings_, ReadSettings());
   }
@@ -214,22 +143,22 @@ Status Stream::BeginCapture() {
   if (device_ != nullptr) {
     return Error(hcclInvalidUsage, "a CUDA stream is captured by cudaStreamBeginCapture");
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (capture_ != nullptr) return Error(hcclInvalidUsage, "the stream is being captured already");
   capture_ = std::make_unique<Capture>();
   return OkStatus();
 }
 
 StatusOr<std::unique_ptr<Capture>> Stream::EndCapture() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (capture_ != nullptr) return std::move(capture_);
   return Error(hcclInvalidUsage, "there is no hcclStreamBeginCapture to end");
 }
 
 Status Stream::Drain() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   capture_.reset();
-  lock.unlock();
+  lock.Unlock();
   return AwaitLaunches();  // The device's stream may be gone.
 }
 
@@ -252,7 +181,7 @@ void Stream::Append(Submitter& submitter, Launch& launch, bool blocking) {
 Status Stream::Synchronize() {
   if (device_ != nullptr) [[unlikely]] {
     if (Status error = device_->Synchronize(); !error.ok()) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (ResultOf(error) == hcclUnhandledCudaError) device_->Break(error);
       return error;
     }
@@ -263,7 +192,7 @@ Status Stream::Synchronize() {
 Status Stream::SynchronizeForReuse() {
   HCCL_RETURN_IF_ERROR(device_->Synchronize());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     DropErrorIfRead();
     unreported_ = OkStatus();
   }
@@ -272,26 +201,27 @@ Status Stream::SynchronizeForReuse() {
 
 bool Stream::SweepDevice() {
   if (device_ == nullptr) return true;
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock.owns_lock() && device_->Sweep();
+  if (!mutex_.TryLock()) return false;
+  const MutexLock lock(mutex_, std::adopt_lock);
+  return device_->Sweep();
 }
 
 Status Stream::AwaitLaunches() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (capture_ != nullptr) return WaitWhileCapturing();
   const uint64_t submitted = submitted_;
   // A copy, since another thread may submit meanwhile.
   const absl::InlinedVector<std::shared_ptr<Worker>, 8> helped(helped_.begin(), helped_.end());
   const Wait wait = {{helped.data(), helped.size()}, spins_, &completions_->advanced()};
-  lock.unlock();
+  lock.Unlock();
   WaitUntil([&] { return completions_->finished() >= submitted; }, wait);
-  lock.lock();
+  lock.Lock();
   return TakeFirstError();
 }
 
 std::optional<Status> Stream::Query() {
   AdvanceWorkersWithoutEngine();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (capture_ != nullptr) return WaitWhileCapturing();
   if (device_ != nullptr) {
     const StatusOr<bool> idle = device_->IsIdle();

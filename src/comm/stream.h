@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.h"
 #include "comm/capture.h"
 #include "comm/device_stream.h"
 
@@ -23,8 +23,6 @@ class Stream {
   DeviceStream* device() const { return device_.get(); }
   const CompletionCounter& completions() const { return *completions_.get(); }
 
-  // Submits one launch and waits for it.
-  static Status RunBlocking(Submitter& submitter, Launch& launch);
   // Submits one launch, after all earlier ones. The stream keeps `sequencer`, if it is given one.
   Status Submit(Submitter& submitter, Launch& launch,
                 const std::shared_ptr<Submitter>& sequencer = nullptr);
@@ -51,42 +49,41 @@ class Stream {
   Status BeginCapture();
   // Whether BeginCapture or its device is capturing it.
   bool capturing() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return capture_ != nullptr || (device_ != nullptr && device_->IsCapturing());
   }
   StatusOr<std::unique_ptr<Capture>> EndCapture();
 
  private:
-  static Status RunBlocking(Submitter& submitter, std::span<Request> requests);
-  static Status SubmitToStreams(std::span<Request> requests);
-  bool StartInLine(const Submitter& submitter, std::span<Request> requests);
-  void SubmitBlocking(Submitter& submitter, Launch& launch);
-  Status AwaitBlocking(const Submitter& submitter);
-  void WillHelp(const Wait& style);
-  void Append(Submitter& submitter, Launch& launch, bool blocking);
-  void StartGroup();
-  void DropErrorIfRead();
-  Status AppendAlone(Submitter& submitter, Launch& launch);
-  Status AppendOnDevice(Submitter& submitter, Launch& launch);
+  // The analysis cannot follow a number of locks that is known only at run time.
+  static Status SubmitToStreams(std::span<Request> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  void WillHelp(const Wait& style) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Append(Submitter& submitter, Launch& launch, bool blocking)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartGroup() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DropErrorIfRead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status AppendAlone(Submitter& submitter, Launch& launch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status AppendOnDevice(Submitter& submitter, Launch& launch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status AwaitLaunches();
-  Status Record(const Submitter* submitter, Launch& launch);
-  Status TakeFirstError();
+  Status Record(const Submitter* submitter, Launch& launch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status TakeFirstError() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const CompletionCounter::Handle completions_ = CompletionCounter::Take();
   const std::unique_ptr<DeviceStream> device_;
-  std::mutex mutex_;
-  // The rest is guarded by mutex_.
-  uint64_t submitted_ = completions_->finished();
-  uint64_t before_group_ = 0;
-  Status unreported_;  // An error that later launches are not to suffer from.
+  Mutex mutex_;
+  uint64_t submitted_ ABSL_GUARDED_BY(mutex_) = completions_->finished();
+  uint64_t before_group_ ABSL_GUARDED_BY(mutex_) = 0;
+  Status unreported_
+      ABSL_GUARDED_BY(mutex_);  // An error that later launches are not to suffer from.
   // How to wait for the launches that may be pending.
-  Workers helped_;
-  bool spins_ = true;
-  std::unique_ptr<Capture> capture_;
+  Workers helped_ ABSL_GUARDED_BY(mutex_);
+  bool spins_ ABSL_GUARDED_BY(mutex_) = true;
+  std::unique_ptr<Capture> capture_ ABSL_GUARDED_BY(mutex_);
   // There is one for each mode. They must have their engines until the stream's launches have
   // finished.
-  std::array<std::shared_ptr<Submitter>, 3> sequencers_;
-  std::optional<Settings> settings_;  // Read for the first launch that has no communicator.
+  std::array<std::shared_ptr<Submitter>, 3> sequencers_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Settings> settings_
+      ABSL_GUARDED_BY(mutex_);  // Read for the first launch that has no communicator.
 };
 
 }  // namespace hccl

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/mutex.h"
 #include "base/process.h"
 #include "comm/capture_ledger.h"
 
@@ -9,8 +10,8 @@ namespace hccl {
 namespace {
 
 struct Sequencers {
-  std::mutex mutex;
-  std::array<std::weak_ptr<Submitter>, 3> by_mode;
+  Mutex mutex;
+  std::array<std::weak_ptr<Submitter>, 3> by_mode ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -42,7 +43,7 @@ Status Submitter::AttachEngine(const Engine::Options& options) {
 
 StatusOr<std::shared_ptr<Submitter>> SequencerFor(Mode mode) {
   Sequencers& sequencers = PerProcess<Sequencers>();
-  const std::lock_guard lock(sequencers.mutex);
+  const MutexLock lock(sequencers.mutex);
   std::weak_ptr<Submitter>& slot = sequencers.by_mode[static_cast<size_t>(mode)];
   if (std::shared_ptr<Submitter> sequencer = slot.lock()) return sequencer;
   auto no_links = std::make_unique<LinkSet>(0, 1, LinkShape{kLanesPerLink}, nullptr);
@@ -57,7 +58,7 @@ StatusOr<std::shared_ptr<Submitter>> SequencerFor(Mode mode) {
 
 std::vector<std::shared_ptr<Worker>> AllSequencers() {
   Sequencers& sequencers = PerProcess<Sequencers>();
-  const std::lock_guard lock(sequencers.mutex);
+  const MutexLock lock(sequencers.mutex);
   std::vector<std::shared_ptr<Worker>> all;
   for (const std::weak_ptr<Submitter>& each : sequencers.by_mode) {
     if (const std::shared_ptr<Submitter> sequencer = each.lock())

@@ -52,7 +52,7 @@ Status Windows::MakeTwin() {
 
 StatusOr<uint64_t> Windows::Add(std::span<std::byte> memory) {
   static std::atomic<uint64_t> last_id{0};
-  const std::lock_guard adding(adding_);
+  const MutexLock adding(adding_);
   if (submitter_.load() == nullptr) HCCL_RETURN_IF_ERROR(MakeTwin());
   // Without a registration, verbs copies.
   Window window = {{next_index_++}, memory, communicator_.registrations().Add(memory).value_or(0)};
@@ -68,15 +68,15 @@ StatusOr<uint64_t> Windows::Add(std::span<std::byte> memory) {
   window.sizes = *std::move(sizes);
   const uint64_t id = ++last_id;
   ExposedMemory::Get().Add(id, memory);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   windows_.emplace(id, std::move(window));
   return id;
 }
 
 Status Windows::Remove(uint64_t id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto removed = windows_.extract(id);
-  lock.unlock();
+  lock.Unlock();
   if (removed.empty()) return UnknownWindow();
   Close(removed.mapped().index);
   ExposedMemory::Get().Remove(id);
@@ -87,7 +87,7 @@ Status Windows::Remove(uint64_t id) {
 void Windows::Release(std::span<std::byte> memory) {
   std::vector<int> overlapping;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [id, window] : windows_) {
       if (Overlap(window.memory, memory)) overlapping.push_back(window.index);
     }
@@ -126,14 +126,14 @@ StatusOr<Submitter*> Windows::submitter() {
 }
 
 StatusOr<Windows::Target> Windows::Find(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = windows_.find(id);
   if (found == windows_.end()) return UnknownWindow();
   return static_cast<const Target&>(found->second);
 }
 
 Status Windows::Resolve(uint64_t id, Access& access) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = windows_.find(id);
   return found != windows_.end() ? found->second.Resolve(access) : UnknownWindow();
 }

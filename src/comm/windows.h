@@ -6,10 +6,10 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/mutex.h"
 #include "comm/submitter.h"
 
 namespace hccl {
@@ -58,12 +58,12 @@ class Windows {
   void Deregister(uint64_t registration);
 
   Communicator& communicator_;
-  std::mutex adding_;
-  int next_index_ = 0;                      // Guarded by adding_.
+  Mutex adding_;
+  int next_index_ ABSL_GUARDED_BY(adding_) = 0;
   std::vector<std::atomic<bool>> written_;  // Sized before submitter_ is set.
   std::atomic<Submitter*> submitter_{nullptr};
-  std::mutex mutex_;
-  std::map<uint64_t, Window> windows_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::map<uint64_t, Window> windows_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

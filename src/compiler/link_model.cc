@@ -203,7 +203,7 @@ Traffic InWireTypes(const Algorithm& algorithm, Traffic traffic, const Collectiv
 }  // namespace
 
 const Traffic& LinkModel::TrafficOf(const Algorithm& algorithm) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = traffic_.find(algorithm.traffic);
   if (found != traffic_.end()) return found->second;
   Meter meter(routes_);

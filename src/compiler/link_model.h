@@ -1,11 +1,11 @@
 // Prices an algorithm on a fabric's links, from its traffic, without building any plan.
 #pragma once
 
-#include <mutex>
 #include <vector>
 
 #include "algos/algorithm.h"
 #include "base/hash_map.h"
+#include "base/mutex.h"
 #include "compiler/compile.h"
 #include "topology/routes.h"
 
@@ -37,8 +37,8 @@ class LinkModel {
  private:
   const Fabric fabric_;
   const Routes routes_;
-  mutable std::mutex mutex_;
-  mutable HashMap<Traffic (*)(Meter&), Traffic> traffic_;  // Guarded by mutex_.
+  mutable Mutex mutex_;
+  mutable HashMap<Traffic (*)(Meter&), Traffic> traffic_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -2,21 +2,22 @@
 
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
 namespace {
 
 struct Spares {
-  std::mutex mutex;
-  std::vector<CompletionCounter*> counters;
+  Mutex mutex;
+  std::vector<CompletionCounter*> counters ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
 
 CompletionCounter::Handle CompletionCounter::Take() {
   Spares& spares = PerProcess<Spares>();
-  const std::lock_guard lock(spares.mutex);
+  const MutexLock lock(spares.mutex);
   if (spares.counters.empty()) return Handle(new CompletionCounter());
   Handle recycled(spares.counters.back());
   spares.counters.pop_back();
@@ -27,13 +28,13 @@ void CompletionCounter::Recycle::operator()(CompletionCounter* completions) cons
   completions->set_timeout_paused(false);
   completions->TakeError().IgnoreError();  // The next owner must not be given it.
   Spares& spares = PerProcess<Spares>();
-  const std::lock_guard lock(spares.mutex);
+  const MutexLock lock(spares.mutex);
   spares.counters.push_back(completions);
 }
 
 void CompletionCounter::Fail(uint64_t after, const Status& error) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     earliest_failure_ = error_.ok() ? after : std::min(earliest_failure_, after);
     error_.Update(error);
     has_error_.store(true);
@@ -49,7 +50,7 @@ void CompletionCounter::Fail(uint64_t after, const Status& error) {
 }
 
 void CompletionCounter::FinishFailed() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!failed_.empty() && *failed_.begin() <= finished()) {
     failed_.erase(failed_.begin());
     finished_.fetch_add(1);
@@ -58,12 +59,12 @@ void CompletionCounter::FinishFailed() {
 }
 
 Status CompletionCounter::ErrorBeforeSlowly(uint64_t after) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return earliest_failure_ < after ? error_ : OkStatus();
 }
 
 Status CompletionCounter::TakeErrorSlowly() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   has_error_.store(false);
   return std::exchange(error_, OkStatus());
 }

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "offload/sleep.h"
 
@@ -63,10 +63,12 @@ class CompletionCounter {
   std::atomic<bool> timeout_paused_{false};
   Event advanced_;
 
-  std::mutex mutex_;
-  Status error_;                    // Guarded by mutex_.
-  uint64_t earliest_failure_ = 0;   // The least `after` since error_ was set. Guarded by mutex_.
-  std::multiset<uint64_t> failed_;  // The `after` of each uncounted failure. Guarded by mutex_.
+  Mutex mutex_;
+  Status error_ ABSL_GUARDED_BY(mutex_);
+  uint64_t earliest_failure_ ABSL_GUARDED_BY(mutex_) =
+      0;  // The least `after` since error_ was set.
+  std::multiset<uint64_t> failed_
+      ABSL_GUARDED_BY(mutex_);  // The `after` of each uncounted failure.
 };
 
 }  // namespace hccl

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/mutex.h"
 #include "base/process.h"
 #include "offload/backoff.h"
 #include "offload/wait.h"
@@ -10,8 +11,8 @@ namespace hccl {
 namespace {
 
 struct Pool {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Engine>> engines;
+  Mutex mutex;
+  std::vector<std::weak_ptr<Engine>> engines ABSL_GUARDED_BY(mutex);
 };
 
 Workers& PreparedWorkers() {
@@ -28,7 +29,7 @@ Workers& PreparedWorkers() {
 StatusOr<std::shared_ptr<Engine>> Engine::Attach(const std::shared_ptr<Worker>& worker,
                                                  const Options& options) {
   Pool& pool = PerProcess<Pool>();
-  const std::lock_guard lock(pool.mutex);
+  const MutexLock lock(pool.mutex);
   if (std::ssize(pool.engines) < options.pool_size) pool.engines.resize(options.pool_size);
   const auto load = [](const std::weak_ptr<Engine>& slot) {
     const std::shared_ptr<Engine> engine = slot.lock();

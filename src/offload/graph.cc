@@ -25,19 +25,19 @@ Launch Graph::MakeLaunch(const Operation& operation) {
 
 bool Graph::HasPendingRun() {
   if (ended_.load() < launched_.load()) return true;
-  const std::lock_guard lock(trigger_mutex_);
+  const MutexLock lock(trigger_mutex_);
   return trigger_ && __atomic_load_n(trigger_->trigger, __ATOMIC_ACQUIRE) - trigger_->start !=
                          triggered_and_ended_.load();
 }
 
 Trigger Graph::Arm(const uint64_t* trigger, uint64_t* done) {
   __atomic_store_n(done, 0, __ATOMIC_RELAXED);
-  const std::lock_guard lock(trigger_mutex_);
+  const MutexLock lock(trigger_mutex_);
   return trigger_.emplace(Trigger{this, trigger, done, __atomic_load_n(trigger, __ATOMIC_ACQUIRE)});
 }
 
 void Graph::ForgetTrigger() {
-  const std::lock_guard lock(trigger_mutex_);
+  const MutexLock lock(trigger_mutex_);
   trigger_.reset();
 }
 

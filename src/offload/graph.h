@@ -6,10 +6,10 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.h"
 #include "offload/worker.h"
 
 namespace hccl {
@@ -88,8 +88,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::atomic<bool> waits_cancelled_{false};
   std::atomic<bool> disarming_{false};
   uint64_t last_trigger_ = 0;  // Written before disarming_ is set.
-  std::mutex trigger_mutex_;
-  std::optional<Trigger> trigger_;  // Guarded by trigger_mutex_.
+  Mutex trigger_mutex_;
+  std::optional<Trigger> trigger_ ABSL_GUARDED_BY(trigger_mutex_);
   std::atomic<uint64_t> triggered_and_ended_{0};
   std::atomic<uint64_t> ended_{0};
   alignas(64) std::atomic<uint64_t> launched_{0};

@@ -9,7 +9,7 @@
 namespace hccl {
 
 void Event::WakeAll() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Sleeper* sleeper : sleepers_) eventfd_write(sleeper->eventfd_.get(), 1);
   sleepers_.clear();
   watched_.store(false);
@@ -27,7 +27,7 @@ Sleeper& Sleeper::ForThisThread() {
 void Sleeper::Watch(Event& event) {
   if (std::find(events_.begin(), events_.end(), &event) != events_.end()) return;
   events_.push_back(&event);
-  const std::lock_guard lock(event.mutex_);
+  const MutexLock lock(event.mutex_);
   event.sleepers_.push_back(this);
   event.watched_.store(true);
 }
@@ -44,7 +44,7 @@ void Sleeper::Sleep() {
 
 void Sleeper::Reset() {
   for (Event* event : events_) {
-    const std::lock_guard lock(event->mutex_);
+    const MutexLock lock(event->mutex_);
     std::erase(event->sleepers_, this);
     event->watched_.store(!event->sleepers_.empty());
   }

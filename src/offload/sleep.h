@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <vector>
 
 #include "base/fd.h"
+#include "base/mutex.h"
 
 namespace hccl {
 
@@ -32,8 +32,8 @@ class Event {
   void WakeAll();
 
   std::atomic<bool> watched_{false};
-  std::mutex mutex_;
-  std::vector<Sleeper*> sleepers_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::vector<Sleeper*> sleepers_ ABSL_GUARDED_BY(mutex_);
 };
 
 class Sleeper {

@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include <thread>
-
 #include "absl/strings/match.h"
 #include "offload/queues/message_queue.h"
 #include "offload/watcher.h"
@@ -21,15 +19,10 @@ void RelaxCpu() {
 
 }  // namespace
 
-Worker::Exclusive::Exclusive(Worker& worker) : worker_(worker) {
-  worker_.waiting_for_lock_.fetch_add(1);
-  // It sleeps, since the holder may need this very core.
-  while (!worker_.TakeIfFree()) std::this_thread::sleep_for(std::chrono::microseconds(20));
-  worker_.waiting_for_lock_.fetch_sub(1);
-}
+Worker::Exclusive::Exclusive(Worker& worker) : worker_(worker) { worker_.lock_.Lock(); }
 
 Worker::Exclusive::~Exclusive() {
-  worker_.Unlock();
+  worker_.lock_.Unlock();
   worker_.HandOver();
 }
 
@@ -69,27 +62,26 @@ inline void Worker::MakeRoomForTask() {
 
 [[gnu::noinline]] void Worker::AdvanceUntil(const CompletionCounter& completions, uint64_t until,
                                             int passes) {
-  for (int idle = 0;
-       completions.finished() < until && idle < passes && waiting_for_lock_.load() == 0;) {
+  for (int idle = 0; completions.finished() < until && idle < passes && !lock_.IsAwaited();) {
     idle = Pass(/*spinning=*/passes > 1) ? 0 : idle + 1;
     if (idle > 0) RelaxCpu();
   }
 }
 
 Worker::Attempt Worker::TryAdvance(int passes) {
-  if (!TryLock()) return Attempt::kContended;
+  if (!lock_.TryLock()) return Attempt::kContended;
   bool moved = Pass();
   while (!moved && --passes > 0) {
     RelaxCpu();
     moved = Pass(/*spinning=*/true);
   }
   if (!moved) StartClocks();
-  Unlock();
+  lock_.Unlock();
   return moved ? Attempt::kMoved : Attempt::kIdle;
 }
 
 bool Worker::TryPrepareToSleep(Sleeper& sleeper) {
-  if (!TryLock()) return true;
+  if (!lock_.TryLock()) return true;
   bool quiet = halted_;
   try {
     for (Queue* queue : active_) {
@@ -110,7 +102,7 @@ bool Worker::TryPrepareToSleep(Sleeper& sleeper) {
   }
   quiet = !Pass() && quiet;
   StartClocks();
-  Unlock();
+  lock_.Unlock();
   // A launch rung during the pass may have woken a thread that then found the worker taken.
   return quiet && doorbell_.empty();
 }

@@ -6,8 +6,6 @@
 // keep coming back, sleep on the links by TryPrepareToSleep, or call HandOver as it leaves.
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <deque>
@@ -17,6 +15,7 @@
 
 #include "offload/dispatcher.h"
 #include "offload/doorbell.h"
+#include "offload/worker_lock.h"
 
 namespace hccl {
 
@@ -61,7 +60,10 @@ class Worker {
 
   // Any thread may call any of these.
 
-  uint8_t TransportsTo(int peer) const { return links_->TransportsTo(peer); }
+  // This alone of what the links know needs no lock.
+  uint8_t TransportsTo(int peer) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return links_->TransportsTo(peer);
+  }
 
   // Collectives start in the order of submission, and so do the sends to one peer and the receives
   // from one. It wakes nobody: the caller goes on to wait, or calls Wake.
@@ -73,11 +75,15 @@ class Worker {
   // at once, and are queued only if they have to wait.
   class InLine {
    public:
-    InLine(Worker& worker, bool wanted) : worker_(worker), held_(wanted && worker.TryLock()) {}
+    // The analysis cannot follow a lock that is held only if `held_` is set.
+    InLine(Worker& worker, bool wanted) ABSL_NO_THREAD_SAFETY_ANALYSIS
+        : worker_(worker),
+          held_(wanted&& worker.lock_.TryLock()) {}
     InLine(const InLine&) = delete;
     ~InLine() {
       if (!held_) return;
-      worker_.Unlock();
+      worker_.lock_.AssumeHeld();
+      worker_.lock_.Unlock();
       worker_.HandOver();
     }
 
@@ -85,10 +91,14 @@ class Worker {
     // Returns true if the launch has ended, in which case its completion counter does not count it.
     // If it throws, the launch has not been submitted. If it `spins`, it looks for a missing frame
     // for a moment before it gives up.
-    bool Start(Launch& launch, bool spins) { return worker_.StartInLine(launch, spins); }
+    bool Start(Launch& launch, bool spins) {
+      worker_.lock_.AssumeHeld();
+      return worker_.StartInLine(launch, spins);
+    }
     // Sends off what has been started. Then it makes passes until `completions` has finished
     // `until`, or `passes` in a row have not moved.
     void Finish(const CompletionCounter& completions, uint64_t until, int passes) {
+      worker_.lock_.AssumeHeld();
       worker_.Flush();
       if (completions.finished() < until) worker_.AdvanceUntil(completions, until, passes);
     }
@@ -119,7 +129,7 @@ class Worker {
     return doorbell_.rung() || for_engine_.load() || listening_.load();
   }
   // This can be true only in a signal handler or a stream's callback.
-  bool IsHeldByThisThread() const { return holder_.load() == pthread_self(); }
+  bool IsHeldByThisThread() const { return lock_.IsHeldByThisThread(); }
   Event& wakes_callers() { return wakes_callers_; }
   Event& wakes_engine() { return wakes_engine_; }
 
@@ -146,7 +156,10 @@ class Worker {
   Activity Inspect();
   History ReadHistory();
   // It must be called before any launch, on every worker but a sequencer.
-  void OpenRecorder(int ranks) { recorder_.Open(ranks); }
+  void OpenRecorder(int ranks) {
+    const Exclusive exclusive(*this);
+    recorder_.Open(ranks);
+  }
   // It first brings the recorder's counts of retries up to date.
   void WithRecorder(absl::FunctionRef<void(Recorder&)> use);
   // Unlike HasLaunches, it never counts a launch whose end has been seen.
@@ -163,11 +176,11 @@ class Worker {
 
  private:
   // Holds the worker, however long it has to wait.
-  class Exclusive {
+  class ABSL_SCOPED_LOCKABLE Exclusive {
    public:
-    explicit Exclusive(Worker& worker);
+    explicit Exclusive(Worker& worker) ABSL_EXCLUSIVE_LOCK_FUNCTION(worker.lock_);
     Exclusive(const Exclusive&) = delete;
-    ~Exclusive();
+    ~Exclusive() ABSL_UNLOCK_FUNCTION();
 
    private:
     Worker& worker_;
@@ -180,45 +193,35 @@ class Worker {
 
   static constexpr size_t kDoorbellEntries = 128;
   static constexpr size_t kPlansKept = 64;
-  static constexpr pthread_t kNobody{};
 
-  bool TryLock() {
-    return waiting_for_lock_.load() == 0 && holder_.load() == kNobody && TakeIfFree();
-  }
-  bool TakeIfFree() {
-    pthread_t expected = kNobody;
-    return holder_.compare_exchange_strong(expected, pthread_self());
-  }
-  // Sequentially consistent, since the holder next looks for launches that were rung meanwhile.
-  void Unlock() { holder_.store(kNobody); }
-
-  // Only the thread that holds the worker may call these.
-  bool Pass(bool spinning = false);
-  bool StartInLine(Launch& launch, bool spins);
-  void PrepareToQueue();
-  void MakeRoomForTask();
-  void Flush();
-  void AdvanceUntil(const CompletionCounter& completions, uint64_t until, int passes);
-  bool AdmitLaunches();
-  void Admit(Launch& launch);
-  void Enqueue(Queue& queue, const Task& started);
-  void Append(Queue& queue, Task& task);
-  void Listen();
-  bool Advance(Queue& queue);
-  bool AwaitGate(Queue& queue);
-  void Divert(Queue& queue, Progress progress);
-  bool Halt(const Status& error);
-  void RunOutOfMemory();
-  void Retire(Queue& queue, const Status* error);
-  void Keep(Launch& launch);
-  void StartClocks();
-  void CountRetries();
-  void CloseLinks();
-  void FailWhileHeld(const Status& error);
-  void FailLaunches();
+  bool Pass(bool spinning = false) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  bool StartInLine(Launch& launch, bool spins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void PrepareToQueue() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void MakeRoomForTask() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void AdvanceUntil(const CompletionCounter& completions, uint64_t until, int passes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  bool AdmitLaunches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Admit(Launch& launch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Enqueue(Queue& queue, const Task& started) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Append(Queue& queue, Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Listen() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  bool Advance(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  bool AwaitGate(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Divert(Queue& queue, Progress progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  bool Halt(const Status& error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void RunOutOfMemory() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Retire(Queue& queue, const Status* error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void Keep(Launch& launch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void StartClocks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void CountRetries() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void CloseLinks() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void FailWhileHeld(const Status& error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void FailLaunches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   std::string Describe(const Task& task) const;
   Status FailureOf(const Task& task, const Status& error) const;
-  Stall StallOf(const Queue& queue, Clock::time_point now) const;
+  Stall StallOf(const Queue& queue, Clock::time_point now) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
   Doorbell<Launch, kDoorbellEntries> doorbell_;
   // A submitter reads only this line and the doorbell, so neither is written often by the holder.
@@ -227,24 +230,21 @@ class Worker {
   Event wakes_callers_;
   Event wakes_engine_;
   Status error_;  // Written once, before failed_ is set.
-  alignas(64) std::atomic<pthread_t> holder_{kNobody};
+  alignas(64) WorkerLock lock_;
   std::atomic<bool> busy_{false};        // Whether active_ has a queue.
   std::atomic<bool> for_engine_{false};  // Whether engine_tasks_ is above 0.
-  // Threads in Exclusive go first, or a spinning caller would starve them.
-  std::atomic<int> waiting_for_lock_{0};
 
-  // The rest is guarded by holder_.
   const int rank_;
-  const std::unique_ptr<LinkSet> links_;
+  const std::unique_ptr<LinkSet> links_ ABSL_PT_GUARDED_BY(lock_);
   const std::function<void(Status)> report_;
-  bool halted_ = false;
-  Recorder recorder_;
-  Dispatcher dispatcher_;
-  std::vector<Queue*> active_;
-  size_t engine_tasks_ = 0;
-  std::deque<OwnTask> pool_;
-  Task* spare_ = nullptr;
-  std::vector<std::shared_ptr<const PreparedPlan>> kept_;
+  bool halted_ ABSL_GUARDED_BY(lock_) = false;
+  Recorder recorder_ ABSL_GUARDED_BY(lock_);
+  Dispatcher dispatcher_ ABSL_GUARDED_BY(lock_);
+  std::vector<Queue*> active_ ABSL_GUARDED_BY(lock_);
+  size_t engine_tasks_ ABSL_GUARDED_BY(lock_) = 0;
+  std::deque<OwnTask> pool_ ABSL_GUARDED_BY(lock_);
+  Task* spare_ ABSL_GUARDED_BY(lock_) = nullptr;
+  std::vector<std::shared_ptr<const PreparedPlan>> kept_ ABSL_GUARDED_BY(lock_);
   const CompletionCounter::Handle services_ = CompletionCounter::Take();  // Nobody waits for it.
 };
 

@@ -3,9 +3,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "offload/worker.h"
 
 namespace hccl {
@@ -15,14 +15,14 @@ using Workers = std::vector<std::shared_ptr<Worker>>;
 class WorkerList {
  public:
   void Add(const std::shared_ptr<Worker>& worker) {
-    Change([&] { workers_.push_back(worker); });
+    Change([&](Workers& workers) { workers.push_back(worker); });
   }
   void Remove(const std::shared_ptr<Worker>& worker) {
-    Change([&] { std::erase(workers_, worker); });
+    Change([&](Workers& workers) { std::erase(workers, worker); });
   }
 
   void CopyTo(Workers& copy) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     copy.insert(copy.end(), workers_.begin(), workers_.end());
   }
 
@@ -31,16 +31,16 @@ class WorkerList {
   Event& changed() { return changed_; }
 
  private:
-  void Change(absl::FunctionRef<void()> change) {
-    const std::lock_guard lock(mutex_);
-    change();
+  void Change(absl::FunctionRef<void(Workers&)> change) {
+    const MutexLock lock(mutex_);
+    change(workers_);
     size_.store(workers_.size());
     version_.fetch_add(1);
     changed_.Notify();
   }
 
-  std::mutex mutex_;
-  Workers workers_;  // Guarded by mutex_.
+  Mutex mutex_;
+  Workers workers_ ABSL_GUARDED_BY(mutex_);
   std::atomic<size_t> size_{0};
   std::atomic<uint64_t> version_{0};
   Event changed_;
