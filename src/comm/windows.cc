@@ -95,8 +95,8 @@ void Windows::Release(std::span<std::byte> memory) {
   for (const int index : overlapping) Close(index);
 }
 
-// Another call may have the memory on loan. If the registration outlived it, links would go on
-// lending these pages once the address holds new ones. The watchdog bounds this wait too.
+// A link may be using the memory for another call. If the registration outlived it, links would go
+// on sending these pages once the address holds new ones. The watchdog bounds this wait too.
 void Windows::Deregister(uint64_t registration) {
   while (ResultOf(communicator_.registrations().Remove(registration)) == hcclInvalidUsage &&
          communicator_.error().ok()) {

@@ -75,7 +75,7 @@ inline void Executor::ChooseHandlers() {
                       (bound_->largest_frame >= kMinZeroCopyBytes && SharedHeap::Get().in_use());
   handlers_ = &kCopyHandlers;
   if (extras_.zero_copy) {
-    marks_.assign(bound_->steps.size(), 0);
+    send_sequences_.assign(bound_->steps.size(), 0);
     // A run on a device has verbs links, so it is always among these.
     const bool on_device = extras_.gate != nullptr && extras_.gate->on_device;
     handlers_ = on_device ? &kDeviceHandlers : &kZeroCopyHandlers;
@@ -84,7 +84,7 @@ inline void Executor::ChooseHandlers() {
 }
 
 [[gnu::noinline]] Executor::Outcome Executor::TearDown(bool moved) {
-  if (extras_.zero_copy && !AllSettled()) return moved ? Outcome::kMoved : Outcome::kBlocked;
+  if (extras_.zero_copy && !AllCompleted()) return moved ? Outcome::kMoved : Outcome::kBlocked;
   if (extras_.gate != nullptr && segment_ + 1 < extras_.gate->segments.count) {
     return AwaitNextSegment(moved);
   }

@@ -109,7 +109,7 @@ class Executor {
     int awaited_peer;
     uint8_t expected;  // Turns of this step whose destination its lane has been told.
     uint8_t landed;    // Turns that are on their way to a device. It is 0 between steps.
-    bool lent;         // Some SEND of this subgraph has left its source with a link.
+    bool has_posted;   // Some SEND of this subgraph has left its source with a link.
   };
 
   // Runs the rest of the cursor's batch through the step. Returns false if it has to wait.
@@ -136,7 +136,7 @@ class Executor {
     bool links_wanted = false;
     bool zero_copy = false;
     bool segment_passed = false;
-    int unsettled_peer = kNoRank;
+    int incomplete_peer = kNoRank;
     Gate* gate = nullptr;
     const Handlers* untraced = nullptr;
   };
@@ -161,7 +161,7 @@ class Executor {
       cursor->turn = 0;
       cursor->awaited_peer = kNoRank;
       cursor->expected = cursor->landed = 0;
-      cursor++->lent = false;
+      cursor++->has_posted = false;
     }
     unfinished_end_ = cursor;
   }
@@ -213,8 +213,8 @@ class Executor {
   // Zero copy, in executor_zero_copy.cc.
 
   bool FlowAllows(const Step& step, Cursor& cursor);
-  bool Settled(const Step& step, Cursor& cursor);
-  bool AllSettled();
+  bool SendCompleted(const Step& step, Cursor& cursor);
+  bool AllCompleted();
   std::optional<bool> IssueWithoutSlot(const Piece& piece, Cursor& cursor);
   std::optional<uint64_t> ProduceInPlace(Piece piece, std::byte** addresses, uint64_t in_place,
                                          Cursor& cursor);
@@ -251,7 +251,8 @@ class Executor {
 
   // These keep their room from one run to the next.
   std::vector<Cursor> cursors_;  // The unfinished ones come first.
-  std::vector<uint64_t> marks_;  // For each SEND, its lane's mark after it last lent its source.
+  std::vector<uint64_t>
+      send_sequences_;  // For each SEND, its lane's sequence number after it last posted.
   std::vector<LocalLane> local_lanes_;
   std::vector<uint64_t> signals_;  // Iterations for which each has been raised.
   struct alignas(64) CacheLine {

@@ -24,12 +24,12 @@ constinit const Executor::Handlers Executor::kDeviceHandlers =
     }
   }
   signals_.assign(bound_->plan->signals, 0);
-  extras_.unsettled_peer = kNoRank;
+  extras_.incomplete_peer = kNoRank;
   ResetCursors(first);
 }
 
 Executor::Outcome Executor::AwaitNextSegment(bool moved) {
-  extras_.unsettled_peer = kNoRank;
+  extras_.incomplete_peer = kNoRank;
   if (!std::exchange(extras_.segment_passed, true)) {
     extras_.gate->Pass();
     moved = true;

@@ -47,7 +47,7 @@ bool Executor::RunTracedStep(Executor& self, Step& step, Cursor& cursor) {
 
 std::vector<int> Executor::AwaitedPeers() const {
   std::vector<int> peers;
-  if (extras_.unsettled_peer != kNoRank) peers.push_back(extras_.unsettled_peer);
+  if (extras_.incomplete_peer != kNoRank) peers.push_back(extras_.incomplete_peer);
   for (const Cursor& cursor : unfinished()) {
     const int peer = cursor.awaited_peer;
     if (peer != kNoRank && std::ranges::count(peers, peer) == 0) peers.push_back(peer);
@@ -75,7 +75,7 @@ std::string Executor::Position() const {
                       Name(held.step->entry.opcode), held.batch + held.turn + 1,
                       bound_->slicing.iterations);
   }
-  return extras_.unsettled_peer != kNoRank ? "after its last entry" : "";
+  return extras_.incomplete_peer != kNoRank ? "after its last entry" : "";
 }
 
 }  // namespace hccl

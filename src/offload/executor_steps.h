@@ -52,7 +52,7 @@ constexpr Executor::Handlers Executor::HandlersFor() {
 template <Executor::Handling kHandling, Executor::Shape kShape>
 [[gnu::flatten]] bool Executor::RunStep(Executor& self, Step& step, Cursor& cursor) {
   if constexpr (kHandling != Handling::kCopy) {
-    if (cursor.lent && cursor.turn == 0 && !self.FlowAllows(step, cursor)) return false;
+    if (cursor.has_posted && cursor.turn == 0 && !self.FlowAllows(step, cursor)) return false;
   }
   self.label_.count = step.count;
   do {

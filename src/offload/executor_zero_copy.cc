@@ -7,29 +7,30 @@ constinit const Executor::Handlers Executor::kZeroCopyHandlers = HandlersFor<Han
 
 [[gnu::noinline]] bool Executor::FlowAllows(const Step& step, Cursor& cursor) {
   const Wqe& entry = step.entry;
-  if (entry.wqe_sync != kNoEntry && !Settled(bound_->steps[entry.wqe_sync], cursor)) return false;
+  if (entry.wqe_sync != kNoEntry && !SendCompleted(bound_->steps[entry.wqe_sync], cursor))
+    return false;
   const Step& previous = *((&step == cursor.begin ? cursor.end : &step) - 1);
-  if (previous.entry.fence && !Settled(previous, cursor)) return false;
+  if (previous.entry.fence && !SendCompleted(previous, cursor)) return false;
   for (const Step* earlier = cursor.begin; entry.sync && earlier != &step; ++earlier) {
-    if (!Settled(*earlier, cursor)) return false;
+    if (!SendCompleted(*earlier, cursor)) return false;
   }
   return true;
 }
 
-bool Executor::Settled(const Step& step, Cursor& cursor) {
-  const uint64_t mark = marks_[IndexOf(step)];
+bool Executor::SendCompleted(const Step& step, Cursor& cursor) {
+  const uint64_t mark = send_sequences_[IndexOf(step)];
   if (step.entry.opcode != Opcode::kSend || mark == 0) return true;
   const BoundOperand& to = step.operands[1];
   return to.lane->lane->CompletedUpTo(mark) || WaitFor(to, cursor);
 }
 
 // The caller may not call again for a long time, so a run ends only when peers need no more of it.
-bool Executor::AllSettled() {
+bool Executor::AllCompleted() {
   links_.Flush();
   for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) {
     Lane& lane = *bound_->lanes[i].lane;
     if (bound_->plan->lanes[i].sends ? !lane.all_completed() : lane.owes_acks()) {
-      extras_.unsettled_peer = bound_->lanes[i].peer;
+      extras_.incomplete_peer = bound_->lanes[i].peer;
       return false;
     }
   }
@@ -57,8 +58,8 @@ bool Executor::AllSettled() {
   if (sends) {
     if (!lane->PostSend(label_, bytes)) return WaitFor(remote, cursor);
     remote.lane->counters->bytes_sent += bytes.size();
-    cursor.lent = true;
-    marks_[IndexOf(step)] = lane->SendSequence();
+    cursor.has_posted = true;
+    send_sequences_[IndexOf(step)] = lane->SendSequence();
     return true;
   }
   // The lane learns where the rest of the batch belongs, so that it can fetch all of it at once.

@@ -2,6 +2,7 @@
 // The suite's name keeps these long tests out of the sanitizers' runs.
 #include <cmath>
 
+#include "absl/functional/function_ref.h"
 #include "algos/algorithm.h"
 #include "api/trial.h"
 
