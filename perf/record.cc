@@ -22,48 +22,49 @@ T Require(StatusOr<T> value) {
   return *std::move(value);
 }
 
-[[noreturn]] void RefuseValue(const JsonRef& value, const char* why) {
+[[noreturn]] void RefuseValue(const JsonValue& value, const char* why) {
   throw std::invalid_argument(std::string(value.Refuse(why).message()));
 }
 
-std::string TextIn(const JsonRef& object, const char* key, const std::string& otherwise) {
-  const std::optional<JsonRef> value = object.Find(key);
-  return value ? value->Text() : otherwise;
+std::string TextIn(const JsonValue& object, const char* key, const std::string& otherwise) {
+  const JsonValue* value = object.Find(key);
+  return value != nullptr ? value->text : otherwise;
 }
 
-std::string TextIn(const JsonRef& object, const char* key) {
-  return Require(object.Get(key)).Text();
+const std::string& TextIn(const JsonValue& object, const char* key) {
+  return Require(object.Get(key))->text;
 }
 
-int64_t IntegerIn(const JsonRef& object, const char* key, int64_t least, int64_t most) {
-  const JsonRef value = Require(object.Get(key));
-  const StatusOr<int64_t> number = ParseInteger(value.Text(), least, most);
+int64_t IntegerIn(const JsonValue& object, const char* key, int64_t least, int64_t most) {
+  const JsonValue& value = *Require(object.Get(key));
+  const StatusOr<int64_t> number = ParseInteger(value.text, least, most);
   if (!number.ok()) RefuseValue(value, std::string(number.status().message()).c_str());
   return *number;
 }
 
-double FigureOf(const JsonRef& value, bool is_time) {
+double FigureOf(const JsonValue& value, bool is_time) {
   double figure = 0;
-  if (!absl::SimpleAtod(value.Text(), &figure) || !(figure <= 1e18) ||
+  if (!absl::SimpleAtod(value.text, &figure) || !(figure <= 1e18) ||
       (figure < 1e-18 && (is_time || figure != 0))) {
     RefuseValue(value, is_time ? "must be a time above 0" : "must be a number, at least 0");
   }
   return figure;
 }
 
-Reading ReadingIn(const JsonRef& object) {
+Reading ReadingIn(const JsonValue& object) {
   const auto time_under = [&](const char* key) -> std::optional<double> {
-    const std::optional<JsonRef> value = object.Find(key);
-    if (!value) return std::nullopt;
+    const JsonValue* value = object.Find(key);
+    if (value == nullptr) return std::nullopt;
     return FigureOf(*value, /*is_time=*/true);
   };
-  return {
-      FigureOf(Require(object.Get("time_us")), /*is_time=*/true),
-      FigureOf(Require(object.Get("busbw_gbps")), /*is_time=*/false),
-      time_under("median_us"),
-      time_under("p99_us"),
-      time_under("mpi_time_us"),
-      object.Find("wrong") ? static_cast<uint64_t>(IntegerIn(object, "wrong", 0, INT64_MAX)) : 0};
+  return {FigureOf(*Require(object.Get("time_us")), /*is_time=*/true),
+          FigureOf(*Require(object.Get("busbw_gbps")), /*is_time=*/false),
+          time_under("median_us"),
+          time_under("p99_us"),
+          time_under("mpi_time_us"),
+          object.Find("wrong") != nullptr
+              ? static_cast<uint64_t>(IntegerIn(object, "wrong", 0, INT64_MAX))
+              : 0};
 }
 
 Reading MedianOf(const std::vector<Reading>& readings) {
@@ -83,10 +84,9 @@ Reading MedianOf(const std::vector<Reading>& readings) {
 }
 
 // Fields that it does not know are passed over, and those that came later have defaults.
-Record RecordIn(const JsonRef& root) {
-  const JsonRef rows = Require(root.Get("results"));
-  const std::vector<JsonRef> items = rows.Items();
-  if (!rows.is_list() || items.empty()) {
+Record RecordIn(const JsonValue& root) {
+  const JsonValue& rows = *Require(root.Get("results"));
+  if (rows.type != JsonValue::Type::kList || rows.items.empty()) {
     RefuseValue(rows, "must be a list of hccl-perf's results");
   }
   Record record = {.hccl_version = TextIn(root, "hccl_version"),
@@ -94,8 +94,8 @@ Record RecordIn(const JsonRef& root) {
                    .command = TextIn(root, "command", ""),
                    .ranks = static_cast<int>(IntegerIn(root, "ranks", 1, INT32_MAX))};
   std::set<std::string> hosts;
-  if (const std::optional<JsonRef> list = root.Find("hosts")) {
-    for (const JsonRef& host : list->Items()) hosts.insert(host.Text());
+  if (const JsonValue* list = root.Find("hosts")) {
+    for (const JsonValue& host : list->items) hosts.insert(host.text);
   }
   record.hosts = static_cast<int>(hosts.size());
   record.method = {{"hosts", absl::StrCat(record.hosts)},
@@ -113,15 +113,15 @@ Record RecordIn(const JsonRef& root) {
   }
 
   std::map<std::tuple<CaseKey, std::string, uint64_t>, std::vector<Reading>> runs;
-  for (const JsonRef& row : items) {
+  for (const JsonValue& row : rows.items) {
     CaseKey case_key = {TextIn(row, "collective"), TextIn(row, "type"), TextIn(row, "redop"),
                         static_cast<int>(IntegerIn(row, "root", -1, INT32_MAX)),
                         TextIn(row, "skew", "")};
     const uint64_t bytes = IntegerIn(row, "size_bytes", 0, INT64_MAX);
     Require(row.Get(kPlacementNames[0]));
     for (const bool in_place : {false, true}) {
-      const std::optional<JsonRef> placement = row.Find(kPlacementNames[in_place]);
-      if (!placement) continue;
+      const JsonValue* placement = row.Find(kPlacementNames[in_place]);
+      if (placement == nullptr) continue;
       case_key.in_place = in_place;
       runs[{case_key, TextIn(row, "algorithm", kLibraryChoice), bytes}].push_back(
           ReadingIn(*placement));
@@ -145,7 +145,7 @@ std::string CaseKey::Describe() const {
 }
 
 Record ReadRecord(const std::string& path) {
-  const StatusOr<JsonRef> root = ReadJsonFile(path, kResultsVersion, kMostResultBytes);
+  const StatusOr<JsonValue> root = ReadJsonFile(path, kResultsVersion, kMostResultBytes);
   if (!root.ok()) {
     throw std::invalid_argument(
         absl::StrCat(root.status().message(), "; a result file is what --json writes"));

@@ -14,22 +14,21 @@ constexpr int kCalibrationVersion = 1;
 StatusOr<Calibration> ReadCalibration(const std::string& path) {
   Calibration calibration = {path};
   if (path.empty()) return calibration;
-  HCCL_ASSIGN_OR_RETURN(const JsonRef root, ReadJsonFile(path, kCalibrationVersion));
-  HCCL_ASSIGN_OR_RETURN(const JsonRef list, root.Get("calibration"));
+  HCCL_ASSIGN_OR_RETURN(const JsonValue root, ReadJsonFile(path, kCalibrationVersion));
+  HCCL_ASSIGN_OR_RETURN(const JsonValue* list, root.Get("calibration"));
   HCCL_RETURN_IF_ERROR(root.ExpectKeys({"version", "comment", "calibration"}));
-  const std::vector<JsonRef> items = list.Items();
-  if (items.empty() || items.size() > kMaxTiers) {
-    return list.Refuse(FormatText("must list 1 to %d tiers", kMaxTiers));
+  if (list->items.empty() || list->items.size() > kMaxTiers) {
+    return list->Refuse(FormatText("must list 1 to %d tiers", kMaxTiers));
   }
-  for (const JsonRef& item : items) {
+  for (const JsonValue& item : list->items) {
     HCCL_RETURN_IF_ERROR(item.ExpectKeys({"tier", "bandwidth", "latency", "message", "count"}));
-    HCCL_ASSIGN_OR_RETURN(const JsonRef tier, item.Get("tier"));
+    HCCL_ASSIGN_OR_RETURN(const JsonValue* tier, item.Get("tier"));
     for (const Calibration::Measured& earlier : calibration.tiers) {
-      if (absl::EqualsIgnoreCase(earlier.tier, tier.Text())) return tier.Refuse("is given twice");
+      if (absl::EqualsIgnoreCase(earlier.tier, tier->text)) return tier->Refuse("is given twice");
     }
     HCCL_ASSIGN_OR_RETURN(LinkSpec link, ReadLink(item));
     link.origin = Origin::kMeasured;
-    calibration.tiers.push_back({tier.Text(), link});
+    calibration.tiers.push_back({tier->text, link});
   }
   return calibration;
 }

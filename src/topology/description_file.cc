@@ -49,15 +49,15 @@ class InnerNames {
 };
 
 // Adds the names in a string or a list to `group`, or each to a group of its own if that is -1.
-Status AddMembers(const JsonRef& value, const InnerNames& inner, int group, Membership& members) {
-  if (value.is_object()) return value.Refuse("must be a name or a list");
-  for (const JsonRef& item : value.Items()) {
+Status AddMembers(const JsonValue& value, const InnerNames& inner, int group, Membership& members) {
+  if (value.type == JsonValue::Type::kObject) return value.Refuse("must be a name or a list");
+  for (const JsonValue& item : value.items) {
     HCCL_RETURN_IF_ERROR(AddMembers(item, inner, group, members));
   }
   const StatusOr<std::vector<std::string>> names = ExpandNames(
-      value.Text(), kMaxDescribedRanks - std::min<size_t>(members.size(), kMaxDescribedRanks),
+      value.text, kMaxDescribedRanks - std::min<size_t>(members.size(), kMaxDescribedRanks),
       [&](absl::string_view name) { return inner.Has(name); });
-  if (!names.ok()) return WithContext(names.status(), value.place());
+  if (!names.ok()) return WithContext(names.status(), value.place);
   for (const std::string& written : *names) {
     const std::string name = inner.Plain(written);
     const int into = group >= 0 ? group : static_cast<int>(members.size());
@@ -69,17 +69,21 @@ Status AddMembers(const JsonRef& value, const InnerNames& inner, int group, Memb
 }
 
 // An object that names its groups, or a list that numbers them.
-Status ReadGroups(const JsonRef& groups, const InnerNames& inner, TierRule& rule) {
-  std::vector<JsonRef> sorted = groups.Items();
-  if (sorted.empty()) return groups.Refuse("must list some groups");
+Status ReadGroups(const JsonValue& groups, const InnerNames& inner, TierRule& rule) {
+  if (groups.items.empty()) return groups.Refuse("must list some groups");
+  Membership seen;
   // The order of an object's keys means nothing, and editors change it.
-  std::stable_sort(sorted.begin(), sorted.end(), [](const JsonRef& a, const JsonRef& b) {
-    return strverscmp(absl::AsciiStrToLower(a.key()).c_str(),
-                      absl::AsciiStrToLower(b.key()).c_str()) < 0;
+  std::vector<JsonValue> sorted = groups.items;
+  std::stable_sort(sorted.begin(), sorted.end(), [](const JsonValue& a, const JsonValue& b) {
+    return strverscmp(absl::AsciiStrToLower(a.key).c_str(), absl::AsciiStrToLower(b.key).c_str()) <
+           0;
   });
-  for (const JsonRef& group : sorted) {
+  for (const JsonValue& group : sorted) {
     const int index = static_cast<int>(rule.names.size());
-    rule.names.push_back(groups.is_list() ? std::to_string(index) : group.key());
+    rule.names.push_back(groups.type == JsonValue::Type::kList ? std::to_string(index) : group.key);
+    if (!seen.try_emplace(absl::AsciiStrToLower(rule.names.back())).second) {
+      return group.Refuse("is given twice");
+    }
     const size_t before = rule.group_of.size();
     HCCL_RETURN_IF_ERROR(AddMembers(group, inner, index, rule.group_of));
     if (rule.group_of.size() == before) return group.Refuse("has no members");
@@ -88,7 +92,7 @@ Status ReadGroups(const JsonRef& groups, const InnerNames& inner, TierRule& rule
 }
 
 // A list in another notation would otherwise pass for the name of one host.
-Status CheckRanksOrHosts(const JsonRef& groups, const Membership& members) {
+Status CheckRanksOrHosts(const JsonValue& groups, const Membership& members) {
   for (const auto& [member, group] : members) {
     if (member.find_first_of(" \t\r\n;:") != std::string::npos || absl::StrContains(member, "..")) {
       return groups.Refuse(
@@ -99,7 +103,7 @@ Status CheckRanksOrHosts(const JsonRef& groups, const Membership& members) {
 }
 
 // If a file lists ranks, it must list every rank from 0 up.
-Status CountRanks(const JsonRef& list, const Membership& ranks, Description& into) {
+Status CountRanks(const JsonValue& list, const Membership& ranks, Description& into) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
     if (!ranks.contains(std::to_string(rank))) {
@@ -114,7 +118,7 @@ Status CountRanks(const JsonRef& list, const Membership& ranks, Description& int
 }
 
 // Groups that have names must all be in the next tier, and nothing else.
-Status CheckMembers(const JsonRef& groups, const TierRule& inner, Membership members) {
+Status CheckMembers(const JsonValue& groups, const TierRule& inner, Membership members) {
   for (const std::string& name : inner.names) {
     if (members.erase(absl::AsciiStrToLower(name)) == 0) {
       return groups.Refuse(FormatText("%s \"%s\" is in none of them", inner.name, name));
@@ -126,12 +130,12 @@ Status CheckMembers(const JsonRef& groups, const TierRule& inner, Membership mem
   return groups.Refuse(FormatText("there is no %s \"%s\"", inner.name, members.begin()->first));
 }
 
-Status AddTier(const JsonRef& object, Description& into) {
+Status AddTier(const JsonValue& object, Description& into) {
   HCCL_RETURN_IF_ERROR(object.ExpectKeys(
       {"name", "size", "groups", "bandwidth", "latency", "count", "message", "per", "comment"}));
-  HCCL_ASSIGN_OR_RETURN(const JsonRef name, object.Get("name"));
-  if (name.Text().empty()) return name.Refuse("must be some text");
-  TierRule rule = {{name.Text()}};
+  HCCL_ASSIGN_OR_RETURN(const JsonValue* name, object.Get("name"));
+  if (name->text.empty()) return name->Refuse("must be some text");
+  TierRule rule = {{name->text}};
   HCCL_ASSIGN_OR_RETURN(rule.link, ReadLink(object));
   const auto is_rank = [](absl::string_view text) {
     return ParseChoice(text, std::array{"member", "rank"});
@@ -139,7 +143,7 @@ Status AddTier(const JsonRef& object, Description& into) {
   HCCL_RETURN_IF_ERROR(object.Read("per", is_rank, rule.per_rank));
   HCCL_RETURN_IF_ERROR(object.Read("size", UpTo(kMaxDescribedRanks), rule.size));
 
-  if (const std::optional<JsonRef> groups = object.Find("groups")) {
+  if (const JsonValue* groups = object.Find("groups")) {
     if (rule.size != 0) return object.Refuse("has both \"size\" and \"groups\"");
     const InnerNames inner = into.tiers.empty() ? InnerNames() : InnerNames(into.tiers.back());
     HCCL_RETURN_IF_ERROR(ReadGroups(*groups, inner, rule));
@@ -157,7 +161,7 @@ Status AddTier(const JsonRef& object, Description& into) {
         absl::EqualsIgnoreCase(rule.name, "host") && rule.size == 0 && rule.names.empty();
   }
   for (const TierRule& other : into.tiers) {
-    if (absl::EqualsIgnoreCase(other.name, rule.name)) return name.Refuse("another tier has it");
+    if (absl::EqualsIgnoreCase(other.name, rule.name)) return name->Refuse("another tier has it");
   }
   into.tiers.push_back(std::move(rule));
   if (into.tiers.size() > kMaxTiers) {
@@ -166,26 +170,26 @@ Status AddTier(const JsonRef& object, Description& into) {
   return OkStatus();
 }
 
-Status ReadGrid(const JsonRef& object, bool wraps, Description& into) {
+Status ReadGrid(const JsonValue& object, bool wraps, Description& into) {
   HCCL_RETURN_IF_ERROR(object.ExpectKeys(
       {"extents", "nodes", "bandwidth", "latency", "count", "message", "comment"}));
-  HCCL_ASSIGN_OR_RETURN(const JsonRef extents, object.Get("extents"));
-  const auto text_of = [](std::string* out, const JsonRef& item) { out->append(item.Text()); };
+  HCCL_ASSIGN_OR_RETURN(const JsonValue* extents, object.Get("extents"));
+  const auto text_of = [](std::string* out, const JsonValue& item) { out->append(item.text); };
   const StatusOr<std::vector<int>> parsed =
-      ParseExtents(extents.Text() + absl::StrJoin(extents.Items(), "x", text_of));
-  if (!parsed.ok()) return WithContext(parsed.status(), extents.place());
-  if (parsed->size() > kMaxAxes) return extents.Refuse("must be one to three numbers");
+      ParseExtents(extents->text + absl::StrJoin(extents->items, "x", text_of));
+  if (!parsed.ok()) return WithContext(parsed.status(), extents->place);
+  if (parsed->size() > kMaxAxes) return extents->Refuse("must be one to three numbers");
   into.grid = {*parsed, wraps};
   const int nodes = into.grid->nodes();
   if (into.ranks != 0 && into.ranks != nodes) {
-    return extents.Refuse(FormatText("make %d ranks, not %d", nodes, into.ranks));
+    return extents->Refuse(FormatText("make %d ranks, not %d", nodes, into.ranks));
   }
   into.ranks = nodes;
 
   TierRule& rule = into.tiers.emplace_back(TierRule{{wraps ? "torus" : "mesh"}});
   HCCL_ASSIGN_OR_RETURN(rule.link, ReadLink(object));
-  const std::optional<JsonRef> list = object.Find("nodes");
-  if (!list) return OkStatus();
+  const JsonValue* list = object.Find("nodes");
+  if (list == nullptr) return OkStatus();
   HCCL_RETURN_IF_ERROR(AddMembers(*list, {}, -1, rule.group_of));
   if (std::ssize(rule.group_of) != nodes) {
     return list->Refuse(FormatText("lists %d, not %d", rule.group_of.size(), nodes));
@@ -196,7 +200,7 @@ Status ReadGrid(const JsonRef& object, bool wraps, Description& into) {
 
 }  // namespace
 
-StatusOr<LinkSpec> ReadLink(const JsonRef& object) {
+StatusOr<LinkSpec> ReadLink(const JsonValue& object) {
   LinkSpec link;
   HCCL_RETURN_IF_ERROR(object.Get("bandwidth").status());
   HCCL_RETURN_IF_ERROR(object.Read("bandwidth", ParseBandwidth, link.bandwidth));
@@ -208,24 +212,25 @@ StatusOr<LinkSpec> ReadLink(const JsonRef& object) {
 }
 
 StatusOr<Description> ReadDescriptionFile(const std::string& path) {
-  HCCL_ASSIGN_OR_RETURN(const JsonRef root, ReadJsonFile(path, kVersion));
+  HCCL_ASSIGN_OR_RETURN(const JsonValue root, ReadJsonFile(path, kVersion));
   HCCL_RETURN_IF_ERROR(
       root.ExpectKeys({"version", "name", "comment", "ranks", "tiers", "torus", "mesh"}));
   Description description = {path};
   HCCL_RETURN_IF_ERROR(root.Read("ranks", UpTo(kMaxDescribedRanks), description.ranks));
   const std::array kinds = {root.Find("tiers"), root.Find("torus"), root.Find("mesh")};
-  if (std::count(kinds.begin(), kinds.end(), std::nullopt) != 2) {
+  if (std::count(kinds.begin(), kinds.end(), nullptr) != 2) {
     return root.Refuse("it must have one of \"tiers\", \"torus\" and \"mesh\"");
   }
-  const auto& [tiers, torus, mesh] = kinds;
-  if (!tiers) {
-    HCCL_RETURN_IF_ERROR(ReadGrid(torus ? *torus : *mesh, torus.has_value(), description));
+  const auto [tiers, torus, mesh] = kinds;
+  if (tiers == nullptr) {
+    HCCL_RETURN_IF_ERROR(
+        ReadGrid(torus != nullptr ? *torus : *mesh, torus != nullptr, description));
     return description;
   }
-  if (!tiers->is_list() || tiers->Items().empty()) {
+  if (tiers->type != JsonValue::Type::kList || tiers->items.empty()) {
     return tiers->Refuse("must be a list of tiers, the innermost first");
   }
-  for (const JsonRef& tier : tiers->Items()) HCCL_RETURN_IF_ERROR(AddTier(tier, description));
+  for (const JsonValue& tier : tiers->items) HCCL_RETURN_IF_ERROR(AddTier(tier, description));
   return description;
 }
 

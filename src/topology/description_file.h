@@ -11,6 +11,6 @@ namespace hccl {
 StatusOr<Description> ReadDescriptionFile(const std::string& path);
 
 // From an object's "bandwidth" and "latency", and its "message" and "count" if it has them.
-StatusOr<LinkSpec> ReadLink(const JsonRef& object);
+StatusOr<LinkSpec> ReadLink(const JsonValue& object);
 
 }  // namespace hccl

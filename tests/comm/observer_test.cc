@@ -24,11 +24,11 @@ using testing::HasSubstr;
 constexpr const char* kAwkwardName = "a\"b\\c\n\x1b[2J</script>";
 constexpr int64_t kMillisecond = 1'000'000;
 
-std::string TextAt(const JsonRef& object, const char* key) {
-  return object.Get(key).value().Text();
+const std::string& TextAt(const JsonValue& object, const char* key) {
+  return object.Get(key).value()->text;
 }
-std::vector<JsonRef> ItemsAt(const JsonRef& object, const char* key) {
-  return object.Get(key).value().Items();
+const std::vector<JsonValue>& ItemsAt(const JsonValue& object, const char* key) {
+  return object.Get(key).value()->items;
 }
 
 void RunNamed(int ranks, const Variables& settings, const std::function<void(Rank&)>& body) {
@@ -77,18 +77,18 @@ TEST(FlightRecorder, WritesTheLastAndThePendingOperations) {
   const ScratchFolder folder;
   FailWithPendingCalls({{"HCCL_RECORDER", folder.path() + "/made/for it"}, {"HCCL_MODE", "host"}});
   ASSERT_EQ(folder.Files(".json").size(), 2U);
-  const JsonRef record = ReadJsonFile(folder.Files("rank0").at(0), 1).value();
+  const JsonValue record = ReadJsonFile(folder.Files("rank0").at(0), 1).value();
   EXPECT_EQ(TextAt(record, "name"), kAwkwardName);
   EXPECT_THAT(TextAt(record, "error"), HasSubstr("rank 1"));
-  const std::vector<JsonRef> finished = ItemsAt(record, "finished");
+  const std::vector<JsonValue>& finished = ItemsAt(record, "finished");
   ASSERT_EQ(finished.size(), 128U);
   EXPECT_EQ(TextAt(finished[0], "operation"), "allreduce(4 int32, sum) #74");
   EXPECT_EQ(TextAt(finished[126], "operation"), "allreduce(4 int32, sum) #200");
   EXPECT_EQ(TextAt(finished[127], "operation"), "recv(2 int32, peer 1, tag 9)");
-  const std::vector<JsonRef> pending = ItemsAt(record, "pending");
+  const std::vector<JsonValue>& pending = ItemsAt(record, "pending");
   ASSERT_EQ(pending.size(), 2U);
   EXPECT_EQ(TextAt(pending[0], "operation"), "allreduce(3 int32, max) #201");
-  EXPECT_EQ(ItemsAt(pending[0], "waits_for").at(0).Text(), "1");
+  EXPECT_EQ(ItemsAt(pending[0], "waits_for").at(0).text, "1");
   EXPECT_THAT(TextAt(pending[0], "entry"), HasSubstr("RECV"));
   EXPECT_EQ(TextAt(pending[1], "operation"), "barrier #202");
   EXPECT_EQ(TextAt(pending[1], "state"), "queued");
@@ -207,14 +207,14 @@ TEST(TraceCommand, NamesAPlantedSlowRankDespiteAPlantedClockOffset) {
   EXPECT_EQ(report.find('\x1b'), report.npos);
   EXPECT_THAT(ReportOn(folder, {.output = output}), HasSubstr("--force"));
 
-  const JsonRef merged = ReadJsonFile(output, 1).value();
+  const JsonValue merged = ReadJsonFile(output, 1).value();
   int operations = 0;
   int named_rows = 0;
   uint64_t sent = 0;
-  for (const JsonRef& event : ItemsAt(merged, "traceEvents")) {
-    const JsonRef arguments = event.Get("args").value();
+  for (const JsonValue& event : ItemsAt(merged, "traceEvents")) {
+    const JsonValue& arguments = *event.Get("args").value();
     operations += TextAt(event, "name") == "allreduce(30000 float32, sum)" ? 1 : 0;
-    if (arguments.Find("to")) sent += std::stoull(TextAt(arguments, "bytes"));
+    if (arguments.Find("to") != nullptr) sent += std::stoull(TextAt(arguments, "bytes"));
     if (TextAt(event, "name") == "thread_name") {
       named_rows += absl::StrContains(TextAt(arguments, "name"), kAwkwardName) ? 1 : 0;
     }

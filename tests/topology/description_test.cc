@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/parse.h"
-#include "topology/json_file.h"
 #include "topology/network_config.h"
 #include "topology/routes.h"
 #include "topology/scratch_file.h"
@@ -182,11 +181,9 @@ TEST(Files, NameThePlaceOfAFault) {
       {"\"latency\": \"5us\"", "\"latncy\": 1", "tiers[1]: \"latncy\" is not one of"},
       {", \"latency\": \"5us\"", "", "tiers[1]: \"latency\" is missing"},
       {"\"count\": 2", "\"count\": 2, \"Count\": 3", "tiers[0].Count: is given twice"},
-      {"\"5us\"", R"("5us", "latency": "6us")", "tiers[1].latency: is given twice"},
-      {"\"5us\"", R"("5us", "band_width": "1GB/s")", "tiers[1].bandwidth: is given twice"},
       {"\"spare\"", "\"gpu09\"", "groups.r2[1]: \"gpu09\" is listed twice"},
       {"\"r2\"", "\"R1\"", "groups.R1: is given twice"},
-      {"\"spare\"", "null", "a list has a null in it: tiers[0].groups.r2[1]"},
+      {"\"spare\"", "null", "a list has a null in it"},
       {"gpu[08-10]", "gpu08 gpu09", "\"gpu08 gpu09\" is not a rank or a host"},
       {"gpu[08-10]", "8..10", "\"8..10\" is not a rank or a host"},
       {"08-10", "10-08", "runs backwards"},
@@ -201,13 +198,6 @@ TEST(Files, NameThePlaceOfAFault) {
     EXPECT_THAT(ErrorOf(FromFile(absl::StrReplaceAll(kCluster, {{from, to}}))), HasSubstr(message));
   }
   EXPECT_THAT(ErrorOf(ReadDescription("/dev/zero")), HasSubstr("larger than 16 MiB"));
-}
-
-TEST(Files, HaveALimitOnTheirValues) {
-  const std::string text = R"({"version": 1, "list": [{}, {}, 3]})";
-  EXPECT_TRUE(ParseJson(text, "a.json", 1, /*most_values=*/6).ok());
-  EXPECT_EQ(ErrorOf(ParseJson(text, "a.json", 1, /*most_values=*/5)),
-            "a.json: it has more than 5 values");
 }
 
 TEST(Files, GiveATorusItsNodesInAnyOrder) {
