@@ -28,8 +28,8 @@ using namespace hccl;
 hcclResult_t hcclGetUniqueId(hcclUniqueId* uniqueId) {
   return Enter(__func__, [&] {
     HCCL_RETURN_IF_ERROR(NotNull(uniqueId, "uniqueId"));
-    HCCL_ASSIGN_OR_RETURN(const Meeting meeting, NewMeeting());
-    *uniqueId = UniqueIdOf(meeting);
+    HCCL_ASSIGN_OR_RETURN(const RendezvousId rendezvous_id, NewRendezvous());
+    *uniqueId = UniqueIdOf(rendezvous_id);
     return OkStatus();
   });
 }
@@ -39,8 +39,9 @@ hcclResult_t hcclCommGetUniqueId(hcclComm_t comm, hcclUniqueId* uniqueId) {
     Communicators::Pin communicator;
     HCCL_RETURN_IF_ERROR(Use(comm, communicator));
     HCCL_RETURN_IF_ERROR(NotNull(uniqueId, "uniqueId"));
-    HCCL_ASSIGN_OR_RETURN(const Meeting meeting, OpenRendezvous(communicator->address()));
-    *uniqueId = UniqueIdOf(meeting);
+    HCCL_ASSIGN_OR_RETURN(const RendezvousId rendezvous_id,
+                          OpenRendezvous(communicator->address()));
+    *uniqueId = UniqueIdOf(rendezvous_id);
     return OkStatus();
   });
 }

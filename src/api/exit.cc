@@ -166,7 +166,7 @@ void LeaveAtExit(int status) {
   for (const std::shared_ptr<Worker>& sequencer : AllSequencers()) Stop(*sequencer);
   const RunningClock::time_point now = RunningClock::now();
   for (const Communicators::Pin& each : communicators) {
-    each->SayGoodbye(now + (status == 0 ? each->timeout() : kGracePeriod));
+    each->AnnounceLeave(now + (status == 0 ? each->timeout() : kGracePeriod));
   }
   // No call blocks a GPU any more. The threads that wait for one should leave the driver before
   // CUDA's own teardown begins.

@@ -8,13 +8,14 @@
 namespace hccl {
 namespace {
 
-Status StartRegrouping(hcclComm_t comm, Regrouping::Way way, const std::vector<int32_t>& excluded,
-                       hcclComm_t* newcomm, const hcclConfig_t* config) {
+Status StartReconfiguration(hcclComm_t comm, Reconfiguration::Way way,
+                            const std::vector<int32_t>& excluded, hcclComm_t* newcomm,
+                            const hcclConfig_t* config) {
   const auto parent = std::make_shared<Communicators::Pin>();
   HCCL_RETURN_IF_ERROR(Use(comm, *parent));
   HCCL_ASSIGN_OR_RETURN(const Config chosen, ConfigOf(config, (*parent)->ConfigToInherit()));
   return StartUp(newcomm, ValueOf(comm), [=] {
-    NewCommunicator next = Regroup(**parent, way, excluded, chosen);
+    NewCommunicator next = Reconfigure(**parent, way, excluded, chosen);
     cuda::MarkErrorRead(**parent);
     return next;
   });
@@ -54,18 +55,18 @@ hcclResult_t hcclCommShrink(hcclComm_t comm, int* excludeRanksList, int excludeR
       return Error(hcclInvalidArgument, "%d ranks cannot be excluded", excludeRanksCount);
     }
     if (excludeRanksCount > 0) HCCL_RETURN_IF_ERROR(NotNull(excludeRanksList, "excludeRanksList"));
-    return StartRegrouping(comm,
-                           shrinkFlags == HCCL_SHRINK_ABORT ? Regrouping::Way::kShrinkBroken
-                                                            : Regrouping::Way::kShrink,
-                           {excludeRanksList, excludeRanksList + excludeRanksCount}, newcomm,
-                           config);
+    return StartReconfiguration(
+        comm,
+        shrinkFlags == HCCL_SHRINK_ABORT ? Reconfiguration::Way::kShrinkBroken
+                                         : Reconfiguration::Way::kShrink,
+        {excludeRanksList, excludeRanksList + excludeRanksCount}, newcomm, config);
   });
 }
 
 hcclResult_t hcclCommRecover(hcclComm_t comm, hcclComm_t* newcomm, hcclConfig_t* config) {
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(Clear(newcomm));
-    return StartRegrouping(comm, Regrouping::Way::kRecover, {}, newcomm, config);
+    return StartReconfiguration(comm, Reconfiguration::Way::kRecover, {}, newcomm, config);
   });
 }
 
@@ -83,11 +84,12 @@ hcclResult_t hcclCommGrow(hcclComm_t comm, int nRanks, const hcclUniqueId* uniqu
       return Error(hcclInvalidArgument, "rank %d keeps its number, so it must pass -1, not %d",
                    (*parent)->rank(), rank);
     }
-    std::optional<Meeting> meeting;
+    std::optional<RendezvousId> rendezvous_id;
     if (uniqueId != nullptr) {
-      HCCL_ASSIGN_OR_RETURN(meeting, MeetingIn(*uniqueId));
+      HCCL_ASSIGN_OR_RETURN(rendezvous_id, RendezvousIdIn(*uniqueId));
     }
     HCCL_ASSIGN_OR_RETURN(const Config chosen, ConfigOf(config, (*parent)->ConfigToInherit()));
-    return StartUp(newcomm, ValueOf(comm), [=] { return Grow(**parent, meeting, nRanks, chosen); });
+    return StartUp(newcomm, ValueOf(comm),
+                   [=] { return Grow(**parent, rendezvous_id, nRanks, chosen); });
   });
 }

@@ -12,7 +12,7 @@ constexpr uint64_t kUniqueIdMagic = 0x3164696c636368;  // "hcclid1"
 
 struct UniqueId {
   uint64_t magic;
-  Meeting meeting;
+  RendezvousId rendezvous_id;
 };
 static_assert(sizeof(UniqueId) <= sizeof(hcclUniqueId));
 
@@ -34,16 +34,16 @@ StatusOr<Config> ConfigOf(const hcclConfig_t* given, const Config& otherwise) {
   return Config{config.commName != nullptr ? config.commName : "", timeout, config.abortFlag};
 }
 
-hcclUniqueId UniqueIdOf(const Meeting& meeting) {
+hcclUniqueId UniqueIdOf(const RendezvousId& rendezvous_id) {
   hcclUniqueId id = {};
-  BytesOf(UniqueId{kUniqueIdMagic, meeting}).copy(id.internal, sizeof(UniqueId));
+  BytesOf(UniqueId{kUniqueIdMagic, rendezvous_id}).copy(id.internal, sizeof(UniqueId));
   return id;
 }
 
-StatusOr<Meeting> MeetingIn(const hcclUniqueId& id) {
+StatusOr<RendezvousId> RendezvousIdIn(const hcclUniqueId& id) {
   absl::string_view bytes(id.internal, sizeof(id.internal));
   const UniqueId read = Take<UniqueId>(bytes).value_or(UniqueId{});
-  if (read.magic == kUniqueIdMagic) return read.meeting;
+  if (read.magic == kUniqueIdMagic) return read.rendezvous_id;
   return Error(hcclInvalidArgument, "the unique id does not come from hcclGetUniqueId");
 }
 
@@ -51,7 +51,7 @@ Status StartUp(hcclComm_t* comm, uint64_t sequence, std::function<NewCommunicato
   const auto start_up = [comm, make = std::move(make)] {
     // A handler that is first registered while another thread exits would run after the destructors
     // of shared libraries. This earlier one then takes its place.
-    RegisterExitHandler<Meeting>();
+    RegisterExitHandler<RendezvousId>();
     HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Communicator> communicator, make());
     if (communicator == nullptr) return OkStatus();
     RegisterExitHandler<Communicator>();
@@ -76,9 +76,10 @@ Status Clear(hcclComm_t* comm) {
 Status InitRank(hcclComm_t* comm, int ranks, const hcclUniqueId& id, int rank,
                 const hcclConfig_t* given_config) {
   HCCL_RETURN_IF_ERROR(Clear(comm));
-  HCCL_ASSIGN_OR_RETURN(const Meeting meeting, MeetingIn(id));
+  HCCL_ASSIGN_OR_RETURN(const RendezvousId rendezvous_id, RendezvousIdIn(id));
   HCCL_ASSIGN_OR_RETURN(const Config config, ConfigOf(given_config, {}));
-  return StartUp(comm, ValueOf(comm), [=] { return JoinMeeting(meeting, rank, ranks, config); });
+  return StartUp(comm, ValueOf(comm),
+                 [=] { return JoinRendezvous(rendezvous_id, rank, ranks, config); });
 }
 
 }  // namespace hccl

@@ -11,8 +11,8 @@ namespace hccl {
 inline constexpr std::chrono::hours kLongestTimeout{8760};
 
 StatusOr<Config> ConfigOf(const hcclConfig_t* given, const Config& otherwise);
-hcclUniqueId UniqueIdOf(const Meeting& meeting);
-StatusOr<Meeting> MeetingIn(const hcclUniqueId& id);
+hcclUniqueId UniqueIdOf(const RendezvousId& rendezvous_id);
+StatusOr<RendezvousId> RendezvousIdIn(const hcclUniqueId& id);
 
 // Checks the pointer that is to receive a new communicator, and stores null there.
 Status Clear(hcclComm_t* comm);

@@ -1,7 +1,7 @@
 #include "cli/live_job.h"
 
 #include "cli/status_of.h"
-#include "comm/agreement.h"
+#include "comm/negotiation.h"
 #include "control/own_address.h"
 
 namespace hccl {
@@ -25,14 +25,14 @@ Status LiveJob::Start() {
   HCCL_ASSIGN_OR_RETURN(const Settings settings, ReadSettings());
   HCCL_ASSIGN_OR_RETURN(const NetworkConfig network_config, ReadNetworkConfig(settings));
   HCCL_ASSIGN_OR_RETURN(
-      const Card card,
-      MakeCard(settings, InterfaceAddress(settings).value_or(Address()), network_config));
-  std::vector<Card> cards(ranks);
-  HCCL_RETURN_IF_ERROR(
-      StatusOf(hcclAllGather(&card, cards.data(), sizeof(card), hcclUint8, comm_, nullptr)));
-  HCCL_ASSIGN_OR_RETURN(const Agreement agreement, Agree(cards, network_config));
-  for (const Card& each : cards) locations_.push_back(each.location);
-  network_ = {network_config.description, agreement.profile};
+      const PeerInfo peer_info,
+      MakePeerInfo(settings, InterfaceAddress(settings).value_or(Address()), network_config));
+  std::vector<PeerInfo> peer_infos(ranks);
+  HCCL_RETURN_IF_ERROR(StatusOf(
+      hcclAllGather(&peer_info, peer_infos.data(), sizeof(peer_info), hcclUint8, comm_, nullptr)));
+  HCCL_ASSIGN_OR_RETURN(const NegotiatedConfig negotiated, Negotiate(peer_infos, network_config));
+  for (const PeerInfo& each : peer_infos) locations_.push_back(each.location);
+  network_ = {network_config.description, negotiated.profile};
   return OkStatus();
 }
 

@@ -15,20 +15,21 @@ namespace {
 const char* StateOfRank(const RankStatus& rank) {
   if (rank.state == Answer::State::kGone) return "gone";
   if (rank.state != Answer::State::kPresent) return "silent";
-  if (!rank.testimony.error.empty()) return "failed";
-  const std::vector<Pending>& pending = rank.testimony.pending;
-  if (pending.empty()) return rank.testimony.queued > 0 ? "queued" : "idle";
+  if (!rank.rank_report.error.empty()) return "failed";
+  const std::vector<Pending>& pending = rank.rank_report.pending;
+  if (pending.empty()) return rank.rank_report.queued > 0 ? "queued" : "idle";
   return pending.front().stalled_ms > 0 ? "waiting" : "running";
 }
 
 void PrintRankStatus(int number, const RankStatus& rank) {
-  const Testimony& testimony = rank.testimony;
+  const RankReport& rank_report = rank.rank_report;
   absl::PrintF("  rank %d, process %d on %s: %s", number, rank.pid, Printable(rank.host),
                StateOfRank(rank));
-  if (!testimony.last_finished.empty()) absl::PrintF("; last finished %s", testimony.last_finished);
+  if (!rank_report.last_finished.empty())
+    absl::PrintF("; last finished %s", rank_report.last_finished);
   absl::PrintF("\n");
-  if (!testimony.error.empty()) absl::PrintF("    %s\n", Printable(testimony.error));
-  for (const Pending& each : testimony.pending) {
+  if (!rank_report.error.empty()) absl::PrintF("    %s\n", Printable(rank_report.error));
+  for (const Pending& each : rank_report.pending) {
     absl::PrintF("    %s", each.operation);
     if (each.stalled_ms > 0) {
       absl::PrintF(" has waited %.1f s", static_cast<double>(each.stalled_ms) / 1000);
@@ -37,7 +38,7 @@ void PrintRankStatus(int number, const RankStatus& rank) {
     }
     absl::PrintF("%s%s\n", each.entry.empty() ? "" : ": ", each.entry);
   }
-  if (testimony.queued > 0) absl::PrintF("    %d more pending\n", testimony.queued);
+  if (rank_report.queued > 0) absl::PrintF("    %d more pending\n", rank_report.queued);
 }
 
 void PrintStatusText(const std::vector<CommunicatorStatus>& all) {
@@ -61,7 +62,7 @@ void PrintStatusJson(const std::vector<CommunicatorStatus>& all) {
     Json ranks = Json::array();
     for (const RankStatus& rank : each.ranks) {
       Json pending = Json::array();
-      for (const Pending& operation : rank.testimony.pending) {
+      for (const Pending& operation : rank.rank_report.pending) {
         pending.push_back({{"operation", operation.operation},
                            {"entry", operation.entry},
                            {"peers", operation.peers},
@@ -70,10 +71,10 @@ void PrintStatusJson(const std::vector<CommunicatorStatus>& all) {
       ranks.push_back({{"host", rank.host},
                        {"pid", rank.pid},
                        {"state", StateOfRank(rank)},
-                       {"last_finished", rank.testimony.last_finished},
+                       {"last_finished", rank.rank_report.last_finished},
                        {"pending", pending},
-                       {"queued", rank.testimony.queued},
-                       {"error", rank.testimony.error}});
+                       {"queued", rank.rank_report.queued},
+                       {"error", rank.rank_report.error}});
     }
     communicators.push_back({{"id", absl::StrFormat("%08x", each.id)},
                              {"name", each.name},

@@ -25,19 +25,19 @@ uint64_t StreamingBytes() {
 
 }  // namespace
 
-Communicator::Communicator(Membership membership)
-    : rank_(membership.rank),
-      settings_(std::move(membership.settings)),
-      config_(std::move(membership.config)),
-      address_(membership.address),
-      agreement_(std::move(membership.agreement)),
-      plans_(agreement_.profile, GroupOf(agreement_.topology, rank_), settings_.plan_cache,
+Communicator::Communicator(Parts parts)
+    : rank_(parts.rank),
+      settings_(std::move(parts.settings)),
+      config_(std::move(parts.config)),
+      address_(parts.address),
+      negotiated_(std::move(parts.negotiated)),
+      plans_(negotiated_.profile, GroupOf(negotiated_.topology, rank_), settings_.plan_cache,
              StreamingBytes()),
-      session_(std::move(membership.session)),
+      session_(std::move(parts.session)),
       worker_(MakeWorker()),
-      observer_(*worker_, settings_, {rank_, agreement_.profile.ranks, config_.name},
-                agreement_.topology),
-      submitter_({worker_}, settings_.mode, membership.may_spin),
+      observer_(*worker_, settings_, {rank_, negotiated_.profile.ranks, config_.name},
+                negotiated_.topology),
+      submitter_({worker_}, settings_.mode, parts.may_spin),
       registrations_(*worker_),
       watchdog_(*worker_, rank_, settings_) {}
 
@@ -52,7 +52,7 @@ Communicator::~Communicator() {
 
 // A worker that has failed calls nothing, so it can outlive this object.
 std::shared_ptr<Worker> Communicator::MakeWorker() {
-  const Target& target = agreement_.profile.target;
+  const Target& target = negotiated_.profile.target;
   const auto want = [this](int peer) {
     session_->Post([peer](Member& member) { member.Connect(peer); });
   };
@@ -79,12 +79,12 @@ Status Communicator::Start() {
 Status Communicator::SetUp() {
   Status status;
   WithLinks([&](LinkSet& links) {
-    status = PrepareLinks(links, agreement_, rank_, settings_, [this] { return timeout(); });
+    status = PrepareLinks(links, negotiated_, rank_, settings_, [this] { return timeout(); });
   });
   HCCL_RETURN_IF_ERROR(status);
   HCCL_RETURN_IF_ERROR(observer_.Start(session_->CommunicatorId()));
-  const auto place = [cpus = agreement_.topology.AffinityOf(rank_).cpus, near = sched_getcpu(),
-                      to_itself = agreement_.topology.HasCpusToItself(rank_)](int index) {
+  const auto place = [cpus = negotiated_.topology.AffinityOf(rank_).cpus, near = sched_getcpu(),
+                      to_itself = negotiated_.topology.HasCpusToItself(rank_)](int index) {
     BindThisThread(Machine::Local()->EngineCpus(cpus, to_itself, index, near));
   };
   return submitter_.AttachEngine({settings_.engines, may_spin().engine, place});
@@ -109,7 +109,7 @@ Status Communicator::Bind(Collective& call, const void* input, void* output,
 }
 
 void Communicator::RegisterAllocation(std::span<std::byte> allocation) {
-  if ((agreement_.TransportsOf(rank_) & (Bit(TransportKind::kVerbs) | Bit(TransportKind::kOfi))) !=
+  if ((negotiated_.TransportsOf(rank_) & (Bit(TransportKind::kVerbs) | Bit(TransportKind::kOfi))) !=
       0) {
     registrations_.AddAllocation(allocation);
   }
@@ -136,8 +136,8 @@ void Communicator::AdoptTwin(std::unique_ptr<Communicator> twin) {
     fails_with_ = own_twin_.get();
     own_twin_->fails_with_ = this;
     own_twin_->session_->member().LeaveLossesTo(member);
-    if (!own_twin_->error().ok()) member.Conclude(Verdict::Of(own_twin_->error()));
-    if (!error().ok()) own_twin_->session_->member().Conclude(Verdict::Of(error()));
+    if (!own_twin_->error().ok()) member.Conclude(Diagnosis::Of(own_twin_->error()));
+    if (!error().ok()) own_twin_->session_->member().Conclude(Diagnosis::Of(error()));
   });
 }
 
@@ -163,37 +163,37 @@ Status Communicator::CompareCall(int peer, const Label& call) {
   return !mine || *mine == call ? OkStatus() : MismatchError(peer, call, rank_, *mine);
 }
 
-Testimony Communicator::Testify(const Label* call) {
+RankReport Communicator::ReportState(const Label* call) {
   Worker::Activity activity = worker_->Inspect();
-  Testimony testimony = {.collectives = activity.collectives,
-                         .last_finished = std::move(activity.last_finished),
-                         .queued = activity.queued};
+  RankReport rank_report = {.collectives = activity.collectives,
+                            .last_finished = std::move(activity.last_finished),
+                            .queued = activity.queued};
   std::sort(activity.running.begin(), activity.running.end(),
             [](const auto& a, const auto& b) { return a.duration > b.duration; });
   for (const Worker::Stall& each : activity.running) {
-    if (testimony.pending.size() == Testimony::kMostPending) {
-      ++testimony.queued;
+    if (rank_report.pending.size() == RankReport::kMostPending) {
+      ++rank_report.queued;
       continue;
     }
-    testimony.pending.push_back(
+    rank_report.pending.push_back(
         {each.description, each.collective ? each.call.number : 0, each.entry, each.peers,
          std::chrono::ceil<std::chrono::milliseconds>(each.duration).count()});
   }
   if (call != nullptr) {
-    if (const auto mine = worker_->CounterpartOf(*call)) testimony.counterpart = Describe(*mine);
+    if (const auto mine = worker_->CounterpartOf(*call)) rank_report.counterpart = Describe(*mine);
   }
-  return testimony;
+  return rank_report;
 }
 
-void Communicator::Fail(const Verdict& verdict) {
+void Communicator::Fail(const Diagnosis& diagnosis) {
   if (!worker_->error().ok()) return;
-  const Status error = verdict.error();
+  const Status error = diagnosis.error();
   const Status named =
       config_.name.empty() ? error : WithContext(error, "communicator \"" + config_.name + "\"");
   if (fails_with_ != nullptr) {
     // Whoever sees the error of either twin may then reuse the memory that the other was using.
     worker_->Stop();
-    fails_with_->session_->member().Conclude(verdict);
+    fails_with_->session_->member().Conclude(diagnosis);
   }
   if (ResultOf(error) != hcclAborted && (fails_with_ == nullptr || twin_.load() != nullptr)) {
     Log(LogLevel::kWarn, "rank %d: %s", rank_, named.message());
@@ -267,7 +267,7 @@ void Communicator::ForEachPending(absl::FunctionRef<void(const Launch&, Worker::
   if (Communicator* twin = twin_.load()) twin->ForEachPending(visit);
 }
 
-void Communicator::SayGoodbye(Worker::Clock::time_point deadline) {
+void Communicator::AnnounceLeave(Worker::Clock::time_point deadline) {
   AwaitDelivery(deadline);
   if (const Status left = worker_->CheckNothingIsLeft(); !left.ok()) {
     Log(LogLevel::kWarn, "rank %d: a call that returned success was wrong: %s", rank_,
@@ -275,10 +275,10 @@ void Communicator::SayGoodbye(Worker::Clock::time_point deadline) {
     session_->Run([&](Member& member) { member.Fail(left); });
   }
   observer_.OnExit();
-  session_->Run([](Member& member) { member.SayGoodbye(); });
+  session_->Run([](Member& member) { member.AnnounceLeave(); });
   const Status exiting = Error(hcclAborted, "the process is exiting");
   if (Communicator* twin = twin_.load()) {
-    twin->SayGoodbye(deadline);
+    twin->AnnounceLeave(deadline);
     twin->worker_->Fail(exiting);
   }
   if (worker_->HasPendingLaunch()) worker_->Fail(exiting);

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "comm/agreement.h"
 #include "comm/buffers.h"
+#include "comm/negotiation.h"
 #include "comm/observer.h"
 #include "comm/plan_cache.h"
 #include "comm/registrations.h"
@@ -38,17 +38,17 @@ struct Config {
 class Communicator final : private DataPlane {
  public:
   // What start-up has learned once all ranks have met.
-  struct Membership {
+  struct Parts {
     int rank;
     Settings settings;
     Config config;
     Address address;
     MaySpin may_spin;
-    Agreement agreement;
+    NegotiatedConfig negotiated;
     std::unique_ptr<Session> session;
   };
 
-  explicit Communicator(Membership membership);
+  explicit Communicator(Parts parts);
   // Pending launches fail.
   ~Communicator();
 
@@ -56,11 +56,11 @@ class Communicator final : private DataPlane {
   Status Start();
 
   int rank() const { return rank_; }
-  int ranks() const { return agreement_.profile.ranks; }
+  int ranks() const { return negotiated_.profile.ranks; }
   // The result has the timeout as it now is.
   Config ConfigToInherit() const { return {config_.name, timeout()}; }
   const Settings& settings() const { return settings_; }
-  bool on_one_host() const { return agreement_.profile.one_host; }
+  bool on_one_host() const { return negotiated_.profile.one_host; }
   // Empty while the link may yet fall back to another.
   std::optional<TransportKind> TransportTo(int peer) const;
   const Address& address() const { return address_; }
@@ -69,7 +69,7 @@ class Communicator final : private DataPlane {
   Submitter& submitter() { return submitter_; }
   PlanCache& plans() { return plans_; }
   Windows& windows() { return windows_; }
-  const Topology& topology() const { return agreement_.topology; }
+  const Topology& topology() const { return negotiated_.topology; }
   Observer& observer() { return observer_; }
   Scalars& scalars() { return scalars_; }
   Registrations& registrations() { return registrations_; }
@@ -110,7 +110,7 @@ class Communicator final : private DataPlane {
   // Waits until no launch is pending and peers have all that was sent. Returns the error of those
   // launches, or of a mismatch that no call has noticed.
   Status Drain();
-  // Fails the communicator on all ranks. `what` completes the sentence "rank 3 ...".
+  // Fails the communicator on all ranks. `what` completes the message "rank 3 ...".
   void Abort(const char* what);
   // Aborts it, with a warning, if a pending launch has a buffer at such an address.
   void AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what);
@@ -121,14 +121,14 @@ class Communicator final : private DataPlane {
   void ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit);
   // For the exit of the process. Once peers have all that was sent, it logs a mismatch that no call
   // has noticed, tells them that this rank is leaving on purpose, and fails what is still pending.
-  void SayGoodbye(Worker::Clock::time_point deadline);
+  void AnnounceLeave(Worker::Clock::time_point deadline);
 
  private:
   void WithLinks(absl::FunctionRef<void(LinkSet&)> use) override { worker_->WithLinks(use); }
   Status CompareCall(int peer, const Label& call) override;
-  Testimony Testify(const Label* call) override;
+  RankReport ReportState(const Label* call) override;
   void Pause() override { worker_->Pause(); }
-  void Fail(const Verdict& verdict) override;
+  void Fail(const Diagnosis& diagnosis) override;
   void Tick() override { watchdog_.Tick(session_->member()); }
 
   std::shared_ptr<Worker> MakeWorker();
@@ -140,7 +140,7 @@ class Communicator final : private DataPlane {
   const Settings settings_;
   const Config config_;
   const Address address_;
-  const Agreement agreement_;
+  const NegotiatedConfig negotiated_;
 
   PlanCache plans_;
   Scalars scalars_;

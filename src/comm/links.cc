@@ -25,15 +25,15 @@ int TierBetween(const Fabric& fabric, int a, int b) {
 }
 
 StatusOr<std::unique_ptr<Transport>> MakeTransport(TransportKind kind, const LinkShape& shape,
-                                                   const Agreement& agreement, int rank,
+                                                   const NegotiatedConfig& negotiated, int rank,
                                                    const Settings& settings) {
   if (kind == TransportKind::kShm) return MakeShmTransport(shape);
-  HCCL_ASSIGN_OR_RETURN(RailPlan plan, PlanRails(agreement, rank, settings));
+  HCCL_ASSIGN_OR_RETURN(RailPlan plan, PlanRails(negotiated, rank, settings));
   if (kind == TransportKind::kVerbs) return MakeVerbsTransport(shape, settings, plan);
   if (kind == TransportKind::kOfi) return MakeOfiTransport(shape, settings, plan);
   HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,
-                        NicsOfTiers(settings.tier_nics, agreement.topology.fabric()));
-  const Address& address = agreement.addresses[rank];
+                        NicsOfTiers(settings.tier_nics, negotiated.topology.fabric()));
+  const Address& address = negotiated.addresses[rank];
   plan.ports = address.port_choice();
   HCCL_ASSIGN_OR_RETURN(plan.interfaces, FindInterfaces(address.get(), settings.socket_ifname,
                                                         absl::StrJoin(nics, ",")));
@@ -52,14 +52,14 @@ bool IsExpected(TransportKind kind, const Settings& settings) {
 }
 
 // TCP in place of RDMA is only slow, so nothing else would tell the user. Once a process is enough.
-void WarnOfTcp(const Agreement& agreement, int rank, int peer, const Settings& settings) {
+void WarnOfTcp(const NegotiatedConfig& negotiated, int rank, int peer, const Settings& settings) {
   struct Warned {
     std::atomic<bool> already{false};
   };
   if (PerProcess<Warned>().already.load()) return;
   std::vector<std::string> reasons;
   for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
-    if ((agreement.transports[rank] & Bit(kind)) != 0) {
+    if ((negotiated.transports[rank] & Bit(kind)) != 0) {
       reasons.push_back(FormatText("rank %d does not offer %s", peer, Name(kind)));
     } else if (IsExpected(kind, settings)) {
       const Status usable = CheckRdma(kind, settings);
@@ -106,10 +106,11 @@ StatusOr<std::vector<std::string>> NicsOfTiers(const std::string& setting, const
   return nics;
 }
 
-StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Settings& settings) {
+StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
+                             const Settings& settings) {
   // That many channels are what the longest link needs in flight, and most share one lane.
-  RailPlan plan{.rank = rank, .shared_windows = agreement.profile.target.stripes};
-  const Fabric& fabric = agreement.topology.fabric();
+  RailPlan plan{.rank = rank, .shared_windows = negotiated.profile.target.stripes};
+  const Fabric& fabric = negotiated.topology.fabric();
   HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,
                         NicsOfTiers(settings.tier_nics, fabric));
   std::vector<uint8_t> tier_of;
@@ -117,39 +118,41 @@ StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Setting
     tier_of.push_back(static_cast<uint8_t>(TierBetween(fabric, rank, peer)));
   }
   if (!tier_of.empty()) plan.nics_for = [nics, tier_of](int peer) { return nics[tier_of[peer]]; };
-  plan.distance = [cpus = agreement.topology.AffinityOf(rank).cpus](const std::string& nic) {
+  plan.distance = [cpus = negotiated.topology.AffinityOf(rank).cpus](const std::string& nic) {
     const StatusOr<Machine>& machine = Machine::LocalWithDevices();
     return machine.ok() ? machine->DistanceTo(nic, cpus) : -1;
   };
   return plan;
 }
 
-Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings,
+Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank,
+                    const Settings& settings,
                     const std::function<std::chrono::milliseconds()>& timeout) {
   HCCL_RETURN_IF_ERROR(links.Prepare(
-      {.allowed = [&agreement, rank](int peer) { return agreement.TransportsBetween(rank, peer); },
+      {.allowed = [&negotiated,
+                   rank](int peer) { return negotiated.TransportsBetween(rank, peer); },
        .make =
-           [&agreement, rank, &settings, shape = links.shape()](TransportKind kind) {
-             return MakeTransport(kind, shape, agreement, rank, settings);
+           [&negotiated, rank, &settings, shape = links.shape()](TransportKind kind) {
+             return MakeTransport(kind, shape, negotiated, rank, settings);
            },
        // An operation must still have time to run on the next transport.
        .probe_timeout = [&settings,
                          timeout] { return std::min(settings.link_timeout, timeout() / 2); }}));
   std::optional<int> over_tcp;  // A peer on another host.
-  for (int peer = 0; peer < agreement.profile.ranks; ++peer) {
+  for (int peer = 0; peer < negotiated.profile.ranks; ++peer) {
     if (peer == rank) continue;
-    const TransportKind kind = agreement.TransportBetween(rank, peer);
+    const TransportKind kind = negotiated.TransportBetween(rank, peer);
     // If the pair has another transport, it falls back when it first needs its link.
     if (const Status made = links.Need(kind);
         !made.ok() &&
         (links.TransportsTo(peer) == Bit(kind) || ResultOf(made) == hcclInvalidArgument)) {
       return WithContext(made, Name(kind));
     }
-    if (kind == TransportKind::kTcp && !over_tcp && !agreement.topology.SameHost(rank, peer)) {
+    if (kind == TransportKind::kTcp && !over_tcp && !negotiated.topology.SameHost(rank, peer)) {
       over_tcp = peer;
     }
   }
-  if (over_tcp) WarnOfTcp(agreement, rank, *over_tcp, settings);
+  if (over_tcp) WarnOfTcp(negotiated, rank, *over_tcp, settings);
   return OkStatus();
 }
 

@@ -1,7 +1,7 @@
 // Chooses what carries one rank's links.
 #pragma once
 
-#include "comm/agreement.h"
+#include "comm/negotiation.h"
 #include "transport/link_set.h"
 #include "transport/rail_plan.h"
 
@@ -11,11 +11,13 @@ namespace hccl {
 StatusOr<std::vector<std::string>> NicsOfTiers(const std::string& setting, const Fabric& fabric);
 
 // TCP's interfaces are not in it.
-StatusOr<RailPlan> PlanRails(const Agreement& agreement, int rank, const Settings& settings);
+StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
+                             const Settings& settings);
 
 // `agreement` and `settings` must last until the links are closed. `timeout` gives that of
 // operations, which the user may change at any time.
-Status PrepareLinks(LinkSet& links, const Agreement& agreement, int rank, const Settings& settings,
+Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank,
+                    const Settings& settings,
                     const std::function<std::chrono::milliseconds()>& timeout);
 
 }  // namespace hccl

@@ -22,28 +22,29 @@ Status CheckExcluded(const Communicator& parent, const std::vector<int32_t>& exc
 }
 
 // Returns a communicator that is still to be started.
-NewCommunicator AgreeOnSuccessor(Communicator& parent, Regrouping::Way way,
+NewCommunicator AgreeOnSuccessor(Communicator& parent, Reconfiguration::Way way,
                                  std::vector<int32_t> excluded, const Config& config) {
   bool has_spares = false;
   parent.session().Run([&](Member& member) { has_spares = !member.peers().spares.empty(); });
   HCCL_ASSIGN_OR_RETURN(
-      Arrival arrival,
-      Arrive({.rank = parent.rank(), .parent = &parent, .reads_network_config = has_spares},
-             config));
-  Bid bid = {.contact = arrival.session->contact(), .card = arrival.card.value_or("")};
-  bid.regrouping.way = way;
-  bid.regrouping.excluded = std::move(excluded);
-  bid.regrouping.timeout_ms = arrival.settings.timeout.count();
-  if (!arrival.card.ok()) bid.error = EncodeError(arrival.card.status());
-  const StatusOr<Seating> seating = parent.session().Regroup(bid);
-  HCCL_RETURN_IF_ERROR(arrival.card.status());
-  HCCL_RETURN_IF_ERROR(seating.status());
-  // A rank that wakes may find both one side's outcome and the news that the other has dropped it.
-  // The other side may have won a tie by that, so the news prevails.
+      Bootstrap bootstrap,
+      BeginBootstrap({.rank = parent.rank(), .parent = &parent, .reads_network_config = has_spares},
+                     config));
+  JoinRequest request = {.contact = bootstrap.session->contact(),
+                         .peer_info = bootstrap.peer_info.value_or("")};
+  request.reconfiguration.way = way;
+  request.reconfiguration.excluded = std::move(excluded);
+  request.reconfiguration.timeout_ms = bootstrap.settings.timeout.count();
+  if (!bootstrap.peer_info.ok()) request.error = EncodeError(bootstrap.peer_info.status());
+  const StatusOr<Membership> membership = parent.session().Reconfigure(request);
+  HCCL_RETURN_IF_ERROR(bootstrap.peer_info.status());
+  HCCL_RETURN_IF_ERROR(membership.status());
+  // A rank that was frozen may find both one side's outcome and a fence from the other side. The
+  // other side may have won a tie because of that fence, so the fence prevails.
   bool is_fenced = false;
   parent.session().Run([&](Member& member) { is_fenced = member.is_fenced(); });
-  if (is_fenced || !seating->RankOf(bid.contact)) return Dropped(parent.rank());
-  return Assemble(std::move(arrival), *seating, &parent);
+  if (is_fenced || !membership->RankOf(request.contact)) return Dropped(parent.rank());
+  return Assemble(std::move(bootstrap), *membership, &parent);
 }
 
 // Runs `wait`, which ends early once the application aborts `original`, unless that is null.
@@ -85,7 +86,7 @@ NewCommunicator RecoverUntilStarted(std::unique_ptr<Communicator> next, Communic
     if (started.ok()) return next;
     if (!IsFaultOfOthers(started)) return started;
     HCCL_ASSIGN_OR_RETURN(next, UnlessAborted(original, *next, [&] {
-                            return AgreeOnSuccessor(*next, Regrouping::Way::kRecover, {},
+                            return AgreeOnSuccessor(*next, Reconfiguration::Way::kRecover, {},
                                                     next->ConfigToInherit());
                           }));
   }
@@ -123,10 +124,10 @@ void ReportFailedRanks(const Communicator& successor, const Communicator& parent
 }
 
 // AgreeOnSuccessor for a `parent` whose last shrink has left `broken`. `excluded` are its ranks.
-NewCommunicator AgreeAgain(Communicator& parent, Communicator& broken, Regrouping::Way way,
+NewCommunicator AgreeAgain(Communicator& parent, Communicator& broken, Reconfiguration::Way way,
                            const std::vector<int32_t>& excluded, const Config& config) {
   std::vector<int32_t> renumbered = Renumber(excluded, parent, broken);
-  if (way == Regrouping::Way::kShrinkBroken &&
+  if (way == Reconfiguration::Way::kShrinkBroken &&
       std::ssize(excluded) - std::ssize(renumbered) != parent.ranks() - broken.ranks()) {
     return Error(hcclInvalidArgument,
                  "the last shrink has dropped ranks that this one keeps; exclude them again");
@@ -139,14 +140,14 @@ NewCommunicator AgreeAgain(Communicator& parent, Communicator& broken, Regroupin
 
 }  // namespace
 
-NewCommunicator Regroup(Communicator& parent, Regrouping::Way way, std::vector<int32_t> excluded,
-                        const Config& config) {
+NewCommunicator Reconfigure(Communicator& parent, Reconfiguration::Way way,
+                            std::vector<int32_t> excluded, const Config& config) {
   HCCL_RETURN_IF_ERROR(CheckExcluded(parent, excluded));
   std::sort(excluded.begin(), excluded.end());
   excluded.erase(std::unique(excluded.begin(), excluded.end()), excluded.end());
   const std::unique_lock lock(parent.successor().mutex, std::try_to_lock);
-  if (!lock) return Error(hcclInvalidUsage, "another thread is already regrouping it");
-  if (way == Regrouping::Way::kShrink) {
+  if (!lock) return Error(hcclInvalidUsage, "another thread is already reconfiguring it");
+  if (way == Reconfiguration::Way::kShrink) {
     HCCL_RETURN_IF_ERROR(
         WithContext(parent.error(), "a broken communicator needs HCCL_SHRINK_ABORT"));
   }
@@ -156,10 +157,10 @@ NewCommunicator Regroup(Communicator& parent, Regrouping::Way way, std::vector<i
                         broken != nullptr ? AgreeAgain(parent, *broken, way, excluded, config)
                                           : AgreeOnSuccessor(parent, way, excluded, config));
   broken.reset();
-  if (way == Regrouping::Way::kRecover) return RecoverUntilStarted(std::move(next), &parent);
+  if (way == Reconfiguration::Way::kRecover) return RecoverUntilStarted(std::move(next), &parent);
   const Status started = StartSuccessor(*next, &parent);
   if (started.ok()) return next;
-  if (way == Regrouping::Way::kShrinkBroken && IsFaultOfOthers(started)) {
+  if (way == Reconfiguration::Way::kShrinkBroken && IsFaultOfOthers(started)) {
     ReportFailedRanks(*next, parent);
     broken = std::move(next);
   }

@@ -2,22 +2,23 @@
 // cause.
 #pragma once
 
-#include "comm/arrival.h"
-#include "control/meeting.h"
+#include "comm/bootstrap.h"
+#include "control/rendezvous_id.h"
 
 namespace hccl {
 
 // Opens a rendezvous in this process, on the interface that the settings choose.
-StatusOr<Meeting> NewMeeting();
+StatusOr<RendezvousId> NewRendezvous();
 
-NewCommunicator JoinMeeting(const Meeting& meeting, int rank, int ranks, const Config& config);
-// Null for a spare that was never needed.
+NewCommunicator JoinRendezvous(const RendezvousId& rendezvous_id, int rank, int ranks,
+                               const Config& config);
+// Returns null in a spare that was never needed.
 NewCommunicator JoinJobFromEnvironment();
 
 // Collective over `parent`. A negative color gives null.
 NewCommunicator Split(Communicator& parent, int color, int key, const Config& config);
-// Collective over `parent`, whose ranks keep their numbers. Those that have no meeting learn it.
-NewCommunicator Grow(Communicator& parent, const std::optional<Meeting>& meeting, int ranks,
-                     const Config& config);
+// Collective over `parent`, whose ranks keep their numbers. Those that have no rendezvous learn it.
+NewCommunicator Grow(Communicator& parent, const std::optional<RendezvousId>& rendezvous_id,
+                     int ranks, const Config& config);
 
 }  // namespace hccl

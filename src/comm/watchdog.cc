@@ -35,7 +35,7 @@ void Watchdog::Tick(Member& member) {
     // A rail may take a good part of the link timeout to fail over.
     const bool cut_off = !member.out_of_reach().empty() &&
                          stall.duration >= std::max(kStallWithoutControl, link_timeout_ / 3);
-    const std::optional<Cause> loss = BrokenLink(stall, cut_off, member.prober());
+    const std::optional<Symptom> loss = BrokenLink(stall, cut_off, member.prober());
     any_broken |= loss.has_value();
     if (loss || (probe_is_due && stall.duration >= kProbeAfter)) {
       for (const int peer : stall.peers) {
@@ -48,13 +48,13 @@ void Watchdog::Tick(Member& member) {
       next_probe_ = now + kProbePeriod;
     }
     if (stall.duration >= std::min(kWarnAfter, timeout() / 2)) {
-      if (!std::exchange(any_old, true) && !warned_) member.Warn(CauseOf(stall), stall.duration);
+      if (!std::exchange(any_old, true) && !warned_) member.Warn(SymptomOf(stall), stall.duration);
     }
     const bool lost = loss && (cut_off || broken_ticks_ + 1 >= kBrokenTicks);
     if ((lost || cut_off || stall.duration >= timeout()) && IsStillStalled(stall, now)) {
-      Cause cause = lost ? *loss : CauseOf(stall);
-      if (cut_off) cause.patience_ms = kLeastPatience.count();
-      return member.Raise(std::move(cause));
+      Symptom symptom = lost ? *loss : SymptomOf(stall);
+      if (cut_off) symptom.patience_ms = kLeastPatience.count();
+      return member.Raise(std::move(symptom));
     }
   }
   broken_ticks_ = any_broken ? broken_ticks_ + 1 : 0;
@@ -106,10 +106,10 @@ bool Watchdog::IsStillStalled(const Worker::Stall& stall, Worker::Clock::time_po
   });
 }
 
-Cause Watchdog::CauseOf(const Worker::Stall& stall) const {
+Symptom Watchdog::SymptomOf(const Worker::Stall& stall) const {
   const Status late = Error(hcclTimeout, "%s has waited %.1f s", stall.description,
                             std::chrono::duration<double>(stall.duration).count());
-  return {.kind = Cause::Kind::kStall,
+  return {.kind = Symptom::Kind::kStall,
           .rank = rank_,
           .error = EncodeError(late),
           .peers = stall.peers,
@@ -119,9 +119,9 @@ Cause Watchdog::CauseOf(const Worker::Stall& stall) const {
               std::clamp(timeout() / 10, kLeastPatience, kMostPatience).count())};
 }
 
-std::optional<Cause> Watchdog::BrokenLink(const Worker::Stall& stall, bool cut_off,
-                                          const Prober& prober) {
-  std::optional<Cause> loss;
+std::optional<Symptom> Watchdog::BrokenLink(const Worker::Stall& stall, bool cut_off,
+                                            const Prober& prober) {
+  std::optional<Symptom> loss;
   worker_.WithLinks([&](LinkSet& links) {
     for (const int peer : stall.peers) {
       Status health = links.Health(peer);
@@ -135,7 +135,7 @@ std::optional<Cause> Watchdog::BrokenLink(const Worker::Stall& stall, bool cut_o
       if (health.ok()) continue;
       const Status error = Error(hcclRemoteError, "rank %d needs rank %d for %s, but: %s", rank_,
                                  peer, stall.description, health.message());
-      loss = {.kind = Cause::Kind::kLoss, .error = EncodeError(error), .peers = {peer}};
+      loss = {.kind = Symptom::Kind::kLoss, .error = EncodeError(error), .peers = {peer}};
     }
   });
   return loss;

@@ -31,8 +31,8 @@ class Watchdog {
   std::set<int> WatchPaths(Prober& prober, std::span<const Worker::Stall> stalls,
                            Worker::Clock::time_point now);
   bool IsStillStalled(const Worker::Stall& stall, Worker::Clock::time_point now);
-  Cause CauseOf(const Worker::Stall& stall) const;
-  std::optional<Cause> BrokenLink(const Worker::Stall& stall, bool cut_off, const Prober& prober);
+  Symptom SymptomOf(const Worker::Stall& stall) const;
+  std::optional<Symptom> BrokenLink(const Worker::Stall& stall, bool cut_off, const Prober& prober);
 
   Worker& worker_;
   const int rank_;

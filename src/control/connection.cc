@@ -35,7 +35,7 @@ Status CheckUser(int socket) {
   return Error(hcclSystemError, "the other end belongs to another user");
 }
 
-// It takes as long for a near miss as for any other.
+// The comparison takes constant time, so that timing reveals nothing of the token.
 bool SameToken(const Token& a, const Token& b) {
   uint64_t difference = 0;
   for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
@@ -69,12 +69,12 @@ Connection::Ptr Connection::Answer(EventLoop& loop, Fd socket, const Token& toke
 
 Status Connection::Broken(int error_number) {
   if (error_number == ECONNREFUSED) {
-    fate_ = Fate::kRefused;
+    end_reason_ = EndReason::kRefused;
   } else if (error_number == ECONNRESET || error_number == EPIPE) {
-    fate_ = Fate::kClosed;
+    end_reason_ = EndReason::kClosed;
   } else if (error_number == ETIMEDOUT || error_number == EHOSTUNREACH ||
              error_number == ENETUNREACH || error_number == EHOSTDOWN || error_number == ENETDOWN) {
-    fate_ = Fate::kUnreachable;
+    end_reason_ = EndReason::kUnreachable;
   }
   return MakeError(hcclRemoteError, std::generic_category().message(error_number));
 }
@@ -217,7 +217,7 @@ Status Connection::Read() {
     } else if (write_error_ != 0) {
       return Broken(write_error_);
     } else if (got == 0) {
-      fate_ = Fate::kClosed;
+      end_reason_ = EndReason::kClosed;
       closed_in_order_ = true;
       return Error(hcclRemoteError, "the connection was closed");
     } else {

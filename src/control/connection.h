@@ -6,8 +6,8 @@
 #include <string>
 
 #include "control/event_loop.h"
-#include "control/meeting.h"
 #include "control/message.h"
+#include "control/rendezvous_id.h"
 
 namespace hccl {
 
@@ -19,15 +19,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   using EndHandler = std::function<void(const Ptr&, const Status& why)>;
 
   // What the end of a connection says about the other process.
-  enum class Fate : uint8_t {
+  enum class EndReason : uint8_t {
     kClosed,       // It may have died, or only hung up.
     kRefused,      // It no longer listens.
     kUnreachable,  // Its host does not answer.
     kUnknown,      // The fault is here.
   };
 
-  // A dying process closes a connection once. One that has been given its port closes every one.
-  static constexpr int kClosesOfTheDead = 3;
+  // A dying process closes a connection once, and an unrelated process that has taken its port
+  // closes every one. So this many closes in a row count as a death.
+  static constexpr int kClosesMeaningDeath = 3;
 
   // Connects, and proves the token. Messages may be sent at once.
   static Ptr Dial(EventLoop& loop, const Address& address, const Token& token);
@@ -53,7 +54,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool flushed() const { return outgoing_.empty(); }
   // Whether the other host has all that was sent, even if its process has not read it.
   bool acknowledged() const;
-  Fate fate() const { return fate_; }
+  EndReason end_reason() const { return end_reason_; }
   // Whether the other end closed it with no reset, so that all that it had sent has been read.
   bool closed_in_order() const { return closed_in_order_; }
 
@@ -81,7 +82,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   MessageHandler on_message_;
   EndHandler on_end_;
   bool connected_ = false;
-  Fate fate_ = Fate::kUnknown;
+  EndReason end_reason_ = EndReason::kUnknown;
   bool closed_in_order_ = false;
 
   std::string outgoing_;

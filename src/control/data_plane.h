@@ -12,14 +12,14 @@ namespace hccl {
 class DataPlane {
  public:
   virtual void WithLinks(absl::FunctionRef<void(LinkSet&)> use) = 0;
-  // An error if this rank's collective of the same number differed from `peer`'s.
+  // Returns an error if this rank's collective of the same number differed from `peer`'s.
   virtual Status CompareCall(int peer, const Label& call) = 0;
-  // What it is doing, and its counterpart of `call` unless that is null.
-  virtual Testimony Testify(const Label* call) = 0;
-  // Nothing moves from now on. Fail follows.
+  // Reports this rank's operations and, unless `call` is null, its own call with that number.
+  virtual RankReport ReportState(const Label* call) = 0;
+  // Stops all progress. A call of Fail follows.
   virtual void Pause() = 0;
-  // The communicator's first error. The other ranks have been told already.
-  virtual void Fail(const Verdict& verdict) = 0;
+  // Delivers the communicator's first error. The other ranks have been told already.
+  virtual void Fail(const Diagnosis& diagnosis) = 0;
   // Called ten times a second.
   virtual void Tick() = 0;
 

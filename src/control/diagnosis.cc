@@ -18,90 +18,91 @@ constexpr std::chrono::milliseconds kWaitForCalls{1000};
 
 bool Has(const Ranks& ranks, int rank) { return std::count(ranks.begin(), ranks.end(), rank) > 0; }
 
-class Diagnosis {
+class Analysis {
  public:
-  Diagnosis(Cause cause, const Roll& roll, std::span<const Contact> contacts)
-      : contacts_(contacts), cause_(std::move(cause)), patience_(cause_.patience_ms) {
-    const Ranks silent_before = cause_.silent_before;
+  Analysis(Symptom symptom, const Answers& answers, std::span<const Contact> contacts)
+      : contacts_(contacts), symptom_(std::move(symptom)), patience_(symptom_.patience_ms) {
+    const Ranks silent_before = symptom_.silent_before;
     Ranks gone;
     for (int rank = 0; rank < std::ssize(contacts); ++rank) {
-      if (roll[rank].state == Answer::State::kGone) {
+      if (answers[rank].state == Answer::State::kGone) {
         gone.push_back(rank);
-      } else if (auto testimony = Unpack<Testimony>(roll[rank].statement)) {
-        Hear(rank, *std::move(testimony));
+      } else if (auto rank_report = Unpack<RankReport>(answers[rank].statement)) {
+        Merge(rank, *std::move(rank_report));
       } else {
         silent_.push_back(rank);
         newly_silent_ |= !Has(silent_before, rank);
       }
     }
-    std::erase_if(cause_.peers, [&](int peer) { return !IsRank(peer); });
-    // Once ranks have begun to leave, a goodbye may be lost with the rank that heard it.
-    goodbyes_may_be_lost_ = !departed_.empty();
-    const bool needs_witness = goodbyes_may_be_lost_ || cause_.leaving;
-    if (cause_.kind == Cause::Kind::kFault) departed_.insert(cause_.rank);
+    std::erase_if(symptom_.peers, [&](int peer) { return !IsRank(peer); });
+    // Once ranks have begun to leave, a leave message may be lost with the rank that heard it.
+    leave_messages_may_be_lost_ = !departed_.empty();
+    const bool needs_witness = leave_messages_may_be_lost_ || symptom_.leaving;
+    if (symptom_.kind == Symptom::Kind::kFault) departed_.insert(symptom_.rank);
     for (const int rank : gone) {
       const bool left = departed_.contains(rank) || (needs_witness && !lost_.contains(rank));
       (left ? left_ : dead_).push_back(rank);
     }
   }
 
-  std::optional<Verdict> Conclude(std::chrono::milliseconds elapsed) const {
+  std::optional<Diagnosis> Conclude(std::chrono::milliseconds elapsed) const {
     const bool explained =
-        !dead_.empty() || cause_.kind >= Cause::Kind::kMismatch || !Needed().empty();
+        !dead_.empty() || symptom_.kind >= Symptom::Kind::kMismatch || !Needed().empty();
     if (!silent_.empty() && elapsed < (explained || !newly_silent_ ? kShortPatience : patience_)) {
       return std::nullopt;
     }
     if (!dead_.empty()) {
-      // A sentence names only a few, so those that were waited for come first.
+      // A message names only a few, so those that were waited for come first.
       Ranks named = dead_;
       std::stable_partition(named.begin(), named.end(),
-                            [&](int rank) { return Has(cause_.peers, rank); });
-      const char* ended = goodbyes_may_be_lost_ ? " died or exited" : " died";
-      return Verdict{
+                            [&](int rank) { return Has(symptom_.peers, rank); });
+      const char* ended = leave_messages_may_be_lost_ ? " died or exited" : " died";
+      return Diagnosis{
           hcclRemoteError,
           NameRanks(named.size() > kMostNamed ? named : dead_, contacts_, ended) + When(), dead_};
     }
-    if (cause_.kind == Cause::Kind::kFault) return OfFault();
-    if (cause_.kind == Cause::Kind::kMismatch) return OfMismatch(elapsed >= kWaitForCalls);
+    if (symptom_.kind == Symptom::Kind::kFault) return OfFault();
+    if (symptom_.kind == Symptom::Kind::kMismatch) return OfMismatch(elapsed >= kWaitForCalls);
     if (const Ranks needed = Needed(); !needed.empty()) {
-      return Verdict{hcclRemoteError,
-                     NameRanks(needed, contacts_, " has left") + ", but was needed" + When(),
-                     needed};
+      return Diagnosis{hcclRemoteError,
+                       NameRanks(needed, contacts_, " has left") + ", but was needed" + When(),
+                       needed};
     }
-    if (std::optional<Verdict> verdict = OfBrokenPaths()) return verdict;
-    return cause_.kind == Cause::Kind::kStall ? OfStall() : OfLoss();
+    if (std::optional<Diagnosis> diagnosis = OfBrokenPaths()) return diagnosis;
+    return symptom_.kind == Symptom::Kind::kStall ? OfStall() : OfLoss();
   }
 
  private:
   bool IsRank(int rank) const { return rank >= 0 && rank < std::ssize(contacts_); }
-  Verdict AsNoticed() const { return Verdict::Of(DecodeError(cause_.error)); }
+  Diagnosis AsNoticed() const { return Diagnosis::Of(DecodeError(symptom_.error)); }
 
-  void Hear(int rank, Testimony testimony) {
-    departed_.insert(testimony.departed.begin(), testimony.departed.end());
-    lost_.insert(testimony.lost.begin(), testimony.lost.end());
-    if (testimony.cause.kind == Cause::Kind::kFault) departed_.insert(testimony.cause.rank);
-    if (testimony.cause.kind > cause_.kind) cause_ = testimony.cause;
-    testimonies_[rank] = std::move(testimony);
+  void Merge(int rank, RankReport rank_report) {
+    departed_.insert(rank_report.departed.begin(), rank_report.departed.end());
+    lost_.insert(rank_report.lost.begin(), rank_report.lost.end());
+    if (rank_report.symptom.kind == Symptom::Kind::kFault)
+      departed_.insert(rank_report.symptom.rank);
+    if (rank_report.symptom.kind > symptom_.kind) symptom_ = rank_report.symptom;
+    rank_reports_[rank] = std::move(rank_report);
   }
 
-  // Ranks that left on purpose, and are missed.
+  // Returns the ranks that left on purpose while an operation still needed them.
   Ranks Needed() const {
     Ranks needed = left_;
-    std::erase_if(needed, [&](int rank) { return !Has(cause_.peers, rank); });
+    std::erase_if(needed, [&](int rank) { return !Has(symptom_.peers, rank); });
     return needed;
   }
 
-  // The earliest operation that has not ended everywhere.
+  // Names the earliest operation that has not ended on every rank.
   std::string When() const {
     const Pending* first = nullptr;
-    const Testimony* furthest = nullptr;
-    for (const auto& [rank, testimony] : testimonies_) {
-      for (const Pending& each : testimony.pending) {
+    const RankReport* furthest = nullptr;
+    for (const auto& [rank, rank_report] : rank_reports_) {
+      for (const Pending& each : rank_report.pending) {
         // Operations without a number come last.
         if (first == nullptr || each.collective - 1 < first->collective - 1) first = &each;
       }
-      if (furthest == nullptr || testimony.collectives > furthest->collectives) {
-        furthest = &testimony;
+      if (furthest == nullptr || rank_report.collectives > furthest->collectives) {
+        furthest = &rank_report;
       }
     }
     if (first != nullptr) return " during " + first->operation;
@@ -110,58 +111,58 @@ class Diagnosis {
                : " before the first operation";
   }
 
-  Verdict OfFault() const {
-    Verdict verdict = AsNoticed();
-    if (!IsRank(cause_.rank)) return verdict;
-    const Ranks culprit = {cause_.rank};
-    absl::StrAppend(&verdict.sentence, "; ", NameRanks(culprit, contacts_), " stopped", When());
-    if (cause_.leaving || Has(left_, cause_.rank)) verdict.failed = culprit;
-    verdict.suspect = cause_.rank;
-    absl::string_view error = cause_.error;
-    verdict.on_request = Take<int32_t>(error) == hcclAborted;
-    return verdict;
+  Diagnosis OfFault() const {
+    Diagnosis diagnosis = AsNoticed();
+    if (!IsRank(symptom_.rank)) return diagnosis;
+    const Ranks culprit = {symptom_.rank};
+    absl::StrAppend(&diagnosis.message, "; ", NameRanks(culprit, contacts_), " stopped", When());
+    if (symptom_.leaving || Has(left_, symptom_.rank)) diagnosis.failed = culprit;
+    diagnosis.suspect = symptom_.rank;
+    absl::string_view error = symptom_.error;
+    diagnosis.on_request = Take<int32_t>(error) == hcclAborted;
+    return diagnosis;
   }
 
-  std::optional<Verdict> OfMismatch(bool out_of_time) const {
+  std::optional<Diagnosis> OfMismatch(bool out_of_time) const {
     std::map<std::string, Ranks> callers;
-    for (const auto& [rank, testimony] : testimonies_) {
-      callers[testimony.counterpart].push_back(rank);
+    for (const auto& [rank, rank_report] : rank_reports_) {
+      callers[rank_report.counterpart].push_back(rank);
     }
-    const size_t undecided = cause_.about_call ? callers[""].size() : 0;
+    const size_t undecided = symptom_.about_call ? callers[""].size() : 0;
     callers.erase("");
-    std::vector<std::pair<std::string, Ranks>> camps(callers.begin(), callers.end());
-    std::stable_sort(camps.begin(), camps.end(), [](const auto& a, const auto& b) {
+    std::vector<std::pair<std::string, Ranks>> groups(callers.begin(), callers.end());
+    std::stable_sort(groups.begin(), groups.end(), [](const auto& a, const auto& b) {
       return a.second.size() > b.second.size();
     });
-    if (camps.size() < 2) return AsNoticed();
-    const Ranks& most = camps[0].second;
-    if (!out_of_time && undecided > 0 && most.size() <= camps[1].second.size() + undecided) {
+    if (groups.size() < 2) return AsNoticed();
+    const Ranks& most = groups[0].second;
+    if (!out_of_time && undecided > 0 && most.size() <= groups[1].second.size() + undecided) {
       return std::nullopt;
     }
-    if (most.size() == camps[1].second.size()) return AsNoticed();
+    if (most.size() == groups[1].second.size()) return AsNoticed();
 
-    std::string sentence = cause_.call.number == 0 ? "ranks disagree on a captured collective: "
-                                                   : absl::StrCat("ranks disagree on collective #",
-                                                                  cause_.call.number, ": ");
+    std::string message = symptom_.call.number == 0 ? "ranks disagree on a captured collective: "
+                                                    : absl::StrCat("ranks disagree on collective #",
+                                                                   symptom_.call.number, ": ");
     Ranks minority;
-    for (size_t i = 1; i < camps.size(); ++i) {
-      const auto& [call, ranks] = camps[i];
-      if (i <= kMostNamed) absl::StrAppend(&sentence, "rank ", ranks[0], " called ", call, ", ");
+    for (size_t i = 1; i < groups.size(); ++i) {
+      const auto& [call, ranks] = groups[i];
+      if (i <= kMostNamed) absl::StrAppend(&message, "rank ", ranks[0], " called ", call, ", ");
       minority.insert(minority.end(), ranks.begin(), ranks.end());
     }
     std::sort(minority.begin(), minority.end());
-    absl::StrAppend(&sentence, "but ", most.size(), " ranks called ", camps[0].first,
+    absl::StrAppend(&message, "but ", most.size(), " ranks called ", groups[0].first,
                     "; the minority is ", NameRanks(minority, contacts_),
                     "; all ranks must make the same calls in the same order");
-    return Verdict{hcclMismatch, sentence};
+    return Diagnosis{hcclMismatch, message};
   }
 
   // Two ranks that both answer the leader, but have no path to each other, cannot both stay.
-  std::optional<Verdict> OfBrokenPaths() const {
+  std::optional<Diagnosis> OfBrokenPaths() const {
     std::set<std::pair<int, int>> pairs;
-    for (const auto& [rank, testimony] : testimonies_) {
-      for (const int peer : testimony.unreachable) {
-        if (peer != rank && testimonies_.contains(peer)) pairs.emplace(std::minmax(rank, peer));
+    for (const auto& [rank, rank_report] : rank_reports_) {
+      for (const int peer : rank_report.unreachable) {
+        if (peer != rank && rank_reports_.contains(peer)) pairs.emplace(std::minmax(rank, peer));
       }
     }
     if (pairs.empty() || !silent_.empty()) return std::nullopt;
@@ -184,53 +185,54 @@ class Diagnosis {
                     [&](const auto& pair) { return pair.first == worst || pair.second == worst; });
     }
     std::sort(dropped.begin(), dropped.end());
-    return Verdict{
+    return Diagnosis{
         hcclRemoteError,
         absl::StrCat(NameRanks(first, contacts_), " cannot reach each other", When(), ", so rank ",
-                     absl::StrJoin(dropped, " and rank "), " cannot stay: ", AsNoticed().sentence),
+                     absl::StrJoin(dropped, " and rank "), " cannot stay: ", AsNoticed().message),
         dropped};
   }
 
   // Whether the loss is that of a silent rank, or was noticed by one.
   bool SilenceExplainsLoss() const {
-    Ranks involved = cause_.peers;
-    involved.push_back(cause_.rank);
-    for (const auto& [rank, testimony] : testimonies_) {
-      involved.insert(involved.end(), testimony.unreachable.begin(), testimony.unreachable.end());
+    Ranks involved = symptom_.peers;
+    involved.push_back(symptom_.rank);
+    for (const auto& [rank, rank_report] : rank_reports_) {
+      involved.insert(involved.end(), rank_report.unreachable.begin(),
+                      rank_report.unreachable.end());
     }
     return std::find_first_of(involved.begin(), involved.end(), silent_.begin(), silent_.end()) !=
            involved.end();
   }
 
-  Verdict OfLoss() const {
-    Verdict verdict = AsNoticed();
+  Diagnosis OfLoss() const {
+    Diagnosis diagnosis = AsNoticed();
     if (SilenceExplainsLoss()) {
-      verdict.failed = silent_;
-      verdict.sentence = absl::StrCat(NameRanks(silent_, contacts_), " stopped answering", When(),
-                                      ": ", verdict.sentence);
-    } else if (!cause_.peers.empty()) {
-      absl::StrAppend(&verdict.sentence, "; ", NameRanks(cause_.peers, contacts_), " is alive");
-      verdict.suspect = IsRank(cause_.rank) ? std::max(cause_.rank, cause_.peers[0]) : -1;
+      diagnosis.failed = silent_;
+      diagnosis.message = absl::StrCat(NameRanks(silent_, contacts_), " stopped answering", When(),
+                                       ": ", diagnosis.message);
+    } else if (!symptom_.peers.empty()) {
+      absl::StrAppend(&diagnosis.message, "; ", NameRanks(symptom_.peers, contacts_), " is alive");
+      diagnosis.suspect = IsRank(symptom_.rank) ? std::max(symptom_.rank, symptom_.peers[0]) : -1;
     }
-    return verdict;
+    return diagnosis;
   }
 
-  Verdict OfStall() const {
-    Verdict verdict = AsNoticed();
-    verdict.failed = silent_;
+  Diagnosis OfStall() const {
+    Diagnosis diagnosis = AsNoticed();
+    diagnosis.failed = silent_;
     if (silent_.empty()) {
-      verdict.sentence += Blame();
+      diagnosis.message += Blame();
     } else {
-      absl::StrAppend(&verdict.sentence, " for ", NameRanks(silent_, contacts_),
+      absl::StrAppend(&diagnosis.message, " for ", NameRanks(silent_, contacts_),
                       ", from which no answer comes: the process is frozen, or its host or "
                       "network is down");
     }
-    return verdict;
+    return diagnosis;
   }
 
   const Pending* WaitOf(int rank) const {
-    const auto found = testimonies_.find(rank);
-    if (found == testimonies_.end()) return nullptr;
+    const auto found = rank_reports_.find(rank);
+    if (found == rank_reports_.end()) return nullptr;
     for (const Pending& each : found->second.pending) {
       if (each.stalled_ms > 0) return &each;
     }
@@ -238,22 +240,23 @@ class Diagnosis {
   }
 
   bool HasMadeCall(int rank) const {
-    return cause_.about_call && cause_.call.number != 0 &&
-           static_cast<int32_t>(testimonies_.at(rank).collectives - cause_.call.number) >= 0;
+    return symptom_.about_call && symptom_.call.number != 0 &&
+           static_cast<int32_t>(rank_reports_.at(rank).collectives - symptom_.call.number) >= 0;
   }
 
   // The ranks on which the stalled operation depends, directly or through others that wait.
   std::set<int> Awaited() const {
     std::set<int> reached;
-    Ranks next = cause_.peers;
-    for (const auto& [rank, testimony] : testimonies_) {
-      if (cause_.about_call && cause_.call.number != 0 && !HasMadeCall(rank)) next.push_back(rank);
+    Ranks next = symptom_.peers;
+    for (const auto& [rank, rank_report] : rank_reports_) {
+      if (symptom_.about_call && symptom_.call.number != 0 && !HasMadeCall(rank))
+        next.push_back(rank);
     }
     while (!next.empty()) {
       const int rank = next.back();
       next.pop_back();
-      if (!testimonies_.contains(rank) || !reached.insert(rank).second) continue;
-      for (const Pending& each : testimonies_.at(rank).pending) {
+      if (!rank_reports_.contains(rank) || !reached.insert(rank).second) continue;
+      for (const Pending& each : rank_reports_.at(rank).pending) {
         if (each.stalled_ms > 0) next.insert(next.end(), each.peers.begin(), each.peers.end());
       }
     }
@@ -268,12 +271,12 @@ class Diagnosis {
     for (const int rank : Awaited()) {
       if (WaitOf(rank) == nullptr) {
         (HasMadeCall(rank) ? held_back : absent).push_back(rank);
-      } else if (!HasMadeCall(rank) && rank != cause_.rank) {
+      } else if (!HasMadeCall(rank) && rank != symptom_.rank) {
         elsewhere.push_back(rank);
       }
     }
     if (!absent.empty()) {
-      const std::string& last = testimonies_.at(absent[0]).last_finished;
+      const std::string& last = rank_reports_.at(absent[0]).last_finished;
       return absl::StrCat(
           " for ", NameRanks(absent, contacts_),
           absent.size() == 1 ? ", which is alive but has" : ", which are alive but have",
@@ -288,42 +291,42 @@ class Diagnosis {
                           ", where the call was made but is not running: earlier work may hold up "
                           "its stream");
     }
-    return cause_.peers.empty() ? "" : " for " + NameRanks(cause_.peers, contacts_);
+    return symptom_.peers.empty() ? "" : " for " + NameRanks(symptom_.peers, contacts_);
   }
 
   const std::span<const Contact> contacts_;
-  Cause cause_;
+  Symptom symptom_;
   const std::chrono::milliseconds patience_;
-  std::map<int, Testimony> testimonies_;
+  std::map<int, RankReport> rank_reports_;
   std::set<int> departed_;
   std::set<int> lost_;
   Ranks dead_;
   Ranks left_;
   Ranks silent_;
   bool newly_silent_ = false;
-  bool goodbyes_may_be_lost_ = false;
+  bool leave_messages_may_be_lost_ = false;
 };
 
 }  // namespace
 
-std::optional<Verdict> Diagnose(const Cause& cause, const Roll& roll,
-                                std::span<const Contact> contacts,
-                                std::chrono::milliseconds elapsed) {
-  return Diagnosis(cause, roll, contacts).Conclude(elapsed);
+std::optional<Diagnosis> Diagnose(const Symptom& symptom, const Answers& answers,
+                                  std::span<const Contact> contacts,
+                                  std::chrono::milliseconds elapsed) {
+  return Analysis(symptom, answers, contacts).Conclude(elapsed);
 }
 
-Verdict AsSeenBy(int rank, int ranks, Verdict verdict) {
+Diagnosis AsSeenBy(int rank, int ranks, Diagnosis diagnosis) {
   Ranks others;
-  const std::set<int> failed(verdict.failed.begin(), verdict.failed.end());
+  const std::set<int> failed(diagnosis.failed.begin(), diagnosis.failed.end());
   for (int each = 0; each < ranks; ++each) {
     if (!failed.contains(each)) others.push_back(each);
   }
   const bool could_go_on = others.size() + (failed.contains(0) ? 0 : 1) > failed.size();
-  if (!failed.contains(rank) || could_go_on) return verdict;
-  verdict.failed = std::move(others);
-  verdict.sentence +=
+  if (!failed.contains(rank) || could_go_on) return diagnosis;
+  diagnosis.failed = std::move(others);
+  diagnosis.message +=
       "; the ranks that found this are no majority, so this one gives them up in turn";
-  return verdict;
+  return diagnosis;
 }
 
 std::string NameRanks(std::span<const int32_t> ranks, std::span<const Contact> contacts,

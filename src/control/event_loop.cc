@@ -17,17 +17,18 @@ namespace hccl {
 
 namespace {
 
-constexpr int kRescuePeriodMs = 10;
+constexpr int kOutOfMemoryRetryMs = 10;
 
 }  // namespace
 
-// Apart from the loop, since the loop's last holder may be a task on the thread itself.
+// This state is separate from EventLoop, since the loop's last holder may be a task on the thread
+// itself.
 struct EventLoop::Core {
   // A task that somebody waits for. It lives on that thread's stack, so that teardown needs no
   // memory.
-  struct Errand {
+  struct BlockingTask {
     absl::FunctionRef<void()> task;
-    Errand* next = nullptr;
+    BlockingTask* next = nullptr;
     bool done = false;
     std::condition_variable finished;
     std::exception_ptr failure;
@@ -39,7 +40,7 @@ struct EventLoop::Core {
   };
 
   Fd epoll;
-  Fd bell;
+  Fd wake_fd;
   std::mutex mutex;
   std::vector<Task> posted;  // Guarded by mutex.
 
@@ -49,9 +50,9 @@ struct EventLoop::Core {
   std::multimap<Clock::time_point, Timer> timers;
   size_t timers_after_sweep = 0;
 
-  std::vector<std::pair<std::weak_ptr<void>, Task>> rescuers;
+  std::vector<std::pair<std::weak_ptr<void>, Task>> oom_handlers;
   bool out_of_memory = false;
-  Errand* errands = nullptr;  // Guarded by mutex.
+  BlockingTask* blocking_tasks = nullptr;  // Guarded by mutex.
 
   template <typename Body>
   void Try(const Body& body) {
@@ -62,34 +63,35 @@ struct EventLoop::Core {
     }
   }
 
-  void RunErrand(Errand& errand) {
+  void RunBlocking(BlockingTask& blocking) {
     try {
-      errand.task();
+      blocking.task();
     } catch (const std::bad_alloc&) {
-      errand.failure = std::current_exception();
+      blocking.failure = std::current_exception();
       out_of_memory = true;
     }
     const std::lock_guard lock(mutex);
-    errand.done = true;
-    errand.finished.notify_one();
+    blocking.done = true;
+    blocking.finished.notify_one();
   }
 
-  void Rescue() {
+  void HandleOutOfMemory() {
     out_of_memory = false;
-    for (size_t i = 0; i < rescuers.size(); ++i) {  // NOLINT(modernize-loop-convert): it may grow.
-      if (const auto owner = rescuers[i].first.lock()) Try(rescuers[i].second);
+    for (size_t i = 0; i < oom_handlers.size();
+         ++i) {  // NOLINT(modernize-loop-convert): it may grow.
+      if (const auto owner = oom_handlers[i].first.lock()) Try(oom_handlers[i].second);
     }
   }
 
   // A task that was cut short leaves its state half done, which no other task may see.
   template <typename Body>
   void Perform(const Body& body) {
-    if (out_of_memory) Rescue();
+    if (out_of_memory) HandleOutOfMemory();
     Try(body);
   }
 
   int MillisecondsToNextTimer() const {
-    if (out_of_memory) return kRescuePeriodMs;
+    if (out_of_memory) return kOutOfMemoryRetryMs;
     if (timers.empty()) return -1;
     const Clock::duration sleep = Clock::SleepFor(timers.begin()->first);
     return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(sleep).count());
@@ -103,7 +105,7 @@ struct EventLoop::Core {
     timers_after_sweep = timers.size();
   }
 
-  void Turn() {
+  void RunOnce() {
     std::array<epoll_event, 64> events;
     const int ready =
         epoll_wait(epoll.get(), events.data(), events.size(), MillisecondsToNextTimer());
@@ -115,18 +117,19 @@ struct EventLoop::Core {
       });
     }
     std::vector<Task> tasks;
-    Errand* errand = nullptr;
+    BlockingTask* blocking = nullptr;
     {
       const std::lock_guard lock(mutex);
       tasks.swap(posted);
-      errand = std::exchange(errands, nullptr);
+      blocking = std::exchange(blocking_tasks, nullptr);
     }
     for (Task& task : tasks) Perform(std::exchange(task, nullptr));
-    while (errand != nullptr) Perform([&] { RunErrand(*std::exchange(errand, errand->next)); });
+    while (blocking != nullptr)
+      Perform([&] { RunBlocking(*std::exchange(blocking, blocking->next)); });
     for (const auto now = Clock::now(); !timers.empty() && timers.begin()->first <= now;) {
       Perform(timers.extract(timers.begin()).mapped().task);
     }
-    if (out_of_memory) Rescue();
+    if (out_of_memory) HandleOutOfMemory();
   }
 };
 
@@ -157,18 +160,18 @@ StatusOr<std::shared_ptr<EventLoop>> EventLoop::Get() {
   const auto core = std::make_shared<Core>();
   HCCL_ASSIGN_OR_RETURN(core->epoll, Fd::Open("cannot create an epoll set",
                                               [] { return epoll_create1(EPOLL_CLOEXEC); }));
-  HCCL_ASSIGN_OR_RETURN(core->bell, Fd::Open("cannot create an eventfd", [] {
+  HCCL_ASSIGN_OR_RETURN(core->wake_fd, Fd::Open("cannot create an eventfd", [] {
                           return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
                         }));
-  // Each write is a new edge, so the bell is never read.
+  // Each write is a new edge, so the wake_fd is never read.
   epoll_event event = {.events = EPOLLIN | EPOLLET};
-  if (epoll_ctl(core->epoll.get(), EPOLL_CTL_ADD, core->bell.get(), &event) != 0) {
+  if (epoll_ctl(core->epoll.get(), EPOLL_CTL_ADD, core->wake_fd.get(), &event) != 0) {
     return SystemError("cannot watch an eventfd");
   }
   const auto loop = std::make_shared<EventLoop>();
   loop->core_ = core;
   HCCL_ASSIGN_OR_RETURN(loop->thread_, StartThread("hccl-control", [core] {
-                          while (!core->stopping) core->Turn();
+                          while (!core->stopping) core->RunOnce();
                         }));
   current.loop = loop;
   return loop;
@@ -177,7 +180,7 @@ StatusOr<std::shared_ptr<EventLoop>> EventLoop::Get() {
 EventLoop::~EventLoop() {
   if (!thread_.joinable()) return;
   core_->stopping = true;
-  eventfd_write(core_->bell.get(), 1);
+  eventfd_write(core_->wake_fd.get(), 1);
   if (std::this_thread::get_id() == thread_.get_id()) {
     thread_.detach();
   } else {
@@ -188,22 +191,22 @@ EventLoop::~EventLoop() {
 void EventLoop::Post(Task task) {
   const std::lock_guard lock(core_->mutex);
   core_->posted.push_back(std::move(task));
-  eventfd_write(core_->bell.get(), 1);
+  eventfd_write(core_->wake_fd.get(), 1);
 }
 
 void EventLoop::Run(absl::FunctionRef<void()> task) {
-  Core::Errand errand = {task};
+  Core::BlockingTask blocking = {task};
   std::unique_lock lock(core_->mutex);
-  errand.next = std::exchange(core_->errands, &errand);
-  eventfd_write(core_->bell.get(), 1);
-  errand.finished.wait(lock, [&] { return errand.done; });
-  if (errand.failure) std::rethrow_exception(errand.failure);
+  blocking.next = std::exchange(core_->blocking_tasks, &blocking);
+  eventfd_write(core_->wake_fd.get(), 1);
+  blocking.finished.wait(lock, [&] { return blocking.done; });
+  if (blocking.failure) std::rethrow_exception(blocking.failure);
 }
 
 void EventLoop::WhenOutOfMemory(std::weak_ptr<void> owner, Task task) {
   CheckOnLoop();
-  std::erase_if(core_->rescuers, [](const auto& each) { return each.first.expired(); });
-  core_->rescuers.emplace_back(std::move(owner), std::move(task));
+  std::erase_if(core_->oom_handlers, [](const auto& each) { return each.first.expired(); });
+  core_->oom_handlers.emplace_back(std::move(owner), std::move(task));
 }
 
 void EventLoop::AddTimer(Clock::duration delay, std::weak_ptr<void> owner, Task task) {

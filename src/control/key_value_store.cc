@@ -11,7 +11,7 @@
 #include "control/private_file.h"
 
 namespace hccl {
-namespace store_meeting {
+namespace store_rendezvous {
 namespace {
 
 constexpr size_t kMostAddresses = 32;
@@ -67,14 +67,14 @@ StatusOr<Host> ReadNotice(KeyValueStore& store, int rank) {
 }
 
 // Every rank reads the same notices, and so comes to the same address.
-StatusOr<StoreMeeting> Choose(KeyValueStore& store, const Settings& settings) {
+StatusOr<StoreRendezvous> Choose(KeyValueStore& store, const Settings& settings) {
   HCCL_ASSIGN_OR_RETURN(const Host first, ReadNotice(store, 0));
-  StoreMeeting meeting = {.secret = first.notice.secret};
+  StoreRendezvous rendezvous_id = {.secret = first.notice.secret};
   for (int rank = store.ranks() - 1; rank > 0; --rank) {
     HCCL_ASSIGN_OR_RETURN(const Host other, ReadNotice(store, rank));
     if (other.notice.host == first.notice.host) continue;
     if (const Address* address = AddressToCall(first.addresses, other.addresses)) {
-      meeting.address = address->WithPort(first.notice.port);
+      rendezvous_id.address = address->WithPort(first.notice.port);
       break;
     }
     std::string tried;
@@ -82,13 +82,13 @@ StatusOr<StoreMeeting> Choose(KeyValueStore& store, const Settings& settings) {
     return Error(hcclInvalidUsage, "rank %d can call none of rank 0's addresses:%s; check %s", rank,
                  tried, settings.VariableOf("HCCL_SOCKET_IFNAME"));
   }
-  return meeting;
+  return rendezvous_id;
 }
 
-StatusOr<StoreMeeting> Meet(KeyValueStore& store, const Settings& settings) {
+StatusOr<StoreRendezvous> Meet(KeyValueStore& store, const Settings& settings) {
   const std::string file = store.FileForLaterPrograms();
-  const std::string saved = ReadPrivateFile(file, sizeof(StoreMeeting));
-  if (absl::string_view bytes = saved; const auto earlier = Take<StoreMeeting>(bytes)) {
+  const std::string saved = ReadPrivateFile(file, sizeof(StoreRendezvous));
+  if (absl::string_view bytes = saved; const auto earlier = Take<StoreRendezvous>(bytes)) {
     store.Release();
     return *earlier;
   }
@@ -102,24 +102,24 @@ StatusOr<StoreMeeting> Meet(KeyValueStore& store, const Settings& settings) {
         Error(hcclTimeout, "not all ranks called hcclCommInitFromEnv within %g s (HCCL_TIMEOUT)",
               std::chrono::duration<double>(settings.timeout).count());
   }
-  StatusOr<StoreMeeting> meeting = status.ok() ? Choose(store, settings) : status;
+  StatusOr<StoreRendezvous> rendezvous_id = status.ok() ? Choose(store, settings) : status;
   if (status.ok()) store.Release();
-  if (meeting.ok()) WritePrivateFile(file, BytesOf(*meeting));
-  if (!meeting.ok() && !notice.ok()) return notice.status();
-  return meeting;
+  if (rendezvous_id.ok()) WritePrivateFile(file, BytesOf(*rendezvous_id));
+  if (!rendezvous_id.ok() && !notice.ok()) return notice.status();
+  return rendezvous_id;
 }
 
 }  // namespace
-}  // namespace store_meeting
+}  // namespace store_rendezvous
 
-StatusOr<StoreMeeting> MeetThroughStore(KeyValueStore& store, const Settings& settings) {
+StatusOr<StoreRendezvous> RendezvousThroughStore(KeyValueStore& store, const Settings& settings) {
   struct Once {
     std::once_flag flag;
-    StatusOr<StoreMeeting> meeting;
+    StatusOr<StoreRendezvous> rendezvous_id;
   };
   Once& once = PerProcess<Once>();
-  std::call_once(once.flag, [&] { once.meeting = store_meeting::Meet(store, settings); });
-  return once.meeting;
+  std::call_once(once.flag, [&] { once.rendezvous_id = store_rendezvous::Meet(store, settings); });
+  return once.rendezvous_id;
 }
 
 }  // namespace hccl

@@ -26,13 +26,13 @@ class KeyValueStore {
   virtual std::string FileForLaterPrograms() const = 0;
 };
 
-struct StoreMeeting {
+struct StoreRendezvous {
   // Rank 0's, on a network that it shares with another host of the job. A job on one host has none.
   std::optional<Address> address;
   std::array<char, 32> secret{};
 };
 
 // The first call in a process is collective over the job. Later ones give the same result.
-StatusOr<StoreMeeting> MeetThroughStore(KeyValueStore& store, const Settings& settings);
+StatusOr<StoreRendezvous> RendezvousThroughStore(KeyValueStore& store, const Settings& settings);
 
 }  // namespace hccl

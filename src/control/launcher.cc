@@ -13,10 +13,10 @@
 #include "control/interfaces.h"
 #include "control/job_hosts.h"
 #include "control/launcher_variables.h"
-#include "control/meeting_place.h"
 #include "control/munge.h"
 #include "control/pmi.h"
 #include "control/pmix.h"
+#include "control/rendezvous_address.h"
 
 namespace hccl {
 namespace {
@@ -52,16 +52,16 @@ class JobFinder {
     HCCL_ASSIGN_OR_RETURN(job_.ranks, CountRanks());
     HCCL_ASSIGN_OR_RETURN(job_.rank, launcher_.Rank(job_.ranks));
     job_.opens = job_.rank == 0;
-    HCCL_ASSIGN_OR_RETURN(job_.meeting.address, FindPlace());
-    job_.meeting.opens_late = true;
-    for (size_t i = 0; i < job_.meeting.token.size(); ++i) {
-      job_.meeting.token[i] = Hash(absl::StrCat("token ", round_, " ", i), identity_);
+    HCCL_ASSIGN_OR_RETURN(job_.rendezvous_id.address, FindPlace());
+    job_.rendezvous_id.opens_late = true;
+    for (size_t i = 0; i < job_.rendezvous_id.token.size(); ++i) {
+      job_.rendezvous_id.token[i] = Hash(absl::StrCat("token ", round_, " ", i), identity_);
     }
     // A Unix socket serves only its own user anyway. The ranks of other launchers may not all know
     // that they are in a Slurm job, so they leave it to the rendezvous.
     const bool guessable =
-        settings_.token.empty() && !used_store_ && job_.meeting.address.family() != AF_UNIX;
-    job_.meeting.sealed =
+        settings_.token.empty() && !used_store_ && job_.rendezvous_id.address.family() != AF_UNIX;
+    job_.rendezvous_id.sealed =
         guessable &&
         (launcher_.kind == Kind::kSrun ||
          (job_.opens && launcher_.kind != Kind::kHccl && EnvironmentValue("SLURM_JOB_ID")));
@@ -162,15 +162,16 @@ class JobFinder {
   }
 
   StatusOr<Address> PlaceFromStore(KeyValueStore& store) {
-    HCCL_ASSIGN_OR_RETURN(const StoreMeeting meeting, MeetThroughStore(store, settings_));
-    identity_.append(meeting.secret.begin(), meeting.secret.end());
+    HCCL_ASSIGN_OR_RETURN(const StoreRendezvous rendezvous_id,
+                          RendezvousThroughStore(store, settings_));
+    identity_.append(rendezvous_id.secret.begin(), rendezvous_id.secret.end());
     used_store_ = true;
-    return meeting.address.value_or(UnixPlace());
+    return rendezvous_id.address.value_or(UnixPlace());
   }
 
   StatusOr<Address> Locate(const StatusOr<HostAndPort>& place, const char* source) const {
     StatusOr<Address> address =
-        place.ok() ? PlaceAt(*place, job_.opens, settings_) : place.status();
+        place.ok() ? ResolveRendezvousAddress(*place, job_.opens, settings_) : place.status();
     if (!address.ok()) return WithContext(address.status(), source);
     return address;
   }
@@ -202,7 +203,7 @@ class JobFinder {
     HCCL_ASSIGN_OR_RETURN(const uint16_t port, PortAfterMaster());
     // Kubeflow may tell the master's pod "localhost", and the others its name.
     if (IsLoopbackName(master) && EnvironmentValue("KUBERNETES_SERVICE_HOST")) {
-      return PlaceOnThisHost(port, settings_);
+      return RendezvousAddressOnThisHost(port, settings_);
     }
     return Locate(SplitHostAndPort(absl::StrCat(master, ":", port)), "MASTER_ADDR");
   }
@@ -225,7 +226,7 @@ class JobFinder {
 
   // Without PMIx, the only host that all ranks know is mpirun's.
   StatusOr<Address> PlaceBesideMpirun(const std::vector<Address>& addresses) const {
-    if (RunsBesideMpirun()) return PlaceOnThisHost(PortOfJob(), settings_);
+    if (RunsBesideMpirun()) return RendezvousAddressOnThisHost(PortOfJob(), settings_);
     HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> interfaces,
                           AllowedInterfaces("", settings_.socket_family));
     const std::vector<Attachment> own(interfaces.begin(), interfaces.end());
@@ -261,7 +262,7 @@ StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t roun
   const std::string name = FormatText("hccl-alone-%s-%d", NameOfProcess(getpid()), round);
   return LaunchedJob{
       .opens = true,
-      .meeting = {
+      .rendezvous_id = {
           .address = Address::Unix(name), .token = {Hash("token", name)}, .opens_late = true}};
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/settings.h"
-#include "control/meeting.h"
+#include "control/rendezvous_id.h"
 
 namespace hccl {
 
@@ -10,7 +10,7 @@ struct LaunchedJob {
   int rank = 0;
   int ranks = 1;
   bool opens = false;  // Whether this process is the one that opens the rendezvous.
-  Meeting meeting;
+  RendezvousId rendezvous_id;
 };
 
 // With no sign of a launcher, the job is this process. It may be collective over the job.

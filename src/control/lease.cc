@@ -134,12 +134,14 @@ void Lease::OnReply(int distance, Message& message) {
 void Lease::OnEnd(int distance) {
   Watch& watch = watches_.at(distance);
   watch.closed_unretired |= watch.would_report && watch.connection->closed_in_order();
-  const Connection::Fate fate = std::exchange(watch.connection, nullptr)->fate();
+  const Connection::EndReason end_reason = std::exchange(watch.connection, nullptr)->end_reason();
   Expire();
-  if (fate == Connection::Fate::kClosed && ++watch.closes < Connection::kClosesOfTheDead) {
+  if (end_reason == Connection::EndReason::kClosed &&
+      ++watch.closes < Connection::kClosesMeaningDeath) {
     return Dial(distance);
   }
-  if (fate != Connection::Fate::kClosed && fate != Connection::Fate::kRefused) return;
+  if (end_reason != Connection::EndReason::kClosed && end_reason != Connection::EndReason::kRefused)
+    return;
   ended_[distance] = watch.covered || watch.closed_unretired;
   const size_t count = watches_.size();
   watches_.erase(distance);

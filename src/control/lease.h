@@ -33,9 +33,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
         std::function<void()> on_fenced)
       : loop_(loop), peers_(peers), link_timeout_(link_timeout), on_fenced_(std::move(on_fenced)) {}
 
-  // Once the peers are known.
+  // Call this once the peers are known.
   void Begin();
-  // No rank had gone on without this one at `time`.
+  // Records that no rank had gone on without this one at `time`.
   void Renew(Time time);
   void OnCaller(const Connection::Ptr& connection, Message& message);
   // This rank has learned of the next communicator, which lacks the ranks in `left_out`.
@@ -44,7 +44,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   // Tells those of `ranks` that are frozen, if they are being watched, that they are dropped.
   void Fence(const std::set<int>& ranks);
-  // Those whose hosts have acknowledged that. Such a rank reads it when it wakes, and gives up.
+  // Returns the ranks whose hosts have acknowledged the fence. Such a rank reads it when it wakes,
+  // and gives up.
   std::vector<int32_t> Fenced();
 
   std::vector<int32_t> witnessed() const;
@@ -67,7 +68,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   struct Watch {
     Connection::Ptr connection;
     bool covered = false;
-    bool fenced = false;  // By the last heartbeat.
+    bool fenced = false;  // The last heartbeat told the rank that it is dropped.
     // It has replied on this connection, and so would report its retirement there.
     bool would_report = false;
     bool closed_unretired = false;
@@ -105,7 +106,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   // Ranks are named by their distance along the ring.
   std::map<int, Watch> watches_;  // The next live rank, and those behind it while it is frozen.
-  std::map<int, bool> ended_;     // With whether that was witnessed.
+  std::map<int, bool> ended_;     // The value says whether the end was witnessed.
   int horizon_ = 0;               // The ranks up to here were covered at `renewed_`.
   Time renewed_{};
   std::set<int> to_fence_;  // This and the next are by rank.

@@ -78,7 +78,7 @@ void Listener::AcceptSome() {
       continue;
     }
     short_since_.reset();
-    Welcome(*std::move(socket));
+    AddWaiter(*std::move(socket));
   }
   loop_.Post(IfAlive(this, [](Listener& self) {
     self.will_accept_ = false;
@@ -87,7 +87,7 @@ void Listener::AcceptSome() {
   will_accept_ = true;  // Only now, in case there was no memory for the task.
 }
 
-void Listener::Welcome(Fd socket) {
+void Listener::AddWaiter(Fd socket) {
   const Opening opening = PeekAtOpening(socket.get());
   if (opening == Opening::kWhole) return Answer(std::move(socket));
   std::string source = SourceOf(socket.get(), address_.family());

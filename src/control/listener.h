@@ -36,7 +36,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   using Waiters = std::map<uint64_t, Waiter>;  // The oldest first.
 
   void AcceptSome();
-  void Welcome(Fd socket);
+  void AddWaiter(Fd socket);
   void Examine(uint64_t id);
   void Answer(Fd socket);
   Waiters::iterator LeastLikelyPeer();

@@ -20,20 +20,20 @@ Member::Member(EventLoop& loop, const Identity& identity)
       identity_(identity),
       contact_{.rank = identity.rank, .pid = getpid()},
       peers_{.rank = identity.rank},
-      inquiry_(loop, peers_, identity.link_timeout,
-               {.pause =
-                    [this] {
-                      if (data_plane_ != nullptr) data_plane_->Pause();
-                    },
-                .testify = [this](const Label* call) { return Testify(call); },
-                .conclude =
-                    [this](const Verdict& verdict) {
-                      tree_->Tell(MessageType::kVerdict, Pack(verdict));
-                      const int ranks = static_cast<int>(peers_.contacts.size());
-                      Conclude(failed_.contains(peers_.rank)
-                                   ? verdict
-                                   : AsSeenBy(peers_.rank, ranks, verdict));
-                    }}) {
+      diagnoser_(loop, peers_, identity.link_timeout,
+                 {.pause =
+                      [this] {
+                        if (data_plane_ != nullptr) data_plane_->Pause();
+                      },
+                  .report_state = [this](const Label* call) { return ReportState(call); },
+                  .conclude =
+                      [this](const Diagnosis& diagnosis) {
+                        tree_->Tell(MessageType::kDiagnosis, Pack(diagnosis));
+                        const int ranks = static_cast<int>(peers_.contacts.size());
+                        Conclude(failed_.contains(peers_.rank)
+                                     ? diagnosis
+                                     : AsSeenBy(peers_.rank, ranks, diagnosis));
+                      }}) {
   gethostname(contact_.host.data(), contact_.host.size() - 1);
 }
 
@@ -46,11 +46,11 @@ std::shared_ptr<Member> Member::Make(EventLoop& loop, const Identity& identity) 
   member->tree_ = std::make_shared<Tree>(
       loop, member->contact_, identity.link_timeout,
       Tree::Handlers{IfAlive(self, attached), IfAlive(self, &Member::OnGo),
-                     IfAlive(self, &Member::OnNews), IfAlive(self, &Member::OnLoss)});
-  member->succession_ =
-      std::make_shared<Succession>(loop, member->peers_, identity.link_timeout,
-                                   Succession::Handlers{[self] { return self->GatherEvidence(); },
-                                                        IfAlive(self, &Member::OnSeating)});
+                     IfAlive(self, &Member::OnTreeMessage), IfAlive(self, &Member::OnLoss)});
+  member->reconfigurer_ = std::make_shared<Reconfigurer>(
+      loop, member->peers_, identity.link_timeout,
+      Reconfigurer::Handlers{[self] { return self->GatherEvidence(); },
+                             IfAlive(self, &Member::OnMembership)});
   member->lease_ = std::make_shared<Lease>(loop, member->peers_, identity.link_timeout,
                                            IfAlive(self, &Member::OnFenced));
   member->prober_ = std::make_shared<Prober>(loop, member->peers_, identity.link_timeout);
@@ -75,16 +75,16 @@ Status Member::Listen(const Address& address) {
   return OpenSocket(address.family()).status();
 }
 
-void Member::Join(const StatusOr<std::string>& card, Done done) {
+void Member::Join(const StatusOr<std::string>& peer_info, Done done) {
   done_ = std::move(done);
   if (!error_.ok()) return FinishStage(error_);
-  if (card.ok()) {
-    card_size_ = card->size();
+  if (peer_info.ok()) {
+    peer_info_size_ = peer_info->size();
   } else {
     listeners_.clear();
   }
   registrant_ = std::make_shared<Registrant>(
-      loop_, identity_, contact_, card,
+      loop_, identity_, contact_, peer_info,
       Registrant::Handlers{IfAlive(tree_.get(), &Tree::AttachTo), IfAlive(this, &Member::OnTable),
                            IfAlive(this, &Member::OnStartUpFailure)});
   registrant_->Begin();
@@ -106,14 +106,14 @@ void Member::OnTable(absl::string_view table) {
   if (!error_.ok() || !peers_.contacts.empty()) return;
   tree_->TellChildren(MessageType::kTable, table);
   const uint64_t row_size = Take<uint64_t>(table).value_or(0);
-  if (row_size != sizeof(Contact) + card_size_ || table.size() != row_size * identity_.ranks) {
+  if (row_size != sizeof(Contact) + peer_info_size_ || table.size() != row_size * identity_.ranks) {
     return Fail(
         Error(hcclInvalidUsage,
               "HCCL_SPARES is set on only some ranks, or they run different builds of hccl"));
   }
-  for (; !table.empty(); table.remove_prefix(card_size_)) {
+  for (; !table.empty(); table.remove_prefix(peer_info_size_)) {
     peers_.contacts.push_back(*Take<Contact>(table));
-    cards_.emplace_back(table.substr(0, card_size_));
+    peer_infos_.emplace_back(table.substr(0, peer_info_size_));
   }
   peers_.place_count = identity_.ranks;
   peers_.places.resize(identity_.ranks);
@@ -123,26 +123,26 @@ void Member::OnTable(absl::string_view table) {
   FinishStage(OkStatus());
 }
 
-void Member::TakeSeat(const Seating& seating, std::shared_ptr<Member> predecessor) {
+void Member::AdoptMembership(const Membership& membership, std::shared_ptr<Member> predecessor) {
   predecessor_ = std::move(predecessor);
   if (predecessor_ != nullptr) predecessor_->predecessor_.reset();
   begun_ = EventLoop::Clock::now();
-  contact_.rank = seating.RankOf(contact_).value_or(-1);
+  contact_.rank = membership.RankOf(contact_).value_or(-1);
   peers_ = {.rank = contact_.rank,
-            .generation = seating.generation,
-            .spares = seating.spares,
-            .place_count = seating.place_count,
-            .joint_quorum = seating.joint_quorum,
-            .futile_recoveries = seating.futile_recoveries};
-  for (const Seated& each : seating.seats) {
+            .generation = membership.generation,
+            .spares = membership.spares,
+            .place_count = membership.place_count,
+            .joint_quorum = membership.joint_quorum,
+            .futile_recoveries = membership.futile_recoveries};
+  for (const MemberInfo& each : membership.members) {
     peers_.contacts.push_back(each.contact);
     peers_.contacts.back().rank = static_cast<int>(peers_.places.size());
     peers_.places.push_back(each.place);
   }
-  tree_->Plant(peers_);
+  tree_->BuildFromRanks(peers_);
   lease_->Begin();
   // Without this, a death before the communicator has started could not be witnessed.
-  if (predecessor_ != nullptr && seating.joint_quorum.absent == 0 &&
+  if (predecessor_ != nullptr && membership.joint_quorum.absent == 0 &&
       predecessor_->lease_->CoversAll()) {
     lease_start_ = Lease::Now();
   }
@@ -154,7 +154,7 @@ void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {
   name_ = name;
   data_plane_ = data_plane;
   if (!error_.ok()) {
-    if (data_plane != nullptr) data_plane->Fail(Verdict::Of(error_));
+    if (data_plane != nullptr) data_plane->Fail(Diagnosis::Of(error_));
     return FinishStage(error_);
   }
   if (data_plane != nullptr) {
@@ -165,24 +165,25 @@ void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {
     if (!self.done_) return;
     const Status late = Error(hcclTimeout, "start-up has waited %g s",
                               std::chrono::duration<double>(self.identity_.timeout).count());
-    self.Raise({.kind = Cause::Kind::kStall, .error = EncodeError(late)});
+    self.Raise({.kind = Symptom::Kind::kStall, .error = EncodeError(late)});
   };
   loop_.After(begun_ + identity_.timeout - EventLoop::Clock::now(), IfAlive(this, expire));
   ready_at_ = Lease::Now();
-  if (!inquiry_.opened()) tree_->ReportReady();
+  if (!diagnoser_.opened()) tree_->ReportReady();
 }
 
 void Member::OnGo() {
   registrant_.reset();
   if (!error_.ok()) return;
   lease_->Renew(ready_at_);
-  if (data_plane_ != nullptr) status_desk_ = StatusDesk::Open(loop_, id(), name_, peers_, inquiry_);
+  if (data_plane_ != nullptr)
+    status_server_ = StatusServer::Open(loop_, id(), name_, peers_, diagnoser_);
   FinishStage(OkStatus());
   Tick();
 }
 
 void Member::Tick() {
-  if (data_plane_ == nullptr || inquiry_.opened() || !error_.ok()) return;
+  if (data_plane_ == nullptr || diagnoser_.opened() || !error_.ok()) return;
   loop_.After(kTickPeriod, IfAlive(this, &Member::Tick));
   data_plane_->Tick();
 }
@@ -195,8 +196,8 @@ void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
       const Contact child = Take<Contact>(body).value_or(Contact{});
       tree_->OnAttach(connection, child, Take<uint64_t>(body).value_or(0));
       if (!error_.ok() && peers_.contacts.empty()) {
-        connection->Send(MessageType::kCause,
-                         Pack(Cause{.kind = Cause::Kind::kLoss, .error = EncodeError(error_)}));
+        connection->Send(MessageType::kSymptom,
+                         Pack(Symptom{.kind = Symptom::Kind::kLoss, .error = EncodeError(error_)}));
       }
       return;
     }
@@ -208,9 +209,9 @@ void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
       return connection->SetHandlers(
           nullptr, IfAlive(this, [](Member& self, const Connection::Ptr& ended,
                                     const Status& /*why*/) { self.watchers_.erase(ended); }));
-    case MessageType::kCall:
-    case MessageType::kAppeal:
-      return OnCouncilCall(connection, message);
+    case MessageType::kPrepare:
+    case MessageType::kLeaderRequest:
+      return OnAgreementMessage(connection, message);
     case MessageType::kProbe:
       if (const std::optional<Probe> probe = Take<Probe>(body); probe && connector_ != nullptr) {
         Fail(data_plane_->CompareCall(probe->rank, probe->call));
@@ -226,27 +227,27 @@ void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
   }
 }
 
-void Member::OnCouncilCall(const Connection::Ptr& connection, Message& message) {
-  const std::optional<RollCallMessage> call = Unpack<RollCallMessage>(message.body);
+void Member::OnAgreementMessage(const Connection::Ptr& connection, Message& message) {
+  const std::optional<BallotMessage> call = Unpack<BallotMessage>(message.body);
   if (!call) return;
-  const bool is_regrouping = call->topic.kind == Topic::Kind::kRegrouping;
-  if (!is_regrouping && !peers_.contacts.empty() && call->topic.generation != peers_.generation)
+  const bool is_reconfiguring = call->topic.kind == Topic::Kind::kReconfiguration;
+  if (!is_reconfiguring && !peers_.contacts.empty() && call->topic.generation != peers_.generation)
     return;
-  Council* council =
-      is_regrouping ? succession_->CouncilFor(call->topic) : &inquiry_.CouncilFor(call->topic);
+  Agreement* agreement = is_reconfiguring ? reconfigurer_->AgreementFor(call->topic)
+                                          : &diagnoser_.AgreementFor(call->topic);
   // A rank that has left only passes on what was decided. Otherwise it counts as gone.
-  if (council == nullptr || (left_ && !council->outcome())) return;
-  if (message.type == MessageType::kCall) return council->OnCall(connection, *call);
-  council->OnAppeal(connection, *call);
+  if (agreement == nullptr || (left_ && !agreement->outcome())) return;
+  if (message.type == MessageType::kPrepare) return agreement->OnPrepare(connection, *call);
+  agreement->OnLeaderRequest(connection, *call);
 }
 
-void Member::OnNews(Message& message) {
+void Member::OnTreeMessage(Message& message) {
   if (message.type == MessageType::kTable) return OnTable(message.body);
-  if (message.type == MessageType::kVerdict) {
-    return inquiry_.Inquest().Conclude(std::string(message.body));
+  if (message.type == MessageType::kDiagnosis) {
+    return diagnoser_.FailureAgreement().Conclude(std::string(message.body));
   }
-  const std::optional<Cause> cause = Unpack<Cause>(message.body);
-  if (message.type == MessageType::kCause && cause) Hear(*cause);
+  const std::optional<Symptom> symptom = Unpack<Symptom>(message.body);
+  if (message.type == MessageType::kSymptom && symptom) Hear(*symptom);
 }
 
 void Member::Connect(int peer) {
@@ -259,14 +260,14 @@ void Member::Fail(const Status& error) {
   const hcclResult_t result = ResultOf(error);
   if (result == hcclAborted) {
     aborted_ = error;
-    succession_->Cancel(error);
+    reconfigurer_->Cancel(error);
   }
   if (error.ok() || !error_.ok()) return;
   if (result != hcclMismatch && result != hcclRemoteError) {
     return FailHere(error, /*leaving=*/result == hcclAborted);
   }
   const std::optional<Label> call = DisputedCall(error);
-  Raise({.kind = result == hcclMismatch ? Cause::Kind::kMismatch : Cause::Kind::kLoss,
+  Raise({.kind = result == hcclMismatch ? Symptom::Kind::kMismatch : Symptom::Kind::kLoss,
          .error = EncodeError(error),
          .about_call = call.has_value(),
          .call = call.value_or(Label{})});
@@ -275,44 +276,44 @@ void Member::Fail(const Status& error) {
 // Neighbours are told first. The application may exit as soon as it knows, and that would
 // otherwise look to them like a death with no cause.
 void Member::FailHere(const Status& error, bool leaving) {
-  const Cause cause = {.kind = Cause::Kind::kFault,
-                       .rank = peers_.rank,
-                       .error = EncodeError(error),
-                       .leaving = leaving};
-  tree_->Tell(MessageType::kCause, Pack(cause));
-  leaving || peers_.contacts.empty() ? inquiry_.Note(cause) : inquiry_.Open(cause);
-  Conclude(Verdict::Of(error));
+  const Symptom symptom = {.kind = Symptom::Kind::kFault,
+                           .rank = peers_.rank,
+                           .error = EncodeError(error),
+                           .leaving = leaving};
+  tree_->Tell(MessageType::kSymptom, Pack(symptom));
+  leaving || peers_.contacts.empty() ? diagnoser_.Note(symptom) : diagnoser_.Open(symptom);
+  Conclude(Diagnosis::Of(error));
 }
 
 void Member::OnLoss(int rank, const Status& why) {
   if (ResultOf(why) != hcclRemoteError) return Fail(why);
-  Raise({.kind = Cause::Kind::kLoss, .error = EncodeError(why), .peers = {rank}});
+  Raise({.kind = Symptom::Kind::kLoss, .error = EncodeError(why), .peers = {rank}});
 }
 
-void Member::Raise(Cause cause) {
+void Member::Raise(Symptom symptom) {
   if (!error_.ok()) return;
-  // After its goodbye, at exit, a rank takes part in no council.
-  if (left_) return Conclude(Verdict::Of(DecodeError(cause.error)));
-  if (const auto owner = owner_.lock(); owner != nullptr && cause.kind == Cause::Kind::kLoss) {
-    return owner->Raise(std::move(cause));
+  // A rank that has announced its leave, as at exit, takes part in no agreement.
+  if (left_) return Conclude(Diagnosis::Of(DecodeError(symptom.error)));
+  if (const auto owner = owner_.lock(); owner != nullptr && symptom.kind == Symptom::Kind::kLoss) {
+    return owner->Raise(std::move(symptom));
   }
-  cause.rank = peers_.rank;
-  if (!inquiry_.opened()) tree_->Tell(MessageType::kCause, Pack(cause));
-  Hear(cause);
+  symptom.rank = peers_.rank;
+  if (!diagnoser_.opened()) tree_->Tell(MessageType::kSymptom, Pack(symptom));
+  Hear(symptom);
 }
 
-// Ranks that have not met cannot hold an inquest, so the first cause spreads along the tree.
-void Member::Hear(const Cause& cause) {
+// Ranks that have not met cannot run a diagnosis, so the first cause spreads along the tree.
+void Member::Hear(const Symptom& symptom) {
   if (!error_.ok()) return;
-  if (registrant_ == nullptr || !peers_.contacts.empty() || inquiry_.opened()) {
-    return inquiry_.Open(cause);
+  if (registrant_ == nullptr || !peers_.contacts.empty() || diagnoser_.opened()) {
+    return diagnoser_.Open(symptom);
   }
-  tree_->Tell(MessageType::kCause, Pack(cause));
-  Conclude(Verdict::Of(DecodeError(cause.error)));
+  tree_->Tell(MessageType::kSymptom, Pack(symptom));
+  Conclude(Diagnosis::Of(DecodeError(symptom.error)));
 }
 
 void Member::OnStartUpFailure(const Status& error) {
-  if (error_.ok() && (!inquiry_.opened() || peers_.contacts.empty())) {
+  if (error_.ok() && (!diagnoser_.opened() || peers_.contacts.empty())) {
     FailHere(error, /*leaving=*/true);
   }
 }
@@ -320,51 +321,51 @@ void Member::OnStartUpFailure(const Status& error) {
 // What was under way may be half done, so this rank withdraws altogether.
 void Member::OnOutOfMemory() {
   const Status error = Error(hcclSystemError, "rank %d is out of memory", peers_.rank);
-  succession_->Cancel(error);
+  reconfigurer_->Cancel(error);
   if (error_.ok()) FailHere(error, /*leaving=*/true);
-  if (data_plane_ != nullptr) data_plane_->Fail(Verdict::Of(error_));
+  if (data_plane_ != nullptr) data_plane_->Fail(Diagnosis::Of(error_));
   FinishStage(error_);
   superseded_ = error;
   listeners_.clear();
-  SayGoodbye();
+  AnnounceLeave();
 }
 
-void Member::Conclude(const Verdict& verdict) {
-  failed_.insert(verdict.failed.begin(), verdict.failed.end());
+void Member::Conclude(const Diagnosis& diagnosis) {
+  failed_.insert(diagnosis.failed.begin(), diagnosis.failed.end());
   if (!failed_.empty()) lease_->Fence(failed_);
   if (!error_.ok()) return;
   // Finding a failure takes up to a timeout, which is no sign that the communicator was of use.
   const auto age =
       EventLoop::Clock::now() - begun_ - identity_.link_timeout -
-      (verdict.result == hcclTimeout ? identity_.timeout : std::chrono::milliseconds(0));
-  if (verdict.result != hcclAborted && !verdict.on_request &&
-      (verdict.result == hcclMismatch || age < kUsefulLife)) {
-    early_failure_ = verdict;
+      (diagnosis.result == hcclTimeout ? identity_.timeout : std::chrono::milliseconds(0));
+  if (diagnosis.result != hcclAborted && !diagnosis.on_request &&
+      (diagnosis.result == hcclMismatch || age < kUsefulLife)) {
+    early_failure_ = diagnosis;
   }
-  ended_on_request_ = verdict.on_request && verdict.failed.empty();
-  Verdict own = verdict;
-  if (failed_.contains(peers_.rank)) own.sentence += "; the others have dropped this rank";
+  ended_on_request_ = diagnosis.on_request && diagnosis.failed.empty();
+  Diagnosis own = diagnosis;
+  if (failed_.contains(peers_.rank)) own.message += "; the others have dropped this rank";
   error_ = own.error();
-  succession_->NoteFailure(error_);
+  reconfigurer_->NoteFailure(error_);
   if (registrant_ != nullptr) std::exchange(registrant_, nullptr)->Announce(error_);
   connector_.reset();
   if (data_plane_ != nullptr) data_plane_->Fail(own);
   FinishStage(error_);
 }
 
-Testimony Member::Testify(const Label* call) {
-  Testimony testimony = data_plane_ != nullptr ? data_plane_->Testify(call) : Testimony{};
-  testimony.departed = tree_->departed();
+RankReport Member::ReportState(const Label* call) {
+  RankReport rank_report = data_plane_ != nullptr ? data_plane_->ReportState(call) : RankReport{};
+  rank_report.departed = tree_->departed();
   std::set<int> unreachable = prober_->Unreachable();
   unreachable.insert(out_of_reach().begin(), out_of_reach().end());
-  testimony.unreachable = {unreachable.begin(), unreachable.end()};
-  testimony.error = std::string(error_.message());
-  return testimony;
+  rank_report.unreachable = {unreachable.begin(), unreachable.end()};
+  rank_report.error = std::string(error_.message());
+  return rank_report;
 }
 
-void Member::SayGoodbye() {
+void Member::AnnounceLeave() {
   left_ = true;
-  tree_->SayGoodbye();
+  tree_->AnnounceLeave();
   lease_->Leave();
   watchers_.clear();
 }
@@ -372,9 +373,9 @@ void Member::SayGoodbye() {
 void Member::Leave() {
   data_plane_ = nullptr;
   connector_.reset();
-  status_desk_.reset();
+  status_server_.reset();
   prober_->Clear();
-  SayGoodbye();
+  AnnounceLeave();
 }
 
 void Member::FinishStage(const Status& status) {

@@ -1,5 +1,5 @@
-// One process's presence in a communicator, on the event loop. It answers the other ranks' calls,
-// hands each to the part that it concerns, and latches the communicator's first error.
+// One process's control-plane state for one communicator. It lives on the event loop, dispatches
+// the other ranks' messages to its parts, and latches the communicator's first error.
 #pragma once
 
 #include <functional>
@@ -8,39 +8,40 @@
 #include <vector>
 
 #include "control/connector.h"
-#include "control/inquiry.h"
+#include "control/diagnoser.h"
 #include "control/lease.h"
 #include "control/listener.h"
 #include "control/prober.h"
+#include "control/reconfigurer.h"
 #include "control/registrant.h"
-#include "control/succession.h"
 #include "control/tree.h"
 
 namespace hccl {
 
-class StatusDesk;
+class StatusServer;
 
 // The error of a rank that the others have given up for lost.
 Status Dropped(int rank);
 
 class Member : public std::enable_shared_from_this<Member> {
  public:
-  // Each stage of start-up ends with one call of it.
+  // This is called once at the end of each stage of start-up.
   using Done = std::function<void(const Status&)>;
 
   static std::shared_ptr<Member> Make(EventLoop& loop, const Identity& identity);
   Member(EventLoop& loop, const Identity& identity);
 
-  // Start-up: Listen, then Join or TakeSeat, then Start.
+  // Start-up: Listen, then Join or AdoptMembership, then Start.
   Status Listen(const Address& address);
-  // Registers, and waits for everyone's cards. A rank that has an error to give instead declines.
-  void Join(const StatusOr<std::string>& card, Done done);
-  std::vector<std::string> TakeCards() { return std::move(cards_); }
-  // Before TakeSeat, if no rank can have given this one up by `time`.
+  // Registers at the rendezvous, and waits for every rank's peer info. If `peer_info` is an error,
+  // the rank declines, and all ranks get that error.
+  void Join(const StatusOr<std::string>& peer_info, Done done);
+  std::vector<std::string> TakePeerInfos() { return std::move(peer_infos_); }
+  // Call this before AdoptMembership, if no rank can have dropped this one by `time`.
   void StartLeaseAt(Lease::Time time) { lease_start_ = time; }
-  // `predecessor` is kept, to tell the seating to those who have missed it.
-  void TakeSeat(const Seating& seating, std::shared_ptr<Member> predecessor);
-  // Waits until all ranks have called it. A meeting that carries no data has no data plane.
+  // `predecessor` is kept, to tell the membership to those who have missed it.
+  void AdoptMembership(const Membership& membership, std::shared_ptr<Member> predecessor);
+  // This is a barrier over all ranks. `data_plane` is null if the ranks only exchange peer info.
   void Start(DataPlane* data_plane, const std::string& name, Done done);
 
   const Contact& contact() const { return contact_; }
@@ -51,19 +52,19 @@ class Member : public std::enable_shared_from_this<Member> {
 
   void Connect(int peer);
   Prober& prober() { return *prober_; }
-  void Warn(const Cause& stall, EventLoop::Clock::duration stalled) {
-    inquiry_.Warn(stall, stalled);
+  void Warn(const Symptom& stall, EventLoop::Clock::duration stalled) {
+    diagnoser_.Warn(stall, stalled);
   }
 
   // Only the first error counts. A fault of this rank's own ends its work at once. Anything else
   // pauses it, until the ranks have found the culprit.
   void Fail(const Status& error);
-  void Raise(Cause cause);
-  void Conclude(const Verdict& verdict);
-  // `owner` has the same ranks, and this fails with it. So one inquest serves both.
+  void Raise(Symptom symptom);
+  void Conclude(const Diagnosis& diagnosis);
+  // `owner` has the same ranks, and this fails with it. So one diagnosis serves both.
   void LeaveLossesTo(Member& owner) { owner_ = owner.weak_from_this(); }
 
-  void Regroup(Bid bid, Succession::Done done);
+  void Reconfigure(JoinRequest request, Reconfigurer::Done done);
   // For ranks that have failed in a communicator that was meant to replace this one.
   void NoteFailed(int rank) { failed_.insert(rank); }
   // Not OK once this rank has aborted the communicator, even if that was not its first error.
@@ -73,30 +74,31 @@ class Member : public std::enable_shared_from_this<Member> {
   bool ended_on_request() const { return ended_on_request_; }
   // Whether another rank has dropped this one while it was frozen. See control/lease.h.
   bool is_fenced() const { return is_fenced_; }
-  void WaitAsSpare(const std::string& card, const Seating& seating, Succession::Done done);
+  void WaitAsSpare(const std::string& peer_info, const Membership& membership,
+                   Reconfigurer::Done done);
 
-  // The end of this process will be no death.
-  void SayGoodbye();
-  // The same, and the data plane is not called again.
+  // Tells the neighbours that this rank leaves on purpose, so that they do not report it as dead.
+  void AnnounceLeave();
+  // Does what AnnounceLeave does, and never calls the data plane again.
   void Leave();
 
  private:
   void OnCaller(const Connection::Ptr& connection, Message& message);
-  void OnCouncilCall(const Connection::Ptr& connection, Message& message);
-  void OnNews(Message& message);
+  void OnAgreementMessage(const Connection::Ptr& connection, Message& message);
+  void OnTreeMessage(Message& message);
   void OnTable(absl::string_view table);
   void OnLateTable();
   void OnGo();
   void OnLoss(int rank, const Status& why);
   void OnStartUpFailure(const Status& error);
-  void OnSeating(const Seating& seating);
+  void OnMembership(const Membership& membership);
   void OnFenced();
-  void OnLongRegrouping();
+  void OnSlowReconfiguration();
   Evidence GatherEvidence();
   void OnOutOfMemory();
-  void Hear(const Cause& cause);
+  void Hear(const Symptom& symptom);
   void FailHere(const Status& error, bool leaving);
-  Testimony Testify(const Label* call);
+  RankReport ReportState(const Label* call);
   void Tick();
   void FinishStage(const Status& status);
 
@@ -106,12 +108,12 @@ class Member : public std::enable_shared_from_this<Member> {
   Peers peers_;
   std::vector<std::shared_ptr<Listener>> listeners_;
   std::shared_ptr<Tree> tree_;
-  Inquiry inquiry_;
-  std::shared_ptr<Succession> succession_;
+  Diagnoser diagnoser_;
+  std::shared_ptr<Reconfigurer> reconfigurer_;
   std::shared_ptr<Lease> lease_;
   std::shared_ptr<Prober> prober_;
   std::shared_ptr<Connector> connector_;
-  std::shared_ptr<StatusDesk> status_desk_;
+  std::shared_ptr<StatusServer> status_server_;
   std::shared_ptr<Member> predecessor_;
   std::weak_ptr<Member> owner_;
   std::set<Connection::Ptr> watchers_;
@@ -124,8 +126,8 @@ class Member : public std::enable_shared_from_this<Member> {
   bool ended_on_request_ = false;
   bool is_fenced_ = false;
   std::set<int> failed_;
-  std::optional<Verdict> early_failure_;
-  Status superseded_;  // Why the communicator cannot be regrouped again.
+  std::optional<Diagnosis> early_failure_;
+  Status superseded_;  // Why the communicator cannot be reconfigured again.
 
   // Start-up.
   Done done_;
@@ -133,8 +135,8 @@ class Member : public std::enable_shared_from_this<Member> {
   std::shared_ptr<Registrant> registrant_;
   std::optional<Lease::Time> lease_start_;
   Lease::Time ready_at_{};
-  size_t card_size_ = 0;
-  std::vector<std::string> cards_;
+  size_t peer_info_size_ = 0;
+  std::vector<std::string> peer_infos_;
 };
 
 }  // namespace hccl

@@ -11,33 +11,34 @@
 #include "base/fd.h"
 #include "base/label.h"
 #include "base/settings.h"
-#include "control/meeting.h"
+#include "control/rendezvous_id.h"
 
 namespace hccl {
 
 enum class MessageType : uint32_t {
   // With the rendezvous.
-  kRegister,  // MeetingKey; Registration; the rank's card.
-  // MeetingKey; Registration; an encoded error. The rank cannot take part. From the rendezvous, it
+  kRegister,  // RendezvousKey; Registration; the rank's peer info.
+  // RendezvousKey; Registration; an encoded error. The rank cannot take part. From the rendezvous,
+  // it
   // carries the sealed key, for a caller that lacks it.
   kDecline,
   kParent,    // Contact. Whom to attach to, or rank -1 for the rendezvous itself.
   kAttached,  // Also from the parent, as the answer to kAttach.
   kFailure,   // An encoded error.
   // Along the tree.
-  kAttach,    // Contact; the generation of the caller's communicator.
-  kTable,     // The size of a row; the rows, each a Contact and a card.
-  kReady,     // The sender's subtree has set up.
-  kGo,        // Everyone has.
-  kCause,     // Cause.
-  kVerdict,   // Verdict.
-  kGoodbye,   // The ranks that have left. The end of this connection is no death.
-  kDeparted,  // The first ranks that the sender knows to have left.
-  // In a council.
-  kAppeal,  // RollCallMessage.
-  kCall,    // RollCallMessage.
-  kAnswer,  // Answer.
-  kPulse,   // The chair is alive.
+  kAttach,     // Contact; the generation of the caller's communicator.
+  kTable,      // The size of a row; the rows, each a Contact and peer info.
+  kReady,      // The sender's subtree has set up.
+  kGo,         // Everyone has.
+  kSymptom,    // Cause.
+  kDiagnosis,  // Diagnosis.
+  kLeave,      // The ranks that have left. The end of this connection is no death.
+  kDeparted,   // The first ranks that the sender knows to have left.
+  // In an agreement.
+  kLeaderRequest,    // BallotMessage.
+  kPrepare,          // BallotMessage.
+  kAnswer,           // Answer.
+  kLeaderHeartbeat,  // The leader is alive.
   kOutcome,
   // With `hccl status`.
   kStatus,  // Its version; in reply, CommunicatorStatus.
@@ -57,7 +58,8 @@ struct Contact {
   int32_t rank = -1;
   Address network;
   Address local;
-  // Its own, so that a caller from an earlier communicator cannot mistake a reused port for it.
+  // Each contact has its own token, so that a caller from an earlier communicator cannot mistake a
+  // reused port for it.
   Token token{};
   int32_t pid = 0;
   std::array<char, 65> host{};

@@ -9,7 +9,8 @@
 
 namespace hccl {
 
-// What a recovered communicator still owes to the last one that started. See control/quorum.h.
+// Until a recovered communicator has started, its ranks also need a quorum of the last one that
+// did, which this describes. See control/quorum.h.
 struct JointQuorum {
   int32_t absent = 0;  // Ranks of that one that might go on by themselves.
   bool loses_ties = false;
@@ -24,15 +25,17 @@ struct JointQuorum {
 struct Peers {
   int rank = -1;
   std::vector<Contact> contacts;  // By rank. Empty until all have met.
-  // The high half counts the regroupings that have led to the communicator. The low half tells it
-  // from one that a rival leader has made of some of the same processes.
+  // The high half counts the reconfigurations that have led to the communicator. The low half tells
+  // it from one that a rival leader has made of some of the same processes.
   uint64_t generation = 0;
   std::vector<Contact> spares;
-  // Each rank's place among those with which the job began. A spare inherits it.
+  // By rank, this is its rank at the start of the job. A spare inherits that of the rank it
+  // replaces.
   std::vector<int32_t> places;
   int32_t place_count = 0;
   JointQuorum joint_quorum;
-  // How many communicators in a row, before this one, failed early and were replaced by their like.
+  // This counts the consecutive earlier communicators that failed early and were replaced with the
+  // same ranks.
   int32_t futile_recoveries = 0;
 };
 

@@ -23,7 +23,7 @@ void Prober::Ask(int peer, const std::optional<Probe>& probe) {
 
 void Prober::OnEnd(int peer) {
   const Connection::Ptr ended = std::exchange(calls_.at(peer).connection, nullptr);
-  if (ended->fate() != Connection::Fate::kUnreachable) calls_.erase(peer);
+  if (ended->end_reason() != Connection::EndReason::kUnreachable) calls_.erase(peer);
 }
 
 EventLoop::Clock::duration Prober::Silence(int peer) const {

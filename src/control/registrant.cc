@@ -13,21 +13,21 @@ constexpr milliseconds kLongestRetryDelay{100};
 constexpr milliseconds kRendezvousHeadStart{500};
 // How long a rank that cannot take part tries to say so.
 constexpr milliseconds kDeclineDeadline{2000};
-// The job's last meeting, if it failed, may hold the address a little longer.
+// The job's last rendezvous, if it failed, may hold the address a little longer.
 constexpr milliseconds kTurnedAwayDeadline{2000};
 
 }  // namespace
 
 Registrant::Registrant(EventLoop& loop, const Identity& identity, const Contact& contact,
-                       StatusOr<std::string> card, Handlers handlers)
+                       StatusOr<std::string> peer_info, Handlers handlers)
     : loop_(loop),
       identity_(identity),
       contact_(contact),
-      card_(std::move(card)),
+      peer_info_(std::move(peer_info)),
       handlers_(std::move(handlers)) {}
 
 void Registrant::Begin() {
-  loop_.After(card_.ok() ? identity_.timeout + kRendezvousHeadStart : kDeclineDeadline,
+  loop_.After(peer_info_.ok() ? identity_.timeout + kRendezvousHeadStart : kDeclineDeadline,
               IfAlive(this, &Registrant::Expire));
   Call();
 }
@@ -39,15 +39,16 @@ Registration Registrant::MakeRegistration() const {
 
 void Registrant::Call() {
   const std::string registration = BytesOf(key_) + BytesOf(MakeRegistration());
-  connection_ = Connection::Dial(loop_, identity_.meeting.address, identity_.meeting.token);
+  connection_ =
+      Connection::Dial(loop_, identity_.rendezvous_id.address, identity_.rendezvous_id.token);
   connection_->SetHandlers(IfAlive(this, &Registrant::OnMessage),
                            IfAlive(this, &Registrant::OnEnd));
   if (AwaitsKey()) {
     connection_->Send(MessageType::kRegister);
-  } else if (card_.ok()) {
-    connection_->Send(MessageType::kRegister, registration + *card_);
+  } else if (peer_info_.ok()) {
+    connection_->Send(MessageType::kRegister, registration + *peer_info_);
   } else {
-    connection_->Send(MessageType::kDecline, registration + EncodeError(card_.status()));
+    connection_->Send(MessageType::kDecline, registration + EncodeError(peer_info_.status()));
   }
 }
 
@@ -80,7 +81,7 @@ void Registrant::OnMessage(const Connection::Ptr& connection, Message& message) 
 
 void Registrant::OnSealedKey(absl::string_view sealed) {
   std::exchange(connection_, nullptr)->Detach();
-  const StatusOr<MeetingKey> key = Unseal(sealed, identity_.meeting.token);
+  const StatusOr<RendezvousKey> key = Unseal(sealed, identity_.rendezvous_id.token);
   if (!key.ok()) {
     return handlers_.fail(
         WithContext(key.status(),
@@ -91,12 +92,12 @@ void Registrant::OnSealedKey(absl::string_view sealed) {
 }
 
 void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {
-  const Status cause = FailureOfOwnRendezvous(identity_.meeting);
+  const Status cause = FailureOfOwnRendezvous(identity_.rendezvous_id);
   if (!cause.ok()) return handlers_.fail(cause);
   if (ResultOf(why) != hcclRemoteError) {
     const Status error =
         WithContext(why, FormatText("rank %d cannot call the rendezvous", identity_.rank));
-    DeclineAtOwnRendezvous(identity_.meeting, MakeRegistration(), error);
+    DeclineAtOwnRendezvous(identity_.rendezvous_id, MakeRegistration(), error);
     return handlers_.fail(error);
   }
   if (ShouldCallAgain(connection->connected())) {
@@ -107,23 +108,23 @@ void Registrant::OnEnd(const Connection::Ptr& connection, const Status& why) {
   handlers_.fail(
       WithContext(why, FormatText("rank %d lost the rendezvous at %s (%s may have ended, the "
                                   "unique id may be used up, or HCCL_TOKEN may differ)",
-                                  identity_.rank, identity_.meeting.address.ToString(),
-                                  identity_.meeting.opens_late ? "rank 0" : "its process")));
+                                  identity_.rank, identity_.rendezvous_id.address.ToString(),
+                                  identity_.rendezvous_id.opens_late ? "rank 0" : "its process")));
 }
 
 bool Registrant::ShouldCallAgain(bool was_connected) {
   const auto now = EventLoop::Clock::now();
   if (was_connected) last_call_ = std::min(last_call_, now + kTurnedAwayDeadline);
-  return identity_.meeting.opens_late && !registered_ && now < last_call_;
+  return identity_.rendezvous_id.opens_late && !registered_ && now < last_call_;
 }
 
 void Registrant::Expire() {
-  handlers_.fail(
-      Error(hcclTimeout,
-            "start-up did not finish within %g s (HCCL_TIMEOUT): rank %d %s the rendezvous at %s%s",
-            std::chrono::duration<double>(identity_.timeout).count(), identity_.rank,
-            registered_ ? "had reached" : "could not reach", identity_.meeting.address.ToString(),
-            identity_.meeting.opens_late && !registered_ ? ", which rank 0 opens" : ""));
+  handlers_.fail(Error(
+      hcclTimeout,
+      "start-up did not finish within %g s (HCCL_TIMEOUT): rank %d %s the rendezvous at %s%s",
+      std::chrono::duration<double>(identity_.timeout).count(), identity_.rank,
+      registered_ ? "had reached" : "could not reach", identity_.rendezvous_id.address.ToString(),
+      identity_.rendezvous_id.opens_late && !registered_ ? ", which rank 0 opens" : ""));
 }
 
 }  // namespace hccl

@@ -1,5 +1,5 @@
-// One rank's side of the talk with the rendezvous, and its deadline for start-up. It lives on the
-// event loop, until start-up is over.
+// The client of the rendezvous. It registers one rank and enforces its deadline for start-up. It
+// lives on the event loop until start-up is over.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,7 @@
 namespace hccl {
 
 struct Identity {
-  Meeting meeting;
+  RendezvousId rendezvous_id;
   int rank = 0;
   int ranks = 1;
   std::chrono::milliseconds timeout{};
@@ -28,9 +28,9 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
     std::function<void(const Status&)> fail;
   };
 
-  // A rank that has an error to give instead of a card declines.
+  // A rank that has an error to give instead of peer info declines.
   Registrant(EventLoop& loop, const Identity& identity, const Contact& contact,
-             StatusOr<std::string> card, Handlers handlers);
+             StatusOr<std::string> peer_info, Handlers handlers);
 
   void Begin();
   // From here on the parent watches this rank, and the rendezvous need not.
@@ -44,19 +44,19 @@ class Registrant : public std::enable_shared_from_this<Registrant> {
   void OnEnd(const Connection::Ptr& connection, const Status& why);
   bool ShouldCallAgain(bool was_connected);
   void OnSealedKey(absl::string_view sealed);
-  bool AwaitsKey() const { return identity_.meeting.sealed && key_ == MeetingKey{}; }
+  bool AwaitsKey() const { return identity_.rendezvous_id.sealed && key_ == RendezvousKey{}; }
   void Expire();
 
   EventLoop& loop_;
   const Identity identity_;
   const Contact contact_;
-  const StatusOr<std::string> card_;
+  const StatusOr<std::string> peer_info_;
   const Handlers handlers_;
   const EventLoop::Clock::time_point begun_ = EventLoop::Clock::now();
   EventLoop::Clock::time_point last_call_ = EventLoop::Clock::time_point::max();
   std::chrono::milliseconds retry_delay_{1};
   Connection::Ptr connection_;
-  MeetingKey key_ = identity_.meeting.key;
+  RendezvousKey key_ = identity_.rendezvous_id.key;
   bool registered_ = false;
 };
 

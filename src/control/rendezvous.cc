@@ -18,18 +18,18 @@ constexpr std::chrono::milliseconds kWaitForNeighbours{450};
 class Rendezvous;
 class Dispatcher;
 
-using MeetingId = std::pair<Token, MeetingKey>;
+using RendezvousName = std::pair<Token, RendezvousKey>;
 
 struct Directory {
   std::mutex mutex;
   std::condition_variable closed;
-  std::map<MeetingId, std::shared_ptr<Rendezvous>> open;
+  std::map<RendezvousName, std::shared_ptr<Rendezvous>> open;
   std::pair<Token, Status> last_to_give_up;
   // By the address that was asked for. Only the control thread uses it.
   std::map<std::string, std::weak_ptr<Dispatcher>> shared_dispatchers;
 };
 
-std::shared_ptr<Rendezvous> FindRendezvous(const MeetingId& id) {
+std::shared_ptr<Rendezvous> FindRendezvous(const RendezvousName& id) {
   Directory& directory = PerProcess<Directory>();
   const std::lock_guard lock(directory.mutex);
   const auto found = directory.open.find(id);
@@ -68,7 +68,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
 class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
  public:
-  Rendezvous(std::shared_ptr<Dispatcher> dispatcher, const MeetingKey& key)
+  Rendezvous(std::shared_ptr<Dispatcher> dispatcher, const RendezvousKey& key)
       : loop_(dispatcher->loop()),
         id_(dispatcher->token(), key),
         dispatcher_(std::move(dispatcher)) {}
@@ -90,22 +90,22 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   void OnArrival(const Connection::Ptr& connection, Message& message) {
     if (dispatcher_ == nullptr) return;  // All ranks have come, but the listener serves others.
     absl::string_view body = message.body;
-    const Registration arrival = Take<Registration>(body).value_or(Registration{});
-    visitors_[connection] = arrival.contact;
+    const Registration bootstrap = Take<Registration>(body).value_or(Registration{});
+    clients_[connection] = bootstrap.contact;
     connection->SetHandlers(IfAlive(this, &Rendezvous::OnMessage),
                             IfAlive(this, &Rendezvous::OnEnd));
     if (!error_.ok()) connection->Send(MessageType::kFailure, EncodeError(error_));
-    CountCaller(arrival);
+    CountCaller(bootstrap);
     if (message.type == MessageType::kDecline) Fail(DecodeError(body));
-    Fail(Check(arrival));
+    Fail(Check(bootstrap));
     if (!error_.ok()) return CloseIfAllWereTold();
 
     const size_t place = arrivals_.size();
     connection->Send(MessageType::kParent,
                      BytesOf(place == 0 ? Contact{} : arrivals_[(place - 1) / 2]));
     if (place == 0) top_ = connection;
-    arrivals_.push_back(arrival.contact);
-    rows_[arrival.contact.rank] = BytesOf(arrival.contact) + std::string(body);
+    arrivals_.push_back(bootstrap.contact);
+    rows_[bootstrap.contact.rank] = BytesOf(bootstrap.contact) + std::string(body);
   }
 
   void DeclineFromThisProcess(const Registration& caller, const Status& error) {
@@ -122,17 +122,17 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     loop_->After(std::chrono::milliseconds(caller.timeout_ms), IfAlive(this, &Rendezvous::Expire));
   }
 
-  Status Check(const Registration& arrival) const {
-    const int rank = arrival.contact.rank;
-    if (arrival.version != HCCL_VERSION_CODE) {
+  Status Check(const Registration& bootstrap) const {
+    const int rank = bootstrap.contact.rank;
+    if (bootstrap.version != HCCL_VERSION_CODE) {
       return Error(hcclInvalidUsage, "rank %d runs hccl version %d, but the unique id is from %d",
-                   rank, arrival.version, HCCL_VERSION_CODE);
+                   rank, bootstrap.version, HCCL_VERSION_CODE);
     }
-    if (arrival.ranks != first_.ranks) {
+    if (bootstrap.ranks != first_.ranks) {
       return Error(hcclInvalidUsage, "rank %d expects %d ranks, but rank %d expects %d", rank,
-                   arrival.ranks, first_.contact.rank, first_.ranks);
+                   bootstrap.ranks, first_.contact.rank, first_.ranks);
     }
-    if (rank < 0 || rank >= arrival.ranks) {
+    if (rank < 0 || rank >= bootstrap.ranks) {
       return Error(hcclInvalidUsage, "there is no rank %d", rank);
     }
     if (rows_.contains(rank)) {
@@ -144,10 +144,10 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   void OnMessage(const Connection::Ptr& connection, Message& message) {
     if (message.type == MessageType::kFailure) return Fail(DecodeError(message.body));
     if (message.type != MessageType::kAttached || !error_.ok()) return;
-    if (connection != top_) visitors_.erase(connection);
+    if (connection != top_) clients_.erase(connection);
     if (++attached_ < first_.ranks) return;
 
-    // No rank may hear of success while the address is taken: its next meeting may be there too.
+    // No rank may hear of success while the address is taken: its next rendezvous may be there too.
     dispatcher_.reset();
     std::string table = BytesOf<uint64_t>(rows_.begin()->second.size());
     for (const auto& [rank, row] : rows_) table += row;
@@ -155,11 +155,11 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   }
 
   void OnEnd(const Connection::Ptr& connection, const Status& /*why*/) {
-    const auto visitor = visitors_.extract(connection);
+    const auto client = clients_.extract(connection);
     if (dispatcher_ == nullptr && connection == top_) return Close();
-    if (!visitor) return;
-    Fail(Error(hcclRemoteError, "rank %d died (%s) during start-up", visitor.mapped().rank,
-               visitor.mapped().Whereabouts()));
+    if (!client) return;
+    Fail(Error(hcclRemoteError, "rank %d died (%s) during start-up", client.mapped().rank,
+               client.mapped().Whereabouts()));
   }
 
   void Expire() {
@@ -180,7 +180,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   void Fail(const Status& error) {
     if (error.ok() || !error_.ok()) return;
     error_ = error;
-    for (const auto& [connection, contact] : visitors_) {
+    for (const auto& [connection, contact] : clients_) {
       connection->Send(MessageType::kFailure, EncodeError(error_));
     }
     CloseIfAllWereTold();
@@ -191,9 +191,9 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   }
 
   const std::shared_ptr<EventLoop> loop_;
-  const MeetingId id_;
+  const RendezvousName id_;
   std::shared_ptr<Dispatcher> dispatcher_;
-  std::map<Connection::Ptr, Contact> visitors_;
+  std::map<Connection::Ptr, Contact> clients_;
   Connection::Ptr top_;  // The first to arrive, which stays connected.
   Registration first_;
   int most_ranks_ = 0;  // Callers may disagree, and all should learn that they do.
@@ -206,7 +206,7 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
 };
 
 void Dispatcher::OnArrival(const Connection::Ptr& connection, Message& message) {
-  const MeetingKey key = Take<MeetingKey>(message.body).value_or(MeetingKey{});
+  const RendezvousKey key = Take<RendezvousKey>(message.body).value_or(RendezvousKey{});
   if (const auto rendezvous = FindRendezvous({token_, key})) {
     rendezvous->OnArrival(connection, message);
   } else if (!sealed_key_.empty()) {
@@ -231,7 +231,7 @@ void Dispatcher::GiveUp(const Status& why) {
 }
 
 // On the loop.
-void AddRendezvous(const std::shared_ptr<Dispatcher>& dispatcher, const MeetingKey& key) {
+void AddRendezvous(const std::shared_ptr<Dispatcher>& dispatcher, const RendezvousKey& key) {
   const auto rendezvous = std::make_shared<Rendezvous>(dispatcher, key);
   Directory& directory = PerProcess<Directory>();
   const std::lock_guard lock(directory.mutex);
@@ -255,61 +255,63 @@ StatusOr<std::shared_ptr<Dispatcher>> SharedDispatcher(const std::shared_ptr<Eve
 
 }  // namespace
 
-StatusOr<Meeting> OpenRendezvous(const Address& address) {
-  Meeting meeting;
-  if (getentropy(meeting.key.data(), sizeof(MeetingKey)) != 0) return SystemError("getentropy");
+StatusOr<RendezvousId> OpenRendezvous(const Address& address) {
+  RendezvousId rendezvous_id;
+  if (getentropy(rendezvous_id.key.data(), sizeof(RendezvousKey)) != 0)
+    return SystemError("getentropy");
   HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
   Status status;
   loop->Run([&] {
     const auto dispatcher = SharedDispatcher(loop, address.WithAnyPort());
     status = dispatcher.status();
     if (!status.ok()) return;
-    meeting.address = (*dispatcher)->address();
-    meeting.token = (*dispatcher)->token();
-    AddRendezvous(*dispatcher, meeting.key);
+    rendezvous_id.address = (*dispatcher)->address();
+    rendezvous_id.token = (*dispatcher)->token();
+    AddRendezvous(*dispatcher, rendezvous_id.key);
   });
   HCCL_RETURN_IF_ERROR(status);
-  return meeting;
+  return rendezvous_id;
 }
 
-Status OpenRendezvous(const Meeting& meeting, const std::string& sealed_key) {
+Status OpenRendezvous(const RendezvousId& rendezvous_id, const std::string& sealed_key) {
   HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
   Status status;
   loop->Run([&] {
-    const auto dispatcher = std::make_shared<Dispatcher>(loop, meeting.token, sealed_key);
-    status = dispatcher->Listen(meeting.address);
-    if (status.ok()) AddRendezvous(dispatcher, meeting.key);
+    const auto dispatcher = std::make_shared<Dispatcher>(loop, rendezvous_id.token, sealed_key);
+    status = dispatcher->Listen(rendezvous_id.address);
+    if (status.ok()) AddRendezvous(dispatcher, rendezvous_id.key);
   });
   return status;
 }
 
-void CloseRendezvous(const Meeting& meeting) {
+void CloseRendezvous(const RendezvousId& rendezvous_id) {
   const StatusOr<std::shared_ptr<EventLoop>> loop = EventLoop::Get();
   if (!loop.ok()) return;  // An open rendezvous holds the loop.
   (*loop)->Run([&] {
-    if (const auto rendezvous = FindRendezvous({meeting.token, meeting.key})) rendezvous->Close();
+    if (const auto rendezvous = FindRendezvous({rendezvous_id.token, rendezvous_id.key}))
+      rendezvous->Close();
   });
 }
 
-void DeclineAtOwnRendezvous(const Meeting& meeting, const Registration& caller,
+void DeclineAtOwnRendezvous(const RendezvousId& rendezvous_id, const Registration& caller,
                             const Status& error) {
-  if (const auto rendezvous = FindRendezvous({meeting.token, meeting.key})) {
+  if (const auto rendezvous = FindRendezvous({rendezvous_id.token, rendezvous_id.key})) {
     rendezvous->DeclineFromThisProcess(caller, error);
   }
 }
 
-Status FailureOfOwnRendezvous(const Meeting& meeting) {
+Status FailureOfOwnRendezvous(const RendezvousId& rendezvous_id) {
   Directory& directory = PerProcess<Directory>();
   const std::lock_guard lock(directory.mutex);
   const auto& [token, error] = directory.last_to_give_up;
-  return token == meeting.token ? error : OkStatus();
+  return token == rendezvous_id.token ? error : OkStatus();
 }
 
-void LingerForRendezvous(const Meeting& meeting, std::chrono::milliseconds longest) {
+void LingerForRendezvous(const RendezvousId& rendezvous_id, std::chrono::milliseconds longest) {
   Directory& directory = PerProcess<Directory>();
   std::unique_lock lock(directory.mutex);
   RunningClock::WaitUntil(directory.closed, lock, RunningClock::now() + longest, [&] {
-    return !directory.open.contains({meeting.token, meeting.key});
+    return !directory.open.contains({rendezvous_id.token, rendezvous_id.key});
   });
 }
 

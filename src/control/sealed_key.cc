@@ -13,10 +13,10 @@
 namespace hccl {
 namespace {
 
-// The token ties the key to one meeting.
+// The token ties the key to one rendezvous.
 struct SealedContent {
   Token token;
-  MeetingKey key;
+  RendezvousKey key;
 };
 
 constexpr char kKeyFilePrefix[] = ".hccl-key-";
@@ -51,11 +51,11 @@ std::string WorkingFolder() {
 
 }  // namespace
 
-SealedKey::SealedKey(const Meeting& meeting) {
-  const std::string content = BytesOf(SealedContent{meeting.token, meeting.key});
+SealedKey::SealedKey(const RendezvousId& rendezvous_id) {
+  const std::string content = BytesOf(SealedContent{rendezvous_id.token, rendezvous_id.key});
   const StatusOr<std::string> credential = EncodeWithMunge(content);
   uint64_t name = 0;
-  if (getentropy(&name, sizeof(name)) != 0) name = meeting.token[0];
+  if (getentropy(&name, sizeof(name)) != 0) name = rendezvous_id.token[0];
   bytes_ = BytesOf(name) + credential.value_or("");
   // The working folder is for containers, which have no MUNGE and often no home.
   for (const std::string& folder : {HomeFolder(), credential.ok() ? "" : WorkingFolder()}) {
@@ -70,7 +70,7 @@ SealedKey::~SealedKey() {
   for (const std::string& path : files_) unlink(path.c_str());
 }
 
-StatusOr<MeetingKey> Unseal(absl::string_view bytes, const Token& token) {
+StatusOr<RendezvousKey> Unseal(absl::string_view bytes, const Token& token) {
   const auto key_in = [&](absl::string_view text) {
     const std::optional<SealedContent> content = Take<SealedContent>(text);
     return content && content->token == token ? std::optional(content->key) : std::nullopt;

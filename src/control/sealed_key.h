@@ -1,4 +1,4 @@
-// Passes a meeting's random key to the other processes of the same user, over a connection that
+// Passes a rendezvous's random key to the other processes of the same user, over a connection that
 // anybody may open. srun gives its tasks no secret, but it leaves them ways to share one: MUNGE,
 // the home folder and the working folder. The key is sealed in each, and a caller needs only one.
 #pragma once
@@ -6,16 +6,16 @@
 #include <string>
 #include <vector>
 
-#include "control/meeting.h"
+#include "control/rendezvous_id.h"
 
 namespace hccl {
 
 class SealedKey {
  public:
-  explicit SealedKey(const Meeting& meeting);
+  explicit SealedKey(const RendezvousId& rendezvous_id);
   SealedKey(const SealedKey&) = delete;
   SealedKey& operator=(const SealedKey&) = delete;
-  // Removes the files, so it must last until the meeting is over.
+  // Removes the files, so it must last until the rendezvous is over.
   ~SealedKey();
 
   // What anybody may be told.
@@ -26,7 +26,7 @@ class SealedKey {
   std::vector<std::string> files_;
 };
 
-// The key in `bytes`, if this user sealed it for the meeting with `token`.
-StatusOr<MeetingKey> Unseal(absl::string_view bytes, const Token& token);
+// The key in `bytes`, if this user sealed it for the rendezvous with `token`.
+StatusOr<RendezvousKey> Unseal(absl::string_view bytes, const Token& token);
 
 }  // namespace hccl

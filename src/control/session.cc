@@ -19,7 +19,7 @@ void Session::Leave() {
     try {
       member->Leave();
     } catch (const std::bad_alloc&) {
-      // Without its goodbye, the neighbours take this for a death.
+      // Without its leave message, the neighbours take this for a death.
     }
   });
 }
@@ -43,18 +43,18 @@ Status Session::Listen(const Address& address) {
   return status;
 }
 
-StatusOr<std::vector<std::string>> Session::Join(const StatusOr<std::string>& card) {
-  const auto joined = Await<Status>([&](auto done) { member_->Join(card, std::move(done)); });
-  HCCL_RETURN_IF_ERROR(card.status());
+StatusOr<std::vector<std::string>> Session::Join(const StatusOr<std::string>& peer_info) {
+  const auto joined = Await<Status>([&](auto done) { member_->Join(peer_info, std::move(done)); });
+  HCCL_RETURN_IF_ERROR(peer_info.status());
   HCCL_RETURN_IF_ERROR(joined);
-  std::vector<std::string> cards;
-  Run([&](Member& member) { cards = member.TakeCards(); });
-  return cards;
+  std::vector<std::string> peer_infos;
+  Run([&](Member& member) { peer_infos = member.TakePeerInfos(); });
+  return peer_infos;
 }
 
-void Session::TakeSeat(const Seating& seating, const Session* predecessor) {
+void Session::AdoptMembership(const Membership& membership, const Session* predecessor) {
   Run([&](Member& member) {
-    member.TakeSeat(seating, predecessor != nullptr ? predecessor->member_ : nullptr);
+    member.AdoptMembership(membership, predecessor != nullptr ? predecessor->member_ : nullptr);
   });
 }
 
@@ -65,13 +65,15 @@ Status Session::Start(DataPlane* data_plane, const std::string& name) {
   return status;
 }
 
-StatusOr<Seating> Session::Regroup(const Bid& bid) {
-  return Await<StatusOr<Seating>>([&](auto done) { member_->Regroup(bid, std::move(done)); });
+StatusOr<Membership> Session::Reconfigure(const JoinRequest& request) {
+  return Await<StatusOr<Membership>>(
+      [&](auto done) { member_->Reconfigure(request, std::move(done)); });
 }
 
-StatusOr<Seating> Session::WaitAsSpare(const std::string& card, const Seating& seating) {
-  return Await<StatusOr<Seating>>(
-      [&](auto done) { member_->WaitAsSpare(card, seating, std::move(done)); });
+StatusOr<Membership> Session::WaitAsSpare(const std::string& peer_info,
+                                          const Membership& membership) {
+  return Await<StatusOr<Membership>>(
+      [&](auto done) { member_->WaitAsSpare(peer_info, membership, std::move(done)); });
 }
 
 }  // namespace hccl

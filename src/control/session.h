@@ -21,17 +21,17 @@ class Session {
   // Start-up fails as soon as `cancelled` gives an error.
   void SetCancellation(std::function<Status()> cancelled) { cancelled_ = std::move(cancelled); }
 
-  // Member's, blocking.
+  // Each of these runs Member's method of the same name, and blocks until that has finished.
   Status Listen(const Address& address);
-  StatusOr<std::vector<std::string>> Join(const StatusOr<std::string>& card);
-  void TakeSeat(const Seating& seating, const Session* predecessor);
+  StatusOr<std::vector<std::string>> Join(const StatusOr<std::string>& peer_info);
+  void AdoptMembership(const Membership& membership, const Session* predecessor);
   Status Start(DataPlane* data_plane, const std::string& name);
-  StatusOr<Seating> Regroup(const Bid& bid);
-  StatusOr<Seating> WaitAsSpare(const std::string& card, const Seating& seating);
+  StatusOr<Membership> Reconfigure(const JoinRequest& request);
+  StatusOr<Membership> WaitAsSpare(const std::string& peer_info, const Membership& membership);
 
-  // Once it listens.
+  // This is valid after Listen.
   const Contact& contact() const { return member_->contact(); }
-  // The same on all ranks, once they have met.
+  // This is the same on all ranks, once they have joined.
   uint64_t CommunicatorId() const { return member_->id(); }
 
   // These run `use` on the control thread. Post returns at once, and Run once it has run.
@@ -42,7 +42,7 @@ class Session {
     loop_->Run([&] { use(*member_); });
   }
 
-  // Only for the data plane's calls, which are on the control thread.
+  // Only the control thread may use this, as it does in the callbacks of DataPlane.
   Member& member() { return *member_; }
 
  private:

@@ -21,11 +21,11 @@ std::string DeskName(uint64_t id, int pid, int rank) {
   return FormatText("hccl-status-%x-%x-%x", id, pid, rank);
 }
 
-// The desks that listen on this host, by communicator.
+// The servers that listen on this host, by communicator.
 StatusOr<std::map<uint64_t, std::set<std::string>>> FindDesks(std::optional<int> wanted) {
   std::ifstream sockets("/proc/net/unix");
   if (!sockets) return SystemError("cannot read /proc/net/unix");
-  std::map<uint64_t, std::set<std::string>> desks;
+  std::map<uint64_t, std::set<std::string>> servers;
   for (std::string line; std::getline(sockets, line);) {
     uint32_t id = 0;
     unsigned pid = 0;
@@ -33,10 +33,10 @@ StatusOr<std::map<uint64_t, std::set<std::string>>> FindDesks(std::optional<int>
     const char* name = line.c_str() + line.rfind(' ') + 1;
     if (std::sscanf(name, "@hccl-status-%8" SCNx32 "-%8x-%8x", &id, &pid, &rank) == 3 &&
         (!wanted || static_cast<unsigned>(*wanted) == pid)) {
-      desks[id].insert(DeskName(id, static_cast<int>(pid), static_cast<int>(rank)));
+      servers[id].insert(DeskName(id, static_cast<int>(pid), static_cast<int>(rank)));
     }
   }
-  return desks;
+  return servers;
 }
 
 StatusOr<CommunicatorStatus> AskDesk(EventLoop& loop, const std::string& name) {
@@ -53,7 +53,7 @@ StatusOr<CommunicatorStatus> AskDesk(EventLoop& loop, const std::string& name) {
     report.set_value(result);
   };
   const auto hear = [&](const Connection::Ptr& from, Message& message) {
-    if (message.type == MessageType::kPulse) return acknowledge();
+    if (message.type == MessageType::kLeaderHeartbeat) return acknowledge();
     if (message.type == MessageType::kFailure) return finish(from, DecodeError(message.body));
     const auto status = Unpack<CommunicatorStatus>(message.body);
     status ? finish(from, *status) : finish(from, Error(hcclRemoteError, "its reply is garbled"));
@@ -75,18 +75,19 @@ StatusOr<CommunicatorStatus> AskDesk(EventLoop& loop, const std::string& name) {
 
 }  // namespace
 
-std::shared_ptr<StatusDesk> StatusDesk::Open(EventLoop& loop, uint64_t id, const std::string& name,
-                                             const Peers& peers, Inquiry& inquiry) {
-  auto desk = std::make_shared<StatusDesk>(id, name, peers, inquiry);
+std::shared_ptr<StatusServer> StatusServer::Open(EventLoop& loop, uint64_t id,
+                                                 const std::string& name, const Peers& peers,
+                                                 Diagnoser& diagnoser) {
+  auto server = std::make_shared<StatusServer>(id, name, peers, diagnoser);
   const auto listener =
       Listener::Open(loop, Address::Unix(DeskName(id, getpid(), peers.rank)), kPublicToken,
-                     IfAlive(desk.get(), &StatusDesk::OnVisitor), [](const Status& /*why*/) {});
-  if (!listener.ok()) Log(LogLevel::kInfo, "no status desk: %s", listener.status().message());
-  desk->listener_ = listener.value_or(nullptr);
-  return desk;
+                     IfAlive(server.get(), &StatusServer::OnClient), [](const Status& /*why*/) {});
+  if (!listener.ok()) Log(LogLevel::kInfo, "no status server: %s", listener.status().message());
+  server->listener_ = listener.value_or(nullptr);
+  return server;
 }
 
-void StatusDesk::OnVisitor(const Connection::Ptr& connection, Message& message) {
+void StatusServer::OnClient(const Connection::Ptr& connection, Message& message) {
   if (message.type != MessageType::kStatus) return;
   if (Take<int32_t>(message.body) != HCCL_VERSION_CODE) {
     return connection->Send(
@@ -94,32 +95,32 @@ void StatusDesk::OnVisitor(const Connection::Ptr& connection, Message& message) 
         EncodeError(
             Error(hcclInvalidUsage, "it runs another version of hccl, %d", HCCL_VERSION_CODE)));
   }
-  visitors_.insert(connection);
-  connection->SetHandlers(
-      nullptr, IfAlive(this, [](StatusDesk& self, const Connection::Ptr& ended,
-                                const Status& /*why*/) { self.visitors_.erase(ended); }));
-  connection->Send(MessageType::kPulse);
-  inquiry_.Survey(
-      IfAlive(this, [visitor = std::weak_ptr(connection)](StatusDesk& self, const Roll& roll) {
-        if (const Connection::Ptr waiting = visitor.lock()) self.Reply(waiting, roll);
+  clients_.insert(connection);
+  connection->SetHandlers(nullptr,
+                          IfAlive(this, [](StatusServer& self, const Connection::Ptr& ended,
+                                           const Status& /*why*/) { self.clients_.erase(ended); }));
+  connection->Send(MessageType::kLeaderHeartbeat);
+  diagnoser_.GatherStatus(IfAlive(
+      this, [client = std::weak_ptr(connection)](StatusServer& self, const Answers& answers) {
+        if (const Connection::Ptr waiting = client.lock()) self.Reply(waiting, answers);
       }));
 }
 
-void StatusDesk::Reply(const Connection::Ptr& connection, const Roll& roll) const {
+void StatusServer::Reply(const Connection::Ptr& connection, const Answers& answers) const {
   CommunicatorStatus status = {id_, name_};
   for (const Contact& each : peers_.contacts) {
-    const Answer& answer = roll[each.rank];
+    const Answer& answer = answers[each.rank];
     status.ranks.push_back({answer.state, each.Host(), each.pid,
-                            Unpack<Testimony>(answer.statement).value_or(Testimony{})});
+                            Unpack<RankReport>(answer.statement).value_or(RankReport{})});
   }
   connection->Send(MessageType::kStatus, Pack(status));
 }
 
 StatusOr<std::vector<CommunicatorStatus>> AskForStatus(std::optional<int> pid) {
-  HCCL_ASSIGN_OR_RETURN(const auto desks, FindDesks(pid));
+  HCCL_ASSIGN_OR_RETURN(const auto servers, FindDesks(pid));
   HCCL_ASSIGN_OR_RETURN(const std::shared_ptr<EventLoop> loop, EventLoop::Get());
   std::vector<CommunicatorStatus> all;
-  for (const auto& [id, names] : desks) {
+  for (const auto& [id, names] : servers) {
     StatusOr<CommunicatorStatus> status;
     for (auto name = names.begin(); name != names.end() && !status.ok(); ++name) {
       status = AskDesk(*loop, *name);

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "control/inquiry.h"
+#include "control/diagnoser.h"
 #include "control/listener.h"
 
 namespace hccl {
@@ -13,9 +13,9 @@ struct RankStatus {
   Answer::State state = Answer::State::kSilent;
   std::string host;
   int32_t pid = 0;
-  Testimony testimony;
+  RankReport rank_report;
 
-  auto Fields() { return std::tie(state, host, pid, testimony); }
+  auto Fields() { return std::tie(state, host, pid, rank_report); }
 };
 
 struct CommunicatorStatus {
@@ -27,24 +27,24 @@ struct CommunicatorStatus {
   auto Fields() { return std::tie(id, name, ranks, problem); }
 };
 
-class StatusDesk : public std::enable_shared_from_this<StatusDesk> {
+class StatusServer : public std::enable_shared_from_this<StatusServer> {
  public:
   // A job goes on without one, so this cannot fail.
-  static std::shared_ptr<StatusDesk> Open(EventLoop& loop, uint64_t id, const std::string& name,
-                                          const Peers& peers, Inquiry& inquiry);
-  StatusDesk(uint64_t id, std::string name, const Peers& peers, Inquiry& inquiry)
-      : id_(id), name_(std::move(name)), peers_(peers), inquiry_(inquiry) {}
+  static std::shared_ptr<StatusServer> Open(EventLoop& loop, uint64_t id, const std::string& name,
+                                            const Peers& peers, Diagnoser& diagnoser);
+  StatusServer(uint64_t id, std::string name, const Peers& peers, Diagnoser& diagnoser)
+      : id_(id), name_(std::move(name)), peers_(peers), diagnoser_(diagnoser) {}
 
  private:
-  void OnVisitor(const Connection::Ptr& connection, Message& message);
-  void Reply(const Connection::Ptr& connection, const Roll& roll) const;
+  void OnClient(const Connection::Ptr& connection, Message& message);
+  void Reply(const Connection::Ptr& connection, const Answers& answers) const;
 
   const uint64_t id_;
   const std::string name_;
   const Peers& peers_;
-  Inquiry& inquiry_;
+  Diagnoser& diagnoser_;
   std::shared_ptr<Listener> listener_;
-  std::set<Connection::Ptr> visitors_;
+  std::set<Connection::Ptr> clients_;
 };
 
 // Asks each of this user's communicators that has a rank on this host, or in that process.

@@ -21,8 +21,8 @@ Connection::Ptr Tree::Dial(const Contact& contact) {
   return connection;
 }
 
-void Tree::Plant(const Peers& peers) {
-  planted_ = true;
+void Tree::BuildFromRanks(const Peers& peers) {
+  built_from_ranks_ = true;
   generation_ = peers.generation;
   std::erase_if(neighbours_,
                 [&](const auto& each) { return each.second.generation != generation_; });
@@ -45,11 +45,11 @@ void Tree::Plant(const Peers& peers) {
 
 // A rival leader's communicator must not start with the help of a rank that has joined this one.
 void Tree::OnAttach(const Connection::Ptr& connection, const Contact& child, uint64_t generation) {
-  if (planted_ && generation != generation_) return;
-  if (left_) return connection->Send(MessageType::kGoodbye, Goodbye());
+  if (built_from_ranks_ && generation != generation_) return;
+  if (left_) return connection->Send(MessageType::kLeave, LeaveMessage());
   Add(connection,
       {.contact = child, .is_child = !started_, .answered = true, .generation = generation});
-  if (!planted_) ++children_;
+  if (!built_from_ranks_) ++children_;
   out_of_reach_.erase(child.rank);
   connection->Send(MessageType::kAttached);
 }
@@ -69,24 +69,24 @@ void Tree::OnMessage(const Connection::Ptr& connection, Message& message) {
     case MessageType::kAttached:
       return handlers_.on_attached();
     case MessageType::kWatch:
-      return connection->Send(MessageType::kPulse);
+      return connection->Send(MessageType::kLeaderHeartbeat);
     case MessageType::kReady:
       found->second.ready = true;
       return GoIfReady();
     case MessageType::kGo:
       return Go();
-    case MessageType::kGoodbye:
+    case MessageType::kLeave:
       neighbours_.erase(found);
       [[fallthrough]];
     case MessageType::kDeparted:
       return NoteDepartures(message);
     default:
-      return handlers_.on_news(message);
+      return handlers_.on_message(message);
   }
 }
 
 // Only the first are passed on, which costs one message a rank. It tells everybody that ranks have
-// begun to leave, even if this one dies before its own goodbye.
+// begun to leave, even if this one dies before its own leave message.
 void Tree::NoteDepartures(const Message& message) {
   const auto ranks = Unpack<std::vector<int32_t>>(message.body).value_or(std::vector<int32_t>{});
   if (departed_.empty() && !ranks.empty()) Tell(MessageType::kDeparted, message.body);
@@ -100,7 +100,7 @@ void Tree::OnEnd(const Connection::Ptr& connection, const Status& why) {
   const Neighbour& neighbour = ended.mapped();
   NoteIfUnreachable(*connection, neighbour.contact, why);
   if (!started_) return OnEndDuringStartUp(neighbour, why);
-  if (connection->fate() == Connection::Fate::kUnreachable) {
+  if (connection->end_reason() == Connection::EndReason::kUnreachable) {
     loop_.After(kRedialDelay, IfAlive(this, [contact = neighbour.contact](Tree& self) {
                   if (!self.left_ && self.out_of_reach_.contains(contact.rank)) self.Dial(contact);
                 }));
@@ -112,7 +112,7 @@ void Tree::OnEnd(const Connection::Ptr& connection, const Status& why) {
 }
 
 void Tree::NoteIfUnreachable(const Connection& ended, const Contact& neighbour, const Status& why) {
-  if (ended.fate() != Connection::Fate::kUnreachable) return;
+  if (ended.end_reason() != Connection::EndReason::kUnreachable) return;
   if (out_of_reach_.insert(neighbour.rank).second && started_) {
     Log(LogLevel::kWarn, "rank %d cannot reach rank %d at %s: %s", own_.rank, neighbour.rank,
         neighbour.network.ToString(), why.message());
@@ -120,7 +120,7 @@ void Tree::NoteIfUnreachable(const Connection& ended, const Contact& neighbour, 
 }
 
 void Tree::OnEndDuringStartUp(const Neighbour& neighbour, const Status& why) {
-  if (neighbour.answered || planted_) return Lose(neighbour.contact);
+  if (neighbour.answered || built_from_ranks_) return Lose(neighbour.contact);
   const int rank = neighbour.contact.rank;
   const Status unreachable =
       WithContext(why, FormatText("rank %d cannot reach rank %d at %s", own_.rank, rank,
@@ -183,15 +183,15 @@ void Tree::TellChildren(MessageType type, absl::string_view body) {
 }
 
 // It passes on who has left before, so that those who stay can tell leavers from the dead.
-std::string Tree::Goodbye() const {
+std::string Tree::LeaveMessage() const {
   std::vector<int32_t> ranks = departed();
   ranks.push_back(own_.rank);
   return Pack(ranks);
 }
 
-void Tree::SayGoodbye() {
+void Tree::AnnounceLeave() {
   left_ = true;
-  Tell(MessageType::kGoodbye, Goodbye());
+  Tell(MessageType::kLeave, LeaveMessage());
   neighbours_.clear();
   awaited_.clear();
   parent_.reset();

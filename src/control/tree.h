@@ -15,8 +15,8 @@ class Tree : public std::enable_shared_from_this<Tree> {
   struct Handlers {
     std::function<void()> on_attached;
     std::function<void()> on_go;
-    // The table, a cause or a verdict.
-    std::function<void(Message&)> on_news;
+    // This receives the table of ranks, a symptom or a diagnosis.
+    std::function<void(Message&)> on_message;
     std::function<void(int rank, const Status& why)> on_loss;
   };
 
@@ -24,19 +24,20 @@ class Tree : public std::enable_shared_from_this<Tree> {
        Handlers handlers)
       : loop_(loop), own_(own), link_timeout_(link_timeout), handlers_(std::move(handlers)) {}
 
-  // Either a rendezvous names the parent, or all ranks are known and take their places by number.
+  // A rank joins the tree in one of two ways: the rendezvous names its parent, or all ranks are
+  // known and its position follows from its rank.
   void AttachTo(const Contact& parent);
-  void Plant(const Peers& peers);
+  void BuildFromRanks(const Peers& peers);
   void OnAttach(const Connection::Ptr& connection, const Contact& child, uint64_t generation);
   // Once all ranks have called it, each gets on_go.
   void ReportReady();
 
-  // Reports a neighbour that does not answer soon, for ranks that cannot hold an inquest.
+  // Reports a neighbour that does not answer soon, for ranks that cannot run a diagnosis.
   void FindSilent(std::function<void(const Contact&)> found);
 
   void Tell(MessageType type, absl::string_view body);
   void TellChildren(MessageType type, absl::string_view body);
-  void SayGoodbye();
+  void AnnounceLeave();
 
   bool started() const { return started_; }
   std::vector<int32_t> departed() const { return {departed_.begin(), departed_.end()}; }
@@ -49,7 +50,7 @@ class Tree : public std::enable_shared_from_this<Tree> {
     bool is_child = false;
     bool answered = false;
     bool ready = false;
-    uint64_t generation = 0;  // Of a child.
+    uint64_t generation = 0;  // This is set only for a child.
   };
 
   Connection::Ptr Dial(const Contact& contact);
@@ -62,7 +63,7 @@ class Tree : public std::enable_shared_from_this<Tree> {
   void Lose(const Contact& neighbour);
   void GoIfReady();
   void Go();
-  std::string Goodbye() const;
+  std::string LeaveMessage() const;
 
   EventLoop& loop_;
   const Contact& own_;
@@ -76,9 +77,10 @@ class Tree : public std::enable_shared_from_this<Tree> {
 
   // Start-up.
   Connection::Ptr parent_;
-  bool planted_ = false;
+  bool built_from_ranks_ = false;
   uint64_t generation_ = 0;
-  std::vector<Connection::Ptr> awaited_;  // To children, which might die before they attach.
+  // These connections watch the children, which might die before they attach.
+  std::vector<Connection::Ptr> awaited_;
   int children_ = 0;
   bool ready_ = false;
 };

@@ -18,13 +18,13 @@ inline constexpr int kMaxDescribedRanks = 1 << 19;
 inline constexpr int kMaxLinkCount = 4096;
 
 // Names of ranks, hosts or groups, in lower case, and what each belongs to.
-using Membership = std::map<std::string, int>;
+using GroupByMember = std::map<std::string, int>;
 
 // How a tier groups its members: by host, by `size`, by name, or else all in one.
 struct TierRule : TierSpec {
   int size = 0;
   std::vector<std::string> names;
-  Membership group_of;
+  GroupByMember group_of;
 };
 
 // One of a preset's figures.

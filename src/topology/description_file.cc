@@ -23,7 +23,7 @@ bool IsNumber(absl::string_view name) {
   return std::all_of(name.begin(), name.end(), absl::ascii_isdigit);
 }
 
-bool AreNumbers(const Membership& members) {
+bool AreNumbers(const GroupByMember& members) {
   return std::all_of(members.begin(), members.end(),
                      [](const auto& member) { return IsNumber(member.first); });
 }
@@ -49,7 +49,8 @@ class InnerNames {
 };
 
 // Adds the names in a string or a list to `group`, or each to a group of its own if that is -1.
-Status AddMembers(const JsonValue& value, const InnerNames& inner, int group, Membership& members) {
+Status AddMembers(const JsonValue& value, const InnerNames& inner, int group,
+                  GroupByMember& members) {
   if (value.type == JsonValue::Type::kObject) return value.Refuse("must be a name or a list");
   for (const JsonValue& item : value.items) {
     HCCL_RETURN_IF_ERROR(AddMembers(item, inner, group, members));
@@ -71,7 +72,7 @@ Status AddMembers(const JsonValue& value, const InnerNames& inner, int group, Me
 // An object that names its groups, or a list that numbers them.
 Status ReadGroups(const JsonValue& groups, const InnerNames& inner, TierRule& rule) {
   if (groups.items.empty()) return groups.Refuse("must list some groups");
-  Membership seen;
+  GroupByMember seen;
   // The order of an object's keys means nothing, and editors change it.
   std::vector<JsonValue> sorted = groups.items;
   std::stable_sort(sorted.begin(), sorted.end(), [](const JsonValue& a, const JsonValue& b) {
@@ -92,7 +93,7 @@ Status ReadGroups(const JsonValue& groups, const InnerNames& inner, TierRule& ru
 }
 
 // A list in another notation would otherwise pass for the name of one host.
-Status CheckRanksOrHosts(const JsonValue& groups, const Membership& members) {
+Status CheckRanksOrHosts(const JsonValue& groups, const GroupByMember& members) {
   for (const auto& [member, group] : members) {
     if (member.find_first_of(" \t\r\n;:") != std::string::npos || absl::StrContains(member, "..")) {
       return groups.Refuse(
@@ -103,7 +104,7 @@ Status CheckRanksOrHosts(const JsonValue& groups, const Membership& members) {
 }
 
 // If a file lists ranks, it must list every rank from 0 up.
-Status CountRanks(const JsonValue& list, const Membership& ranks, Description& into) {
+Status CountRanks(const JsonValue& list, const GroupByMember& ranks, Description& into) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
     if (!ranks.contains(std::to_string(rank))) {
@@ -118,7 +119,7 @@ Status CountRanks(const JsonValue& list, const Membership& ranks, Description& i
 }
 
 // Groups that have names must all be in the next tier, and nothing else.
-Status CheckMembers(const JsonValue& groups, const TierRule& inner, Membership members) {
+Status CheckMembers(const JsonValue& groups, const TierRule& inner, GroupByMember members) {
   for (const std::string& name : inner.names) {
     if (members.erase(absl::AsciiStrToLower(name)) == 0) {
       return groups.Refuse(FormatText("%s \"%s\" is in none of them", inner.name, name));

@@ -103,7 +103,7 @@ StatusOr<std::vector<int>> NumbersInDescription(const Description& description,
 }
 
 // A host's name matches with or without its domain.
-std::optional<int> Find(const Membership& members, absl::string_view member, bool is_host) {
+std::optional<int> Find(const GroupByMember& members, absl::string_view member, bool is_host) {
   const std::string name = absl::AsciiStrToLower(member);
   auto found = members.find(name);
   if (is_host && found == members.end()) {
@@ -185,7 +185,7 @@ std::vector<std::string> NamedHosts(const Description& description) {
   const std::vector<TierRule>& tiers = description.tiers;
   const bool in_tiers = tiers.size() > 1 && tiers[0].is_host;
   if (!in_tiers && !description.names_hosts) return {};
-  const Membership& group_of = tiers[in_tiers ? 1 : 0].group_of;
+  const GroupByMember& group_of = tiers[in_tiers ? 1 : 0].group_of;
   std::vector<std::string> hosts;
   for (const auto& [host, group] : group_of) hosts.push_back(host);
   std::stable_sort(hosts.begin(), hosts.end(), [&](const std::string& a, const std::string& b) {

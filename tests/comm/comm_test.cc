@@ -4,8 +4,8 @@
 #include <random>
 
 #include "absl/strings/match.h"
-#include "comm/agreement.h"
 #include "comm/links.h"
+#include "comm/negotiation.h"
 #include "comm/plan_cache.h"
 
 namespace hccl {
@@ -16,21 +16,21 @@ constexpr uint8_t kVerbs = Bit(TransportKind::kVerbs);
 constexpr uint8_t kTcp = Bit(TransportKind::kTcp);
 constexpr uint8_t kAll = kShm | kVerbs | kTcp;
 
-Card CardOf(uint64_t host, uint8_t transports) {
+PeerInfo PeerInfoOf(uint64_t host, uint8_t transports) {
   return {.location = {host, {CpuSet().set()}}, .transports = transports};
 }
 
-void ExpectRefusal(const std::vector<Card>& cards, const char* text) {
-  const Status status = Agree(cards).status();
+void ExpectRefusal(const std::vector<PeerInfo>& peer_infos, const char* text) {
+  const Status status = Negotiate(peer_infos).status();
   EXPECT_EQ(ResultOf(status), hcclInvalidUsage);
   EXPECT_TRUE(absl::StrContains(status.message(), text)) << status;
 }
 
-TEST(Agree, WidensLanesForFastNics) {
+TEST(Negotiate, WidensLanesForFastNics) {
   const auto in_flight = [](int64_t gigabits, uint64_t second_host = 2) {
-    std::vector cards{CardOf(1, kAll), CardOf(second_host, kAll), CardOf(3, kAll)};
-    for (Card& card : cards) card.rdma_megabits = 1000 * gigabits;
-    const Target target = Agree(cards)->profile.target;
+    std::vector peer_infos{PeerInfoOf(1, kAll), PeerInfoOf(second_host, kAll), PeerInfoOf(3, kAll)};
+    for (PeerInfo& peer_info : peer_infos) peer_info.rdma_megabits = 1000 * gigabits;
+    const Target target = Negotiate(peer_infos)->profile.target;
     return target.slots * target.slot_bytes;
   };
   EXPECT_EQ(in_flight(400), 1U << 20);
@@ -39,9 +39,10 @@ TEST(Agree, WidensLanesForFastNics) {
 }
 
 TEST(PlanRails, GivesEachPeerTheNicsOfTheTierBetween) {
-  const Agreement agreement = *Agree({CardOf(1, kVerbs), CardOf(2, kVerbs), CardOf(1, kVerbs)});
+  const NegotiatedConfig negotiated =
+      *Negotiate({PeerInfoOf(1, kVerbs), PeerInfoOf(2, kVerbs), PeerInfoOf(1, kVerbs)});
   const auto nics = [&](const char* setting) {
-    const StatusOr<RailPlan> plan = PlanRails(agreement, 0, {.tier_nics = setting});
+    const StatusOr<RailPlan> plan = PlanRails(negotiated, 0, {.tier_nics = setting});
     return plan.ok() ? plan->nics_for(2) + "|" + plan->nics_for(1)
                      : std::string(plan.status().message());
   };
@@ -55,48 +56,53 @@ TEST(PlanRails, GivesEachPeerTheNicsOfTheTierBetween) {
   }
 }
 
-TEST(Agree, GivesEachPairItsBestTransport) {
-  const Agreement agreement =
-      Agree({CardOf(1, kAll), CardOf(1, kAll), CardOf(2, kAll), CardOf(2, kShm | kTcp)}).value();
-  EXPECT_EQ(agreement.TransportBetween(0, 1), TransportKind::kShm);
-  EXPECT_EQ(agreement.TransportBetween(0, 2), TransportKind::kVerbs);
-  EXPECT_EQ(agreement.TransportBetween(3, 0), TransportKind::kTcp);
-  EXPECT_EQ(agreement.TransportsOf(2), kShm | kVerbs);
-  EXPECT_EQ(agreement.TransportsOf(3), kShm | kTcp);
-  EXPECT_FALSE(agreement.profile.one_host);
+TEST(Negotiate, GivesEachPairItsBestTransport) {
+  const NegotiatedConfig negotiated = Negotiate({PeerInfoOf(1, kAll), PeerInfoOf(1, kAll),
+                                                 PeerInfoOf(2, kAll), PeerInfoOf(2, kShm | kTcp)})
+                                          .value();
+  EXPECT_EQ(negotiated.TransportBetween(0, 1), TransportKind::kShm);
+  EXPECT_EQ(negotiated.TransportBetween(0, 2), TransportKind::kVerbs);
+  EXPECT_EQ(negotiated.TransportBetween(3, 0), TransportKind::kTcp);
+  EXPECT_EQ(negotiated.TransportsOf(2), kShm | kVerbs);
+  EXPECT_EQ(negotiated.TransportsOf(3), kShm | kTcp);
+  EXPECT_FALSE(negotiated.profile.one_host);
 }
 
-TEST(Agree, NamesTheRanksThatCannotTalkOrWhoseSettingsDiffer) {
-  ExpectRefusal({CardOf(1, kShm), CardOf(2, kShm)}, "on different hosts, no transport in common");
-  ExpectRefusal({CardOf(1, kAll), CardOf(1, kShm), CardOf(1, kTcp)},
+TEST(Negotiate, NamesTheRanksThatCannotTalkOrWhoseSettingsDiffer) {
+  ExpectRefusal({PeerInfoOf(1, kShm), PeerInfoOf(2, kShm)},
+                "on different hosts, no transport in common");
+  ExpectRefusal({PeerInfoOf(1, kAll), PeerInfoOf(1, kShm), PeerInfoOf(1, kTcp)},
                 "rank 1 and rank 2, on one host");
-  Card odd = CardOf(1, kAll);
+  PeerInfo odd = PeerInfoOf(1, kAll);
   odd.reproducible = true;
-  ExpectRefusal({CardOf(1, kAll), odd}, R"(HCCL_REPRODUCIBLE is "0" on rank 0 but "1" on rank 1)");
+  ExpectRefusal({PeerInfoOf(1, kAll), odd},
+                R"(HCCL_REPRODUCIBLE is "0" on rank 0 but "1" on rank 1)");
   odd.algorithm = {"ring"};
-  ExpectRefusal({odd, odd, CardOf(1, kAll)}, R"(HCCL_ALGO is "ring" on rank 0 but "" on rank 2)");
+  ExpectRefusal({odd, odd, PeerInfoOf(1, kAll)},
+                R"(HCCL_ALGO is "ring" on rank 0 but "" on rank 2)");
 }
 
 // Agree samples the pairs, to stay linear in the ranks. This tries them all.
-TEST(Agree, FindsTheSlowestPairOfAnyMixture) {
+TEST(Negotiate, FindsTheSlowestPairOfAnyMixture) {
   std::mt19937 random(1);
   for (int attempt = 0; attempt < 2000; ++attempt) {
-    std::vector<Card> cards(1 + random() % 7);
-    for (Card& card : cards) card = CardOf(random() % 3, 1 + random() % kAll);
+    std::vector<PeerInfo> peer_infos(1 + random() % 7);
+    for (PeerInfo& peer_info : peer_infos)
+      peer_info = PeerInfoOf(random() % 3, 1 + random() % kAll);
     int slowest = 0;
-    for (size_t a = 0; a < cards.size(); ++a) {
+    for (size_t a = 0; a < peer_infos.size(); ++a) {
       for (size_t b = 0; b < a; ++b) {
-        const int both = cards[a].transports & cards[b].transports;
-        int kind = cards[a].location.host == cards[b].location.host ? 0 : 1;
+        const int both = peer_infos[a].transports & peer_infos[b].transports;
+        int kind = peer_infos[a].location.host == peer_infos[b].location.host ? 0 : 1;
         while (kind < 4 && (both >> kind & 1) == 0) ++kind;
         slowest = std::max(slowest, kind);
       }
     }
-    const StatusOr<Agreement> agreement = Agree(cards);
-    ASSERT_EQ(agreement.ok(), slowest < 4) << attempt;
-    if (!agreement.ok()) continue;
+    const StatusOr<NegotiatedConfig> negotiated = Negotiate(peer_infos);
+    ASSERT_EQ(negotiated.ok(), slowest < 4) << attempt;
+    if (!negotiated.ok()) continue;
     const auto kind = static_cast<TransportKind>(slowest);
-    EXPECT_EQ(agreement->profile.round_ns, MakeProfile(1, true, kind, false, {})->round_ns);
+    EXPECT_EQ(negotiated->profile.round_ns, MakeProfile(1, true, kind, false, {})->round_ns);
   }
 }
 

@@ -1,5 +1,5 @@
 hccl_test(control_test SOURCES launcher_test.cc listener_test.cc quorum_test.cc rendezvous_test.cc
-          seating_test.cc USES hccl_control)
+          membership_test.cc USES hccl_control)
 
 if(NOT HCCL_SANITIZE)
   # What scripts/test-cluster runs.

@@ -31,7 +31,7 @@ StatusOr<LaunchedJob> Read(const Variables& variables, uint32_t round = 0) {
 std::string Summary(const Variables& variables) {
   const StatusOr<LaunchedJob> job = Read(variables);
   if (!job.ok()) return std::string(job.status().message());
-  const Address& address = job->meeting.address;
+  const Address& address = job->rendezvous_id.address;
   return absl::StrFormat("%d/%d at %s", job->rank, job->ranks,
                          address.family() == AF_UNIX ? "@" : address.ToString());
 }
@@ -168,8 +168,8 @@ TEST(Launcher, TheFirstTaskOnSlurmsFirstNodeOpensTheRendezvous) {
                                .value();
   EXPECT_TRUE(first.opens);
   EXPECT_FALSE(zero.opens);
-  EXPECT_EQ(first.meeting.token, zero.meeting.token);
-  EXPECT_EQ(first.meeting.address.ToString(), zero.meeting.address.ToString());
+  EXPECT_EQ(first.rendezvous_id.token, zero.rendezvous_id.token);
+  EXPECT_EQ(first.rendezvous_id.address.ToString(), zero.rendezvous_id.address.ToString());
 }
 
 TEST(Launcher, UnderSrunMasterAddrNeedsNoPortAndMayBeStale) {
@@ -184,9 +184,9 @@ TEST(Launcher, UnderSrunMasterAddrNeedsNoPortAndMayBeStale) {
 TEST(Launcher, TorchrunsHostsNeedNotAgreeOnRankZerosNameOrOnRestarts) {
   const Variables hosts = kTorch + Variables{"LOCAL_WORLD_SIZE=1", "MASTER_PORT=29500"};
   EXPECT_EQ(Read(hosts + Variables{"MASTER_ADDR=127.0.0.1", "TORCHELASTIC_RESTART_COUNT=1"})
-                ->meeting.token,
+                ->rendezvous_id.token,
             Read(hosts + Variables{"MASTER_ADDR=127.0.0.2", "TORCHELASTIC_RESTART_COUNT=0"})
-                ->meeting.token);
+                ->rendezvous_id.token);
 }
 
 TEST(Launcher, ReadsBothEndsOfSlurmsList) {
@@ -249,15 +249,15 @@ TEST(Launcher, ErrorsNameTheVariable) {
 }
 
 TEST(Launcher, RanksOfOneJobAndRoundShareATokenWithNobodyElse) {
-  const Meeting meeting = Read(kSlurm)->meeting;
-  const Meeting peer = Read(kSlurm + Variables{"SLURM_PROCID=0"})->meeting;
-  EXPECT_EQ(peer.token, meeting.token);
-  EXPECT_EQ(peer.address.ToString(), meeting.address.ToString());
+  const RendezvousId rendezvous_id = Read(kSlurm)->rendezvous_id;
+  const RendezvousId peer = Read(kSlurm + Variables{"SLURM_PROCID=0"})->rendezvous_id;
+  EXPECT_EQ(peer.token, rendezvous_id.token);
+  EXPECT_EQ(peer.address.ToString(), rendezvous_id.address.ToString());
   for (const StatusOr<LaunchedJob>& other :
        {Read(kSlurm, 1), Read(kSlurm + Variables{"SLURM_STEP_ID=1"}),
         Read(kSlurm + Variables{"SLURM_JOB_ID=78"}), Read(kSlurm + Variables{"HCCL_TOKEN=x"})}) {
-    EXPECT_NE(other->meeting.token, meeting.token);
-    EXPECT_NE(other->meeting.address.ToString(), meeting.address.ToString());
+    EXPECT_NE(other->rendezvous_id.token, rendezvous_id.token);
+    EXPECT_NE(other->rendezvous_id.address.ToString(), rendezvous_id.address.ToString());
   }
 }
 

@@ -11,9 +11,11 @@ constexpr int kFates = 6;
 std::vector<Vote> VotesOn(int side, int ranks, int fates) {
   std::vector<Vote> votes;
   for (int rank = 0; rank < ranks; ++rank, fates /= kFates) {
-    const int fate = fates % kFates;
-    const bool witnessed = fate >= 2 && ((fate - 2) >> side & 1) != 0;
-    votes.push_back(fate == side ? Vote::kFor : witnessed ? Vote::kAbstained : Vote::kAgainst);
+    const int end_reason = fates % kFates;
+    const bool witnessed = end_reason >= 2 && ((end_reason - 2) >> side & 1) != 0;
+    votes.push_back(end_reason == side ? Vote::kFor
+                    : witnessed        ? Vote::kAbstained
+                                       : Vote::kAgainst);
   }
   return votes;
 }

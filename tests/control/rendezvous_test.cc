@@ -16,17 +16,17 @@
 namespace hccl {
 namespace {
 
-Meeting OpenOnLoopback() {
+RendezvousId OpenOnLoopback() {
   return OpenRendezvous(Address::OfHost("127.0.0.1", AF_INET).value()[0]).value();
 }
 
 // Registers as the only rank. Returns OK if the rendezvous accepts, or else what happened.
-Status Register(const Meeting& meeting, int version) {
+Status Register(const RendezvousId& rendezvous_id, int version) {
   const std::shared_ptr<EventLoop> loop = EventLoop::Get().value();
   std::promise<Status> answer;
   Connection::Ptr connection;
   loop->Run([&] {
-    connection = Connection::Dial(*loop, meeting.address, meeting.token);
+    connection = Connection::Dial(*loop, rendezvous_id.address, rendezvous_id.token);
     connection->SetHandlers(
         [&](const Connection::Ptr& from, Message& message) {
           from->Detach();
@@ -34,8 +34,9 @@ Status Register(const Meeting& meeting, int version) {
                                                                 : DecodeError(message.body));
         },
         [&](const Connection::Ptr& /*ended*/, const Status& why) { answer.set_value(why); });
-    connection->Send(MessageType::kRegister,
-                     BytesOf(meeting.key) + BytesOf(Registration{version, 1, 60'000, {.rank = 0}}));
+    connection->Send(
+        MessageType::kRegister,
+        BytesOf(rendezvous_id.key) + BytesOf(Registration{version, 1, 60'000, {.rank = 0}}));
   });
   Status status = answer.get_future().get();
   loop->Run([&] { connection.reset(); });
@@ -50,42 +51,42 @@ TEST(Rendezvous, NamesADifferenceOfVersions) {
 }
 
 TEST(Rendezvous, EveryWordOfTheTokenCounts) {
-  const Meeting meeting = OpenOnLoopback();
-  for (size_t word = 0; word < meeting.token.size(); ++word) {
-    Meeting nearly = meeting;
+  const RendezvousId rendezvous_id = OpenOnLoopback();
+  for (size_t word = 0; word < rendezvous_id.token.size(); ++word) {
+    RendezvousId nearly = rendezvous_id;
     nearly.token[word] ^= 1;
     EXPECT_EQ(ResultOf(Register(nearly, HCCL_VERSION_CODE)), hcclRemoteError);
   }
-  EXPECT_EQ(Register(meeting, HCCL_VERSION_CODE), OkStatus());
+  EXPECT_EQ(Register(rendezvous_id, HCCL_VERSION_CODE), OkStatus());
 }
 
 TEST(Rendezvous, EveryWordOfTheKeyCounts) {
-  const Meeting meeting = OpenOnLoopback();
-  for (size_t word = 0; word < meeting.key.size(); ++word) {
-    Meeting nearly = meeting;
+  const RendezvousId rendezvous_id = OpenOnLoopback();
+  for (size_t word = 0; word < rendezvous_id.key.size(); ++word) {
+    RendezvousId nearly = rendezvous_id;
     nearly.key[word] ^= 1;
     EXPECT_EQ(ResultOf(Register(nearly, HCCL_VERSION_CODE)), hcclRemoteError);
   }
-  EXPECT_EQ(Register(meeting, HCCL_VERSION_CODE), OkStatus());
+  EXPECT_EQ(Register(rendezvous_id, HCCL_VERSION_CODE), OkStatus());
 }
 
-TEST(Rendezvous, AKeyIsUnsealedOnlyFromAPrivateFileForItsOwnMeeting) {
+TEST(Rendezvous, AKeyIsUnsealedOnlyFromAPrivateFileForItsOwnRendezvous) {
   const test::ScratchFolder home;
   ClearJobVariables();
   SetVariables({"HOME=" + home.path()});
-  const Meeting meeting = {.token = {1, 2, 3, 4}, .key = {0x1122334455667788, 6}};
+  const RendezvousId rendezvous_id = {.token = {1, 2, 3, 4}, .key = {0x1122334455667788, 6}};
   {
-    const SealedKey sealed(meeting);
-    EXPECT_EQ(sealed.bytes().find(BytesOf(meeting.key[0])), std::string::npos);
+    const SealedKey sealed(rendezvous_id);
+    EXPECT_EQ(sealed.bytes().find(BytesOf(rendezvous_id.key[0])), std::string::npos);
     // Without the credential of a MUNGE that this host may run, and without the working folder.
     const std::string name = sealed.bytes().substr(0, sizeof(uint64_t));
     const std::string file = home.Files("hccl-key").at(0);
     std::filesystem::remove(std::filesystem::path(file).filename());
-    EXPECT_EQ(Unseal(name, meeting.token).value(), meeting.key);
+    EXPECT_EQ(Unseal(name, rendezvous_id.token).value(), rendezvous_id.key);
     EXPECT_FALSE(Unseal(name, {1, 2, 3, 5}).ok());
     std::filesystem::permissions(file, std::filesystem::perms::others_write,
                                  std::filesystem::perm_options::add);
-    EXPECT_FALSE(Unseal(name, meeting.token).ok());
+    EXPECT_FALSE(Unseal(name, rendezvous_id.token).ok());
   }
   EXPECT_TRUE(home.Files().empty());
 }
@@ -99,19 +100,19 @@ TEST(SealedKey, RemovesOnlyTheOldFilesOfKilledJobs) {
     last_write_time(path, last_write_time(path) - std::chrono::hours(hours_ago));
     return path;
   };
-  constexpr size_t kKeyFileSize = sizeof(Token) + sizeof(MeetingKey);
+  constexpr size_t kKeyFileSize = sizeof(Token) + sizeof(RendezvousKey);
   const auto killed = leave(".hccl-key-0000000000000001", kKeyFileSize, 25);
   const auto starting = leave(".hccl-key-0000000000000002", kKeyFileSize, 1);
   const auto notes = leave(".hccl-key-notes", 7, 25);
   const auto other = leave("data", kKeyFileSize, 25);
-  const SealedKey sealed(Meeting{});
+  const SealedKey sealed(RendezvousId{});
   EXPECT_FALSE(exists(killed));
   EXPECT_TRUE(exists(starting) && exists(notes) && exists(other));
 }
 
 TEST(Rendezvous, AdmitsNobodyOnceClosed) {
-  const Meeting closed = OpenOnLoopback();
-  const Meeting open = OpenOnLoopback();
+  const RendezvousId closed = OpenOnLoopback();
+  const RendezvousId open = OpenOnLoopback();
   CloseRendezvous(closed);
   CloseRendezvous(closed);
   EXPECT_FALSE(Register(closed, HCCL_VERSION_CODE).ok());

@@ -186,7 +186,7 @@ void LiveThroughACut(Rank& me, Episode& episode) {
   } else {
     EXPECT_TRUE(Failed(result, hcclRemoteError));
   }
-  me.Meet();
+  me.Barrier();
   hcclCommAbort(std::exchange(me.comm, nullptr));
   hcclStreamDestroy(std::exchange(me.stream, nullptr));
 }
@@ -207,18 +207,19 @@ void CheckWhoWentOn(const Episode& episode, int ranks) {
 void Live(Rank& me, Episode& episode) {
   in_test_code = is_the_caller = true;
   me.Join();
-  me.Meet();
+  me.Barrier();
   const hcclResult_t result = RunTraffic(me, episode);
   if (IsOfNetwork(episode.fault)) return LiveThroughACut(me, episode);
   if (me.rank == episode.victim && result != hcclSuccess && episode.fault != kCut) {
     EXPECT_NE(episode.fault, kDelay) << hcclGetLastError(me.comm);
     EXPECT_TRUE(Ok(hcclCommAbort(std::exchange(me.comm, nullptr))));
     hcclStreamDestroy(std::exchange(me.stream, nullptr));
-    return me.MeetNoMore();
+    return me.LeaveBarriers();
   }
   CheckBlame(me, episode, result);
   // Where some ranks may get through, recovery must not end the calls of the others.
-  if (episode.fault == kDelay || episode.fault == kCut || episode.fault == kAllocation) me.Meet();
+  if (episode.fault == kDelay || episode.fault == kCut || episode.fault == kAllocation)
+    me.Barrier();
   me.Recover();
   EXPECT_TRUE(Ok(me.Sum()));
   KeepLatest(episode.recovered_us);

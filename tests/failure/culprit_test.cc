@@ -24,7 +24,7 @@ std::string Whereabouts(const Rank& me, int rank) {
   return " (process " + std::to_string(me.PidOf(rank)) + " on " + host.data() + ")";
 }
 
-// With 19 ranks, some are asked through others. Ranks 0 and 1 are the first two chairs.
+// With 19 ranks, some are asked through others. Ranks 0 and 1 are the first two leaders.
 TEST(Culprit, AllTheDeadAreListedAndNobodyElse) {
   Jobs jobs;
   const std::vector<std::vector<int>> cases = {{0}, {0, 1}, {4, 18}};
@@ -54,7 +54,7 @@ TEST(Culprit, OfAStallIsTheRankThatNeverCalls) {
                                 ", which is alive but has not made the call";
       EXPECT_TRUE(Failed(result, hcclTimeout, {blame, "int32, sum) #2 has waited"}, me.comm));
       EXPECT_THAT(me.FailedRanks(), IsEmpty());
-      me.Meet();
+      me.Barrier();
     });
   }
 }
@@ -71,9 +71,9 @@ TEST(Culprit, OfAStallIsNamedInAWarningFirst) {
     std::string text(1024, '\0');
     const std::jthread reader([&] {
       if (me.rank == 1) Await([&] { return pread(log, text.data(), text.size(), 0) > 0; });
-      if (me.rank != 2) me.Meet();
+      if (me.rank != 2) me.Barrier();
     });
-    if (me.rank == 2) me.Meet();
+    if (me.rank == 2) me.Barrier();
     EXPECT_TRUE(Ok(me.Sum()));
     pread(log, text.data(), text.size(), 0);
     if (me.rank == 1) {
@@ -82,7 +82,7 @@ TEST(Culprit, OfAStallIsNamedInAWarningFirst) {
   });
 }
 
-// Rank 1 asks rank 2 on the chair's behalf, and rank 0 would be the chair.
+// Rank 1 asks rank 2 on the leader's behalf, and rank 0 would be the leader.
 TEST(Culprit, FrozenRanksAreNamedAndLaterToldSo) {
   Jobs jobs;
   for (const std::vector<int>& frozen : {std::vector{0}, std::vector{1, 7}}) {
@@ -152,7 +152,7 @@ TEST(Culprit, IsNotARankThatLeftInGoodOrder) {
     me.JoinAndSum();
     for (int leaver = 1; leaver <= 5; ++leaver) {
       if (me.rank == leaver) return me.Leave();
-      me.Meet();
+      me.Barrier();
     }
     if (me.rank == 6) me.Die();
     int32_t value = 0;
@@ -168,7 +168,7 @@ TEST(Culprit, FrozenDuringStartUp) {
     jobs.Start({5}, [&](Rank& me) {
       setenv("HCCL_TIMEOUT", "3s", 1);
       me.Id();
-      me.Meet();
+      me.Barrier();
       // The last to come finds the frozen rank registered, and attached.
       const int last = 3;
       if (me.rank == last) {
@@ -193,14 +193,14 @@ TEST(Culprit, AHostThatVanishesIsNamedAndCannotGoOnAlone) {
       setenv("HCCL_LINK_TIMEOUT", "1s", 1);
       me.JoinAndSum();
       EXPECT_TRUE(me.rank != 2 || Shell("ip route flush dev wire"));
-      me.Meet();
+      me.Barrier();
       me.SumUntilError(kSmall);
       const std::string sentence = hcclGetLastError(me.comm);
       if (me.rank == 2) {
         hcclComm_t next = nullptr;
         EXPECT_TRUE(Failed(hcclCommRecover(me.comm, &next, nullptr), hcclRemoteError,
                            {"no quorum", "2 are silent"}));
-        me.Meet();
+        me.Barrier();
         EXPECT_TRUE(Shell("ip route add 10.77.0.0/24 dev wire"));
         // Attempts that the others never made must not find them gone.
         for (int attempt = 0; attempt < 2; ++attempt) {
@@ -211,10 +211,10 @@ TEST(Culprit, AHostThatVanishesIsNamedAndCannotGoOnAlone) {
         EXPECT_THAT(me.FailedRanks(), ElementsAre(2));
         me.Recover();
         EXPECT_EQ(me.size, 2);
-        me.Meet();
+        me.Barrier();
         EXPECT_TRUE(Ok(me.Sum()));
       }
-      me.Meet();
+      me.Barrier();
       hcclCommAbort(me.comm);
     });
   });

@@ -26,7 +26,7 @@ int32_t* Lasting(size_t count, int32_t value) {
 // Handlers run in reverse order, so the peers that Meet go on only once the exit has begun.
 void MeetAtExit(Rank& me) {
   static Rank* const rank = &me;
-  ASSERT_EQ(std::atexit([] { rank->Meet(); }), 0);
+  ASSERT_EQ(std::atexit([] { rank->Barrier(); }), 0);
   std::exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
@@ -57,7 +57,7 @@ TEST(NormalExit, DeliversSendsAndCollectivesAndDropsReceives) {
       ASSERT_TRUE(Ok(hcclSend(message, 1, hcclInt32, 1, me.comm, me.stream)));
       return MeetAtExit(me);
     }
-    me.Meet();
+    me.Barrier();
     EXPECT_TRUE(Ok(hcclRecv(message, kLarge, hcclInt32, 0, me.comm, nullptr)));
     EXPECT_TRUE(Ok(hcclAllReduce(sum, sum, kLarge, hcclInt32, hcclSum, me.comm, nullptr)));
     EXPECT_EQ(std::count(message, message + kLarge, 7), kLarge);
@@ -76,7 +76,7 @@ TEST(NormalExit, FinishesGraphs) {
     ASSERT_TRUE(Ok(hcclStreamBeginCapture(me.stream)));
     ASSERT_TRUE(Ok(hcclAllReduce(sum, sum, kLarge, hcclInt32, hcclSum, me.comm, me.stream)));
     ASSERT_TRUE(Ok(hcclStreamEndCapture(me.stream, &graph)));
-    if (me.rank == 1) me.Meet();
+    if (me.rank == 1) me.Barrier();
     for (int run = 0; run < 3; ++run) ASSERT_TRUE(Ok(hcclGraphLaunch(graph, me.stream)));
     if (me.rank == 0) return MeetAtExit(me);
     EXPECT_TRUE(Ok(hcclStreamSynchronize(me.stream)));
@@ -90,7 +90,7 @@ TEST(NormalExit, WaitsNeitherForADeadPeerNorForAWordNorForAnotherThread) {
   jobs.Start({2, way}, [](Rank& me) {
     me.JoinAndSum();
     if (me.rank == 1) {
-      me.Meet();
+      me.Barrier();
       me.Die();
     }
     ASSERT_TRUE(Ok(hcclBarrier(me.comm, me.stream)));
@@ -205,7 +205,7 @@ TEST(NormalExit, LogsAMismatchThatNoCallReported) {
     me.JoinAndSum();
     int32_t value = me.rank;
     EXPECT_TRUE(Ok(hcclBroadcast(&value, &value, 1, hcclInt32, me.rank, me.comm, nullptr)));
-    me.Meet();
+    me.Barrier();
   });
   EXPECT_THAT(testing::internal::GetCapturedStderr(),
               testing::ContainsRegex("returned success was wrong.*root [01].*root [01]"));

@@ -22,9 +22,9 @@ namespace hccl::failure {
 struct Board {
   static constexpr int kEnded = INT_MAX;
 
-  struct Seat {
+  struct RankSlot {
     std::atomic<pid_t> pid;
-    std::atomic<int> meetings;
+    std::atomic<int> barriers;
     std::atomic<bool> meant_to_die;
     std::atomic<bool> ended;
     std::atomic<bool> thawed;
@@ -32,7 +32,7 @@ struct Board {
 
   hcclUniqueId id;
   std::atomic<bool> has_id;
-  std::array<Seat, 128> seats;
+  std::array<RankSlot, 128> slots;
 };
 
 namespace {
@@ -107,7 +107,7 @@ void Rank::Join(hcclConfig_t* config) {
 void Rank::JoinAndSum() {
   Join();
   EXPECT_TRUE(Ok(Sum()));
-  Meet();
+  Barrier();
 }
 
 bool Rank::JoinWithSpares(int spares, const std::string& address) {
@@ -200,40 +200,40 @@ hcclResult_t Rank::AwaitAsyncError() const {
   return error;
 }
 
-void Rank::Meet() {
-  const int meeting = ++board_.seats[rank].meetings;
+void Rank::Barrier() {
+  const int barrier = ++board_.slots[rank].barriers;
   for (int peer = 0; peer < ranks; ++peer) {
-    Await([&] { return board_.seats[peer].meetings >= meeting; });
+    Await([&] { return board_.slots[peer].barriers >= barrier; });
   }
 }
 
 pid_t Rank::PidOf(int peer) const {
-  Await([&] { return board_.seats[peer].pid != 0; });
-  return board_.seats[peer].pid;
+  Await([&] { return board_.slots[peer].pid != 0; });
+  return board_.slots[peer].pid;
 }
 
 void Rank::Die() {
-  board_.seats[rank].meant_to_die = Failures() == inherited_failures;
-  board_.seats[rank].meetings = Board::kEnded;
+  board_.slots[rank].meant_to_die = Failures() == inherited_failures;
+  board_.slots[rank].barriers = Board::kEnded;
   raise(SIGKILL);
   std::abort();
 }
 
-void Rank::MeetNoMore() { board_.seats[rank].meetings = Board::kEnded; }
+void Rank::LeaveBarriers() { board_.slots[rank].barriers = Board::kEnded; }
 
 void Rank::Freeze() {
-  MeetNoMore();
+  LeaveBarriers();
   raise(SIGSTOP);
 }
 
 bool Rank::FreezeTogether(const std::vector<int>& victims) {
-  Meet();
+  Barrier();
   if (std::count(victims.begin(), victims.end(), rank) > 0) {
     Freeze();
     return true;
   }
   for (const int victim : victims) Await([&] { return IsStopped(PidOf(victim)); });
-  Meet();
+  Barrier();
   return false;
 }
 
@@ -243,21 +243,21 @@ void Rank::DieTogether(const std::vector<int>& victims) {
 }
 
 void Rank::Kill(const std::vector<int>& victims) {
-  for (const int victim : victims) board_.seats[victim].meant_to_die = true;
+  for (const int victim : victims) board_.slots[victim].meant_to_die = true;
   for (const int victim : victims) kill(PidOf(victim), SIGKILL);
 }
 
 void Rank::Thaw(const std::vector<int>& frozen) {
-  for (const int each : frozen) board_.seats[each].meetings = Board::kEnded;
-  Meet();
+  for (const int each : frozen) board_.slots[each].barriers = Board::kEnded;
+  Barrier();
   // Only once: a late signal would cancel the stop with which LeakSanitizer halts an exiting rank.
   for (const int each : frozen) {
-    if (!board_.seats[each].thawed.exchange(true)) kill(PidOf(each), SIGCONT);
+    if (!board_.slots[each].thawed.exchange(true)) kill(PidOf(each), SIGCONT);
   }
 }
 
 void Rank::AwaitEndOf(int peer) const {
-  Await([&] { return board_.seats[peer].ended.load(); });
+  Await([&] { return board_.slots[peer].ended.load(); });
 }
 
 void Jobs::Start(const Job& job, const std::function<void(Rank&)>& body) {
@@ -268,11 +268,11 @@ void Jobs::Start(const Job& job, const std::function<void(Rank&)>& body) {
   Board& board = *new (memory) Board();
   const auto run = [&](int index) {
     SCOPED_TRACE(Named(index) + " of " + Describe(job));
-    board.seats.at(index).pid = getpid();
+    board.slots.at(index).pid = getpid();
     Rank rank(job, index, board);
     body(rank);
-    rank.MeetNoMore();
-    board.seats[index].ended = true;
+    rank.LeaveBarriers();
+    board.slots[index].ended = true;
   };
   Running running = {job, &board, {}, std::chrono::steady_clock::now() + kHangGuard};
   for (int process = 0; process < (job.as_threads ? 1 : job.ranks); ++process) {
@@ -300,7 +300,7 @@ bool Jobs::Conclude(const Running& running) {
     kill(running.pids[i], SIGKILL);
     kill(-running.pids[i], SIGKILL);
     const testing::AssertionResult clean = ExitsCleanly(running.pids[i]);
-    if (ended && !running.board->seats[i].meant_to_die) {
+    if (ended && !running.board->slots[i].meant_to_die) {
       EXPECT_TRUE(clean) << "process " << i;
     }
   }

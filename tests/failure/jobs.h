@@ -82,9 +82,9 @@ class Rank {
   hcclResult_t AwaitAsyncError() const;
 
   // A barrier that does not use the library, nor wait for ranks that have ended.
-  void Meet();
+  void Barrier();
   pid_t PidOf(int peer) const;
-  void MeetNoMore();
+  void LeaveBarriers();
   [[noreturn]] void Die();
   void Freeze();
   // All ranks call these. They return once the victims are gone, or stopped. A frozen rank returns

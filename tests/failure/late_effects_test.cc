@@ -3,7 +3,7 @@
 
 #include <fstream>
 
-#include "control/meeting.h"
+#include "control/rendezvous_id.h"
 #include "failure/jobs.h"
 #include "failure/probes.h"
 
@@ -30,7 +30,7 @@ TEST(AfterAFailure, AStreamGivesNoPeerUnwrittenData) {
         EXPECT_TRUE(
             Ok(hcclAllReduce(values + 1, values + 2, 1, hcclInt32, hcclSum, second, me.stream)));
       }
-      me.Meet();
+      me.Barrier();
       if (me.rank == 0) {
         EXPECT_TRUE(Failed(hcclStreamSynchronize(me.stream), hcclRemoteError, {"aborted"}));
       } else if (me.rank == 1) {
@@ -40,7 +40,7 @@ TEST(AfterAFailure, AStreamGivesNoPeerUnwrittenData) {
             Failed(hcclAllReduce(values, values + 2, 1, hcclInt32, hcclSum, second, nullptr),
                    hcclRemoteError, {"an earlier operation on the same stream"}));
       }
-      me.Meet();
+      me.Barrier();
     });
   }
 }
@@ -54,9 +54,9 @@ TEST(AfterAFailure, ASplitDoesNotWaitForTheDead) {
       const int32_t choice[2] = {0, 2};
       int32_t choices[6];
       EXPECT_TRUE(Ok(hcclAllGather(choice, choices, sizeof(choice), hcclUint8, me.comm, nullptr)));
-      Meeting meetings[3];
-      EXPECT_TRUE(
-          Ok(hcclAllGather(&meetings[2], meetings, sizeof(Meeting), hcclUint8, me.comm, nullptr)));
+      RendezvousId meetings[3];
+      EXPECT_TRUE(Ok(hcclAllGather(&meetings[2], meetings, sizeof(RendezvousId), hcclUint8, me.comm,
+                                   nullptr)));
 
       Sleep(200ms);
       me.Die();
@@ -86,7 +86,7 @@ TEST(AMismatch, InTheLastCallIsFoundByDestroy) {
     me.JoinAndSum();
     int32_t value = 0;
     EXPECT_TRUE(Ok(hcclBroadcast(&value, &value, 1, hcclInt32, me.rank, me.comm, nullptr)));
-    me.Meet();
+    me.Barrier();
     if (me.rank == 0) {
       EXPECT_TRUE(Failed(hcclCommDestroy(me.comm), hcclMismatch, {"root 0", "root 1"}));
     } else {

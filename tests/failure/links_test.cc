@@ -38,7 +38,7 @@ void ExpectLinks(Rank& me, int shm, int tcp) {
   EXPECT_TRUE(Ok(me.Sum(kLarge / 4)));
   EXPECT_EQ(SharedSegments(), shm);
   EXPECT_EQ(BusyTcpSockets(kBlock), tcp);
-  me.Meet();
+  me.Barrier();
 }
 
 TEST(Links, ConnectOnFirstUse) {
@@ -49,7 +49,7 @@ TEST(Links, ConnectOnFirstUse) {
       me.Join();
       const size_t unlinked = Descriptors().size();
       EXPECT_EQ(SharedSegments(), 0);
-      me.Meet();
+      me.Barrier();
 
       std::vector<int32_t> values(kBlock);
       if (me.rank == 2 || me.rank == 5) {
@@ -57,14 +57,14 @@ TEST(Links, ConnectOnFirstUse) {
             me.rank == 2 ? hcclSend(values.data(), kBlock, hcclInt32, 5, me.comm, me.stream)
                          : hcclRecv(values.data(), kBlock, hcclInt32, 2, me.comm, me.stream))));
       }
-      me.Meet();
+      me.Barrier();
       EXPECT_EQ(SharedSegments(), shm && (me.rank == 2 || me.rank == 5));
-      me.Meet();
+      me.Barrier();
 
       ExpectLinks(me, shm ? 7 : 0, shm ? 0 : 7);
       // The engine may have opened a descriptor to sleep on since, and the rendezvous closed one.
       EXPECT_GE(Descriptors().size() + 2, unlinked + 7);
-      me.Meet();
+      me.Barrier();
     });
   }
 }
@@ -148,7 +148,7 @@ TEST(Links, FallBackWhereUnixSocketsAreRefused) {
   Jobs().Start({3, {"shm,tcp"}}, [](Rank& me) {
     me.Join();
     Forbid(SYS_socket, /*argument=*/0, AF_UNIX);
-    me.Meet();
+    me.Barrier();
     ExpectLinks(me, 0, 2);
   });
 }
@@ -292,11 +292,11 @@ TEST(Strangers, AreDroppedAndDelayNobody) {
         me.Id();
         EXPECT_EQ(Listeners(known).size(), me.rank == 0 ? 1 : 0);
         strangers.Visit(Listeners(known), silent_ones);
-        me.Meet();
+        me.Barrier();
         me.Join();
         EXPECT_EQ(Listeners(known).size(), 3);
         strangers.Visit(Listeners(known), silent_ones);
-        me.Meet();
+        me.Barrier();
         ExchangeWithAll(me);
         strangers.ExpectWrongOnesDroppedUnanswered();
         EXPECT_TRUE(Ok(me.Sum()));

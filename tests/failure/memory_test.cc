@@ -62,7 +62,7 @@ TEST(Memory, StaysFlatInLoops) {
       const size_t before = heap_after(30);
       // A communicator's control state alone takes several KiB.
       EXPECT_LE(heap_after(loop.cycles), before + size_t{1024} * loop.cycles);
-      me.Meet();
+      me.Barrier();
     });
   }
 }

@@ -86,7 +86,7 @@ void MakeDifferentCall(Rank& me, const Call& call, const std::vector<std::string
   }
   EXPECT_TRUE(Failed(result, hcclMismatch, both, me.comm));
   EXPECT_TRUE(Failed(me.Sum(), hcclMismatch, both));
-  me.Meet();
+  me.Barrier();
   EXPECT_TRUE(output.GuardIsIntact());
   me.Leave();
 }
@@ -145,7 +145,7 @@ void ExpectSizesCompared(Transfer transfer) {
             transfer(me, input.data(), output.data(), me.rank == 0 ? pair.first : pair.second));
         if (me.rank == 0 && result == hcclSuccess) result = me.Sum();
         EXPECT_TRUE(Failed(result, hcclMismatch, {sent, expected}));
-        me.Meet();
+        me.Barrier();
         EXPECT_TRUE(output.GuardIsIntact());
         me.Leave();
       });

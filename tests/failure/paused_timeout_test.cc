@@ -20,7 +20,7 @@ TEST(PausedTimeout, SparesAReceiveUntilItIsResumedOrItsPeerLeaves) {
         Sleep(800ms);
         EXPECT_EQ(hcclStreamQuery(me.stream), hcclInProgress);
       }
-      me.Meet();
+      me.Barrier();
       if (me.rank == 0) {
         EXPECT_TRUE(Ok(hcclStreamPauseTimeout(me.stream, peer_leaves ? 1 : 0)));
         EXPECT_TRUE(Failed(hcclStreamSynchronize(me.stream),
@@ -51,7 +51,7 @@ TEST(PausedTimeout, DestroyDropsAReceiveAndGivesASendItsTimeout) {
                   sends ? hcclTimeout : hcclSuccess);
         EXPECT_EQ(hcclStreamSynchronize(me.stream), sends ? hcclTimeout : hcclAborted);
       }
-      me.Meet();
+      me.Barrier();
       me.Leave();
     });
   }

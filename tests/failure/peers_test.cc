@@ -95,7 +95,7 @@ TEST(Death, IsNoticedAfterOtherRanksHaveLeft) {
     jobs.Start({6, way}, [](Rank& me) {
       me.JoinAndSum();
       if (me.rank < 4) me.Leave();
-      me.Meet();
+      me.Barrier();
       if (me.rank == 4) me.Die();
       if (me.rank != 5) return;
       int32_t value = 0;
@@ -120,7 +120,7 @@ TEST(Leaving, WhileNeededIsAnError) {
           } else {
             return;
           }
-          me.Meet();
+          me.Barrier();
         });
       }
     }
@@ -171,7 +171,7 @@ TEST(Stall, OfAnAbsentPeerEndsAtTheTimeout) {
   Jobs jobs;
   for (const Way& way : AllWays()) {
     jobs.Start({2, way}, [](Rank& me) {
-      me.Meet();
+      me.Barrier();
       setenv("HCCL_TIMEOUT", "2s", 1);
       me.JoinAndSum();
       const auto start = std::chrono::steady_clock::now();
@@ -192,13 +192,13 @@ TEST(Stall, OfAFrozenPeerEndsAtTheConfigsTimeout) {
   for (const Way& way : MainWays()) {
     for (const bool linked : {false, true}) {
       jobs.Start({2, way, linked ? "linked" : ""}, [&](Rank& me) {
-        me.Meet();
+        me.Barrier();
         hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
         config.timeoutMs = 2000;
         config.commName = "gradients";
         me.Join(&config);
         EXPECT_TRUE(!linked || Ok(me.Sum()));
-        me.Meet();
+        me.Barrier();
         if (me.rank == 1) {
           EXPECT_TRUE(Failed(me.AwaitAsyncError(), hcclTimeout, {}, me.comm));
           return;
@@ -226,7 +226,7 @@ TEST(Stall, ThatEndsInTimeIsNoError) {
         kill(me.PidOf(1), SIGCONT);
       });
       EXPECT_TRUE(Ok(me.Sum(kLarge / 4)));
-      me.Meet();
+      me.Barrier();
       me.Leave();
     });
   }
@@ -237,7 +237,7 @@ TEST(Stall, OfTheCallerItselfIsNoError) {
   Jobs jobs;
   for (const char* transport : {"shm", "tcp"}) {
     jobs.Start({2, {transport, "host", true}}, [](Rank& me) {
-      me.Meet();
+      me.Barrier();
       setenv("HCCL_TIMEOUT", "1500ms", 1);
       me.Join();
       // With the link made, a query sends rank 0's frame. Rank 1's comes while it is away.

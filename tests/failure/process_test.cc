@@ -131,7 +131,7 @@ TEST(Signals, NoneIsHandledOrRaised) {
       const auto before = SignalState();
       me.JoinAndSum();
       if (me.rank == 1) me.Leave();
-      me.Meet();
+      me.Barrier();
       if (me.rank == 0) {
         const int32_t value = 0;
         hcclResult_t result = hcclSuccess;
@@ -239,7 +239,7 @@ TEST(Resources, CyclesLeakNothing) {
         for (int i = 0; i < times; ++i) {
           ASSERT_TRUE(Ok(hcclCommSplit(parent, 0, me.rank, &me.comm, nullptr)));
           ASSERT_TRUE(Ok(me.Sum()));
-          if (i % 4 == 0) me.Meet();
+          if (i % 4 == 0) me.Barrier();
           ASSERT_TRUE(Ok(i % 4 == 0 ? hcclCommAbort(me.comm) : hcclCommDestroy(me.comm)));
         }
       };
@@ -251,7 +251,7 @@ TEST(Resources, CyclesLeakNothing) {
       EXPECT_LE(Mappings(), mappings + 8);
       EXPECT_LE(Descriptors().size(), descriptors + 4);
       EXPECT_LE(Threads().size(), 3);
-      me.Meet();
+      me.Barrier();
     });
   }
 }
@@ -292,9 +292,9 @@ TEST(Resources, TooFewDescriptorsGiveTheRemedy) {
           const bool is_mute = poor != 0 && spare < 3;
           if (is_mute) setenv("HCCL_TIMEOUT", "1s", 1);
           me.Id();
-          me.Meet();
+          me.Barrier();
           if (me.rank == poor) LeaveSpareDescriptors(spare);
-          me.Meet();
+          me.Barrier();
           hcclResult_t result = me.TryJoin();
           if (result == hcclSuccess) result = me.Sum();
           if (spare == kPlenty) {
@@ -307,7 +307,7 @@ TEST(Resources, TooFewDescriptorsGiveTheRemedy) {
                         (poor == 0 && me.rank != 0 && Failed(result, result, {"the rendezvous"})))
                 << hcclGetLastError(nullptr);
           }
-          me.Meet();
+          me.Barrier();
         });
       }
     }

@@ -55,7 +55,7 @@ class Partition : public testing::Test {
       EXPECT_EQ(me.size, me.ranks - 1);
       EXPECT_TRUE(Ok(me.Sum()));
     }
-    me.Meet();
+    me.Barrier();
   }
 
   Jobs jobs_{40};
@@ -84,7 +84,7 @@ TEST_F(Partition, OnlyTheLargerSideGoesOnOrElseTheOneWithTheLowestRank) {
             } else {
               EXPECT_TRUE(Failed(GoOn(me, each.shrinks), hcclRemoteError, {"no quorum"}));
             }
-            me.Meet();
+            me.Barrier();
           });
   }
   // Each side has a spare with which it could fill up.
@@ -130,7 +130,7 @@ TEST_F(Partition, ARankThatWasCutOffDoesNotTakeTheOthersForDead) {
             setenv("HCCL_LINK_TIMEOUT", "1h", 1);
             me.JoinAndSum();
             if (me.rank == late) hosts.Cut(0, 1);
-            me.Meet();
+            me.Barrier();
             if (me.rank != late) {
               EXPECT_TRUE(Ok(hcclCommSetTimeout(me.comm, 300)));
               EXPECT_EQ(me.Sum(), hcclTimeout);
@@ -165,10 +165,10 @@ TEST_F(Partition, OfAPairDropsOneOfTheTwo) {
             setenv("HCCL_ALGO", "pairwise", 1);
             me.Join();
             EXPECT_TRUE(!each.linked || Ok(exchange()));
-            me.Meet();
+            me.Barrier();
             if (me.rank == 0) hosts.CutOneWay(each.from, each.to);
             if (me.rank == 0 && each.both_ways) hosts.CutOneWay(each.to, each.from);
-            me.Meet();
+            me.Barrier();
             while (exchange() == hcclSuccess) {
             }
             ExpectOneOfTwoToGo(me, each.from, each.to, /*shrinks=*/!each.linked);
@@ -240,7 +240,7 @@ TEST(Quorum, SurvivorsThatWereStoppedWhileHalfTheRanksDiedGoOn) {
       });
       me.JoinAndSum();
       Sleep(1500ms);  // The first heartbeats are answered meanwhile.
-      me.Meet();
+      me.Barrier();
       if (me.rank < half) Sleep(1h);
       me.Freeze();
       EXPECT_TRUE(ExitsCleanly(waker));
@@ -260,7 +260,7 @@ TEST(Quorum, ExcusesRanksThatDieLongAfterRecoveryHasBegun) {
     jobs.Start({ranks}, [&](Rank& me) {
       const int survivors = ranks / 2;
       me.JoinAndSum();
-      me.Meet();
+      me.Barrier();
       if (me.rank >= survivors) {
         me.AwaitAsyncError();
         Sleep(1500ms);
@@ -297,7 +297,7 @@ TEST(Quorum, IsNotNeededOfRanksThatAreAliveAndLeftOut) {
   jobs.Start({3, {}, "excluded"}, [](Rank& me) {
     me.JoinAndSum();
     EXPECT_TRUE(me.rank != 2 || Ok(me.Shrink({0, 1})));
-    me.Meet();
+    me.Barrier();
     if (me.rank != 2) {
       EXPECT_TRUE(Failed(me.TryRecover(), hcclRemoteError, {"dropped"}));
     }
@@ -306,7 +306,7 @@ TEST(Quorum, IsNotNeededOfRanksThatAreAliveAndLeftOut) {
     me.JoinAndSum();
     EXPECT_TRUE(Ok(hcclCommSetTimeout(me.comm, 500)));
     EXPECT_TRUE(me.rank != 1 || Ok(me.TryRecover()));
-    me.Meet();
+    me.Barrier();
     if (me.rank != 1) {
       EXPECT_TRUE(Failed(me.TryRecover(), hcclRemoteError, {"dropped"}));
     }
@@ -320,12 +320,12 @@ TEST(Recovery, EndsWhenTheSameRanksKeepFailing) {
     hcclResult_t recovered = hcclSuccess;
     for (; recovered == hcclSuccess && failures < 20; ++failures) {
       EXPECT_EQ(me.Sum(1 + me.rank), hcclMismatch);
-      me.Meet();
+      me.Barrier();
       recovered = me.TryRecover();
     }
     EXPECT_TRUE(Failed(recovered, hcclRemoteError, {"5 times in a row", "disagree"}));
     EXPECT_EQ(failures, 5);
-    me.Meet();
+    me.Barrier();
   });
 }
 
@@ -337,7 +337,7 @@ TEST(Recovery, NeverReturnsACommunicatorThatBrokeAsItStarted) {
       me.JoinAndSum();
       if (me.rank == 2) me.Die();
       EXPECT_EQ(me.Sum(), hcclRemoteError);
-      me.Meet();
+      me.Barrier();
       const auto freeze_and_kill = [&] {
         Sleep(300ms);
         kill(me.PidOf(1), SIGSTOP);

@@ -35,7 +35,7 @@ TEST(Shrink, DownToOneRank) {
       EXPECT_EQ(me.Sum(), hcclRemoteError);
       ASSERT_TRUE(Ok(me.Shrink({0})));
       EXPECT_TRUE(Ok(me.Sum()));
-      me.Meet();
+      me.Barrier();
     }
     me.Leave();
   });
@@ -58,13 +58,13 @@ TEST(Shrink, LeavesAHoleInATorusOrARack) {
   }
 }
 
-// The second to die is the chair of the shrink.
+// The second to die is the leader of the shrink.
 TEST(Shrink, FailsAlikeIfAnotherRankDiesAndThenWorks) {
   Jobs().Start({6}, [](Rank& me) {
     me.JoinAndSum();
     if (me.rank == 4) me.Die();
     EXPECT_EQ(me.Sum(), hcclRemoteError);
-    me.Meet();
+    me.Barrier();
     if (me.rank == 0) {
       Sleep(200ms);
       me.Die();
@@ -94,7 +94,7 @@ TEST(Shrink, RefusesListsThatDifferOrMakeNoSense) {
       EXPECT_TRUE(Failed(me.Shrink(me.rank == 0 ? std::vector{3} : std::vector{2, 3}), hcclMismatch,
                          {"without {3}", "without {2, 3}"}));
     }
-    me.Meet();
+    me.Barrier();
   });
 }
 
@@ -125,7 +125,7 @@ TEST(Shrink, OfAHealthyCommunicatorEndsIfThatBreaks) {
       Sleep(200ms);
       hcclCommAbort(me.comm);
     }
-    me.Meet();
+    me.Barrier();
   });
 }
 
@@ -205,12 +205,12 @@ TEST(Spares, EndWithTheJobAndMayDieUnnoticed) {
   Jobs().Start({4}, [](Rank& me) {
     const std::jthread killer([&] {
       if (me.rank < 2) return;
-      me.Meet();
+      me.Barrier();
       if (me.rank == 2) me.Die();
     });
     ASSERT_EQ(me.JoinWithSpares(2), me.rank < 2);
     if (me.rank >= 2) return;
-    me.Meet();
+    me.Barrier();
     Sleep(300ms);
     EXPECT_TRUE(Ok(me.Sum()));
     me.Leave();
@@ -224,7 +224,7 @@ TEST(Grow, AddsRanksAfterAShrink) {
       ASSERT_TRUE(Ok(hcclCommInitRank(&comm, 3, me.Id(), me.rank)));
       me.MoveTo(comm);
     }
-    me.Meet();
+    me.Barrier();
     if (me.rank == 0) me.Die();
     if (me.rank < 3) {
       EXPECT_EQ(me.Sum(), hcclRemoteError);
@@ -235,7 +235,7 @@ TEST(Grow, AddsRanksAfterAShrink) {
     if (me.rank == 2) {
       EXPECT_TRUE(Ok(hcclCommGetUniqueId(me.comm, &me.SharedId())));
     }
-    me.Meet();
+    me.Barrier();
     ASSERT_TRUE(Ok(hcclCommGrow(me.comm, 4, me.rank == 1 ? nullptr : &me.SharedId(),
                                 me.rank < 3 ? -1 : me.rank - 1, &comm, nullptr)));
     me.MoveTo(comm);

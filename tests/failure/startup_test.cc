@@ -42,7 +42,7 @@ void ExpectAllFail(const Variables& variables, hcclResult_t own, hcclResult_t ot
     jobs.Start({4, {}, name}, [&](Rank& me) {
       launched ? ActAsLaunched(me, name) : void(me.Id());
       if (me.rank == odd) SetVariables(variables);
-      me.Meet();
+      me.Barrier();
       if ((me.rank == odd) != comes_first) Sleep(100ms);
       const hcclResult_t result = launched ? hcclCommInitFromEnv(&me.comm) : me.TryJoin();
       EXPECT_TRUE(Failed(result, me.rank == odd ? own : others, phrases));
@@ -98,7 +98,7 @@ TEST(StartUp, RankCountsMustAgree) {
     for (const bool comes_first : {false, true}) {
       jobs.Start({4, {}, std::to_string(claimed) + (comes_first ? " first" : "")}, [&](Rank& me) {
         const hcclUniqueId id = me.Id();
-        me.Meet();
+        me.Barrier();
         Sleep(me.rank == 1 ? (comes_first ? 0ms : 100ms) : 50ms * (1 + me.rank));
         EXPECT_TRUE(Failed(hcclCommInitRank(&me.comm, me.rank == 1 ? claimed : 4, id, me.rank),
                            hcclInvalidUsage, {"rank 1 expects " + std::to_string(claimed)}));
@@ -125,7 +125,7 @@ TEST(StartUp, AMissingRankIsNamedAtTheTimeout) {
   Jobs jobs;
   jobs.Start({4}, [](Rank& me) {
     setenv("HCCL_TIMEOUT", "1500ms", 1);
-    me.Meet();
+    me.Barrier();
     if (me.rank == 2) return;
     EXPECT_TRUE(Failed(me.TryJoin(), hcclTimeout, {"3 of 4", "missing: rank 2", "HCCL_TIMEOUT"}));
   });
@@ -143,7 +143,7 @@ TEST(StartUp, ADeathFailsAll) {
   for (int victim = 0; victim < 4; ++victim) {
     jobs.Start({5, {}, Named(victim) + " dies"}, [&](Rank& me) {
       me.Id();
-      me.Meet();
+      me.Barrier();
       Sleep(me.rank == 4 ? 1300ms : 30ms * me.rank);
       const std::jthread killer([&] {
         if (me.rank != victim) return;
@@ -186,9 +186,9 @@ TEST(StartUp, AnAbortEndsItAtOnceAndALateRankLearnsWhy) {
   Jobs().Start({3}, [](Rank& me) {
     me.Id();
     if (me.rank != 1) {
-      me.Meet();
+      me.Barrier();
       EXPECT_TRUE(Failed(me.TryJoin(), hcclRemoteError, {"rank 1"}));
-      return me.Meet();
+      return me.Barrier();
     }
     int aborted = 0;
     hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
@@ -196,8 +196,8 @@ TEST(StartUp, AnAbortEndsItAtOnceAndALateRankLearnsWhy) {
     std::thread aborter([&] { __atomic_store_n(&aborted, 1, __ATOMIC_RELAXED); });
     EXPECT_TRUE(Failed(me.TryJoin(&config), hcclAborted, {"rank 1 aborted its start-up"}));
     aborter.join();
-    me.Meet();
-    me.Meet();
+    me.Barrier();
+    me.Barrier();
   });
 }
 
@@ -248,7 +248,7 @@ TEST(StartUp, ManyRanks) {
     jobs.Start(job, [](Rank& me) {
       me.JoinAndSum();
       EXPECT_TRUE(Ok(me.Sum(kLarge / 64)));
-      me.Meet();
+      me.Barrier();
       if (me.rank == 17) me.Die();
       EXPECT_TRUE(Failed(me.Sum(), hcclRemoteError, {"rank 17 died"}));
     });
@@ -299,8 +299,8 @@ TEST(Launchers, AJobCanTryAgainAfterAFailure) {
     ActAsLaunched(me, "again");
     SetVariables({"HCCL_COMM_ID=127.0.0.1:" + std::to_string(port.number())});
     if (me.rank == 1) setenv("HCCL_ENGINES", "none", 1);
-    me.Meet();
-    // Rank 1 is back before the first meeting is over.
+    me.Barrier();
+    // Rank 1 is back before the first rendezvous is over.
     if (me.rank == 2) Sleep(200ms);
     EXPECT_NE(hcclCommInitFromEnv(&me.comm), hcclSuccess);
     unsetenv("HCCL_ENGINES");
@@ -324,7 +324,7 @@ TEST(Launchers, KnowingASlurmStepsIdentityAdmitsNobody) {
                   "SLURM_STEP_NODELIST=127.0.0.[1-2]", "MASTER_ADDR=127.0.0.1",
                   "MASTER_PORT=" + std::to_string(port.number() - 1),
                   "SLURM_PROCID=" + std::to_string(std::min(me.rank, 1))});
-    me.Meet();
+    me.Barrier();
     if (stranger) {
       EXPECT_TRUE(Failed(hcclCommInitFromEnv(&me.comm), hcclInvalidUsage, {"HCCL_TOKEN"}));
       return;
@@ -342,7 +342,7 @@ TEST(Launchers, AnotherTokenIsNotAdmitted) {
     ActAsLaunched(me, "secret of " + Named(me.rank));
     SetVariables({"HCCL_COMM_ID=127.0.0.1:" + std::to_string(port.number())});
     setenv("HCCL_TIMEOUT", me.rank == 0 ? "4s" : "1min", 1);
-    me.Meet();
+    me.Barrier();
     const hcclResult_t result = hcclCommInitFromEnv(&me.comm);
     EXPECT_TRUE(me.rank == 0 ? Failed(result, hcclTimeout, {"missing: rank 1"})
                              : Failed(result, hcclRemoteError, {"HCCL_TOKEN"}));

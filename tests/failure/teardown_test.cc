@@ -71,7 +71,7 @@ TEST(Abort, CutsShortADestroyThatWaits) {
       EXPECT_TRUE(result == hcclSuccess || Failed(result, hcclAborted));
       EXPECT_TRUE(Failed(hcclStreamDestroy(stream), hcclAborted, {"barrier"}));
     }
-    me.Meet();
+    me.Barrier();
     me.Leave();
   });
 }
@@ -109,7 +109,7 @@ TEST(Abort, LeavesBuffersAloneOnceAnErrorIsKnown) {
       EXPECT_TRUE(Failed(result, hcclRemoteError, {"rank 0 aborted"}));
     }
     ASSERT_EQ(mprotect(buffer, bytes, PROT_NONE), 0);
-    me.Meet();
+    me.Barrier();
     Sleep(50ms);
     if (me.stream != nullptr) hcclStreamSynchronize(me.stream);
     me.Leave();
@@ -143,7 +143,7 @@ TEST(Destroy, GivesUpAtTheTimeout) {
       EXPECT_TRUE(Failed(hcclCommDestroy(std::exchange(me.comm, nullptr)), hcclTimeout));
       EXPECT_TRUE(Failed(hcclStreamDestroy(stream), hcclTimeout, {"barrier", "rank 1"}));
     }
-    me.Meet();
+    me.Barrier();
     me.Leave();
   });
 }
@@ -159,7 +159,7 @@ TEST(Exit, InMidTransferDoesNotCrash) {
         ASSERT_TRUE(Ok(hcclAllReduce(values.data(), values.data(), kLarge, hcclInt32, hcclSum,
                                      me.comm, me.stream)));
       }
-      me.Meet();  // The first exit fails the other rank's later calls.
+      me.Barrier();  // The first exit fails the other rank's later calls.
     });
   }
 }

@@ -13,7 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "cli/trace_set.h"
 #include "control/diagnosis.h"
-#include "control/seating.h"
+#include "control/membership.h"
 #include "plot.h"
 #include "topology/calibration.h"
 #include "topology/description_file.h"
@@ -94,51 +94,54 @@ bool Handshake(const std::string& input) {
   return messages > 0;
 }
 
-// All that reaches a chair.
-struct Sitting {
-  RollCallMessage call;
-  Roll roll;
+// All that reaches a leader.
+struct BallotInput {
+  BallotMessage call;
+  Answers answers;
 
-  auto Fields() { return std::tie(call, roll); }
+  auto Fields() { return std::tie(call, answers); }
 };
 
-Seeds CouncilSeeds() {
-  const Cause stall = {.kind = Cause::Kind::kStall,
-                       .rank = 0,
-                       .error = EncodeError(Error(hcclTimeout, "late")),
-                       .peers = {1},
-                       .about_call = true,
-                       .call = {.number = 2}};
-  const Testimony waits = {
+Seeds AgreementSeeds() {
+  const Symptom stall = {.kind = Symptom::Kind::kStall,
+                         .rank = 0,
+                         .error = EncodeError(Error(hcclTimeout, "late")),
+                         .peers = {1},
+                         .about_call = true,
+                         .call = {.number = 2}};
+  const RankReport waits = {
       .collectives = 2, .pending = {{"a #2", 2, "", {1}, 5}}, .counterpart = "a"};
-  const Testimony idles = {.collectives = 1, .counterpart = "b", .cause = stall, .departed = {2}};
-  const Regrouping regrouping = {Regrouping::Way::kRecover, {}, {1}, 3, 1000};
+  const RankReport idles = {
+      .collectives = 1, .counterpart = "b", .symptom = stall, .departed = {2}};
+  const Reconfiguration reconfiguration = {Reconfiguration::Way::kRecover, {}, {1}, 3, 1000};
   const auto present = [](const auto& statement) {
     return Answer{0, Answer::State::kPresent, Pack(statement)};
   };
   const Answer gone = {1, Answer::State::kGone};
-  const Answer bids = present(Bid{regrouping});
-  return {Pack(Sitting{{.question = Pack(stall)}, {present(waits), present(idles), gone}}),
-          Pack(Sitting{{.question = Pack(regrouping)}, {bids, gone, bids, bids}})};
+  const Answer requests = present(JoinRequest{reconfiguration});
+  return {
+      Pack(BallotInput{{.question = Pack(stall)}, {present(waits), present(idles), gone}}),
+      Pack(BallotInput{{.question = Pack(reconfiguration)}, {requests, gone, requests, requests}})};
 }
 
-// Every council ends, and names only ranks that exist.
-bool SitInCouncil(const std::string& input) {
-  const std::optional<Sitting> sitting = Unpack<Sitting>(input);
-  if (!sitting || sitting->roll.size() < 3) return false;
+// Every agreement ends, and names only ranks that exist.
+bool RunAgreement(const std::string& input) {
+  const std::optional<BallotInput> ballot = Unpack<BallotInput>(input);
+  if (!ballot || ballot->answers.size() < 3) return false;
   const Peers peers = {.contacts = std::vector<Contact>(3),
-                       .spares = std::vector<Contact>(sitting->roll.size() - 3),
+                       .spares = std::vector<Contact>(ballot->answers.size() - 3),
                        .places = {0, 1, 2}};
   const auto check = [](const std::vector<int32_t>& ranks) {
     for (const int rank : ranks) HCCL_CHECK(rank >= 0 && rank < 3);
     return true;
   };
   const auto forever = std::chrono::milliseconds::max();
-  if (const auto cause = Unpack<Cause>(sitting->call.question)) {
-    return check(Diagnose(*cause, sitting->roll, peers.contacts, forever).value().failed);
+  if (const auto symptom = Unpack<Symptom>(ballot->call.question)) {
+    return check(Diagnose(*symptom, ballot->answers, peers.contacts, forever).value().failed);
   }
-  const auto regrouping = Unpack<Regrouping>(sitting->call.question);
-  return regrouping && check(Arrange(*regrouping, sitting->roll, peers, forever).value().lost);
+  const auto reconfiguration = Unpack<Reconfiguration>(ballot->call.question);
+  return reconfiguration &&
+         check(DecideMembership(*reconfiguration, ballot->answers, peers, forever).value().lost);
 }
 
 // A TCP link, and the bare socket of its peer.
@@ -238,7 +241,7 @@ bool ReadSetting(const std::string& input) {
 
 constexpr Target kTargets[] = {
     {"handshake", HandshakeSeeds, Handshake},
-    {"council", CouncilSeeds, SitInCouncil},
+    {"agreement", AgreementSeeds, RunAgreement},
     {"frames", FrameSeeds, ReadFrames},
     {"topology", TopologySeeds,
      [](const std::string& input) { return TryToPlace(ReadDescriptionFile(FileWith(input))); }},

@@ -1,4 +1,5 @@
-// What each rank tells the others at start-up, and what all of them conclude from it.
+// The peer info that ranks exchange at start-up, and the configuration that each of them derives
+// from it. The derivation is deterministic, so all ranks get the same without further messages.
 #pragma once
 
 #include <array>
@@ -13,7 +14,7 @@
 namespace hccl {
 
 // Ranks send it as it lies in memory.
-struct Card {
+struct PeerInfo {
   Location location;
   uint8_t transports = 0;  // Bits of those that the rank may and can use.
   // The settings that shape plans.
@@ -25,23 +26,23 @@ struct Card {
   int64_t rdma_megabits = 0;  // Of the ports that it may use, together.
 };
 
-// Why this rank cannot offer verbs or ofi, if it cannot.
+// Returns an error that says why, if this rank cannot offer verbs or ofi.
 Status CheckRdma(TransportKind kind, const Settings& settings);
 
-// This rank's card, if its settings can be met. It listens on `address`.
-StatusOr<Card> MakeCard(const Settings& settings, const Address& address,
-                        const NetworkConfig& network_config = {});
+// This rank's peer info, if its settings can be met. It listens on `address`.
+StatusOr<PeerInfo> MakePeerInfo(const Settings& settings, const Address& address,
+                                const NetworkConfig& network_config = {});
 
-struct Agreement {
+struct NegotiatedConfig {
   Topology topology;
   Profile profile;
   std::vector<uint8_t> transports;  // By rank.
   std::vector<Address> addresses;
 
-  // The bits of those that both ranks can use, and the best of them.
+  // These return the bits of the transports that both ranks can use, and the best of them.
   uint8_t TransportsBetween(int a, int b) const;
   TransportKind TransportBetween(int a, int b) const;
-  // Bits of those that `rank` needs for any of its peers.
+  // Returns the bits of the transports that `rank` needs for any of its peers.
   uint8_t TransportsOf(int rank) const;
 };
 
@@ -51,7 +52,8 @@ void WidenFor(int64_t rate, Target& target);
 // Fails alike on all ranks, if their settings differ, the network config does not fit them, or some
 // two of them have no transport. With a `parent`, they have their part of its fabric in place of a
 // network config.
-StatusOr<Agreement> Agree(const std::vector<Card>& cards, const NetworkConfig& network_config = {},
-                          const Topology* parent = nullptr);
+StatusOr<NegotiatedConfig> Negotiate(const std::vector<PeerInfo>& peer_infos,
+                                     const NetworkConfig& network_config = {},
+                                     const Topology* parent = nullptr);
 
 }  // namespace hccl

@@ -1,4 +1,4 @@
-// Where a communicator's ranks meet, and the secret that admits them: the content of a unique id.
+// The address of a rendezvous and the secrets that admit ranks to it: the content of a unique id.
 #pragma once
 
 #include <array>
@@ -8,13 +8,13 @@
 
 namespace hccl {
 
-// Every connection opens with it.
+// A caller proves that it belongs to the job by sending this first on every connection.
 using Token = std::array<uint64_t, 4>;
 
-// It tells apart the meetings that share a listener, and admits a caller to one of them.
-using MeetingKey = std::array<uint64_t, 2>;
+// The key selects one of the rendezvous that share a listener, and admits a caller to it.
+using RendezvousKey = std::array<uint64_t, 2>;
 
-struct Meeting {
+struct RendezvousId {
   Address address;
   Token token{};
   // One rank opens the rendezvous as it joins, so the others keep trying until it is there.
@@ -22,7 +22,7 @@ struct Meeting {
   // Others could guess the token, so the key is random, and ranks get it from the rendezvous as a
   // SealedKey. A rank that has this set and no key yet tells the rendezvous nothing.
   bool sealed = false;
-  MeetingKey key{};
+  RendezvousKey key{};
 };
 
 }  // namespace hccl

@@ -1,4 +1,4 @@
-#include "control/seating.h"
+#include "control/membership.h"
 
 #include <gmock/gmock.h>
 
@@ -14,30 +14,30 @@ class Arranging : public testing::Test {
       peers_.contacts.push_back({.rank = rank});
       peers_.places.push_back(rank);
     }
-    regrouping_ = {.way = Regrouping::Way::kRecover, .ranks = ranks, .timeout_ms = 5000};
-    roll_.assign(ranks, {});
+    reconfiguration_ = {.way = Reconfiguration::Way::kRecover, .ranks = ranks, .timeout_ms = 5000};
+    answers_.assign(ranks, {});
   }
 
   void Call(int rank, const Evidence& evidence) {
-    const Bid bid = {.regrouping = regrouping_, .evidence = evidence};
-    roll_[rank] = {rank, Answer::State::kPresent, Pack(bid)};
+    const JoinRequest request = {.reconfiguration = reconfiguration_, .evidence = evidence};
+    answers_[rank] = {rank, Answer::State::kPresent, Pack(request)};
   }
 
-  std::optional<Seating> After(int seconds) const {
-    return Arrange(regrouping_, roll_, peers_, std::chrono::seconds(seconds));
+  std::optional<Membership> After(int seconds) const {
+    return DecideMembership(reconfiguration_, answers_, peers_, std::chrono::seconds(seconds));
   }
 
   std::vector<int> RanksThatGoOn() const {
-    const Seating seating = After(60).value();
+    const Membership membership = After(60).value();
     std::vector<int> ranks;
-    ranks.reserve(seating.seats.size());
-    for (const Seated& each : seating.seats) ranks.push_back(each.place);
+    ranks.reserve(membership.members.size());
+    for (const MemberInfo& each : membership.members) ranks.push_back(each.place);
     return ranks;
   }
 
   Peers peers_;
-  Regrouping regrouping_;
-  Roll roll_;
+  Reconfiguration reconfiguration_;
+  Answers answers_;
 };
 
 TEST_F(Arranging, TheFifthEarlyFailureInARowDropsTheSuspect) {
@@ -49,7 +49,7 @@ TEST_F(Arranging, TheFifthEarlyFailureInARowDropsTheSuspect) {
       std::vector<int> others;
       for (int rank = 0; rank < ranks; ++rank) {
         EXPECT_FALSE(After(0).has_value());
-        // The rank at fault has only its own error, and no verdict.
+        // The rank at fault has only its own error, and no diagnosis.
         Call(rank, {.early_failure = "a fault", .suspect = rank == suspect ? -1 : suspect});
         if (rank != suspect) others.push_back(rank);
       }

@@ -1,4 +1,4 @@
-#include "control/meeting_place.h"
+#include "control/rendezvous_address.h"
 
 #include <unistd.h>
 
@@ -62,7 +62,7 @@ bool IsLoopbackName(const std::string& host) {
          (IsNumericHost(host) && host.starts_with("127."));
 }
 
-StatusOr<Address> PlaceOnThisHost(uint16_t port, const Settings& settings) {
+StatusOr<Address> RendezvousAddressOnThisHost(uint16_t port, const Settings& settings) {
   HCCL_ASSIGN_OR_RETURN(const Address address, InterfaceAddress(settings));
   return address.IsLoopback() ? address.WithPort(port)
                               : address.WithPort(port).OnAllInterfaces(settings.socket_family);
@@ -70,13 +70,14 @@ StatusOr<Address> PlaceOnThisHost(uint16_t port, const Settings& settings) {
 
 // What a host makes of its own name says little about what others do: it may get 127.0.1.1, or
 // nothing, or all of its addresses.
-StatusOr<Address> PlaceAt(const HostAndPort& place, bool opens, const Settings& settings) {
+StatusOr<Address> ResolveRendezvousAddress(const HostAndPort& place, bool opens,
+                                           const Settings& settings) {
   const std::string& host = place.host;
-  if (host == "0.0.0.0" || host == "::") return PlaceOnThisHost(place.port, settings);
+  if (host == "0.0.0.0" || host == "::") return RendezvousAddressOnThisHost(place.port, settings);
   const bool literal = IsNumericHost(host) || IsLoopbackName(host);
   StatusOr<std::vector<Address>> found = Address::OfHost(host, settings.socket_family);
   if (!found.ok() && !literal) {
-    if (opens || IsOwnName(host)) return PlaceOnThisHost(place.port, settings);
+    if (opens || IsOwnName(host)) return RendezvousAddressOnThisHost(place.port, settings);
     found = LookUpUntilTimeout(AddressOfSlurmNode(host).value_or(host), settings);
   }
   HCCL_RETURN_IF_ERROR(found.status());
@@ -87,11 +88,11 @@ StatusOr<Address> PlaceAt(const HostAndPort& place, bool opens, const Settings& 
         "the ranks are to meet at %s, which is no address of rank 0's host; unless it is forwarded "
         "there, they will not",
         host);
-    return PlaceOnThisHost(place.port, settings);
+    return RendezvousAddressOnThisHost(place.port, settings);
   }
   const bool in_doubt = found->size() > 1 ? own : found->front().IsLoopback();
   if (literal || !in_doubt) return found->front().WithPort(place.port);
-  return PlaceOnThisHost(place.port, settings);
+  return RendezvousAddressOnThisHost(place.port, settings);
 }
 
 }  // namespace hccl

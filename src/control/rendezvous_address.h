@@ -11,10 +11,11 @@ bool IsOwnName(absl::string_view host);
 bool IsLoopbackName(const std::string& host);
 
 // For the ranks on the rendezvous's host, where it is not known which address the others will call.
-StatusOr<Address> PlaceOnThisHost(uint16_t port, const Settings& settings);
+StatusOr<Address> RendezvousAddressOnThisHost(uint16_t port, const Settings& settings);
 
 // A name that does not resolve is looked up again until the timeout, because Kubernetes publishes a
 // pod's name some time after it has started. The rank that `opens` the rendezvous never waits.
-StatusOr<Address> PlaceAt(const HostAndPort& place, bool opens, const Settings& settings);
+StatusOr<Address> ResolveRendezvousAddress(const HostAndPort& place, bool opens,
+                                           const Settings& settings);
 
 }  // namespace hccl
