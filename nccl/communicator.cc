@@ -122,7 +122,7 @@ void Communicator::PrepareForExit() {
 }
 
 ncclComm_t Registry::Add(std::shared_ptr<Communicator> communicator) {
-  // Not a member, so that a forked child does not repeat its parent's handles.
+  // The counter is not a member, so that a forked child does not repeat its parent's handles.
   static std::atomic<uintptr_t> next = uintptr_t{0xcc1} << 48;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced.
   auto* const handle = reinterpret_cast<ncclComm_t>(next += alignof(std::max_align_t));

@@ -27,16 +27,19 @@ class Communicator {
   const Gpu& gpu() const { return gpu_; }
   bool blocking() const { return blocking_; }
   const std::string& name() const { return name_; }
-  // For hccl's start-up, which Abort ends. It points into this object.
+  // Returns the config for hccl's start-up. It points into this object, so that Abort can end the
+  // start-up.
   hcclConfig_t ConfigForHccl() const;
 
   // These fail until start-up has succeeded, and while a call goes on in the background.
   StatusOr<hcclComm_t> Use();
   StatusOr<Place> place();
-  // For calls that only free something. Null if hccl's communicator is gone, with all that it held.
+  // Calls that only free something use this. It returns null if hccl's communicator is gone, with
+  // all that it held.
   hcclComm_t IfAlive();
   bool InStartUp();
-  // What ncclCommGetAsyncError gives. Once it has given a failure, that holds no stream.
+  // Returns the state for ncclCommGetAsyncError. Once it has returned a failure, that failure holds
+  // no stream.
   Status State();
 
   // Takes hccl's new communicator, or aborts it if this one has been aborted meanwhile.

@@ -60,7 +60,7 @@ ncclResult_t Report(const char* function, const Status& status) {
   absl::SNPrintF(text.data(), text.size(), "%s, on hccl: %s", function, status.message());
   auto& last = PerProcess<LastError>();
   const std::lock_guard lock(last.mutex);
-  // Some programs, nccl-tests among them, never show the sentence. Others poll for the same one.
+  // Some programs, nccl-tests among them, never show the message. Others poll for the same one.
   if (text != last.text && (NamesCulprit(status) || ChosenVerbosity() >= Verbosity::kErrors)) {
     WriteLog(LogLevel::kWarn, text.data());
   }

@@ -1,4 +1,4 @@
-// What every entry point shares: the way from hccl's errors to NCCL's.
+// The code that all entry points share, which turns hccl's errors into NCCL's.
 #pragma once
 
 #include <exception>
@@ -8,13 +8,14 @@
 
 namespace hccl::nccl {
 
-// What a call of hccl's has just given this thread, with its sentence.
+// Returns the result of this thread's last hccl call, with its error message.
 Status Outcome(hcclResult_t result);
-// For a call that goes on in the background.
+// Returns the status of a call that continues in the background.
 Status InProgress();
 Status Required(const void* pointer, const char* name);
 
-// Keeps the sentence for ncclGetLastError. It prints it if it is about a peer, or NCCL_DEBUG asks.
+// Stores the error message for ncclGetLastError. It also prints the message if that is about a
+// peer, or if NCCL_DEBUG asks.
 ncclResult_t Report(const char* function, const Status& status);
 // If NCCL_DEBUG asks, says once which library this is.
 void Announce();

@@ -10,9 +10,9 @@ struct Gpu {
   int ordinal;
 };
 
-// With its primary context, which is the runtime's.
+// The result has the device's primary context, which is the one that CUDA's runtime uses.
 StatusOr<Gpu> GpuNumbered(int ordinal);
-// That of this thread's context, and without one the first.
+// Returns the GPU of this thread's current context, or GPU 0 if there is no context.
 StatusOr<Gpu> CurrentGpu();
 
 }  // namespace hccl::nccl

@@ -24,7 +24,7 @@ class Group {
 
 Group& ThisThreadsGroup();
 
-// Enter, for the calls that a group collects.
+// This is the form of Enter for the calls that a group collects.
 template <typename Body>
 ncclResult_t EnterInGroup(const char* function, const Body& body) noexcept {
   return Enter(function, [&] {

@@ -17,7 +17,7 @@ struct Running {
   std::atomic<int> start_ups{0};
 };
 
-// An aborted start-up ends within a tenth of that, unless it waits for the device.
+// An aborted start-up ends within a tenth of this time, unless it waits for the device.
 constexpr std::chrono::seconds kWaitForStartUps{2};
 
 // A start-up on another thread must not call CUDA while that is being torn down.
@@ -38,14 +38,15 @@ Status Make(const StartUp& start_up) {
   const Gpu& gpu = start_up.made->gpu();
   HCCL_ASSIGN_OR_RETURN(const StreamCache::Stream stream,
                         PerProcess<StreamCache>().ForStartUp(gpu));
-  // Again, so that it runs before the handlers that hccl has registered since Launch.
+  // The handler is registered again, so that it runs before those that hccl has registered since
+  // Launch.
   [[maybe_unused]] static const int registered = std::atexit(PrepareAllForExit);
   return Outcome(hcclCommConnectGpus(inner, stream.get()));
 }
 
 void End(const StartUp& start_up, const Status& outcome, bool blocking) {
   if (start_up.made != nullptr) start_up.made->EndStartUp(outcome);
-  // Last, since a caller who sees the parent ready uses the child.
+  // The parent becomes ready last, because a caller who sees that goes on to use the child.
   if (!blocking && start_up.parent != nullptr) start_up.parent->EndBackground();
   if (blocking && !outcome.ok()) Withdraw(start_up);
 }

@@ -1,4 +1,4 @@
-// The making of one communicator, on the caller's thread or in the background.
+// Creates one communicator, on the caller's thread or in the background.
 #pragma once
 
 #include <functional>
@@ -20,8 +20,8 @@ struct StartUp {
   ncclComm_t handle;
 };
 
-// Runs them side by side, but those of one parent in order. If one is non-blocking, it returns
-// InProgress at once.
+// Runs the start-ups concurrently, except that those of one parent run in order. If one is
+// non-blocking, it returns InProgress at once.
 Status Launch(std::vector<StartUp> start_ups);
 // Takes back the handle of a start-up that has failed, or will not run.
 void Withdraw(const StartUp& start_up);

@@ -19,7 +19,7 @@ class StreamCache {
  public:
   using Stream = std::shared_ptr<hcclStream>;
 
-  // Generous, since to free one may wait for the whole device.
+  // The limit is generous, because freeing a stream may synchronize the whole device.
   static constexpr size_t kCapacity = 64;
 
   // A default stream is that of `gpu`, whichever is current.
@@ -29,13 +29,14 @@ class StreamCache {
   void Clear();
 
  private:
-  // With ids, since CUDA gives the handle of a destroyed context or stream to the next. Asking for
-  // a stream's id would end its capture, so all captures of one handle share a key.
+  // The key includes ids, because CUDA reuses the handles of destroyed contexts and streams. Asking
+  // for a stream's id would end its capture, so all captures of one handle share a key.
   struct Key {
     uint64_t context;
     CUstream stream;
     std::optional<uint64_t> id;
-    std::thread::id thread;  // For the handle that means another stream on each.
+    // It is set for cudaStreamPerThread, which is a different stream on each thread.
+    std::thread::id thread;
 
     auto operator<=>(const Key&) const = default;
   };

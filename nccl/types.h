@@ -16,7 +16,7 @@ using ncclGinBarrierHandle_t = struct ncclGinBarrierHandle;
 using ncclLsaBarrierHandle_t = struct ncclLsaBarrierHandle;
 using ncclLLA2AHandle_t = struct ncclLLA2AHandle;
 
-// Their values are hccl's.
+// These enums have the same values as hccl's.
 using ncclDataType_t = int;
 using ncclRedOp_t = int;
 using ncclScalarResidence_t = int;

@@ -8,7 +8,7 @@
 namespace hccl::nccl {
 namespace {
 
-constexpr std::chrono::hours kLongestTimeout{365 * 24};  // That hccl accepts.
+constexpr std::chrono::hours kLongestTimeout{365 * 24};  // hccl accepts no longer one.
 
 std::string TextOf(const char* name) {
   return NcclVariables().Find(name).value_or(NcclVariables::Value{}).text;

@@ -12,13 +12,13 @@ Verbosity ChosenVerbosity();
 
 // NCCL_COMM_BLOCKING, which overrides a config.
 std::optional<bool> ChosenBlocking();
-// NCCL_LOCAL_REGISTER=0 forbids it.
+// Returns false if NCCL_LOCAL_REGISTER=0 forbids registering buffers.
 bool MayRegisterBuffers();
 // Says once that NCCL_COMM_ID is not followed, if it is set.
 void WarnOfCommId();
 
-// For an hcclConfig_t. NCCL waits for ever, and leaves it to the program to give up on a late rank.
-// So this is the longest there is, unless HCCL_TIMEOUT is set.
+// Returns the timeout for an hcclConfig_t. NCCL waits for ever, and leaves it to the program to
+// give up on a late rank. So this is the longest that hccl accepts, unless HCCL_TIMEOUT is set.
 int64_t TimeoutMs();
 // At exit no program is left to give up, so hccl's own timeout applies.
 int64_t TimeoutMsAtExit();

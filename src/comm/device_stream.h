@@ -20,30 +20,32 @@ struct StreamRequest {
         communicator(its_communicator) {}
 
   Submitter* submitter;
-  Stream* stream;  // Null to block.
+  Stream* stream;  // It is null for a blocking call.
   Launch launch;
   Communicator* communicator;  // Null for a sequencer's launch.
 };
 
-// Its Stream's lock is held in all calls but Synchronize.
+// The owning Stream holds its lock during every method except Synchronize.
 class DeviceStream {
  public:
   virtual ~DeviceStream() = default;
 
-  // Ties the launches on all device streams among `requests` to those, calls `ring` to submit them,
-  // and then enqueues the devices' part. It clears the submitter of a request that it captures.
-  virtual Status Escort(std::span<StreamRequest> requests, absl::FunctionRef<Status()> ring) = 0;
+  // Gives a gate to each launch in `requests` that is on a device stream, calls `submit` to hand
+  // the launches to their workers, and then enqueues the devices' work. It clears the submitter of
+  // a request that a graph captures, so that `submit` skips it.
+  virtual Status Enqueue(std::span<StreamRequest> requests, absl::FunctionRef<Status()> submit) = 0;
 
   virtual bool IsCapturing() = 0;
   virtual Status Synchronize() = 0;
   virtual StatusOr<bool> IsIdle() = 0;
-  // Lets go of what the launches that have ended were using, and returns whether all have. If
-  // the device has failed, it fails the rest.
+  // Releases the resources of finished launches, and returns whether all have finished. If the
+  // device has failed, it fails the remaining launches.
   virtual bool Sweep() = 0;
   // Whether a launch has failed whose error the program has yet to read, here or from its
   // communicator.
   virtual bool HasUnreadError() = 0;
-  // The stream has drained, and the program is being given its error. Returns that of a replay.
+  // The caller has drained the stream and is about to report its error to the program. Returns the
+  // error of a failed graph replay, if there is one.
   virtual Status MarkErrorsRead() = 0;
   // Fails the launches that the device has yet to reach, since it never will.
   virtual void Break(const Status& why) = 0;

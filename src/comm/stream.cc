@@ -71,7 +71,7 @@ Status Stream::SubmitTogether(std::span<Request> requests) {
       }
       return OkStatus();
     };
-    HCCL_RETURN_IF_ERROR(device != nullptr ? device->Escort(requests, ring) : ring());
+    HCCL_RETURN_IF_ERROR(device != nullptr ? device->Enqueue(requests, ring) : ring());
   }
   return own != nullptr ? own->Synchronize() : OkStatus();
 }
@@ -112,7 +112,7 @@ inline Status Stream::AppendAlone(Submitter& submitter, Launch& launch) {
 
 [[gnu::noinline]] Status Stream::AppendOnDevice(Submitter& submitter, Launch& launch) {
   Request request = {&submitter, this, std::move(launch)};
-  return device_->Escort({&request, 1}, [&] {
+  return device_->Enqueue({&request, 1}, [&] {
     mutex_.AssumeHeld();
     if (request.submitter != nullptr) Append(submitter, request.launch, /*blocking=*/false);
     return OkStatus();

@@ -15,19 +15,19 @@ constexpr int kTimedRuns = 4;
 constexpr size_t kTrialBytes = PathCosts::kSizes.back();
 constexpr size_t kTestedBytes = 256 << 10;
 
-// Why a rank cannot go on, or empty. Sent as it is.
-struct Obstacle {
+// The reason why a rank cannot use the peer path, or an empty string. It is sent as raw bytes.
+struct SetupError {
   std::array<char, 200> text{};
 
-  static Obstacle Of(const Status& status) {
-    Obstacle obstacle;
-    status.message().copy(obstacle.text.data(), obstacle.text.size() - 1);
-    return obstacle;
+  static SetupError Of(const Status& status) {
+    SetupError setup_error;
+    status.message().copy(setup_error.text.data(), setup_error.text.size() - 1);
+    return setup_error;
   }
 };
 
 struct Offer {
-  PeerBuffers::Card buffer;
+  PeerBuffers::BufferInfo buffer;
   CudaPath choice;
   bool has_kernel;
 };
@@ -37,7 +37,7 @@ struct Modules {
   std::map<uint64_t, CUfunction> by_context;
 };
 
-// At start-up, since loading a kernel may wait for the whole device.
+// The kernel is loaded at start-up, because loading may synchronize the whole device.
 StatusOr<CUfunction> LoadKernel(CUcontext context) {
   if (FoldKernelImage() == nullptr) return Error(hcclInvalidUsage, "hccl was built without nvcc");
   HCCL_ASSIGN_OR_RETURN(const uint64_t id, IdOf(context));
@@ -56,14 +56,14 @@ uint32_t Sample(int rank, size_t index) {
   return (index + 1) * 0x9e3779b1U ^ (rank + 1) * 0x85ebca6bU;
 }
 
-class Connector {
+class PeerPathSetup {
  public:
-  Connector(Communicator& communicator, Stream& stream)
+  PeerPathSetup(Communicator& communicator, Stream& stream)
       : communicator_(communicator),
         stream_(stream),
         cuda_(*static_cast<CudaStream*>(stream.device())) {}
 
-  // An obstacle is no error. It leaves the communicator without a peer path.
+  // A failure to set up the peer path is not an error. The communicator then uses the host path.
   Status Connect() {
     const Scope scope(cuda_.context());
     std::shared_ptr<const PreparedPlan> barrier;
@@ -78,19 +78,20 @@ class Connector {
     any_allocated_ = !std::ranges::all_of(offers, forbids);
     // As with NCCL_P2P_DISABLE, one rank may forbid the peer path.
     if (std::ranges::any_of(offers, forbids)) return OkStatus();
-    std::vector<PeerBuffers::Card> cards;
+    std::vector<PeerBuffers::BufferInfo> infos;
     for (const Offer& each : offers) {
       if (each.choice != offer.choice)
         return Error(hcclInvalidUsage, "HCCL_CUDA_PATH differs between ranks");
       if (!each.has_kernel) path_->kernel = nullptr;
-      cards.push_back(each.buffer);
+      infos.push_back(each.buffer);
     }
 
     HCCL_ASSIGN_OR_RETURN(bool clear, AllSucceeded(prepared));
     if (!clear) return OkStatus();
-    // Again, since the peers have now closed the buffers of earlier communicators.
-    FreeLeftovers(cuda_.context());
-    HCCL_ASSIGN_OR_RETURN(clear, AllSucceeded(path_->buffers.Open(cards)));
+    // The frees are tried again, because the peers have now closed the buffers of earlier
+    // communicators.
+    RunDeferredFrees(cuda_.context());
+    HCCL_ASSIGN_OR_RETURN(clear, AllSucceeded(path_->buffers.Open(infos)));
     if (!clear) return OkStatus();
     communicator_.peer_path() = path_;
     const StatusOr<bool> works = TryOut(offer.choice);
@@ -98,13 +99,13 @@ class Connector {
     return works.status();
   }
 
-  // The same on all ranks, after Connect.
+  // After Connect, all ranks return the same value.
   bool any_allocated() const { return any_allocated_; }
 
  private:
   // All that may wait for the whole device comes here, before any rank's stream waits for a peer.
   Status Prepare(Offer& offer) {
-    FreeLeftovers(cuda_.context());
+    RunDeferredFrees(cuda_.context());
     // The trials' memory lasts as long, or the next start-up would wait for the device to free it.
     HCCL_RETURN_IF_ERROR(path_->buffers.Allocate(2 * kTrialBytes, offer.buffer));
     trial_ = offer.buffer.address + PeerBuffers::kBytes;
@@ -120,10 +121,10 @@ class Connector {
   }
 
   StatusOr<bool> AllSucceeded(const Status& mine) {
-    HCCL_ASSIGN_OR_RETURN(const std::vector<Obstacle> all,
-                          AllGather(communicator_, Obstacle::Of(mine)));
+    HCCL_ASSIGN_OR_RETURN(const std::vector<SetupError> all,
+                          AllGather(communicator_, SetupError::Of(mine)));
     const auto first =
-        std::ranges::find_if(all, [](const Obstacle& each) { return each.text[0] != '\0'; });
+        std::ranges::find_if(all, [](const SetupError& each) { return each.text[0] != '\0'; });
     if (first != all.end() && first - all.begin() == communicator_.rank()) {
       Log(LogLevel::kWarn,
           "device memory goes through the host, since rank %d cannot exchange with the other GPUs: "
@@ -230,17 +231,17 @@ class Connector {
 Status FreeUnusedBuffers(Communicator& communicator, Stream& stream) {
   stream.SweepDevice();
   for (int round = 0; round < 2; ++round) {
-    FreeLeftovers(static_cast<CudaStream*>(stream.device())->context());
+    RunDeferredFrees(static_cast<CudaStream*>(stream.device())->context());
     HCCL_RETURN_IF_ERROR(AllGather(communicator, round).status());
   }
   return OkStatus();
 }
 
 Status ConnectOrFree(Communicator& communicator, Stream& stream) {
-  std::optional<Connector> connector(std::in_place, communicator, stream);
-  HCCL_RETURN_IF_ERROR(connector->Connect());
-  const bool gave_up = connector->any_allocated() && communicator.peer_path() == nullptr;
-  connector.reset();  // It holds the buffers.
+  std::optional<PeerPathSetup> setup(std::in_place, communicator, stream);
+  HCCL_RETURN_IF_ERROR(setup->Connect());
+  const bool gave_up = setup->any_allocated() && communicator.peer_path() == nullptr;
+  setup.reset();  // It holds the buffers.
   return gave_up ? FreeUnusedBuffers(communicator, stream) : OkStatus();
 }
 
@@ -252,7 +253,7 @@ Status ConnectGpus(Communicator& communicator, Stream& stream) {
     Status status = stream.SynchronizeForReuse();
     const bool unusable = !status.ok();
     if (!unusable) status = ConnectOrFree(communicator, stream);
-    // The other ranks would wait for this one.
+    // The communicator fails, because the other ranks would otherwise wait for this one.
     if ((unusable || ResultOf(status) == hcclUnhandledCudaError) && communicator.error().ok()) {
       communicator.Abort("could not connect its GPU");
     }
@@ -263,7 +264,7 @@ Status ConnectGpus(Communicator& communicator, Stream& stream) {
       communicator.settings().cuda_path != CudaPath::kHost) {
     CUcontext context = static_cast<CudaStream*>(stream.device())->context();
     const Scope scope(context);
-    if (!HasBlockedStream(Owner::Of(context).id)) LoadKernel(context).IgnoreError();
+    if (!HasBlockedStream(ContextRef::Of(context).id)) LoadKernel(context).IgnoreError();
   }
   if (communicator.rank() == 0) {
     Log(LogLevel::kInfo,

@@ -1,18 +1,18 @@
 #include "cuda/cuda_stream.h"
 
-#include "cuda/itinerary.h"
+#include "cuda/staging_plan.h"
 
 namespace hccl::cuda {
 namespace {
 
-// Once its launches have ended, a stream has only copies left to do, unless something else is
-// stuck.
+// Once its launches have ended, a stream has only copies left, so a longer wait means that other
+// work blocks it.
 constexpr std::chrono::seconds kWaitForCopies{2};
 
-// Returns whether the stage is still in use, and so is left for later.
-bool FreeOnceIdle(Owner owner, const std::shared_ptr<Stage>& stage) {
-  const bool busy = stage->Sweep();
-  if (busy) FreeLater(owner, [owner, stage] { FreeOnceIdle(owner, stage); });
+// Returns whether the arena is still in use, and so is left for later.
+bool FreeOnceIdle(ContextRef owner, const std::shared_ptr<StagingArena>& arena) {
+  const bool busy = arena->Sweep();
+  if (busy) FreeLater(owner, [owner, arena] { FreeOnceIdle(owner, arena); });
   return busy;
 }
 
@@ -51,26 +51,27 @@ Status CudaStream::SetUp() {
   }
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuStreamCreate, &side_, CU_STREAM_NON_BLOCKING));
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING));
-  HCCL_ASSIGN_OR_RETURN(stage_, Stage::Make(heap_, /*captured=*/false));
+  HCCL_ASSIGN_OR_RETURN(arena_, StagingArena::Make(heap_, /*captured=*/false));
   // A capture has memory of its own, and its stream may never run a call.
   HCCL_ASSIGN_OR_RETURN(const std::optional<CaptureInfo> capture, FindCapture());
   may_be_captured_ = capture.has_value();
   if (capture) return OkStatus();
-  // So that its first call finds a block, unless another stream has taken that by then.
-  return stage_->Staging(1, settings_.cuda_staging, /*group=*/0).status();
+  // A block is pinned now so that the first call need not pin one, unless another stream has taken
+  // it by then.
+  return arena_->Staging(1, settings_.cuda_staging, /*group=*/0).status();
 }
 
 CudaStream::~CudaStream() {
   const auto deadline = RunningClock::now() + kWaitForCopies;
-  while (stage_ != nullptr && stage_->Sweep() && RunningClock::now() < deadline) {
+  while (arena_ != nullptr && arena_->Sweep() && RunningClock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  const bool busy = stage_ != nullptr && FreeOnceIdle(owner_, std::move(stage_));
+  const bool busy = arena_ != nullptr && FreeOnceIdle(owner_, std::move(arena_));
   FreeLater(owner_, [event = event_, side = side_] {
     if (event != nullptr) driver().cuEventDestroy(event);
     if (side != nullptr) driver().cuStreamDestroy(side);
   });
-  if (!busy && !may_be_captured_) FreeLeftovers(context());
+  if (!busy && !may_be_captured_) RunDeferredFrees(context());
 }
 
 StatusOr<std::optional<CudaStream::CaptureInfo>> CudaStream::FindCapture() const {
@@ -91,13 +92,13 @@ StatusOr<std::optional<CudaStream::CaptureInfo>> CudaStream::FindCapture() const
   return Error(hcclInvalidUsage, "the CUDA stream's capture has failed, and must be ended");
 }
 
-// An error shows in the call that follows.
+// An error is ignored here, because the call that follows reports it.
 bool CudaStream::IsCapturing() {
   const Scope scope(context());
   return FindCapture().value_or(std::nullopt).has_value();
 }
 
-// To wait for the stream would spoil its capture.
+// Waiting for a stream that is being captured would invalidate the capture.
 Status CudaStream::RefuseCapture() const {
   HCCL_ASSIGN_OR_RETURN(const std::optional<CaptureInfo> capture, FindCapture());
   return capture
@@ -121,8 +122,8 @@ StatusOr<bool> CudaStream::IsIdle() {
 }
 
 bool CudaStream::Sweep() {
-  if (!stage_->Sweep()) return true;
-  if (Owner::Of(context()) != owner_) {
+  if (!arena_->Sweep()) return true;
+  if (ContextRef::Of(context()) != owner_) {
     Break(Error(hcclUnhandledCudaError, "the stream's CUDA context has failed or was reset"));
     return false;
   }
@@ -134,18 +135,18 @@ bool CudaStream::Sweep() {
   return false;
 }
 
-StatusOr<CudaStream::Turn> CudaStream::StartGroup(Mode mode) {
+StatusOr<CudaStream::GroupTarget> CudaStream::StartGroup(Mode mode) {
   HCCL_ASSIGN_OR_RETURN(const std::optional<CaptureInfo> capture, FindCapture());
   may_be_captured_ = capture.has_value();
-  stage_->Sweep();
-  if (!capture) return Turn{stage_.get(), nullptr, 0, ++groups_};
-  std::shared_ptr<Recording> recording = recording_.lock();
-  if (recording == nullptr || capture_id_ != capture->id) {
-    HCCL_ASSIGN_OR_RETURN(recording, Recording::AttachTo(capture->graph, heap_, mode));
-    recording_ = recording;
+  arena_->Sweep();
+  if (!capture) return GroupTarget{arena_.get(), nullptr, 0, ++groups_};
+  std::shared_ptr<CapturedCalls> captured_calls = captured_calls_.lock();
+  if (captured_calls == nullptr || capture_id_ != capture->id) {
+    HCCL_ASSIGN_OR_RETURN(captured_calls, CapturedCalls::AttachTo(capture->graph, heap_, mode));
+    captured_calls_ = captured_calls;
     capture_id_ = capture->id;
   }
-  return Turn{&recording->stage(), recording, capture_id_, ++groups_};
+  return GroupTarget{&captured_calls->arena(), captured_calls, capture_id_, ++groups_};
 }
 
 Status CudaStream::Order(CUstream earlier, CUstream later) const {
@@ -153,12 +154,13 @@ Status CudaStream::Order(CUstream earlier, CUstream later) const {
   return HCCL_CUDA(cuStreamWaitEvent, later, event_, 0);
 }
 
-Status CudaStream::Escort(std::span<StreamRequest> requests, absl::FunctionRef<Status()> ring) {
-  Itinerary itinerary;
-  HCCL_RETURN_IF_ERROR(itinerary.Prepare(requests));
-  // The doorbells come first, since CUDA blocks its caller once a stream's queue is full.
-  HCCL_RETURN_IF_ERROR(itinerary.Commit(ring));
-  return itinerary.Enqueue();
+Status CudaStream::Enqueue(std::span<StreamRequest> requests, absl::FunctionRef<Status()> submit) {
+  StagingPlan plan;
+  HCCL_RETURN_IF_ERROR(plan.Prepare(requests));
+  // The launches are submitted first, because CUDA blocks its caller once a stream's queue is full,
+  // and only a running launch lets that queue drain.
+  HCCL_RETURN_IF_ERROR(plan.Commit(submit));
+  return plan.Enqueue();
 }
 
 }  // namespace hccl::cuda

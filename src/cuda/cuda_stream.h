@@ -4,43 +4,44 @@
 #include <optional>
 #include <thread>
 
-#include "cuda/recording.h"
+#include "cuda/captured_calls.h"
 
 namespace hccl::cuda {
 
 class CudaStream final : public DeviceStream {
  public:
-  // Where a group's passages go.
-  struct Turn {
-    Stage* stage;
-    std::shared_ptr<Recording> recording;  // Null unless the stream is being captured.
-    cuuint64_t capture;                    // Streams that are forked from one share it.
+  // The arena, and the capture if there is one, that take a group's operations on this stream.
+  struct GroupTarget {
+    StagingArena* arena;
+    std::shared_ptr<CapturedCalls> captured_calls;  // Null unless the stream is being captured.
+    cuuint64_t capture;                             // Streams that are forked from one share it.
     uint64_t group;
   };
 
   static StatusOr<std::unique_ptr<CudaStream>> Make(CUstream stream, HostHeap heap, bool holds);
   ~CudaStream() override;
 
-  Status Escort(std::span<StreamRequest> requests, absl::FunctionRef<Status()> ring) override;
+  Status Enqueue(std::span<StreamRequest> requests, absl::FunctionRef<Status()> submit) override;
   bool IsCapturing() override;
   Status Synchronize() override;
   StatusOr<bool> IsIdle() override;
   bool Sweep() override;
   bool HasUnreadError() override { return failures_->HasUnread(); }
   Status MarkErrorsRead() override { return failures_->MarkRead(); }
-  void Break(const Status& why) override { stage_->Break(why); }
+  void Break(const Status& why) override { arena_->Break(why); }
 
-  Owner owner() const { return owner_; }
+  ContextRef owner() const { return owner_; }
   CUcontext context() const { return owner_.context; }
   CUstream main() const { return main_; }
-  // For copies to the host, so that they overlap those from it.
+  // Device-to-host copies use this stream, so that they overlap the host-to-device copies on the
+  // main stream.
   CUstream side() const { return side_; }
   const Settings& settings() const { return settings_; }
   const std::shared_ptr<StreamFailures>& failures() const { return failures_; }
 
   // These need the context to be current.
 
-  StatusOr<Turn> StartGroup(Mode mode);
+  StatusOr<GroupTarget> StartGroup(Mode mode);
   // Makes the later work of one of the two streams wait for the work so far of the other.
   Status Order(CUstream earlier, CUstream later) const;
 
@@ -52,7 +53,7 @@ class CudaStream final : public DeviceStream {
 
   CudaStream(CUstream stream, CUcontext context, HostHeap heap, Settings settings, bool holds)
       : main_(stream),
-        owner_(Owner::Of(context)),
+        owner_(ContextRef::Of(context)),
         heap_(heap),
         settings_(std::move(settings)),
         failures_(std::make_shared<StreamFailures>(owner_.id, holds)) {}
@@ -61,18 +62,19 @@ class CudaStream final : public DeviceStream {
   Status RefuseCapture() const;
 
   CUstream_st* const main_;
-  const Owner owner_;
+  const ContextRef owner_;
   const HostHeap heap_;
   const Settings settings_;
   const std::shared_ptr<StreamFailures> failures_;
   const std::thread::id maker_ = std::this_thread::get_id();
   CUstream side_ = nullptr;
   CUevent event_ = nullptr;
-  std::unique_ptr<Stage> stage_;
+  std::unique_ptr<StagingArena> arena_;
   uint64_t groups_ = 0;
-  bool may_be_captured_ = false;  // As it was when it was last used. To free would spoil that.
+  // The stream was being captured at its last use. Freeing memory would invalidate that capture.
+  bool may_be_captured_ = false;
   cuuint64_t capture_id_ = 0;
-  std::weak_ptr<Recording> recording_;  // Of that capture.
+  std::weak_ptr<CapturedCalls> captured_calls_;  // These belong to capture_id_.
 };
 
 }  // namespace hccl::cuda

@@ -18,7 +18,7 @@ bool HasOnlyVerbsLinks(const Communicator& communicator, const Launch& launch) {
 }
 
 // Each frame is one range of a buffer, and no range is overwritten once it has its data. So it can
-// be lent until the run ends, and a local copy can be made before the run begins.
+// be sent zero-copy until the run ends, and a local copy can be made before the run begins.
 bool OnlyMovesOnce(const Plan& plan) {
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   const bool overwrites_input = plan.call.in_place && blocks.input > 1 && blocks.output > 1;
@@ -60,9 +60,9 @@ std::span<std::byte> BytesOfBlocks(const Launch& launch, Space space, size_t fir
   return {buffer + from * SizeOf(call.type), (to - from) * SizeOf(call.type)};
 }
 
-class DirectPassage final : public Passage {
+class DirectPathOp final : public StreamOp {
  public:
-  DirectPassage(const Launch& launch, Gate::Leases leases) {
+  DirectPathOp(const Launch& launch, Gate::Leases leases) {
     gate.on_device = true;
     gate.leases = std::move(leases);
     const Plan& plan = *launch.plan;
@@ -84,7 +84,7 @@ class DirectPassage final : public Passage {
     return OkStatus();
   }
   // Its one segment ends only after all of a peer's.
-  uint64_t Reach(uint64_t /*segment*/) const override { return UINT64_MAX; }
+  uint64_t ProgressAfter(uint64_t /*segment*/) const override { return UINT64_MAX; }
 
  private:
   struct OwnBlock {
@@ -97,7 +97,7 @@ class DirectPassage final : public Passage {
 
 }  // namespace
 
-std::unique_ptr<Passage> DirectPassageFor(Communicator& communicator, const Launch& launch) {
+std::unique_ptr<StreamOp> DirectOpFor(Communicator& communicator, const Launch& launch) {
   const Plan& plan = *launch.plan;
   if (!communicator.settings().gpudirect || !HasOnlyVerbsLinks(communicator, launch) ||
       !OnlyMovesOnce(plan)) {
@@ -112,7 +112,7 @@ std::unique_ptr<Passage> DirectPassageFor(Communicator& communicator, const Laun
     leases[i] = communicator.registrations().LeaseOnDevice(buffers[i]);
     if (leases[i] == nullptr) return nullptr;
   }
-  return std::make_unique<DirectPassage>(launch, std::move(leases));
+  return std::make_unique<DirectPathOp>(launch, std::move(leases));
 }
 
 }  // namespace hccl::cuda

@@ -4,11 +4,11 @@
 
 #include <memory>
 
-#include "cuda/passage.h"
+#include "cuda/stream_op.h"
 
 namespace hccl::cuda {
 
 // Null unless the plan only moves registered memory over verbs links.
-std::unique_ptr<Passage> DirectPassageFor(Communicator& communicator, const Launch& launch);
+std::unique_ptr<StreamOp> DirectOpFor(Communicator& communicator, const Launch& launch);
 
 }  // namespace hccl::cuda

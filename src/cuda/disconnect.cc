@@ -3,8 +3,8 @@
 
 #include "base/running_clock.h"
 #include "comm/communicator.h"
+#include "cuda/captured_calls.h"
 #include "cuda/peer_path.h"
-#include "cuda/recording.h"
 
 namespace hccl::cuda {
 namespace {
@@ -16,8 +16,8 @@ constexpr std::chrono::seconds kWaitForImporters{2};
 struct Remains {
   std::weak_ptr<PeerPath> path;
   std::vector<std::weak_ptr<const PeerBuffers::Export>> exports;
-  std::vector<Owner> owners;
-  bool failed = false;  // Its peers may then never end it.
+  std::vector<ContextRef> owners;
+  bool failed = false;  // The peers of a failed communicator may never destroy theirs.
 
   bool AwaitsImporters() const {
     return std::ranges::any_of(exports, [](const auto& each) {
@@ -36,10 +36,10 @@ struct Remains {
     // A stream uses the path for a moment longer than its last launch does.
     while (!sweep() && !path.expired() && pause()) continue;
     do {
-      const std::vector<Owner> with_graphs = Recording::Contexts();
-      for (const Owner& owner : owners) {
-        if (Owner::Of(owner.context) != owner || std::ranges::count(with_graphs, owner) > 0 ||
-            !FreeLeftovers(owner.context)) {
+      const std::vector<ContextRef> with_graphs = CapturedCalls::Contexts();
+      for (const ContextRef& owner : owners) {
+        if (ContextRef::Of(owner.context) != owner || std::ranges::count(with_graphs, owner) > 0 ||
+            !RunDeferredFrees(owner.context)) {
           return;
         }
       }

@@ -1,5 +1,5 @@
-// What the C interface needs of CUDA. It takes no CUDA header, and absent.cc stands in for the
-// files that do where there is none.
+// The CUDA functions that the C interface calls. This header includes no CUDA header, and absent.cc
+// implements it in a build without CUDA.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ bool IsOnlyOnDevice(const void* pointer);
 // Whether a stream has been wrapped.
 inline bool InUse() { return internal::in_use.load(std::memory_order_acquire); }
 
-// Memory that the host cannot touch. This neither loads nor initialises the driver.
+// Returns whether the host cannot access this memory. It neither loads nor initialises the driver.
 inline bool IsDeviceMemory(const void* pointer) {
   return pointer != nullptr && MayHaveCudaDriver() && internal::IsOnlyOnDevice(pointer);
 }
@@ -31,7 +31,7 @@ inline Status RefuseDeviceMemory(const void* pointer, const char* what) {
   return Error(hcclInvalidArgument, "%s must be in host memory, but %p is on a GPU", what, pointer);
 }
 
-// For memory that kernels and engines share. It loads the driver.
+// Checks that memory which kernels and engines share is pinned. It loads the driver.
 Status RequirePinned(const void* pointer, size_t bytes, const char* what);
 
 // The registration's id, or nothing for memory that the host can touch. It loads the driver. If no
@@ -46,27 +46,29 @@ struct HostHeap {
 };
 
 StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds);
-// `stream` has a device.
+// Sets up the peer path. `stream` must wrap a CUDA stream.
 Status ConnectGpus(Communicator& communicator, Stream& stream);
 // Calls Stream::SweepDevice on all streams, and returns whether all are idle.
 using SweepStreams = bool (*)();
-// Gives what frees the communicator's GPU memory once the communicator is gone, or null if it has
-// none. That frees nothing while other calls may be pending, since a free waits for the device.
+// Returns a function that frees the communicator's GPU memory after the communicator is gone, or
+// null if it has none. The function frees nothing while other calls may be pending, because
+// cuMemFree synchronizes the device.
 std::function<void(SweepStreams)> PrepareToFree(Communicator& communicator);
 
-// For the exit. hccl cannot see a graph's replay until the GPU reaches it, so this waits in the
-// background for all the work so far of each GPU that has such graphs. The result says whether one
-// is still busy with it.
+// The exit handler calls this. hccl cannot see a graph's replay until the GPU reaches it, so a
+// background thread synchronizes each context that has captured calls. The returned function says
+// whether any is still busy.
 std::function<bool()> WatchForReplays();
 
 // These call no CUDA. See failure_tracker.h.
 
-// The program has been given the communicator's error, if it has one.
+// Records that the program has been given the communicator's error, if it has one.
 void MarkErrorRead(Communicator& communicator);
-// The same, and no stream is held for that error any more.
+// Does what MarkErrorRead does, and releases the streams that the error holds.
 void ReleaseStreams(Communicator& communicator);
-// The same for a communicator that is about to end, whose graphs may be launched afterwards.
-// Returns its error if that held a stream, and the program has not read it.
+// Does what ReleaseStreams does, and stops later failures from holding a stream, because the
+// communicator's graphs may be launched after its end. Returns its error if that held a stream and
+// the program has not read it.
 Status ReleaseStreamsForGood(Communicator& communicator);
 void ReleaseStreamsAtExit();
 // The communicator has a new timeout, which its pending and captured calls follow too.

@@ -284,7 +284,7 @@ Status FailureTracker::EarlierFailure() const {
   return OkStatus();
 }
 
-// Peers time out first, and can say more.
+// This timeout is longer than the peers', so that they time out first and give a fuller diagnosis.
 std::chrono::milliseconds FailureTracker::timeout() const {
   return 2 * (communicator_ != nullptr ? communicator_->timeout.load() : stream_timeout_);
 }

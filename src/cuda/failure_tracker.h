@@ -24,8 +24,8 @@ class StreamFailures {
 
   // Whether a call on this stream, other than a replay, has an error that has not been read.
   bool HasUnread() const;
-  // For a stream that has drained, and whose errors the program is about to be given. Returns that
-  // of a replay, which the stream's completion counter does not have.
+  // Marks the errors of a drained stream as read. Returns the error of a failed replay, because the
+  // stream's completion counter does not record those.
   Status MarkRead();
 
  private:
@@ -60,10 +60,12 @@ class FailureTracker final : private Gate::Observer {
   const Worker& worker_;
   const CompletionCounter& completions_;
   const std::shared_ptr<StreamFailures> stream_;
-  const std::chrono::milliseconds stream_timeout_;      // For a launch without a communicator.
-  std::shared_ptr<CommunicatorFailures> communicator_;  // Null for a word or a callback.
+  // It applies to a launch without a communicator.
+  const std::chrono::milliseconds stream_timeout_;
+  // It is null for a stream wait, write or callback.
+  std::shared_ptr<CommunicatorFailures> communicator_;
   uint64_t made_at_ = 0;
-  bool pending_ = false;       // Whether the context counts it.
+  bool pending_ = false;       // The context counts this launch as pending.
   std::list<Failure> record_;  // Allocated now, so that a failure needs no memory.
 };
 

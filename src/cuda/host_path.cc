@@ -3,11 +3,13 @@
 namespace hccl::cuda {
 namespace {
 
-// A segment costs the caller six operations on streams, and the first and the last overlap nothing.
+// These limits balance two costs: each segment takes six stream operations, and the first and the
+// last segment overlap with nothing.
 constexpr uint64_t kLeastSegmentBytes = 512 << 10;
 constexpr uint64_t kMostSegmentBytes = 4 << 20;
 constexpr uint64_t kSegmentsWanted = 8;
-// One is coming down, one is with the engine, one is going up, and one takes up their jitter.
+// One slot is being copied to the host, one is with the engine, one is being copied to the GPU, and
+// one absorbs their jitter.
 constexpr uint64_t kSlots = 4;
 constexpr size_t kMostPitch = INT32_MAX;  // CU_DEVICE_ATTRIBUTE_MAX_PITCH.
 
@@ -19,8 +21,8 @@ bool Stores(const Plan& plan) {
 
 }  // namespace
 
-HostPassage::HostPassage(const Launch& launch)
-    : Passage(launch),
+HostPathOp::HostPathOp(const Launch& launch)
+    : StreamOp(launch),
       slicing_(launch.plan->SlicingFor(launch.count)),
       element_bytes_(SizeOf(launch.plan->call.type)),
       longest_(launch.blocks != nullptr ? launch.blocks->longest : launch.count) {
@@ -38,10 +40,10 @@ HostPassage::HostPassage(const Launch& launch)
     aliasing_ = AliasingOf(blocks, plan.rank);
 }
 
-size_t HostPassage::Fit(Thrift thrift, bool whole) {
+size_t HostPathOp::PlanSegments(Strategy strategy, bool whole) {
   const uint64_t row_bytes = element_bytes_ * std::max(input_.blocks, output_.blocks);
   const uint64_t batch = slicing_.slice * slicing_.parts * slicing_.window;
-  const uint64_t wanted = thrift >= Thrift::kSmallSlots
+  const uint64_t wanted = strategy >= Strategy::kSmallSlots
                               ? 0
                               : std::clamp(longest_ * row_bytes / kSegmentsWanted,
                                            kLeastSegmentBytes, kMostSegmentBytes);
@@ -51,8 +53,8 @@ size_t HostPassage::Fit(Thrift thrift, bool whole) {
   segments.iterations = batches * slicing_.window;
   segments.count = (slicing_.IterationsFor(longest_) - 1) / segments.iterations + 1;
   segments.pitch = std::min(batches * batch, longest_);
-  segments.slots = thrift == Thrift::kOneSlot ? 1 : std::min(segments.count, kSlots);
-  if (whole && thrift == Thrift::kNone) segments.slots = segments.count;
+  segments.slots = strategy == Strategy::kOneSlot ? 1 : std::min(segments.count, kSlots);
+  if (whole && strategy == Strategy::kFastest) segments.slots = segments.count;
 
   const size_t block_bytes = segments.pitch * element_bytes_;
   input_.offset = aliasing_ ? aliasing_->input_block * block_bytes : 0;
@@ -60,27 +62,27 @@ size_t HostPassage::Fit(Thrift thrift, bool whole) {
       aliasing_ ? aliasing_->output_block * block_bytes : Aligned(input_.blocks * block_bytes);
   segments.slot_bytes = Aligned(std::max(input_.offset + input_.blocks * block_bytes,
                                          output_.offset + output_.blocks * block_bytes));
-  mirrored_bytes_ = Passage::Fit(thrift, whole);
-  return mirrored_bytes_ + segments.slots * segments.slot_bytes;
+  argument_bytes_ = StreamOp::PlanSegments(strategy, whole);
+  return argument_bytes_ + segments.slots * segments.slot_bytes;
 }
 
-void HostPassage::Place(std::byte* staging, Launch& launch) {
-  Passage::Place(staging, launch);
-  slots_ = staging + mirrored_bytes_;
+void HostPathOp::Place(std::byte* staging, Launch& launch) {
+  StreamOp::Place(staging, launch);
+  slots_ = staging + argument_bytes_;
   launch.input = slots_ + input_.offset;
   launch.output = slots_ + output_.offset;
 }
 
-Status HostPassage::Before(uint64_t segment, CUstream stream) {
-  HCCL_RETURN_IF_ERROR(Passage::Before(segment, stream));
-  return Move(input_, /*down=*/true, segment, stream);
+Status HostPathOp::Before(uint64_t segment, CUstream stream) {
+  HCCL_RETURN_IF_ERROR(StreamOp::Before(segment, stream));
+  return Move(input_, /*to_host=*/true, segment, stream);
 }
 
-Status HostPassage::After(uint64_t segment, CUstream stream) {
-  return Move(output_, /*down=*/false, segment, stream);
+Status HostPathOp::After(uint64_t segment, CUstream stream) {
+  return Move(output_, /*to_host=*/false, segment, stream);
 }
 
-Status HostPassage::Move(const Side& side, bool down, uint64_t segment, CUstream stream) const {
+Status HostPathOp::Move(const Side& side, bool to_host, uint64_t segment, CUstream stream) const {
   if (!side.moves) return OkStatus();
   const Gate::Segments& segments = gate.segments;
   std::byte* const slot = slots_ + segment % segments.slots * segments.slot_bytes + side.offset;
@@ -91,15 +93,16 @@ Status HostPassage::Move(const Side& side, bool down, uint64_t segment, CUstream
   if (side.extents.empty() && side.blocks > 1 && gpu_pitch <= kMostPitch) {
     std::byte* const on_gpu = side.on_gpu + first * element_bytes_;
     if (segments.count == 1) {
-      return Copy(down ? slot : on_gpu, down ? on_gpu : slot, side.blocks * gpu_pitch, stream);
+      return Copy(to_host ? slot : on_gpu, to_host ? on_gpu : slot, side.blocks * gpu_pitch,
+                  stream);
     }
     const CUDA_MEMCPY2D rows = {
         .srcMemoryType = CU_MEMORYTYPE_UNIFIED,
-        .srcDevice = AddressOf(down ? on_gpu : slot),
-        .srcPitch = down ? gpu_pitch : slot_pitch,
+        .srcDevice = AddressOf(to_host ? on_gpu : slot),
+        .srcPitch = to_host ? gpu_pitch : slot_pitch,
         .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
-        .dstDevice = AddressOf(down ? slot : on_gpu),
-        .dstPitch = down ? slot_pitch : gpu_pitch,
+        .dstDevice = AddressOf(to_host ? slot : on_gpu),
+        .dstPitch = to_host ? slot_pitch : gpu_pitch,
         .WidthInBytes = std::min(segments.pitch, longest_ - first) * element_bytes_,
         .Height = side.blocks};
     return HCCL_CUDA(cuMemcpy2DAsync, &rows, stream);
@@ -110,7 +113,7 @@ Status HostPassage::Move(const Side& side, bool down, uint64_t segment, CUstream
     if (block.length <= first) continue;
     std::byte* const on_gpu = side.on_gpu + (block.offset + first) * element_bytes_;
     std::byte* const staged = slot + index * slot_pitch;
-    HCCL_RETURN_IF_ERROR(Copy(down ? staged : on_gpu, down ? on_gpu : staged,
+    HCCL_RETURN_IF_ERROR(Copy(to_host ? staged : on_gpu, to_host ? on_gpu : staged,
                               std::min(segments.pitch, block.length - first) * element_bytes_,
                               stream));
   }

@@ -1,22 +1,23 @@
-// The host path. Copy engines bring a segment of each block down to a slot of pinned memory, an
-// engine runs the call's own plan on it, and they take the result up. No multiprocessor is used.
+// The host path. Copy engines copy a segment of each block to a slot of pinned memory, an engine
+// runs the call's plan on that slot, and they copy the result back to the GPU. No multiprocessor is
+// used.
 #pragma once
 
 #include <vector>
 
-#include "cuda/passage.h"
+#include "cuda/stream_op.h"
 
 namespace hccl::cuda {
 
-class HostPassage final : public Passage {
+class HostPathOp final : public StreamOp {
  public:
-  explicit HostPassage(const Launch& launch);
+  explicit HostPathOp(const Launch& launch);
 
-  size_t Fit(Thrift thrift, bool whole) override;
+  size_t PlanSegments(Strategy strategy, bool whole) override;
   void Place(std::byte* staging, Launch& launch) override;
   Status Before(uint64_t segment, CUstream stream) override;
   Status After(uint64_t segment, CUstream stream) override;
-  uint64_t Reach(uint64_t segment) const override {
+  uint64_t ProgressAfter(uint64_t segment) const override {
     return (segment + 1) * gate.segments.iterations;
   }
 
@@ -30,7 +31,7 @@ class HostPassage final : public Passage {
     size_t offset = 0;  // In a slot.
   };
 
-  Status Move(const Side& side, bool down, uint64_t segment, CUstream stream) const;
+  Status Move(const Side& side, bool to_host, uint64_t segment, CUstream stream) const;
 
   const Slicing slicing_;
   const size_t element_bytes_;
@@ -38,7 +39,7 @@ class HostPassage final : public Passage {
   Side input_;
   Side output_;
   std::optional<Aliasing> aliasing_;
-  size_t mirrored_bytes_ = 0;
+  size_t argument_bytes_ = 0;
   std::byte* slots_ = nullptr;
 };
 

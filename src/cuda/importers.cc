@@ -23,7 +23,7 @@ bool Importers::AllHaveClosed() {
     } else if (errno == EAGAIN || errno == EINVAL) {
       listener_.Close();
     } else {
-      return false;  // Such as for want of descriptors, with an importer still in the queue.
+      return false;  // For example, descriptors have run out while an importer is still queued.
     }
   }
   std::erase_if(connections_, [](const Fd& connection) {

@@ -26,7 +26,7 @@ struct PeerBuffers::Allocation {
     std::map<CUdeviceptr, std::weak_ptr<Allocation>> by_address;
   };
 
-  Allocation(Owner owner, CUdeviceptr address) {
+  Allocation(ContextRef owner, CUdeviceptr address) {
     buffer->owner = owner;
     buffer->address = address;
   }
@@ -55,41 +55,41 @@ std::vector<std::weak_ptr<const PeerBuffers::Export>> PeerBuffers::Exports() con
   return exports;
 }
 
-Status PeerBuffers::Allocate(size_t spare, Card& card) {
+Status PeerBuffers::Allocate(size_t spare, BufferInfo& info) {
   auto& registry = PerProcess<Allocation::Registry>();
-  card = {.process = registry.process, .context = context()};
-  HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuMemAlloc, &card.address, kBytes + spare));
-  allocations_.push_back(std::make_shared<Allocation>(owner_, card.address));
+  info = {.process = registry.process, .context = context()};
+  HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuMemAlloc, &info.address, kBytes + spare));
+  allocations_.push_back(std::make_shared<Allocation>(owner_, info.address));
   {
     const std::lock_guard lock(registry.mutex);
     std::erase_if(registry.by_address, [](const auto& each) { return each.second.expired(); });
-    registry.by_address[card.address] = allocations_.back();
+    registry.by_address[info.address] = allocations_.back();
   }
-  HCCL_ASSIGN_OR_RETURN(card.exporter, allocations_.back()->buffer->importers.Listen());
-  return HCCL_CUDA(cuIpcGetMemHandle, &card.handle, card.address);
+  HCCL_ASSIGN_OR_RETURN(info.exporter, allocations_.back()->buffer->importers.Listen());
+  return HCCL_CUDA(cuIpcGetMemHandle, &info.handle, info.address);
 }
 
-Status PeerBuffers::Open(const std::vector<Card>& cards) {
+Status PeerBuffers::Open(const std::vector<BufferInfo>& infos) {
   auto& registry = PerProcess<Allocation::Registry>();
-  for (const Card& card : cards) {
-    CUdeviceptr& address = addresses_.emplace_back(card.address);
-    if (&card == &cards[rank_]) continue;
-    if (card.process != registry.process) {
-      HCCL_ASSIGN_OR_RETURN(Fd connection, ConnectToExporter(card.exporter));
+  for (const BufferInfo& info : infos) {
+    CUdeviceptr& address = addresses_.emplace_back(info.address);
+    if (&info == &infos[rank_]) continue;
+    if (info.process != registry.process) {
+      HCCL_ASSIGN_OR_RETURN(Fd connection, ConnectToExporter(info.exporter));
       HCCL_RETURN_IF_ERROR(
-          HCCL_CUDA(cuIpcOpenMemHandle, &address, card.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+          HCCL_CUDA(cuIpcOpenMemHandle, &address, info.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
       opened_.push_back({address, std::make_shared<Fd>(std::move(connection))});
       continue;
     }
-    if (card.context == context()) {
+    if (info.context == context()) {
       // One rank's wait may then hold up the other's copies, in a queue of the device they share.
       return Error(hcclInvalidUsage, "two ranks share a CUDA context");
     }
-    const CUresult enabled = driver().cuCtxEnablePeerAccess(card.context, 0);
+    const CUresult enabled = driver().cuCtxEnablePeerAccess(info.context, 0);
     if (enabled != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
       HCCL_RETURN_IF_ERROR(Check("cuCtxEnablePeerAccess", enabled));
     const std::lock_guard lock(registry.mutex);
-    if (allocations_.emplace_back(registry.by_address[card.address].lock()) == nullptr) {
+    if (allocations_.emplace_back(registry.by_address[info.address].lock()) == nullptr) {
       return Error(hcclRemoteError, "a rank has given up its buffer");
     }
   }

@@ -9,11 +9,11 @@
 
 namespace hccl::cuda {
 
-// Both this and the steps below need this rank's context to be current.
+// Allocate and Open need this rank's context to be current.
 class PeerBuffers {
  public:
-  // What a rank tells the others. Sent as it is.
-  struct Card {
+  // Each rank sends this to the others as raw bytes.
+  struct BufferInfo {
     uint64_t process;  // Unlike a pid, it differs between containers.
     CUcontext context;
     CUdeviceptr address;
@@ -22,39 +22,41 @@ class PeerBuffers {
   };
   // A buffer of this process's, from its allocation until it is freed.
   struct Export {
-    Owner owner;
+    ContextRef owner;
     CUdeviceptr address = 0;
-    std::atomic<bool> unused{false};  // By this process's ranks.
+    std::atomic<bool> unused{false};  // No rank of this process uses it any more.
     Importers importers;              // Only the thread that frees it uses this.
   };
 
   static constexpr size_t kBytes = 96 << 20;
 
-  PeerBuffers(CUcontext context, int rank) : owner_(Owner::Of(context)), rank_(rank) {}
+  PeerBuffers(CUcontext context, int rank) : owner_(ContextRef::Of(context)), rank_(rank) {}
   PeerBuffers(const PeerBuffers&) = delete;
   ~PeerBuffers();
 
-  // With `spare` bytes after kBytes, which are the caller's.
-  Status Allocate(size_t spare, Card& card);
-  Status Open(const std::vector<Card>& cards);
+  // Allocates kBytes, followed by `spare` bytes for the caller's own use.
+  Status Allocate(size_t spare, BufferInfo& info);
+  Status Open(const std::vector<BufferInfo>& infos);
 
   CUcontext context() const { return owner_.context; }
   CUdeviceptr Of(int rank) const { return addresses_[rank]; }
-  // This rank's, and those of the process's other ranks.
+  // Returns the buffers of this rank and of the process's other ranks.
   std::vector<std::weak_ptr<const Export>> Exports() const;
 
  private:
   struct Allocation;
   struct Import {
     CUdeviceptr address;
-    std::shared_ptr<Fd> connection;  // To the exporter. Shared, since a deferred call is copied.
+    // This socket to the exporter is shared, because a deferred free must be copyable.
+    std::shared_ptr<Fd> connection;
   };
 
-  const Owner owner_;
+  const ContextRef owner_;
   const int rank_;
   std::vector<CUdeviceptr> addresses_;
   std::vector<Import> opened_;
-  // Those of this process's ranks. A peer's stream may still write to one after a failure.
+  // The buffers of this process's ranks are kept alive, because a peer's stream may still write to
+  // one after a failure.
   std::vector<std::shared_ptr<Allocation>> allocations_;
 };
 

@@ -3,17 +3,18 @@
 #include <cstring>
 
 #include "cuda/kernel/fold.h"
-#include "cuda/residence.h"
+#include "cuda/memory_type.h"
 
 namespace hccl::cuda {
 namespace {
 
 constexpr size_t kPlansKept = 1024;
-// Enough to saturate the links between GPUs, and a small part of one.
+// This many blocks saturate the links between GPUs, and occupy only a small part of a GPU.
 constexpr uint64_t kMostBlocks = 32;
 constexpr uint64_t kBytesPerThread = 16;
-// The first keeps the next call, which may be on another stream, out of the buffers. A peer that
-// fails while it waits there lets its stream run on into them, so the second shows that none did.
+// The first barrier keeps the next call, which may be on another stream, out of the buffers. A peer
+// that fails while it waits there lets its stream run on into them, so the second barrier confirms
+// that none has failed.
 constexpr uint64_t kClosingBarriers = 2;
 // An estimate of where the peer path's bandwidth makes up for its further barriers.
 constexpr uint64_t kLeastFloatBytes = 256 << 10;
@@ -24,10 +25,10 @@ void* PointerTo(CUdeviceptr address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): the GPU's alone.
 }
 
-class PeerPassage final : public Passage {
+class PeerPathOp final : public StreamOp {
  public:
-  PeerPassage(const Launch& launch, std::shared_ptr<const PeerPath> path,
-              std::shared_ptr<const PeerPlan> plan)
+  PeerPathOp(const Launch& launch, std::shared_ptr<const PeerPath> path,
+             std::shared_ptr<const PeerPlan> plan)
       : path_(std::move(path)),
         plan_(std::move(plan)),
         buffers_{AddressOf(launch.input), AddressOf(launch.output)},
@@ -121,7 +122,8 @@ class PeerPassage final : public Passage {
 
 int64_t PathCosts::Predict(bool reduces, bool peer, uint64_t bytes) const {
   const auto [small, large] = nanoseconds[reduces ? 1 : 0][peer ? 1 : 0];
-  // Far beyond where the choice last changes, and low enough that nothing overflows.
+  // The cap is far above the size at which the choice last changes, and low enough that nothing
+  // overflows.
   const auto size = static_cast<int64_t>(std::min<uint64_t>(bytes, uint64_t{1} << 34));
   return small + std::max<int64_t>(large - small, 0) * ((size - kSizes[0]) >> 10) /
                      ((kSizes[1] - kSizes[0]) >> 10);
@@ -140,7 +142,7 @@ bool PeerPath::Takes(const Collective& call) const {
   return costs.Predict(reduces, true, bytes) < costs.Predict(reduces, false, bytes);
 }
 
-StatusOr<std::unique_ptr<Passage>> PeerPath::PassageFor(const Launch& launch) {
+StatusOr<std::unique_ptr<StreamOp>> PeerPath::OpFor(const Launch& launch) {
   CUcontext context = nullptr;
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuCtxGetCurrent, &context));
   if (context != buffers.context()) {
@@ -148,13 +150,13 @@ StatusOr<std::unique_ptr<Passage>> PeerPath::PassageFor(const Launch& launch) {
                  "the stream is not of the GPU that hcclCommConnectGpus connected");
   }
   const void* scalar = std::get<Scalar>(launch.operation).address;
-  if (scalar != nullptr && ResidenceOf(scalar) == Residence::kPageable) {
+  if (scalar != nullptr && MemoryTypeOf(scalar) == MemoryType::kPageable) {
     return Error(hcclInvalidArgument,
                  "the scalar is in pageable host memory, which a GPU cannot read; use "
                  "hcclScalarHostImmediate");
   }
   HCCL_ASSIGN_OR_RETURN(std::shared_ptr<const PeerPlan> plan, PlanFor(launch.call()));
-  return std::make_unique<PeerPassage>(launch, shared_from_this(), std::move(plan));
+  return std::make_unique<PeerPathOp>(launch, shared_from_this(), std::move(plan));
 }
 
 StatusOr<std::shared_ptr<const PeerPlan>> PeerPath::PlanFor(const Collective& call) {

@@ -6,9 +6,9 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/passage.h"
 #include "cuda/peer_buffers.h"
 #include "cuda/peer_plan.h"
+#include "cuda/stream_op.h"
 
 namespace hccl::cuda {
 
@@ -19,7 +19,7 @@ struct PathCosts {
   // By whether the call reduces, whether it takes the peer path, and the size of its larger buffer.
   std::array<std::array<std::array<int64_t, kSizes.size()>, 2>, 2> nanoseconds{};
 
-  // On the line through the two sizes.
+  // Interpolates linearly between the two measured sizes.
   int64_t Predict(bool reduces, bool peer, uint64_t bytes) const;
 };
 
@@ -27,13 +27,13 @@ class PeerPath : public std::enable_shared_from_this<PeerPath> {
  public:
   static constexpr int kMostRanks = 16;
 
-  // `barrier` is this rank's plan for one.
+  // `barrier` is this rank's plan for a barrier.
   PeerPath(CUcontext context, Plan barrier)
       : buffers(context, barrier.rank), barrier_(std::move(barrier)) {}
 
   bool Takes(const Collective& call) const;
   // The stream's context is current.
-  StatusOr<std::unique_ptr<Passage>> PassageFor(const Launch& launch);
+  StatusOr<std::unique_ptr<StreamOp>> OpFor(const Launch& launch);
 
   // These are set while the GPUs are being connected.
   PeerBuffers buffers;

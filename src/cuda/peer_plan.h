@@ -17,7 +17,7 @@ struct PeerPlan {
     std::vector<size_t> frames;
   };
 
-  // `barrier` is this rank's plan for one. Each rank's buffer has `buffer_bytes`.
+  // `barrier` is this rank's plan for a barrier. Each rank's buffer has `buffer_bytes`.
   static StatusOr<std::shared_ptr<const PeerPlan>> For(const Collective& call, const Plan& barrier,
                                                        size_t buffer_bytes);
 
@@ -27,8 +27,9 @@ struct PeerPlan {
   const PreparedPlan prepared;
   // What the engine runs before each step: a barrier whose empty frames carry the call's label.
   const PreparedPlan pacer;
-  std::vector<std::vector<Move>> steps;  // Of one iteration. All ranks have as many.
-  size_t scratch_offset = 0;             // In this rank's buffer.
+  // These are the steps of one iteration. All ranks have the same number.
+  std::vector<std::vector<Move>> steps;
+  size_t scratch_offset = 0;  // In this rank's buffer.
 };
 
 }  // namespace hccl::cuda

@@ -5,31 +5,31 @@
 #include "base/parse.h"
 #include "base/process.h"
 #include "cuda/failure_tracker.h"
-#include "cuda/residence.h"
+#include "cuda/memory_type.h"
 
 namespace hccl::cuda {
 namespace {
 
 struct Deferred {
-  Owner owner;
+  ContextRef owner;
   std::function<void()> free;
 };
 
-struct Leftovers {
+struct DeferredFrees {
   std::mutex mutex;
   std::vector<std::unique_ptr<PinnedMemory>> spares;
   std::vector<Deferred> frees;
 };
 
-Pinned TakeSpare(size_t bytes, Owner owner) {
-  Leftovers& leftovers = PerProcess<Leftovers>();
-  const std::lock_guard lock(leftovers.mutex);
-  const auto found = std::ranges::find_if(leftovers.spares, [&](const auto& each) {
+Pinned TakeSpare(size_t bytes, ContextRef owner) {
+  DeferredFrees& pending = PerProcess<DeferredFrees>();
+  const std::lock_guard lock(pending.mutex);
+  const auto found = std::ranges::find_if(pending.spares, [&](const auto& each) {
     return each->bytes.size() == bytes && each->owner == owner;
   });
-  if (found == leftovers.spares.end()) return nullptr;
+  if (found == pending.spares.end()) return nullptr;
   Pinned spare(found->release());
-  leftovers.spares.erase(found);
+  pending.spares.erase(found);
   return spare;
 }
 
@@ -44,19 +44,19 @@ std::vector<T> TakeIf(std::vector<T>& from, Predicate taken) {
 }  // namespace
 
 void PinnedMemory::Spare::operator()(PinnedMemory* memory) const {
-  Leftovers& leftovers = PerProcess<Leftovers>();
-  const std::lock_guard lock(leftovers.mutex);
-  leftovers.spares.emplace_back(memory);
+  DeferredFrees& pending = PerProcess<DeferredFrees>();
+  const std::lock_guard lock(pending.mutex);
+  pending.spares.emplace_back(memory);
 }
 
-StatusOr<Owner> Owner::Current() {
+StatusOr<ContextRef> ContextRef::Current() {
   CUcontext context = nullptr;
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuCtxGetCurrent, &context));
   return Of(context);
 }
 
 StatusOr<Pinned> Pin(size_t bytes, HostHeap heap) {
-  HCCL_ASSIGN_OR_RETURN(const Owner owner, Owner::Current());
+  HCCL_ASSIGN_OR_RETURN(const ContextRef owner, ContextRef::Current());
   if (Pinned spare = TakeSpare(bytes, owner)) return spare;
 
   // The memory is ours and not the driver's, so engines can use it even once a context is gone.
@@ -75,8 +75,8 @@ StatusOr<Pinned> Pin(size_t bytes, HostHeap heap) {
 
 Status RequirePinned(const void* pointer, size_t bytes, const char* what) {
   HCCL_RETURN_IF_ERROR(LoadDriver());
-  if (ResidenceOf(pointer) == Residence::kPinned && bytes <= UINTPTR_MAX - AddressOf(pointer) &&
-      ResidenceOf(static_cast<const std::byte*>(pointer) + (bytes - 1)) == Residence::kPinned) {
+  if (MemoryTypeOf(pointer) == MemoryType::kPinned && bytes <= UINTPTR_MAX - AddressOf(pointer) &&
+      MemoryTypeOf(static_cast<const std::byte*>(pointer) + (bytes - 1)) == MemoryType::kPinned) {
     return OkStatus();
   }
   return Error(hcclInvalidArgument,
@@ -85,22 +85,22 @@ Status RequirePinned(const void* pointer, size_t bytes, const char* what) {
                what, bytes, pointer);
 }
 
-void FreeLater(Owner owner, std::function<void()> free) {
-  Leftovers& leftovers = PerProcess<Leftovers>();
-  const std::lock_guard lock(leftovers.mutex);
-  leftovers.frees.push_back({owner, std::move(free)});
+void FreeLater(ContextRef owner, std::function<void()> free) {
+  DeferredFrees& pending = PerProcess<DeferredFrees>();
+  const std::lock_guard lock(pending.mutex);
+  pending.frees.push_back({owner, std::move(free)});
 }
 
-bool FreeLeftovers(CUcontext context) {
+bool RunDeferredFrees(CUcontext context) {
   const Scope scope(context);
-  const Owner now = Owner::Of(context);
+  const ContextRef now = ContextRef::Of(context);
   if (HasBlockedStream(now.id)) return false;
-  Leftovers& leftovers = PerProcess<Leftovers>();
-  std::unique_lock lock(leftovers.mutex);
+  DeferredFrees& pending = PerProcess<DeferredFrees>();
+  std::unique_lock lock(pending.mutex);
   const auto spares =
-      TakeIf(leftovers.spares, [&](const auto& each) { return each->owner.context == context; });
+      TakeIf(pending.spares, [&](const auto& each) { return each->owner.context == context; });
   const auto frees =
-      TakeIf(leftovers.frees, [&](const auto& each) { return each.owner.context == context; });
+      TakeIf(pending.frees, [&](const auto& each) { return each.owner.context == context; });
   lock.unlock();
   for (const auto& spare : spares) {
     if (spare->owner == now) driver().cuMemHostUnregister(spare->bytes.data());

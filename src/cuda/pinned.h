@@ -1,5 +1,5 @@
-// Host memory that a GPU can reach, and the freeing of CUDA's resources. To free one may wait for
-// the whole device, so that happens only in calls that are known to.
+// Pinned host memory, and the deferred freeing of CUDA resources. Freeing one may synchronize the
+// whole device, so it happens only in calls that are documented to wait.
 #pragma once
 
 #include <functional>
@@ -10,11 +10,12 @@
 
 namespace hccl::cuda {
 
-// A context in one of its lives. cudaDeviceReset keeps the handle, but not the id or the resources.
-struct Owner {
-  static Owner Of(CUcontext context) { return {context, IdOf(context).value_or(0)}; }
-  static StatusOr<Owner> Current();
-  bool operator==(const Owner&) const = default;
+// A context with its id. cudaDeviceReset keeps the handle, but changes the id and frees the
+// resources.
+struct ContextRef {
+  static ContextRef Of(CUcontext context) { return {context, IdOf(context).value_or(0)}; }
+  static StatusOr<ContextRef> Current();
+  bool operator==(const ContextRef&) const = default;
 
   CUcontext context = nullptr;
   uint64_t id = 0;
@@ -23,24 +24,25 @@ struct Owner {
 struct PinnedMemory {
   std::span<std::byte> bytes;
   CUdeviceptr on_device;
-  Owner owner;
+  ContextRef owner;
   HostHeap heap;
 
-  // It keeps the memory for another use and calls no CUDA, so any thread may do it.
+  // This deleter caches the memory for reuse and calls no CUDA function, so any thread may run it.
   struct Spare {
     void operator()(PinnedMemory* memory) const;
   };
 };
 using Pinned = std::unique_ptr<PinnedMemory, PinnedMemory::Spare>;
 
-// With any contents, for the current context.
+// Returns uninitialised memory that is pinned for the current context.
 StatusOr<Pinned> Pin(size_t bytes, HostHeap heap);
 
 // Any thread may call it. `free` runs with the context current, or never if that has been reset.
-void FreeLater(Owner owner, std::function<void()> free);
-// Does that, and frees the spare pinned memory, for this context alone: another may have a stream
-// that waits for a call which the caller has yet to make. For that reason it also frees nothing,
-// and returns false, while this one has a pending call or a held stream.
-bool FreeLeftovers(CUcontext context);
+void FreeLater(ContextRef owner, std::function<void()> free);
+// Runs the deferred frees, and frees the cached pinned memory, of this context only: another
+// context may have a stream that waits for a call which the caller has yet to make. For the same
+// reason it frees nothing, and returns false, while this context has a pending call or a held
+// stream.
+bool RunDeferredFrees(CUcontext context);
 
 }  // namespace hccl::cuda

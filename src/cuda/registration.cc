@@ -7,7 +7,7 @@
 #include "comm/registrations.h"
 #include "cuda/driver/driver.h"
 #include "cuda/entry.h"
-#include "cuda/residence.h"
+#include "cuda/memory_type.h"
 
 namespace hccl::cuda {
 namespace {
@@ -29,7 +29,7 @@ StatusOr<Fd> ExportPages(std::span<std::byte> region, uint64_t offset, uint64_t 
 
 std::optional<uint64_t> RegisterForGpuDirect(Registrations& registrations,
                                              std::span<std::byte> region) {
-  if (!LoadDriver().ok() || ResidenceOf(region.data()) != Residence::kDevice) return std::nullopt;
+  if (!LoadDriver().ok() || MemoryTypeOf(region.data()) != MemoryType::kDevice) return std::nullopt;
   // Memory that has no context is exported in the caller's.
   const Scope scope(ContextOfMemory(region.data()).value_or(nullptr));
   // Otherwise cudaMemcpy may return before its data is where the NIC reads. Memory from cuMemMap

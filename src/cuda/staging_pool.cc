@@ -11,7 +11,7 @@ namespace {
 struct StagingBlock {
   Pinned memory;
   ProgressWord user;
-  uint64_t group;  // The user's last that needs it.
+  uint64_t group;  // The last group of `user` that needs the block.
   bool reserved = false;
 
   // A stream's own groups run one after another, so it need not wait for them.
@@ -27,9 +27,9 @@ struct StagingPool {
 
 }  // namespace
 
-StatusOr<std::byte*> BorrowStaging(ProgressWord stream, uint64_t group, size_t bytes,
-                                   HostHeap heap) {
-  HCCL_ASSIGN_OR_RETURN(const Owner owner, Owner::Current());
+StatusOr<std::byte*> AcquireStaging(ProgressWord stream, uint64_t group, size_t bytes,
+                                    HostHeap heap) {
+  HCCL_ASSIGN_OR_RETURN(const ContextRef owner, ContextRef::Current());
   StagingPool& pool = PerProcess<StagingPool>();
   std::unique_lock lock(pool.mutex);
   const auto cost = [&](const StagingBlock& block) {
@@ -57,7 +57,7 @@ void ReserveStaging(ProgressWord stream) {
   for (StagingBlock& block : pool.blocks) block.reserved |= block.user == stream;
 }
 
-void ReturnStaging(ProgressWord stream) {
+void ReleaseStaging(ProgressWord stream) {
   StagingPool& pool = PerProcess<StagingPool>();
   const std::lock_guard lock(pool.mutex);
   std::erase_if(pool.blocks, [&](const StagingBlock& block) { return block.user == stream; });

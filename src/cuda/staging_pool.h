@@ -9,16 +9,18 @@
 
 namespace hccl::cuda {
 
-// A stream, as the word to which it writes each group's number once that group has ended.
+// The pool identifies a stream by the word to which it writes each group's number once that group
+// has ended.
 using ProgressWord = const uint64_t*;
 
-// At least `bytes` for that group of the stream, whose context is current. It pins a block of
-// `bytes` if none is free.
-StatusOr<std::byte*> BorrowStaging(ProgressWord stream, uint64_t group, size_t bytes,
-                                   HostHeap heap);
-// The stream's word does not show when its blocks are free, so no other stream gets them.
+// Returns at least `bytes` for that group of the stream, whose context must be current. It pins a
+// new block if none is free.
+StatusOr<std::byte*> AcquireStaging(ProgressWord stream, uint64_t group, size_t bytes,
+                                    HostHeap heap);
+// Keeps the stream's blocks from other streams, because after a failure its progress word no longer
+// shows when they are free.
 void ReserveStaging(ProgressWord stream);
-// For a stream that has ended. The blocks that it was the last to use become spare pinned memory.
-void ReturnStaging(ProgressWord stream);
+// Moves the blocks that an ended stream was the last to use to the cache of pinned memory.
+void ReleaseStaging(ProgressWord stream);
 
 }  // namespace hccl::cuda

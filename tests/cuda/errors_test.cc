@@ -10,13 +10,19 @@ constexpr size_t kManySegments = 2 << 20;
 
 TEST(CudaFailure, ADeathReleasesTheStreamWhichServesTheSurvivors) {
   for (const char* path : {"host", "peer"}) {
-    OnGpus(3, {{"HCCL_CUDA_PATH", path}}, [](Rank& self, Gpu& gpu) {
+    // The ranks are processes, so they count in shared memory how many have made their calls.
+    void* const shared = mmap(nullptr, sizeof(std::atomic<int>), PROT_READ | PROT_WRITE,
+                              MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    ASSERT_NE(shared, MAP_FAILED);
+    std::atomic<int>& callers = *new (shared) std::atomic<int>(0);
+    const bool calls_block = std::getenv("CUDA_LAUNCH_BLOCKING") != nullptr;
+    OnGpus(3, {{"HCCL_CUDA_PATH", path}}, [&](Rank& self, Gpu& gpu) {
       ASSERT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
       auto* values = gpu.Allocate<int32_t>(kManySegments);
-      // The death may overtake a survivor's first calls.
+      // If calls block, rank 2 cannot wait for them, and its death may overtake even this barrier.
       std::ignore = hcclBarrier(self.comm, nullptr);
       if (self.rank == 2) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(300));
+        std::ignore = BecomesTrue([&] { return calls_block || callers == 2; });
         std::ignore = raise(SIGKILL);
       }
       bool submitted = false;
@@ -24,6 +30,8 @@ TEST(CudaFailure, ADeathReleasesTheStreamWhichServesTheSurvivors) {
         submitted |= hcclAllReduce(values, values, count, hcclInt32, hcclSum, self.comm,
                                    gpu.stream) == hcclSuccess;
       }
+      EXPECT_TRUE(submitted || calls_block);
+      ++callers;
       EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
 
       // Recovery counts as reading the error.
@@ -36,6 +44,7 @@ TEST(CudaFailure, ADeathReleasesTheStreamWhichServesTheSurvivors) {
                         submitted ? hcclRemoteError : hcclSuccess, "rank 2 died");
       EXPECT_HCCL_OK(hcclCommDestroy(rest));
     });
+    munmap(shared, sizeof(callers));
   }
 }
 
@@ -61,8 +70,15 @@ TEST(CudaFailure, AnAbortReleasesACallerThatCudaHasBlocked) {
   InOneThread(2, kSerialised, [](auto& comms, auto& gpus) {
     Gpu& gpu = gpus[0];
     auto* values = gpu.Allocate<int32_t>(kManySegments);
+    const uint64_t waits = CallsOf("cuStreamWaitValue64");
     std::jthread aborter([&] {
-      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      // Rank 1 never calls, so the first wait never ends, and more operations follow it than the
+      // queue holds. The real driver shows no such state.
+      if (OnMock()) {
+        EXPECT_TRUE(BecomesTrue([&] { return CallsOf("cuStreamWaitValue64") > waits; }));
+      } else {
+        std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      }
       EXPECT_HCCL_OK(hcclCommAbort(comms[0]));
     });
     const hcclResult_t submitted =
@@ -102,11 +118,11 @@ TEST(CudaFailure, ADriverErrorInMidCallFailsEveryRank) {
       kSanitized ? Variables{{"CUDA_DEVICE_MAX_CONNECTIONS", "1"}} : Variables{};
   for (const char* failing : {"cuMemcpyAsync:1", "cuMemcpyAsync:7", "cuStreamWaitValue64:2"}) {
     OnGpus(2, settings, [&](Rank& self, Gpu& gpu) {
-      if (!OnDouble()) return;
+      if (!OnMock()) return;
       auto* values = gpu.Allocate<int32_t>(kManySegments);
       std::ignore = hcclBarrier(self.comm, nullptr);  // The failure may overtake it.
       // No other thread reads the environment between calls of the driver.
-      const ScopedEnvironment fault(self.rank == 0 ? Variables{{"CUDA_DOUBLE_FAIL", failing}}
+      const ScopedEnvironment fault(self.rank == 0 ? Variables{{"CUDA_MOCK_FAIL", failing}}
                                                    : Variables{});
       const hcclResult_t submitted =
           hcclAllReduce(values, values, kManySegments, hcclInt32, hcclSum, self.comm, gpu.stream);
@@ -118,12 +134,12 @@ TEST(CudaFailure, ADriverErrorInMidCallFailsEveryRank) {
 }
 
 TEST(CudaFailure, AFaultOfTheGpuDoesNotHoldUpTheEnd) {
-  if (!OnDouble()) GTEST_SKIP() << "only the mock can fake a fault";
+  if (!OnMock()) GTEST_SKIP() << "only the mock can fake a fault";
   OnGpus(1, {}, [](Rank& self, Gpu& gpu) {
     const Latch latch(gpu);
     ASSERT_HCCL_OK(hcclBarrier(self.comm, gpu.stream));
     {
-      const ScopedEnvironment fault(Variables{{"CUDA_DOUBLE_FAIL", "cuStreamQuery:1"}});
+      const ScopedEnvironment fault(Variables{{"CUDA_MOCK_FAIL", "cuStreamQuery:1"}});
       EXPECT_HCCL_ERROR(hcclCommDestroy(std::exchange(self.comm, nullptr)), hcclUnhandledCudaError,
                         "cuStreamQuery");
     }
@@ -134,7 +150,7 @@ TEST(CudaFailure, AFaultOfTheGpuDoesNotHoldUpTheEnd) {
 
 TEST(CudaStaging, IsSharedByStreamsThatTakeTurnsButNotByThoseThatOverlap) {
   SKIP_IF_LAUNCHES_BLOCK();
-  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  if (!OnMock()) GTEST_SKIP() << "only the mock counts calls";
   OnGpus(1, {}, [](Rank& self, Gpu& first) {
     hcclComm_t other = nullptr;
     ASSERT_HCCL_OK(hcclCommSplit(self.comm, 0, 0, &other, nullptr));
@@ -167,7 +183,7 @@ TEST(CudaStaging, IsSharedByStreamsThatTakeTurnsButNotByThoseThatOverlap) {
 
 TEST(CudaLeftovers, OfOneGpuAreNotFreedWithAnothersStream) {
   InProcesses(1, {}, [](int /*index*/) {
-    if (!OnDouble()) return;
+    if (!OnMock()) return;
     const Gpu busy(0);
     hcclStream_t captured = nullptr;
     CUgraph graph = nullptr;
@@ -184,7 +200,7 @@ TEST(CudaLeftovers, OfOneGpuAreNotFreedWithAnothersStream) {
 
 TEST(CudaLeftovers, AreNotFreedWhileAReceiveWaitsForTheCallersNextCall) {
   SKIP_IF_LAUNCHES_BLOCK();
-  if (!OnDouble()) GTEST_SKIP() << "real streams may share a queue of the device";
+  if (!OnMock()) GTEST_SKIP() << "real streams may share a queue of the device";
   OnGpus(2, {{"HCCL_TIMEOUT", "10s"}, {"HCCL_CUDA_PATH", "peer"}}, [](Rank& self, Gpu& gpu) {
     const Gpu receiver(self.rank);
     int32_t* values = gpu.Holding<int32_t>({self.rank + 1, 0});

@@ -97,7 +97,7 @@ TEST(CudaExit, DeliversAReplaysSendFromBehindItsReceive) {
 }
 
 TEST(CudaExit, DoesNotWaitForTheGpuWithNoCommunicatorLeft) {
-  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  if (!OnMock()) GTEST_SKIP() << "only the mock counts calls";
   InProcesses(1, {}, [](int /*index*/) {
     // It runs after hccl's handler.
     ASSERT_EQ(

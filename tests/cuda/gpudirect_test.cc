@@ -1,4 +1,4 @@
-// GPUDirect RDMA, between the doubles of the driver and of the verbs. The second lives in one
+// GPUDirect RDMA, between the mocks of the driver and of the verbs. The second lives in one
 // process, so all ranks do.
 #include <dlfcn.h>
 #include <gmock/gmock.h>
@@ -12,7 +12,7 @@
 namespace hccl::test {
 namespace {
 
-namespace fake = verbs::mock;
+namespace mock = verbs::mock;
 using Comms = std::vector<hcclComm_t>;
 using Gpus = std::deque<Gpu>;
 
@@ -23,7 +23,7 @@ uint64_t CopiesSoFar() { return CallsOf("cuMemcpyAsync") + CallsOf("cuMemcpy2DAs
 class GpuDirect : public testing::Test {
  protected:
   void SetUp() override {
-    if (!OnDouble()) GTEST_SKIP() << "the double of the verbs cannot reach a real GPU";
+    if (!OnMock()) GTEST_SKIP() << "the mock of the verbs cannot reach a real GPU";
   }
 
   void Run(int ranks, const Variables& settings, const std::function<void(Comms&, Gpus&)>& body) {
@@ -31,23 +31,23 @@ class GpuDirect : public testing::Test {
       void* front = dlopen(VERBS_FRONT, RTLD_NOW);
       ASSERT_NE(front, nullptr);
       *static_cast<const verbs::Library**>(dlsym(front, "verbs_mock_table")) = &library_;
-      fake::Install(nics_);
+      mock::Install(nics_);
       InOneThread(ranks, With({{"HCCL_TRANSPORT", "verbs"}, {"HCCL_GPUDIRECT", "1"}}, settings),
                   body);
     });
   }
 
-  size_t Total(std::atomic<size_t> fake::Counters::*counter) const {
+  size_t Total(std::atomic<size_t> mock::Counters::*counter) const {
     size_t total = 0;
-    for (int nic = 0; nic < std::ssize(nics_); ++nic) total += fake::CountersOf(nic).*counter;
+    for (int nic = 0; nic < std::ssize(nics_); ++nic) total += mock::CountersOf(nic).*counter;
     return total;
   }
-  size_t Served() const { return Total(&fake::Counters::gpu_served_bytes); }
-  size_t Fetched() const { return Total(&fake::Counters::gpu_fetched_bytes); }
-  size_t Uploaded() const { return Total(&fake::Counters::gpu_uploaded_bytes); }
+  size_t Served() const { return Total(&mock::Counters::gpu_served_bytes); }
+  size_t Fetched() const { return Total(&mock::Counters::gpu_fetched_bytes); }
+  size_t Uploaded() const { return Total(&mock::Counters::gpu_uploaded_bytes); }
 
-  verbs::Library library_ = fake::TheLibrary();
-  std::vector<fake::DeviceSpec> nics_ = {fake::RoceDevice("nic0", 1)};
+  verbs::Library library_ = mock::TheLibrary();
+  std::vector<mock::DeviceSpec> nics_ = {mock::RoceDevice("nic0", 1)};
 };
 
 // One end of a message. On a GPU, it begins and ends in the middle of a page.
@@ -66,7 +66,7 @@ class Payload {
     EXPECT_CUDA_OK(cuMemGetHandleForAddressRange(&file, reinterpret_cast<CUdeviceptr>(memory),
                                                  getpagesize(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
                                                  0));
-    fake::AddGpuMemory(std::as_writable_bytes(std::span(memory, kOffset + size)), file);
+    mock::AddGpuMemory(std::as_writable_bytes(std::span(memory, kOffset + size)), file);
     data_ = memory + kOffset;
     gpu.Copy(data_, initial_.data(), size);
     if (where == kRegistered) {
@@ -227,7 +227,7 @@ TEST_F(GpuDirect, CollectivesThatMoveDataCopyOnlyARanksOwnBlock) {
 
 // All share one queue of one GPU.
 TEST_F(GpuDirect, EveryCallIsRightBesideARankThatStages) {
-  Run(3, With(kSerialised, {{"CUDA_DOUBLE_DEVICES", "1"}}), [&](Comms& comms, Gpus& gpus) {
+  Run(3, With(kSerialised, {{"CUDA_MOCK_DEVICES", "1"}}), [&](Comms& comms, Gpus& gpus) {
     for (const Trial& trial : AssortedTrials(3, 100'000)) RunTrial(trial, comms, gpus, 2);
     const size_t served = Served();
     RunTrial(Trial({.kind = Kind::kAllToAllV, .count = 300'000}, 3), comms, gpus, 2);
@@ -283,7 +283,7 @@ TEST_F(GpuDirect, FallsBackToTheHostAndSaysWhy) {
   };
   stages({{"HCCL_TRANSPORT", "tcp"}}, "no link of this rank uses verbs");
   // The first such call is the payload's own.
-  stages({{"CUDA_DOUBLE_FAIL", "cuMemGetHandleForAddressRange:2"}},
+  stages({{"CUDA_MOCK_FAIL", "cuMemGetHandleForAddressRange:2"}},
          "cuMemGetHandleForAddressRange.*nvidia-peermem");
   stages({{"NCCL_DMABUF_ENABLE", "0"}}, "NCCL_DMABUF_ENABLE forbids it.*nvidia-peermem");
   nics_[0].takes_dma_buf = false;
@@ -293,13 +293,13 @@ TEST_F(GpuDirect, FallsBackToTheHostAndSaysWhy) {
 }
 
 TEST_F(GpuDirect, ARailThatFailsBeforeItsFlushLosesNothing) {
-  nics_.push_back(fake::RoceDevice("nic1", 2));
+  nics_.push_back(mock::RoceDevice("nic1", 2));
   for (const auto from : {Payload::kRegistered, Payload::kOnHost}) {
     Run(2, {}, [&](Comms& comms, Gpus& gpus) {
       // A second rail comes up in its own time.
-      while (fake::CountersOf(1).sends == 0) PassMessage(comms, gpus, 1, from);
+      while (mock::CountersOf(1).sends == 0) PassMessage(comms, gpus, 1, from);
       const size_t delivered = Fetched() + Uploaded();
-      fake::CutAtFlush(0);
+      mock::CutAtFlush(0);
       PassMessage(comms, gpus, kSeveralBatches, from);
       EXPECT_GT(Fetched() + Uploaded() - delivered, kSeveralBatches);
     });
@@ -314,7 +314,7 @@ TEST_F(GpuDirect, DeliversTheFramesOfAPeerThatHasLeft) {
     ASSERT_HCCL_OK(hcclStreamSynchronize(gpus[0].stream));
     ASSERT_HCCL_OK(hcclCommDestroy(comms[0]));
     comms.erase(comms.begin());
-    while (Total(&fake::Counters::queue_pairs) > 0) {
+    while (Total(&mock::Counters::queue_pairs) > 0) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     ASSERT_HCCL_OK(received.Receive(0));
@@ -342,7 +342,7 @@ TEST_F(GpuDirect, AFailureReleasesTheStream) {
     Run(2, {{"HCCL_TIMEOUT", "1s"}}, [&](Comms& comms, Gpus& gpus) {
       Payload sent(comms[0], gpus[0], 1000, from, 1);
       Payload received(comms[1], gpus[1], 1000, Payload::kRegistered, 2);
-      fake::CutAtFlush(0);
+      mock::CutAtFlush(0);
       ASSERT_HCCL_OK(received.Receive(0));
       ASSERT_HCCL_OK(sent.Send(1));
       for (Gpu& gpu : gpus) EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));

@@ -68,7 +68,7 @@ Latch::Latch(const Gpu& gpu) {
 
 void InProcesses(int count, const Variables& settings, const std::function<void(int)>& body) {
   const ScopedEnvironment defaults(
-      {{"HCCL_SOCKET_IFNAME", "lo"}, {"HCCL_TIMEOUT", "1min"}, {"CUDA_DOUBLE_DEVICES", "4"}});
+      {{"HCCL_SOCKET_IFNAME", "lo"}, {"HCCL_TIMEOUT", "1min"}, {"CUDA_MOCK_DEVICES", "4"}});
   const ScopedEnvironment environment(settings);
   const bool failed_before = testing::Test::HasFailure();
   std::vector<pid_t> children;
@@ -142,7 +142,7 @@ void InOneThread(int ranks, const Variables& settings,
 }
 
 uint64_t CallsOf(const char* name) {
-  const auto count = CUDA_DOUBLE_FIND(cudaDoubleCount);
+  const auto count = CUDA_MOCK_FIND(cudaMockCount);
   return count != nullptr ? count(name) : 0;
 }
 

@@ -1,4 +1,4 @@
-// Ranks with a GPU each, on the double or on the real driver. They are processes, so that several
+// Ranks with a GPU each, on the mock or on the real driver. They are processes, so that several
 // can share one GPU, and so that each test can start the driver with its own variables.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include <deque>
 
 #include "api/trial.h"
-#include "cuda/double/double.h"
+#include "cuda/mock/mock.h"
 #include "cuda/scoped_log.h"
 #include "hccl/cuda.h"
 
@@ -115,7 +115,7 @@ void InOneThread(int ranks, const Variables& settings,
 
 // Calls of the driver so far. On the real one it is always 0.
 uint64_t CallsOf(const char* name);
-inline bool OnDouble() { return cuda_double::InUse(); }
+inline bool OnMock() { return cuda_mock::InUse(); }
 
 // For a test that needs a call to return while its stream is blocked. scripts/test-gpu also runs
 // the tests with this variable, under which no call does.
@@ -124,7 +124,7 @@ inline bool OnDouble() { return cuda_double::InUse(); }
 
 // Variables under which a wrong order of enqueuing deadlocks.
 inline const Variables kSerialised = {{"CUDA_DEVICE_MAX_CONNECTIONS", "1"},
-                                      {"CUDA_DOUBLE_QUEUE_DEPTH", "4"}};
+                                      {"CUDA_MOCK_QUEUE_DEPTH", "4"}};
 Variables With(Variables some, const Variables& more);
 
 // For each kind, calls of several sizes up to `most_bytes` a block, with any type and placement.

@@ -105,7 +105,7 @@ TEST(HostPath, KeepsTheStreamsOrderAndNeitherAllocatesNorWaits) {
 TEST(HostPath, ServesSeveralRanksOfOneThread) {
   const std::vector<Trial> trials = AssortedTrials(3, kPipelined / 2);
   // With one GPU, the ranks' streams share a queue.
-  InOneThread(3, With(kSerialised, {{"CUDA_DOUBLE_DEVICES", "1"}}), [&](auto& comms, auto& gpus) {
+  InOneThread(3, With(kSerialised, {{"CUDA_MOCK_DEVICES", "1"}}), [&](auto& comms, auto& gpus) {
     std::deque<GpuPart> parts;
     for (const Trial& trial : trials) {
       for (int rank = 0; rank < 3; ++rank) parts.emplace_back(trial, rank, gpus[rank]);

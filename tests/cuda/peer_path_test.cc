@@ -65,7 +65,7 @@ TEST(PeerPath, ServesSeveralRanksOfOneThread) {
     for (int rank = 0; rank < 3; ++rank) ASSERT_HCCL_OK(parts[rank].Submit(comms[rank]));
     ASSERT_HCCL_OK(hcclGroupEnd());
     for (GpuPart& part : parts) EXPECT_TRUE(part.Correct());
-    EXPECT_EQ(CallsOf("cuLaunchKernel") - kernels, OnDouble() ? 3 : 0);
+    EXPECT_EQ(CallsOf("cuLaunchKernel") - kernels, OnMock() ? 3 : 0);
   });
 }
 
@@ -95,7 +95,7 @@ TEST(PeerPath, IsChosenForFloatsWhateverTheTimings) {
 
 // The mock aborts a process that frees a buffer which another has open.
 TEST(PeerPath, FreesItsBufferOnceThePeersHaveClosedIt) {
-  if (!OnDouble()) GTEST_SKIP() << "only the mock counts calls";
+  if (!OnMock()) GTEST_SKIP() << "only the mock counts calls";
   OnGpus(2, kPeer, [](Rank& self, Gpu& gpu) {
     const auto connected = [&] {
       hcclComm_t comm = nullptr;
@@ -137,12 +137,12 @@ TEST(PeerPath, LaunchesNoKernelIfThatIsForbidden) {
 
 TEST(PeerPath, FallsBackToTheHostAndSaysWhy) {
   const std::vector<std::pair<Variables, std::string>> obstacles = {
-      {{{"CUDA_DOUBLE_CORRUPT_PEER", "1"}}, "arrives damaged"},
-      {{{"CUDA_DOUBLE_NO_PEER", "1"}}, "cuIpcOpenMemHandle"},
-      {{{"CUDA_DOUBLE_FAIL", "cuMemAlloc:1"}}, "cuMemAlloc"}};
+      {{{"CUDA_MOCK_CORRUPT_PEER", "1"}}, "arrives damaged"},
+      {{{"CUDA_MOCK_NO_PEER", "1"}}, "cuIpcOpenMemHandle"},
+      {{{"CUDA_MOCK_FAIL", "cuMemAlloc:1"}}, "cuMemAlloc"}};
   for (const auto& obstacle : obstacles) {
     OnGpus(2, With(kPeer, obstacle.first), [&](Rank& self, Gpu& gpu) {
-      if (!OnDouble()) return;
+      if (!OnMock()) return;
       testing::internal::CaptureStderr();
       EXPECT_HCCL_OK(hcclCommConnectGpus(self.comm, gpu.stream));
       const std::string log = testing::internal::GetCapturedStderr();

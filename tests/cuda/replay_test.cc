@@ -80,7 +80,7 @@ TEST(Replays, FlushPeersThatWereFirstWrittenAfterTheCapture) {
 }
 
 TEST(Replays, ServeSeveralRanksOnBranchesOfOneGraph) {
-  InOneThread(2, With(kSerialised, {{"CUDA_DOUBLE_DEVICES", "1"}}), [](auto& comms, auto& gpus) {
+  InOneThread(2, With(kSerialised, {{"CUDA_MOCK_DEVICES", "1"}}), [](auto& comms, auto& gpus) {
     const std::array<int32_t*, 2> values = {gpus[0].template Holding<int32_t>({1}),
                                             gpus[1].template Holding<int32_t>({2})};
     CUevent event = nullptr;
@@ -130,21 +130,36 @@ TEST(Replays, PassNothingOnFromAFailedCall) {
   });
 }
 
+// The driver destroys a graph's user objects later, on its own thread. The mock does so in order,
+// so all earlier objects are gone once a new one is.
+void AwaitUserObjectDestructors() {
+  static std::atomic<bool> destroyed;
+  destroyed = false;
+  CUuserObject object = nullptr;
+  EXPECT_CUDA_OK(cuUserObjectCreate(
+      &object, &destroyed, [](void* /*data*/) { destroyed = true; }, 1,
+      CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+  EXPECT_CUDA_OK(cuUserObjectRelease(object, 1));
+  EXPECT_TRUE(BecomesTrue([] { return destroyed.load(); }));
+}
+
 TEST(Replays, ReuseTheMemoryOfDestroyedGraphs) {
   OnGpus(1, {}, [](Rank& self, Gpu& gpu) {
     int32_t* values = gpu.Holding<int32_t>({5, 0});
-    const uint64_t before = CallsOf("cuMemHostRegister");
-    constexpr int kGraphs = 40;
-    for (int i = 0; i < kGraphs; ++i) {
+    const auto run_one_graph = [&] {
       Replay(gpu, [&] {
         EXPECT_HCCL_OK(
             hcclAllReduce(values, values + 1, 1, hcclInt32, hcclSum, self.comm, gpu.stream));
       }).Launch(gpu.cuda);
       EXPECT_EQ(gpu.Read(values + 1, 1)[0], 5);
-      std::this_thread::sleep_for(
-          std::chrono::milliseconds(2));  // The driver frees on its own thread.
-    }
-    EXPECT_LT(CallsOf("cuMemHostRegister") - before, 2 * kGraphs);
+      AwaitUserObjectDestructors();
+    };
+    const uint64_t before = CallsOf("cuMemHostRegister");
+    run_one_graph();
+    const uint64_t after_first = CallsOf("cuMemHostRegister");
+    EXPECT_EQ(after_first > before, OnMock());
+    for (int i = 0; i < 40; ++i) run_one_graph();
+    EXPECT_EQ(CallsOf("cuMemHostRegister"), after_first);
   });
 }
 

@@ -13,7 +13,7 @@ endif()
 # A program for NVIDIA's header and library, which gets ours as a user's would.
 if(version MATCHES "^228")
   hccl_test(nccl_test SOURCES abi_test.cc failure_test.cc nccl_test.cc
-            USES cuda_double ${HCCL_NCCL_LIBRARY} LABELS threads)
+            USES cuda_mock ${HCCL_NCCL_LIBRARY} LABELS threads)
   target_include_directories(nccl_test PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_include_directories(nccl_test SYSTEM PRIVATE ${HCCL_NCCL_INCLUDE_DIR})
   set_target_properties(nccl_test PROPERTIES ENABLE_EXPORTS ON)

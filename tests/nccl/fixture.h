@@ -19,7 +19,7 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/double/double.h"
+#include "cuda/mock/mock.h"
 #include "cuda/scoped_log.h"
 
 namespace hccl::test {
@@ -29,10 +29,10 @@ using Floats = std::vector<float>;
 
 inline testing::AssertionResult Gave(ncclResult_t result, ncclResult_t expected,
                                      const char* text = "") {
-  const std::string sentence = ncclGetLastError(nullptr);
-  if (result == expected && sentence.find(text) != std::string::npos)
+  const std::string message = ncclGetLastError(nullptr);
+  if (result == expected && message.find(text) != std::string::npos)
     return testing::AssertionSuccess();
-  return testing::AssertionFailure() << ncclGetErrorString(result) << ": " << sentence;
+  return testing::AssertionFailure() << ncclGetErrorString(result) << ": " << message;
 }
 
 #define OK(call) EXPECT_TRUE(Gave(call, ncclSuccess))

@@ -106,8 +106,8 @@ TEST_F(Nccl, TakesNullForTheDefaultStreamOfTheCommunicatorsGpu) {
 }
 
 TEST_F(Nccl, KeepsPinnedMemoryForAStreamButNotForEveryStreamThereEverWas) {
-  const auto count = CUDA_DOUBLE_FIND(cudaDoubleCount);
-  if (count == nullptr) GTEST_SKIP() << "only the double counts calls";
+  const auto count = CUDA_MOCK_FIND(cudaMockCount);
+  if (count == nullptr) GTEST_SKIP() << "only the mock counts calls";
   const auto pinned = [&] { return count("cuMemHostRegister") - count("cuMemHostUnregister"); };
   Rank& only = ranks[0];
   only.Select();

@@ -14,8 +14,8 @@ set_property(TEST perf_test APPEND PROPERTY ENVIRONMENT PERF=$<TARGET_FILE:hccl_
 
 if(HCCL_CUDA)
   target_compile_definitions(perf_test PRIVATE HCCL_HAS_CUDA)
-  add_dependencies(perf_test cuda_double)
-  set_property(TEST perf_test APPEND PROPERTY ENVIRONMENT DOUBLE=$<TARGET_FILE_DIR:cuda_double>)
+  add_dependencies(perf_test cuda_mock)
+  set_property(TEST perf_test APPEND PROPERTY ENVIRONMENT MOCK=$<TARGET_FILE_DIR:cuda_mock>)
 endif()
 
 if(TARGET hccl_perf_mpi)

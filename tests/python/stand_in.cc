@@ -1,4 +1,4 @@
-// Gives a PyTorch without CUDA a "cuda" device on the double of the driver, with real streams and
+// Gives a PyTorch without CUDA a "cuda" device on the mock of the driver, with real streams and
 // events, and an allocator that reuses memory as early as PyTorch's. Copies are asynchronous. Other
 // operators wait for the current stream and compute on the CPU.
 #include <ATen/EmptyTensor.h>
@@ -18,7 +18,7 @@
 #include <set>
 #include <thread>
 
-#include "cuda/double/double.h"
+#include "cuda/mock/mock.h"
 
 namespace {
 
@@ -183,7 +183,7 @@ std::function<at::Tensor()> SeenByTask(const at::Tensor& tensor) {
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
   return [=, data = tensor.data_ptr(), sizes = tensor.sizes().vec(),
           strides = tensor.strides().vec(), type = tensor.scalar_type()] {
-    return at::from_blob(cudaDoubleReach(data, span, true), sizes, strides, type);
+    return at::from_blob(cudaMockReach(data, span, true), sizes, strides, type);
   };
 }
 
@@ -241,7 +241,7 @@ void Start(int64_t device) {
   const auto run = [](void** parameters, unsigned, unsigned) {
     (**static_cast<std::function<void()>**>(parameters[0]))();
   };
-  cudaDoubleAddKernel("run_task", run, kSizes);
+  cudaMockAddKernel("run_task", run, kSizes);
   CUmodule module = nullptr;
   CU(cuModuleLoadData(&module, ".version 8.0"));
   CU(cuModuleGetFunction(&run_task, module, "run_task"));

@@ -13,9 +13,9 @@ import torch
 SOURCE = Path(__file__).with_suffix(".cc")
 
 
-def build(double):
-    """Returns the library for this PyTorch and the double at that path."""
-    digest = hashlib.sha256(SOURCE.read_bytes() + f"{torch.__file__}{double}".encode()).hexdigest()
+def build(mock):
+    """Returns the library for this PyTorch and the mock at that path."""
+    digest = hashlib.sha256(SOURCE.read_bytes() + f"{torch.__file__}{mock}".encode()).hexdigest()
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR", tempfile.gettempdir()))
     target = folder / f"stand-in-{digest[:20]}.so"
     if not target.exists():
@@ -24,10 +24,10 @@ def build(double):
         libraries = (package / "lib" / "libtorch_cpu.so").resolve().parent
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
         includes = [package, libraries.parent, toolkit, *toolkit.glob("targets/*")]
-        command = ["c++", "-std=c++20", "-fPIC", "-shared", SOURCE, double, "-o", target]
+        command = ["c++", "-std=c++20", "-fPIC", "-shared", SOURCE, mock, "-o", target]
         command += [f"-isystem{each}/include" for each in includes]
         command += [f"-I{SOURCE.parents[1]}", f"-L{libraries}", "-ltorch_cpu", "-lc10"]
-        subprocess.run([*command, f"-Wl,-rpath,{Path(double).parent}"], check=True)
+        subprocess.run([*command, f"-Wl,-rpath,{Path(mock).parent}"], check=True)
     return target
 
 

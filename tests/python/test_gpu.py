@@ -1,6 +1,6 @@
 """CUDA tensors. Ranks share GPUs where there are too few.
 
-Without a GPU these skip, unless HCCL_TEST_CUDA_DOUBLE is the path of the double of libcuda.so.1 and
+Without a GPU these skip, unless HCCL_TEST_CUDA_MOCK is the path of the mock of libcuda.so.1 and
 PyTorch has no CUDA. Those that can then run on stand_in.cc.
 """
 
@@ -33,7 +33,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 # Counting does not start CUDA, which forked ranks could then not use.
 GPUS = torch.cuda.device_count()
-DOUBLE = None if torch.backends.cuda.is_built() else os.environ.get("HCCL_TEST_CUDA_DOUBLE")
+MOCK = None if torch.backends.cuda.is_built() else os.environ.get("HCCL_TEST_CUDA_MOCK")
 LIBNCCL = os.environ.get("HCCL_TEST_LIBNCCL")
 A_WHILE = 200_000_000  # cycles of a GPU
 LARGE = 1 << 20
@@ -64,11 +64,11 @@ def on_gpus(ranks, *, timeout=PATIENCE, bind=False, handling=None, **options):
 
         @functools.wraps(body)
         def test():
-            library = DOUBLE and stand_in.build(DOUBLE)
+            library = MOCK and stand_in.build(MOCK)
             run_ranks(functools.partial(main, library), ranks, backend=None, **options)
 
         test.__signature__ = inspect.Signature()
-        return test if DOUBLE else needs_gpu(test)
+        return test if MOCK else needs_gpu(test)
 
     return decorate
 

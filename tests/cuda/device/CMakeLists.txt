@@ -11,6 +11,6 @@ add_custom_command(
   DEPENDS kernels.cuh ${PROJECT_SOURCE_DIR}/include/hccl/device.cuh
           ${PROJECT_SOURCE_DIR}/include/hccl/cuda.h
   VERBATIM)
-hccl_test(cuda_device_test SOURCES device_test.cc ${ptx} USES cuda_double hccl_test_trial
+hccl_test(cuda_device_test SOURCES device_test.cc ${ptx} USES cuda_mock hccl_test_trial
           LABELS threads)
 target_compile_definitions(cuda_device_test PRIVATE HCCL_TEST_KERNELS="${ptx}")

@@ -9,7 +9,7 @@
 
 #include "bypass/support.h"
 #include "cuda/device/kernels.cuh"
-#include "cuda/double/double.h"
+#include "cuda/mock/mock.h"
 
 namespace hccl::test {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 template <void (*kKernel)(Scene*, unsigned)>
 void StandIn(void** parameters, unsigned /*blocks*/, unsigned threads) {
   void* scene =
-      CUDA_DOUBLE_FIND(cudaDoubleReach)(*static_cast<void**>(parameters[0]), sizeof(Scene), true);
+      CUDA_MOCK_FIND(cudaMockReach)(*static_cast<void**>(parameters[0]), sizeof(Scene), true);
   RunThreads(threads, [&](int thread) { kKernel(static_cast<Scene*>(scene), thread); });
 }
 
@@ -28,7 +28,7 @@ class Device : public BypassTest {
   static constexpr int kRanks = 3;
 
   void SetUp() override {
-    if (const auto add = CUDA_DOUBLE_FIND(cudaDoubleAddKernel)) {
+    if (const auto add = CUDA_MOCK_FIND(cudaMockAddKernel)) {
       const size_t sizes[] = {sizeof(void*), 0};
       add("TriggerRounds", StandIn<TriggerRounds>, sizes);
       add("PutRounds", StandIn<PutRounds>, sizes);

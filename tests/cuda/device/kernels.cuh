@@ -1,4 +1,4 @@
-// The tests' kernels. nvcc compiles them for a GPU, and the double runs each thread on the host.
+// The tests' kernels. nvcc compiles them for a GPU, and the mock runs each thread on the host.
 #include "hccl/device.cuh"
 
 #ifdef __CUDACC__

@@ -1,4 +1,4 @@
-// The kernel gives the CPU's bits. The double runs its source on the host; a GPU runs the real one.
+// The kernel gives the CPU's bits. The mock runs its source on the host; a GPU runs the real one.
 #include "cuda/kernel/fold.h"
 
 #include <cuda.h>
@@ -186,7 +186,7 @@ TEST_F(FoldKernel, ConvertsEveryNarrowFloatAndEveryTie) {
   }
 }
 
-// What the double cannot show. An operation with no rounding mode may be fused by the driver.
+// What the mock cannot show. An operation with no rounding mode may be fused by the driver.
 TEST(FoldImage, RoundsEachOperationAndKeepsSubnormals) {
   const std::string_view ptx = static_cast<const char*>(FoldKernelImage());
   for (const char* wanted : {".entry hccl_fold(", "mul.rn.f32", "div.rn.f32", "ld.global.v4"}) {

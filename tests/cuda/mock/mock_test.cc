@@ -1,5 +1,5 @@
-// Shows that the double's hazards fire. Each test has a process, and so a driver, of its own.
-#include "cuda/double/double.h"
+// Shows that the mock's hazards fire. Each test has a process, and so a driver, of its own.
+#include "cuda/mock/mock.h"
 
 #include <cuda.h>
 #include <gtest/gtest.h>
@@ -45,12 +45,12 @@ void Join(pid_t child) {
 // Long enough that what is not blocked has probably run. No test needs it to have.
 void Pause() { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
 
-class Double : public testing::Test {
+class MockDriver : public testing::Test {
  protected:
   static constexpr size_t kBytes = 4096;
 
   void SetUp() override {
-    if (!cuda_double::InUse()) GTEST_SKIP() << "the real driver is in use";
+    if (!cuda_mock::InUse()) GTEST_SKIP() << "the real driver is in use";
   }
 
   void Start() {
@@ -100,7 +100,7 @@ class Double : public testing::Test {
   std::atomic<uint64_t> words_[4] = {};
 };
 
-TEST_F(Double, StreamsRunApartUnlessOrdered) {
+TEST_F(MockDriver, StreamsRunApartUnlessOrdered) {
   InProcess([&] {
     Hold(first_);
     CU(Mark(second_));
@@ -123,7 +123,7 @@ TEST_F(Double, StreamsRunApartUnlessOrdered) {
   });
 }
 
-TEST_F(Double, CallsBlockWhereTheDriversDo) {
+TEST_F(MockDriver, CallsBlockWhereTheDriversDo) {
   InProcess([&] {
     char pageable = 0;
     CUmodule module = nullptr;
@@ -137,10 +137,10 @@ TEST_F(Double, CallsBlockWhereTheDriversDo) {
   InProcess([&] { ExpectBlocked([&] { return cuMemsetD8Async(memory_, 0, 1, first_); }); },
             "CUDA_LAUNCH_BLOCKING");
   InProcess([&] { ExpectBlocked([&] { return Mark(first_), Mark(first_); }); },
-            "CUDA_DOUBLE_QUEUE_DEPTH", "2");
+            "CUDA_MOCK_QUEUE_DEPTH", "2");
 }
 
-TEST_F(Double, RefusesWhatTheDriverRefuses) {
+TEST_F(MockDriver, RefusesWhatTheDriverRefuses) {
   InProcess([&] {
     EXPECT_EQ(cuMemcpyAsync(memory_ + kBytes - 4, Word(0), 8, first_), CUDA_ERROR_INVALID_VALUE);
     EXPECT_EQ(cuStreamWaitValue64(first_, Word(0) + sizeof(words_), 0, 0),
@@ -153,20 +153,20 @@ TEST_F(Double, RefusesWhatTheDriverRefuses) {
       [&] {
         EXPECT_EQ(cuMemAlloc(&memory_, 1), CUDA_ERROR_UNKNOWN);
         CU(cuMemAlloc(&memory_, 1));
-        EXPECT_EQ(CUDA_DOUBLE_FIND(cudaDoubleCount)("cuMemAlloc"), 3u);
+        EXPECT_EQ(CUDA_MOCK_FIND(cudaMockCount)("cuMemAlloc"), 3u);
       },
-      "CUDA_DOUBLE_FAIL", "cuMemAlloc:2");
+      "CUDA_MOCK_FAIL", "cuMemAlloc:2");
 }
 
-TEST_F(Double, AbortsOnFaults) {
+TEST_F(MockDriver, AbortsOnFaults) {
   EXPECT_DEATH((Start(), std::memset(reinterpret_cast<void*>(memory_), 0, 1)), "");  // NOLINT
   EXPECT_DEATH((pthread_setname_np(pthread_self(), "hccl-engine"), cuInit(0)), "hccl-engine");
   const auto write_on_another_device = [&] {
     const size_t sizes[] = {sizeof(void*), 0};
     const auto kernel = [](void** parameters, unsigned, unsigned) {
-      CUDA_DOUBLE_FIND(cudaDoubleReach)(*static_cast<void**>(parameters[0]), 1, true);
+      CUDA_MOCK_FIND(cudaMockReach)(*static_cast<void**>(parameters[0]), 1, true);
     };
-    CUDA_DOUBLE_FIND(cudaDoubleAddKernel)("write", kernel, sizes);
+    CUDA_MOCK_FIND(cudaMockAddKernel)("write", kernel, sizes);
     Start();
     CUmodule module = nullptr;
     CUfunction function = nullptr;
@@ -181,7 +181,7 @@ TEST_F(Double, AbortsOnFaults) {
   EXPECT_DEATH(write_on_another_device(), "device 1 has no access");
 }
 
-TEST_F(Double, CapturesHaveRules) {
+TEST_F(MockDriver, CapturesHaveRules) {
   InProcess([&] {
     CUgraph graph = nullptr;
     CU(cuStreamBeginCapture(first_, CU_STREAM_CAPTURE_MODE_GLOBAL));
@@ -199,7 +199,7 @@ TEST_F(Double, CapturesHaveRules) {
   });
 }
 
-TEST_F(Double, GraphsReplayTheirBranchesAndKeepTheirObjects) {
+TEST_F(MockDriver, GraphsReplayTheirBranchesAndKeepTheirObjects) {
   InProcess([&] {
     CUgraph graph = nullptr;
     CU(cuStreamBeginCapture(first_, CU_STREAM_CAPTURE_MODE_GLOBAL));
@@ -234,7 +234,7 @@ TEST_F(Double, GraphsReplayTheirBranchesAndKeepTheirObjects) {
   });
 }
 
-TEST_F(Double, ProcessesShareMemoryThatAnIommuMayCorrupt) {
+TEST_F(MockDriver, ProcessesShareMemoryThatAnIommuMayCorrupt) {
   struct Shared {
     CUipcMemHandle handle;
     std::atomic<int> step;
@@ -262,10 +262,10 @@ TEST_F(Double, ProcessesShareMemoryThatAnIommuMayCorrupt) {
     CUdeviceptr opened = 0;
     CU(cuIpcOpenMemHandle(&opened, shared.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
     CU(cuMemcpyHtoD(opened, "aa", 2));
-    setenv("CUDA_DOUBLE_CORRUPT_PEER", "1", 1);
+    setenv("CUDA_MOCK_CORRUPT_PEER", "1", 1);
     CU(cuMemcpyHtoD(opened + 1, "a", 1));
     CU(cuIpcCloseMemHandle(opened));
-    setenv("CUDA_DOUBLE_NO_PEER", "1", 1);
+    setenv("CUDA_MOCK_NO_PEER", "1", 1);
     EXPECT_NE(cuIpcOpenMemHandle(&opened, shared.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), 0);
   });
   shared.step = 2;

@@ -6,15 +6,15 @@
 #include <thread>
 #include <utility>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 thread_local bool on_lane_thread = false;
 
 void RunLane(const LanePtr& lane) {
-  pthread_setname_np(pthread_self(), "cuda-double");
+  pthread_setname_np(pthread_self(), "cuda-mock");
   on_lane_thread = true;
   std::unique_lock lock(Mutex());
   const auto has_work = [&] { return !lane->queue.empty(); };
@@ -78,4 +78,4 @@ void AwaitSlot(const LanePtr& lane) {
 
 bool OnLaneThread() { return on_lane_thread; }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock

@@ -1,4 +1,4 @@
-// The objects of the double. One mutex guards them all; actions and waits run without it.
+// The objects of the mock. One mutex guards them all; actions and waits run without it.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -15,9 +15,9 @@
 #include <set>
 #include <vector>
 
-#include "cuda/double/double.h"
+#include "cuda/mock/mock.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 
 // Threads may outlive main, so nothing global is ever destroyed.
 template <typename T>
@@ -215,4 +215,4 @@ void FreeMemoryOf(const Context& context);
 
 void RunFold(void** parameters, unsigned blocks, unsigned threads);
 
-}  // namespace cuda_double
+}  // namespace cuda_mock

@@ -17,7 +17,7 @@ namespace {
 
 static_assert(sizeof(ncclUniqueId) == sizeof(hcclUniqueId));
 
-// For an id that no rank will use. Its process may be gone, or out of reach.
+// This timeout is for an id that no rank will use, whose process may be gone or unreachable.
 constexpr int64_t kUseUpTimeoutMs = 10'000;
 
 // What hccl can use of an ncclConfig_t.

@@ -1,4 +1,4 @@
-#include "cuda/residence.h"
+#include "cuda/memory_type.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -21,10 +21,11 @@ constexpr int kIsManagedAttribute = 8;
 constexpr unsigned kHostMemoryType = 1;
 constexpr unsigned kDeviceMemoryType = 2;
 
-// It only looks: to initialise the driver would leave the program's forked children without CUDA.
+// This never initialises the driver, because the program's forked children could then not use CUDA.
 GetAttributes FindInLoadedDriver() {
-  // Before dlopen, which would search the file system for a library that is not loaded.
-  // The loader counts the libraries that it has added, so the same ones are searched only once.
+  // The loaded libraries are scanned first, because dlopen would search the file system for one
+  // that is not loaded. The loader counts the libraries that it has added, so the same set is
+  // scanned only once.
   static std::atomic<uint64_t> searched{0};
   uint64_t added = 0;
   const auto is_driver = [](dl_phdr_info* library, size_t /*size*/, void* data) {
@@ -67,23 +68,23 @@ GetAttributes PointerQuery() {
 #ifdef __clang__
 [[clang::no_sanitize("function")]]  // The driver's own declaration has an enum for the int.
 #endif
-Residence
-ResidenceOf(const void* pointer) {
+MemoryType
+MemoryTypeOf(const void* pointer) {
   const GetAttributes query = pointer != nullptr ? PointerQuery() : nullptr;
-  if (query == nullptr) return Residence::kPageable;
+  if (query == nullptr) return MemoryType::kPageable;
   // Both stay 0 for memory that CUDA does not know, and before the driver is initialised.
   unsigned type = 0;
   unsigned managed = 0;
   std::array asked = {kMemoryTypeAttribute, kIsManagedAttribute};
   std::array<void*, 2> answers = {&type, &managed};
   query(asked.size(), asked.data(), answers.data(), reinterpret_cast<uintptr_t>(pointer));
-  if (managed != 0) return Residence::kManaged;
-  if (type == kDeviceMemoryType) return Residence::kDevice;
-  return type == kHostMemoryType ? Residence::kPinned : Residence::kPageable;
+  if (managed != 0) return MemoryType::kManaged;
+  if (type == kDeviceMemoryType) return MemoryType::kDevice;
+  return type == kHostMemoryType ? MemoryType::kPinned : MemoryType::kPageable;
 }
 
 bool internal::IsOnlyOnDevice(const void* pointer) {
-  return ResidenceOf(pointer) == Residence::kDevice;
+  return MemoryTypeOf(pointer) == MemoryType::kDevice;
 }
 
 }  // namespace hccl::cuda

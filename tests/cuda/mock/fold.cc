@@ -1,9 +1,9 @@
 // The stand-in for hccl's kernel: the same source, with its threads run one after another.
-#include "cuda/double/state.h"
 #include "cuda/kernel/fold_thread.h"
+#include "cuda/mock/state.h"
 #include "offload/kernels/float_mode.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 using hccl::cuda::Fold;
@@ -12,7 +12,7 @@ void* ReachOperand(const Fold& fold, const void* array, uint64_t count, uint32_t
                    bool writes) {
   const size_t size = (wide & 1) != 0 && IsNarrowFloat(fold.type) ? 4 : SizeOf(fold.type);
   if (reinterpret_cast<uintptr_t>(array) % size != 0) Fault("misaligned address: %p", array);
-  return cudaDoubleReach(array, count * size, writes);
+  return cudaMockReach(array, count * size, writes);
 }
 
 }  // namespace
@@ -39,4 +39,4 @@ void RunFold(void** parameters, unsigned blocks, unsigned threads) {
   for (uint64_t thread = 0; thread < total; ++thread) RunFoldThread(fold, thread, total);
 }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock

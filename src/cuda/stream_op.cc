@@ -1,10 +1,10 @@
-#include "cuda/passage.h"
+#include "cuda/stream_op.h"
 
 #include "comm/communicator.h"
 #include "cuda/direct_path.h"
 #include "cuda/host_path.h"
+#include "cuda/memory_type.h"
 #include "cuda/peer_path.h"
-#include "cuda/residence.h"
 
 namespace hccl::cuda {
 namespace {
@@ -28,82 +28,82 @@ StatusOr<bool> HasBufferOnGpu(const Launch& launch) {
       layout != nullptr ? HasElements(layout->input) : launch.count * blocks.input > 0;
   const bool writes =
       layout != nullptr ? HasElements(layout->output) : launch.count * blocks.output > 0;
-  const Residence input = reads ? ResidenceOf(launch.input) : Residence::kPinned;
-  const Residence output = writes ? ResidenceOf(launch.output) : Residence::kPinned;
-  if (std::max(input, output) <= Residence::kPinned) return false;
-  if (std::min(input, output) != Residence::kPageable) return true;
+  const MemoryType input = reads ? MemoryTypeOf(launch.input) : MemoryType::kPinned;
+  const MemoryType output = writes ? MemoryTypeOf(launch.output) : MemoryType::kPinned;
+  if (std::max(input, output) <= MemoryType::kPinned) return false;
+  if (std::min(input, output) != MemoryType::kPageable) return true;
   return Error(hcclInvalidArgument,
                "one buffer is on a GPU, but the %s buffer is pageable host memory; put both "
                "on the GPU, or both in host memory",
-               input == Residence::kPageable ? "send" : "receive");
+               input == MemoryType::kPageable ? "send" : "receive");
 }
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Passage>> Passage::For(const StreamRequest& request, bool captured) {
+StatusOr<std::unique_ptr<StreamOp>> StreamOp::For(const StreamRequest& request, bool captured) {
   const Launch& launch = request.launch;
-  if (!RunsFixedPlan(launch)) return std::make_unique<Passage>(launch);
+  if (!RunsFixedPlan(launch)) return std::make_unique<StreamOp>(launch);
   HCCL_ASSIGN_OR_RETURN(const bool on_gpu, HasBufferOnGpu(launch));
-  if (!on_gpu) return std::make_unique<Passage>(launch);
+  if (!on_gpu) return std::make_unique<StreamOp>(launch);
   // Replays may run beside other calls, so they cannot share the peers' buffers with them.
   const std::shared_ptr<PeerPath>& peers = request.communicator->peer_path();
   if (!captured && peers != nullptr && peers->Takes(launch.call())) {
-    return peers->PassageFor(launch);
+    return peers->OpFor(launch);
   }
-  // A graph may outlive the registration.
+  // A captured call avoids GPUDirect, because its graph may outlive the registration.
   if (!captured) {
-    if (auto direct = DirectPassageFor(*request.communicator, launch)) return direct;
+    if (auto direct = DirectOpFor(*request.communicator, launch)) return direct;
   }
-  return std::make_unique<HostPassage>(launch);
+  return std::make_unique<HostPathOp>(launch);
 }
 
-Passage::Passage(const Launch& launch) {
+StreamOp::StreamOp(const Launch& launch) {
   if (const auto* access = std::get_if<Access>(&launch.operation)) {
     const bool gets = access->type == Access::Type::kGet;
-    Reflect(launch.input, access->bytes, !gets, gets);
+    StageIfOnGpu(launch.input, access->bytes, !gets, gets);
   }
   const auto* scalar = std::get_if<Scalar>(&launch.operation);
   if (scalar == nullptr) return;
   const Plan& plan = *launch.plan;
   const size_t size = SizeOf(plan.call.type);
-  Reflect(scalar->address, size, true, false);
+  StageIfOnGpu(scalar->address, size, true, false);
   if (launch.blocks == nullptr || !launch.blocks->dynamic) return;
   // The copies are enqueued before the counts are known, so they cover all that might be used.
   const BlockLayout::Dynamic& dynamic = *launch.blocks->dynamic;
   const size_t counts = plan.ranks * sizeof(size_t);
-  Reflect(dynamic.send_counts, counts, true, false);
-  Reflect(dynamic.send_offsets, counts, true, false);
-  Reflect(dynamic.receive_counts, counts, true, true);
-  Reflect(launch.input, dynamic.send_capacity * size, true, false);
-  Reflect(launch.output, dynamic.receive_capacity * size, true, true);
+  StageIfOnGpu(dynamic.send_counts, counts, true, false);
+  StageIfOnGpu(dynamic.send_offsets, counts, true, false);
+  StageIfOnGpu(dynamic.receive_counts, counts, true, true);
+  StageIfOnGpu(launch.input, dynamic.send_capacity * size, true, false);
+  StageIfOnGpu(launch.output, dynamic.receive_capacity * size, true, true);
 }
 
-void Passage::Reflect(const void* pointer, size_t bytes, bool read, bool written) {
+void StreamOp::StageIfOnGpu(const void* pointer, size_t bytes, bool read, bool written) {
   if (bytes == 0 || !IsOnGpu(pointer)) return;
   auto* start = static_cast<std::byte*>(const_cast<void*>(pointer));
-  const auto same = std::ranges::find(mirrors_, start, &Mirror::on_gpu);
-  if (same == mirrors_.end()) return mirrors_.push_back({start, bytes, read, written});
+  const auto same = std::ranges::find(arguments_, start, &StagedArgument::on_gpu);
+  if (same == arguments_.end()) return arguments_.push_back({start, bytes, read, written});
   *same = {start, std::max(bytes, same->bytes), read || same->read, written || same->written};
 }
 
-size_t Passage::Fit(Thrift /*thrift*/, bool /*whole*/) {
+size_t StreamOp::PlanSegments(Strategy /*strategy*/, bool /*whole*/) {
   size_t bytes = 0;
-  for (const Mirror& mirror : mirrors_) bytes += Aligned(mirror.bytes);
+  for (const StagedArgument& argument : arguments_) bytes += Aligned(argument.bytes);
   return bytes;
 }
 
 template <typename T>
-void Passage::Redirect(T*& pointer) const {
-  for (const Mirror& mirror : mirrors_) {
-    if (static_cast<const void*>(pointer) == mirror.on_gpu)
-      pointer = reinterpret_cast<T*>(mirror.staged);
+void StreamOp::Redirect(T*& pointer) const {
+  for (const StagedArgument& argument : arguments_) {
+    if (static_cast<const void*>(pointer) == argument.on_gpu)
+      pointer = reinterpret_cast<T*>(argument.staged);
   }
 }
 
-void Passage::Place(std::byte* staging, Launch& launch) {
+void StreamOp::Place(std::byte* staging, Launch& launch) {
   launch.gate = &gate;
-  for (Mirror& mirror : mirrors_)
-    mirror.staged = std::exchange(staging, staging + Aligned(mirror.bytes));
+  for (StagedArgument& argument : arguments_)
+    argument.staged = std::exchange(staging, staging + Aligned(argument.bytes));
   Redirect(launch.input);
   Redirect(launch.output);
   if (auto* scalar = std::get_if<Scalar>(&launch.operation)) Redirect(scalar->address);
@@ -113,23 +113,23 @@ void Passage::Place(std::byte* staging, Launch& launch) {
   Redirect(launch.blocks->dynamic->receive_counts);
 }
 
-Status Passage::Before(uint64_t segment, CUstream stream) {
-  for (const Mirror& mirror : mirrors_) {
-    if (segment > 0 || !mirror.read) continue;
-    HCCL_RETURN_IF_ERROR(Copy(mirror.staged, mirror.on_gpu, mirror.bytes, stream));
+Status StreamOp::Before(uint64_t segment, CUstream stream) {
+  for (const StagedArgument& argument : arguments_) {
+    if (segment > 0 || !argument.read) continue;
+    HCCL_RETURN_IF_ERROR(Copy(argument.staged, argument.on_gpu, argument.bytes, stream));
   }
   return OkStatus();
 }
 
-Status Passage::After(uint64_t segment, CUstream stream) {
-  for (const Mirror& mirror : mirrors_) {
-    if (segment + 1 < gate.segments.count || !mirror.written) continue;
-    HCCL_RETURN_IF_ERROR(Copy(mirror.on_gpu, mirror.staged, mirror.bytes, stream));
+Status StreamOp::After(uint64_t segment, CUstream stream) {
+  for (const StagedArgument& argument : arguments_) {
+    if (segment + 1 < gate.segments.count || !argument.written) continue;
+    HCCL_RETURN_IF_ERROR(Copy(argument.on_gpu, argument.staged, argument.bytes, stream));
   }
   return OkStatus();
 }
 
-Status Passage::Copy(void* to, const void* from, size_t bytes, CUstream stream) {
+Status StreamOp::Copy(void* to, const void* from, size_t bytes, CUstream stream) {
   return HCCL_CUDA(cuMemcpyAsync, AddressOf(to), AddressOf(from), bytes, stream);
 }
 

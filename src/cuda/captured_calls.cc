@@ -1,4 +1,4 @@
-#include "cuda/recording.h"
+#include "cuda/captured_calls.h"
 
 #include <map>
 
@@ -8,40 +8,42 @@
 namespace hccl::cuda {
 namespace {
 
-struct RecordingCounts {
+struct CaptureCounts {
   std::mutex mutex;
   std::map<std::pair<CUcontext, uint64_t>, size_t> by_context;  // With the context's id.
 };
 
 }  // namespace
 
-std::vector<Owner> Recording::Contexts() {
-  RecordingCounts& counts = PerProcess<RecordingCounts>();
+std::vector<ContextRef> CapturedCalls::Contexts() {
+  CaptureCounts& counts = PerProcess<CaptureCounts>();
   const std::lock_guard lock(counts.mutex);
-  std::vector<Owner> contexts;
+  std::vector<ContextRef> contexts;
   for (const auto& [owner, count] : counts.by_context) {
     if (count > 0) contexts.push_back({owner.first, owner.second});
   }
   return contexts;
 }
 
-Recording::Recording(std::unique_ptr<Stage> stage, Owner owner)
-    : owner_(owner), stage_(std::move(stage)) {
-  RecordingCounts& counts = PerProcess<RecordingCounts>();
+CapturedCalls::CapturedCalls(std::unique_ptr<StagingArena> arena, ContextRef owner)
+    : owner_(owner), arena_(std::move(arena)) {
+  CaptureCounts& counts = PerProcess<CaptureCounts>();
   const std::lock_guard lock(counts.mutex);
   ++counts.by_context[{owner_.context, owner_.id}];
 }
 
-StatusOr<std::shared_ptr<Recording>> Recording::AttachTo(CUgraph graph, HostHeap heap, Mode mode) {
-  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Stage> stage, Stage::Make(heap, /*captured=*/true));
-  HCCL_ASSIGN_OR_RETURN(const Owner owner, Owner::Current());
-  const auto recording = std::make_shared<Recording>(std::move(stage), owner);
-  HCCL_ASSIGN_OR_RETURN(recording->sequencer_, SequencerFor(mode));
-  Launch launch = {.operation = Watching{recording.get()}};
-  HCCL_RETURN_IF_ERROR(recording->carrier_.Submit(*recording->sequencer_, launch));
+StatusOr<std::shared_ptr<CapturedCalls>> CapturedCalls::AttachTo(CUgraph graph, HostHeap heap,
+                                                                 Mode mode) {
+  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<StagingArena> arena,
+                        StagingArena::Make(heap, /*captured=*/true));
+  HCCL_ASSIGN_OR_RETURN(const ContextRef owner, ContextRef::Current());
+  const auto captured_calls = std::make_shared<CapturedCalls>(std::move(arena), owner);
+  HCCL_ASSIGN_OR_RETURN(captured_calls->sequencer_, SequencerFor(mode));
+  Launch launch = {.operation = Watching{captured_calls.get()}};
+  HCCL_RETURN_IF_ERROR(captured_calls->poll_stream_.Submit(*captured_calls->sequencer_, launch));
 
-  using Share = std::shared_ptr<Recording>;
-  auto share = std::make_unique<Share>(recording);
+  using Share = std::shared_ptr<CapturedCalls>;
+  auto share = std::make_unique<Share>(captured_calls);
   CUuserObject object = nullptr;
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(
       cuUserObjectCreate, &object, share.get(),
@@ -50,24 +52,24 @@ StatusOr<std::shared_ptr<Recording>> Recording::AttachTo(CUgraph graph, HostHeap
   const Status retained = HCCL_CUDA(cuGraphRetainUserObject, graph, object, 1, 0);
   driver().cuUserObjectRelease(object, 1);
   HCCL_RETURN_IF_ERROR(retained);
-  return recording;
+  return captured_calls;
 }
 
-Recording::~Recording() {
+CapturedCalls::~CapturedCalls() {
   closing_.store(true);
   if (sequencer_ != nullptr) sequencer_->worker()->HandOver();
-  carrier_.Drain().IgnoreError();
+  poll_stream_.Drain().IgnoreError();
   // Only a replay that died with its context leaves launches waiting.
-  stage_->Break(Error(hcclAborted, "its CUDA graph was destroyed"));
+  arena_->Break(Error(hcclAborted, "its CUDA graph was destroyed"));
   WaitUntil([&] { return completions_->finished() >= submitted_; },
             {.spins = false, .event = &completions_->advanced()});
   completions_->TakeError().IgnoreError();
-  RecordingCounts& counts = PerProcess<RecordingCounts>();
+  CaptureCounts& counts = PerProcess<CaptureCounts>();
   const std::lock_guard lock(counts.mutex);
   --counts.by_context[{owner_.context, owner_.id}];
 }
 
-Status Recording::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
+Status CapturedCalls::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
   Launch& launch = request.launch;
   Submitter& submitter = *std::exchange(request.submitter, nullptr);
   if (std::holds_alternative<Scalar>(launch.operation) ||
@@ -84,13 +86,14 @@ Status Recording::Add(uint64_t group, StreamRequest& request, FailureTracker& tr
   return OkStatus();
 }
 
-Progress Recording::Poll() {
+Progress CapturedCalls::Poll() {
   if (closing_.load()) return Progress::kDone;
-  uint64_t* const word = stage_->progress();
+  uint64_t* const word = arena_->progress();
   if (next_ == end_ && __atomic_load_n(word, __ATOMIC_RELAXED) == 0) return Progress::kBlocked;
   const std::lock_guard lock(mutex_);
   if (next_ == end_) {
-    // In one step, since the stream does not wait for a group whose launches have all failed.
+    // The word is read and cleared atomically, because the stream does not wait for a group whose
+    // launches have all failed.
     const uint64_t group = __atomic_exchange_n(word, 0, __ATOMIC_ACQUIRE);
     before_group_ = submitted_;
     next_ = std::ranges::lower_bound(calls_, group, {}, &Call::group) - calls_.begin();
@@ -101,30 +104,33 @@ Progress Recording::Poll() {
 }
 
 // Returns false if the doorbell is full.
-bool Recording::Submit(const Call& call) {
+bool CapturedCalls::Submit(const Call& call) {
   if (const Status error = call.worker->error(); !error.ok()) call.tracker->WarnOfReplay(error);
   if (call.launch.gate->failed()) return true;
   Launch launch = call.launch.ForReplay();
   launch.completions = completions_.get();
-  launch.after = before_group_;  // So that it does not pass on what a failed call left.
+  // The launch depends on the earlier groups, so that it never sends a failed call's undefined
+  // output.
+  launch.after = before_group_;
   launch.for_engine = true;
-  const bool rung = call.worker->TrySubmit(launch);
-  if (rung) ++submitted_;
+  const bool accepted = call.worker->TrySubmit(launch);
+  if (accepted) ++submitted_;
   call.worker->Wake(/*engine=*/true);
   call.worker->FailIfBroken();
-  return rung;
+  return accepted;
 }
 
-void Recording::Abandon() {
+void CapturedCalls::Abandon() {
   const std::lock_guard lock(mutex_);
   for (const Call& call : calls_) call.launch.gate->Fail();
 }
 
-// On threads, since CUDA has no way to ask whether a whole context is idle, or to bound the wait.
+// The waits run on threads, because CUDA can neither query a whole context nor synchronize it with
+// a timeout.
 std::function<bool()> WatchForReplays() {
   const auto busy = std::make_shared<std::atomic<int>>(0);
-  for (const Owner& owner : Recording::Contexts()) {
-    if (Owner::Of(owner.context) != owner) continue;
+  for (const ContextRef& owner : CapturedCalls::Contexts()) {
+    if (ContextRef::Of(owner.context) != owner) continue;
     ++*busy;
     StatusOr<std::thread> thread = StartThread("hccl-exit", [busy, owner] {
       driver().cuCtxSetCurrent(owner.context);

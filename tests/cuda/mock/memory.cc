@@ -9,9 +9,9 @@
 #include <cstring>
 #include <string>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 using Regions = std::map<CUdeviceptr, Region>;
@@ -72,7 +72,7 @@ CUdeviceptr Allocate(Region::Kind kind, size_t bytes) {
   Require(bytes <= kDeviceBytes, CUDA_ERROR_OUT_OF_MEMORY);
   int file = -1;
   if (kind == Region::kDevice) {
-    file = memfd_create("cuda-double", MFD_CLOEXEC);
+    file = memfd_create("cuda-mock", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, bytes) != 0) Fault("cannot make a file of %zu bytes", bytes);
   }
   const Region& region = AddMappedRegion(kind, bytes, file);
@@ -186,9 +186,9 @@ void FreeMemoryOf(const Context& context) {
   });
 }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return Call(__func__, [&] { *address = Allocate(Region::kDevice, bytes); });
@@ -298,7 +298,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigne
     std::memcpy(&handle, &opaque, sizeof(handle));
     Require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     Require(handle.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
-    Require(!IsSet("CUDA_DOUBLE_NO_PEER"), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    Require(!IsSet("CUDA_MOCK_NO_PEER"), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     for (auto& [start, region] : Global<Regions>()) {
       if (region.kind != Region::kImported || region.inode != handle.inode) continue;
       if (region.context != &context) continue;

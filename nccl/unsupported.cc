@@ -1,4 +1,4 @@
-// What hccl lacks. Each says so, and what to do instead.
+// The entry points that hccl does not support. Each returns an error that says what to do instead.
 #include "nccl/group.h"
 
 namespace hccl::nccl {

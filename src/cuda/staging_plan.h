@@ -1,4 +1,5 @@
-// All of the CUDA work for one group of calls, on any streams.
+// The staging plan of one group of calls, on any streams. It assigns their staging memory and
+// enqueues all of their CUDA work.
 //
 // The order in which it is enqueued would also do if the device ran just one operation at a time,
 // as it does with CUDA_DEVICE_MAX_CONNECTIONS=1, or if the caller blocked at any point. So no wait
@@ -18,52 +19,53 @@
 
 namespace hccl::cuda {
 
-class Itinerary {
+class StagingPlan {
  public:
-  Itinerary() = default;
-  Itinerary(const Itinerary&) = delete;
-  ~Itinerary();
+  StagingPlan() = default;
+  StagingPlan(const StagingPlan&) = delete;
+  ~StagingPlan();
 
-  // Does all that can fail for want of memory or by the caller's mistake, and submits nothing.
+  // Does everything that can fail for lack of memory or through the caller's mistake, and submits
+  // nothing.
   Status Prepare(std::span<StreamRequest> requests);
-  Status Commit(absl::FunctionRef<Status()> ring);
+  Status Commit(absl::FunctionRef<Status()> submit);
   Status Enqueue();
 
  private:
   static constexpr size_t kLastPhase = SIZE_MAX;
 
   // One stream's share of the group.
-  struct Leg {
+  struct StreamPart {
     CudaStream* stream;
-    CudaStream::Turn turn;
+    CudaStream::GroupTarget target;
     bool uses_side = false;
   };
-  struct Member {
+  struct Call {
     StreamRequest* request;
-    Leg* leg;
-    Passage* passage;
+    StreamPart* part;
+    StreamOp* op;
     size_t phase;
     size_t queued_behind;  // Earlier messages of the group that its engine runs first.
-    size_t offset = 0;     // In the staging memory.
+    size_t offset = 0;     // Its offset in the staging buffer.
     uint64_t passed = 0;   // Segments whose wait has been enqueued.
   };
 
-  StatusOr<Leg*> LegOf(const StreamRequest& request);
+  StatusOr<StreamPart*> PartOf(const StreamRequest& request);
   size_t PhaseOf(const StreamRequest& request);
   void OrderPhases();
   size_t CountEarlierMessages(const StreamRequest& request);
-  size_t LayOut(const Leg& leg, Passage::Thrift thrift);
-  Status Accommodate(const Leg& leg);
+  size_t LayOut(const StreamPart& part, StreamOp::Strategy strategy);
+  Status AssignStaging(const StreamPart& part);
 
   Status EnqueueCalls();
-  Status EnqueuePhase(std::span<Member> members);
-  Status SwitchTo(const Leg& leg);
-  Status Offer(const Member& member, uint64_t first, uint64_t end);
-  Status Await(Member& member);
-  static Status Close(const Leg& leg);
+  Status EnqueuePhase(std::span<Call> calls);
+  Status SwitchTo(const StreamPart& part);
+  Status EnqueueInputs(const Call& call, uint64_t first, uint64_t end);
+  Status EnqueueWait(Call& call);
+  static Status Close(const StreamPart& part);
 
-  std::deque<Leg> legs_;
-  std::vector<Member> members_;  // By phase, once they are all there.
+  std::deque<StreamPart> parts_;
+  std::vector<Call> calls_;  // Prepare sorts them by phase.
   // For each phase, its communicator's id and the ranks that have joined it.
   std::vector<std::pair<uint64_t, std::vector<const Communicator*>>> phases_;
   // By communicator, receiver, sender and route.

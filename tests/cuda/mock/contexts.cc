@@ -10,14 +10,14 @@
 #include <string_view>
 #include <utility>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 struct Calls {
   std::map<std::string, uint64_t, std::less<>> counts;
-  std::string failure;  // CUDA_DOUBLE_FAIL, as last seen.
+  std::string failure;  // CUDA_MOCK_FAIL, as last seen.
   int calls_to_failure = 0;
 };
 
@@ -38,11 +38,11 @@ int NumberIn(const char* variable, int otherwise) {
 
 void FailIfAsked(std::string_view name) {
   Calls& calls = Global<Calls>();
-  const char* text = std::getenv("CUDA_DOUBLE_FAIL");
+  const char* text = std::getenv("CUDA_MOCK_FAIL");
   const std::string_view failure = text != nullptr ? text : "";
   const size_t colon = failure.find(':');
   if (failure != calls.failure) {
-    if (!failure.empty() && colon == failure.npos) Fault("CUDA_DOUBLE_FAIL takes name:N");
+    if (!failure.empty() && colon == failure.npos) Fault("CUDA_MOCK_FAIL takes name:N");
     calls.failure = failure;
     calls.calls_to_failure = failure.empty() ? 0 : std::atoi(&failure[colon] + 1);
   }
@@ -93,7 +93,7 @@ void Fault(const char* format, ...) {
   va_start(arguments, format);
   std::vsnprintf(text, sizeof(text), format, arguments);
   va_end(arguments);
-  std::fprintf(stderr, "CUDA double: %s\n", text);
+  std::fprintf(stderr, "CUDA mock: %s\n", text);
   std::abort();
 }
 
@@ -159,11 +159,11 @@ void Quiesce(Context& context) {
   context.unlocked.notify_all();
 }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
-uint64_t cudaDoubleCount(const char* name) {
+uint64_t cudaMockCount(const char* name) {
   const std::lock_guard lock(Mutex());
   return Global<Calls>().counts[name];
 }
@@ -173,11 +173,11 @@ CUresult cuInit(unsigned flags) {
     Require(flags == 0);
     if (initialised) return;
     Options& options = Global<Options>();
-    options = {.devices = NumberIn("CUDA_DOUBLE_DEVICES", 2),
-               .queue_depth = NumberIn("CUDA_DOUBLE_QUEUE_DEPTH", 1024),
+    options = {.devices = NumberIn("CUDA_MOCK_DEVICES", 2),
+               .queue_depth = NumberIn("CUDA_MOCK_QUEUE_DEPTH", 1024),
                .one_queue = IsSet("CUDA_DEVICE_MAX_CONNECTIONS"),
                .launches_block = IsSet("CUDA_LAUNCH_BLOCKING")};
-    if (options.queue_depth < 1) Fault("CUDA_DOUBLE_QUEUE_DEPTH must be positive");
+    if (options.queue_depth < 1) Fault("CUDA_MOCK_QUEUE_DEPTH must be positive");
     Require(options.devices > 0, CUDA_ERROR_NO_DEVICE);
     for (int i = 0; i < options.devices; ++i) Global<Contexts>().emplace_back().device = i;
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -187,30 +187,30 @@ CUresult cuInit(unsigned flags) {
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
   switch (error) {
-#define CUDA_DOUBLE_NAME(name) \
-  case CUDA_ERROR_##name:      \
-    *text = #name;             \
+#define CUDA_MOCK_NAME(name) \
+  case CUDA_ERROR_##name:    \
+    *text = #name;           \
     break;
-    CUDA_DOUBLE_NAME(CAPTURED_EVENT)
-    CUDA_DOUBLE_NAME(CONTEXT_IS_DESTROYED)
-    CUDA_DOUBLE_NAME(HOST_MEMORY_ALREADY_REGISTERED)
-    CUDA_DOUBLE_NAME(INVALID_CONTEXT)
-    CUDA_DOUBLE_NAME(INVALID_DEVICE)
-    CUDA_DOUBLE_NAME(INVALID_HANDLE)
-    CUDA_DOUBLE_NAME(INVALID_VALUE)
-    CUDA_DOUBLE_NAME(NO_DEVICE)
-    CUDA_DOUBLE_NAME(NOT_INITIALIZED)
-    CUDA_DOUBLE_NAME(NOT_PERMITTED)
-    CUDA_DOUBLE_NAME(OUT_OF_MEMORY)
-    CUDA_DOUBLE_NAME(PEER_ACCESS_UNSUPPORTED)
-    CUDA_DOUBLE_NAME(STREAM_CAPTURE_IMPLICIT)
-    CUDA_DOUBLE_NAME(STREAM_CAPTURE_INVALIDATED)
-    CUDA_DOUBLE_NAME(STREAM_CAPTURE_ISOLATION)
-    CUDA_DOUBLE_NAME(STREAM_CAPTURE_UNJOINED)
-    CUDA_DOUBLE_NAME(STREAM_CAPTURE_UNSUPPORTED)
-#undef CUDA_DOUBLE_NAME
+    CUDA_MOCK_NAME(CAPTURED_EVENT)
+    CUDA_MOCK_NAME(CONTEXT_IS_DESTROYED)
+    CUDA_MOCK_NAME(HOST_MEMORY_ALREADY_REGISTERED)
+    CUDA_MOCK_NAME(INVALID_CONTEXT)
+    CUDA_MOCK_NAME(INVALID_DEVICE)
+    CUDA_MOCK_NAME(INVALID_HANDLE)
+    CUDA_MOCK_NAME(INVALID_VALUE)
+    CUDA_MOCK_NAME(NO_DEVICE)
+    CUDA_MOCK_NAME(NOT_INITIALIZED)
+    CUDA_MOCK_NAME(NOT_PERMITTED)
+    CUDA_MOCK_NAME(OUT_OF_MEMORY)
+    CUDA_MOCK_NAME(PEER_ACCESS_UNSUPPORTED)
+    CUDA_MOCK_NAME(STREAM_CAPTURE_IMPLICIT)
+    CUDA_MOCK_NAME(STREAM_CAPTURE_INVALIDATED)
+    CUDA_MOCK_NAME(STREAM_CAPTURE_ISOLATION)
+    CUDA_MOCK_NAME(STREAM_CAPTURE_UNJOINED)
+    CUDA_MOCK_NAME(STREAM_CAPTURE_UNSUPPORTED)
+#undef CUDA_MOCK_NAME
     default:
-      *text = "an error in the double";
+      *text = "an error in the mock";
   }
   Call(__func__, [] {});  // It needs no initialisation, so only the check of the thread matters.
   return CUDA_SUCCESS;
@@ -226,7 +226,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   return Call(__func__, [&] {
-    std::snprintf(name, length, "Test double of a GPU %d", PrimaryContext(device).device);
+    std::snprintf(name, length, "Test mock of a GPU %d", PrimaryContext(device).device);
   });
 }
 
@@ -304,8 +304,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
   return Call(__func__, [&] {
     const Context& peer = ContextOf(handle);
     Require(flags == 0);
-    Require(&peer != &Current() && !IsSet("CUDA_DOUBLE_NO_PEER"),
-            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    Require(&peer != &Current() && !IsSet("CUDA_MOCK_NO_PEER"), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     Require(Unlocked(Current()).peers.insert(&peer).second, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
   });
 }

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <thread>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 // One end of a copy. CU_MEMORYTYPE_UNIFIED leaves it to the address to say where it is.
@@ -54,7 +54,7 @@ void Copy(CUstream handle, End to, End from, size_t width, size_t height = 1, bo
   const bool to_pageable = target == nullptr;
   const bool from_pageable = source == nullptr;
   const bool corrupts =
-      !to_pageable && IsPeerMemory(*stream->context, *target) && IsSet("CUDA_DOUBLE_CORRUPT_PEER");
+      !to_pageable && IsPeerMemory(*stream->context, *target) && IsSet("CUDA_MOCK_CORRUPT_PEER");
   const auto run = [=] {
     char* output = Locate(to, to_span, to_pageable);
     const char* input = Locate(from, from_span, from_pageable);
@@ -116,9 +116,9 @@ void PollWord(CUdeviceptr address, uint64_t value, unsigned condition) {
 }
 
 }  // namespace
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
   return Call(__func__, [&] { CopyNow({to}, {from}, bytes); });

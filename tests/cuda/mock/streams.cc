@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 struct Event {
@@ -117,9 +117,9 @@ void Launch(const StreamPtr& stream, Action action, bool blocks) {
   if (blocks || Global<Options>().launches_block) Await(operation);
 }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
 CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
   return Call(__func__, [&] {

@@ -6,25 +6,26 @@
 #include <mutex>
 #include <vector>
 
-#include "cuda/stage.h"
+#include "cuda/staging_arena.h"
 #include "offload/watcher.h"
 
 namespace hccl::cuda {
 
-class Recording final : private Watcher {
+class CapturedCalls final : private Watcher {
  public:
   // It lasts as long as `graph`, the graphs made from it, and their launches.
-  static StatusOr<std::shared_ptr<Recording>> AttachTo(CUgraph graph, HostHeap heap, Mode mode);
+  static StatusOr<std::shared_ptr<CapturedCalls>> AttachTo(CUgraph graph, HostHeap heap, Mode mode);
 
-  // The contexts that have one, and so may have a capture open or a replay pending.
-  static std::vector<Owner> Contexts();
+  // Returns the contexts that have captured calls, and so may have a capture open or a replay
+  // pending.
+  static std::vector<ContextRef> Contexts();
 
-  Recording(std::unique_ptr<Stage> stage, Owner owner);
+  CapturedCalls(std::unique_ptr<StagingArena> arena, ContextRef owner);
   // The driver runs it on a thread that all of its callbacks share. So it calls no CUDA, and waits
   // only for a pass of the engines, which never wait for CUDA.
-  ~Recording();
+  ~CapturedCalls();
 
-  Stage& stage() { return *stage_; }
+  StagingArena& arena() { return *arena_; }
   // Takes the launch, which has its gate. Groups come in order.
   Status Add(uint64_t group, StreamRequest& request, FailureTracker& tracker);
 
@@ -41,13 +42,13 @@ class Recording final : private Watcher {
   void Abandon() override;
   bool Submit(const Call& call);
 
-  const Owner owner_;
-  const std::unique_ptr<Stage> stage_;
+  const ContextRef owner_;
+  const std::unique_ptr<StagingArena> arena_;
   std::mutex mutex_;
   std::deque<Call> calls_;  // Guarded by mutex_.
   std::atomic<bool> closing_{false};
 
-  // The sequencer's.
+  // Only the sequencer's thread uses these.
   const CompletionCounter::Handle completions_ = CompletionCounter::Take();
   uint64_t submitted_ = completions_->finished();
   uint64_t before_group_ = 0;
@@ -55,7 +56,7 @@ class Recording final : private Watcher {
   size_t end_ = 0;
 
   std::shared_ptr<Submitter> sequencer_;
-  Stream carrier_;  // Of the launch that polls.
+  Stream poll_stream_;  // The launch that calls Poll runs on it.
 };
 
 }  // namespace hccl::cuda

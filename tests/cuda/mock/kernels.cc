@@ -3,14 +3,14 @@
 #include <string>
 #include <utility>
 
-#include "cuda/double/state.h"
 #include "cuda/kernel/fold.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 struct StandIn {
-  CudaDoubleKernel run = nullptr;
+  CudaMockKernel run = nullptr;
   std::vector<size_t> sizes;
 };
 
@@ -48,18 +48,18 @@ void RunKernel(const Function& function, std::vector<std::vector<char>> values, 
 }
 
 }  // namespace
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
-void cudaDoubleAddKernel(const char* name, CudaDoubleKernel kernel, const size_t* sizes) {
+void cudaMockAddKernel(const char* name, CudaMockKernel kernel, const size_t* sizes) {
   const std::lock_guard lock(Mutex());
   StandIn& stand_in = Global<StandIns>().by_name[name] = {kernel};
   while (*sizes != 0) stand_in.sizes.push_back(*sizes++);
 }
 
-void* cudaDoubleReach(const void* pointer, size_t bytes, bool writes) {
-  if (running == nullptr) Fault("cudaDoubleReach was called outside a kernel");
+void* cudaMockReach(const void* pointer, size_t bytes, bool writes) {
+  if (running == nullptr) Fault("cudaMockReach was called outside a kernel");
   if (bytes == 0) return nullptr;
   const auto address = reinterpret_cast<CUdeviceptr>(pointer);
   const Region region = RegionInUse(address, bytes, "a kernel");
@@ -110,7 +110,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, uns
     for (const size_t size : function->stand_in.sizes) {
       std::memcpy(values.emplace_back(size).data(), *parameters++, size);
     }
-    const bool corrupts = IsSet("CUDA_DOUBLE_CORRUPT_PEER");
+    const bool corrupts = IsSet("CUDA_MOCK_CORRUPT_PEER");
     Launch(stream, [=] { RunKernel(*function, values, blocks, threads, corrupts); });
   });
 }

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/double/state.h"
+#include "cuda/mock/state.h"
 
-namespace cuda_double {
+namespace cuda_mock {
 namespace {
 
 struct Destructors {
@@ -119,9 +119,9 @@ void CheckUnsafeCall() {
   }
 }
 
-}  // namespace cuda_double
+}  // namespace cuda_mock
 
-using namespace cuda_double;
+using namespace cuda_mock;
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return Call(__func__, [&] { std::swap(*mode, thread_mode); });
