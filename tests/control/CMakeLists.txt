@@ -1,6 +1,12 @@
 hccl_test(control_test SOURCES launcher_test.cc listener_test.cc quorum_test.cc rendezvous_test.cc
           membership_test.cc USES hccl_control)
 
+# mock_network.cc takes the place of the event loop, the connections and the clock.
+hccl_test(agreement_test SOURCES agreement_test.cc mock_network.cc
+          ${PROJECT_SOURCE_DIR}/src/control/agreement.cc
+          ${PROJECT_SOURCE_DIR}/src/control/ballot_tree.cc USES hccl_base)
+target_link_options(agreement_test PRIVATE LINKER:--wrap=_ZNSt6chrono3_V212steady_clock3nowEv)
+
 if(NOT HCCL_SANITIZE)
   # What scripts/test-cluster runs.
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
