@@ -27,6 +27,7 @@ void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_
   plan_id = 0;  // Memory may run out on the way.
   ready = false;
   plan = &prepared;
+  subgraphs = prepared.subgraphs.size();
   route = its_route;
 
   lanes.clear();

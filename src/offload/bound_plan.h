@@ -65,6 +65,7 @@ struct BoundPlan {
   bool ready = false;
 
   const PreparedPlan* plan = nullptr;  // Only a launch keeps it alive.
+  size_t subgraphs = 0;                // Reports need it when the plan may be gone.
   Slicing slicing;
   uint64_t pitch = 0;
   uint64_t iteration_elements = 0;  // Of each block.

@@ -58,7 +58,7 @@ std::vector<int> Executor::AwaitedPeers() const {
 bool Executor::HasMovedData() const {
   // A run whose set-up has failed has no plan.
   if (bound_ == nullptr || bound_->plan_id == 0) return false;
-  return unfinished().size() < bound_->plan->subgraphs.size() ||
+  return unfinished().size() < bound_->subgraphs ||
          std::ranges::any_of(unfinished(), [](const Cursor& each) {
            return each.batch > 0 || each.turn > 0 || each.step != each.begin;
          });

@@ -122,7 +122,8 @@ TEST_F(ExecutorTest, AsksForAllItsLinksAtOnceAndGoesOnWhenTheyStart) {
 
 TEST_F(ExecutorTest, NamesThePeerAndTheEntryThatItWaitsFor) {
   ConnectAll();
-  Start(0, PlansFor("ring", 30), 30, 1);
+  const Plans plans = PlansFor("ring", 30);
+  Start(0, plans, 30, 1);
   EXPECT_EQ(Advance(0), Executor::Outcome::kMoved);
   EXPECT_EQ(Advance(0), Executor::Outcome::kBlocked);
   const Executor& executor = ranks_[0].executor;
