@@ -118,7 +118,7 @@ def build_stalls(folder: Path) -> None:
         library = folder / "peers" / name / "lib"
         command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-fPIC", "-shared"]
         command += ["-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", f"-I{SOURCES}/include"]
-        command += [str(SOURCES / "perf/mpi_module.cc")]
+        command += [f"-I{SOURCES}/src", str(SOURCES / "perf/mpi_module.cc")]
         command += [f"-I{folder}/peers/{headers[name]}/include", f"-L{built}/lib", "-lhccl"]
         command += [str(library / "libmpi.so"), f"-Wl,-rpath,{library}", "-o", str(module)]
         subprocess.run(command, check=True)
