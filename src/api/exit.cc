@@ -1,6 +1,7 @@
 #include "api/exit.h"
 
 #include <list>
+#include <set>
 
 #include "api/submit.h"
 #include "base/log.h"
@@ -24,12 +25,22 @@ bool OnlyWaitsForPeer(const Launch& launch) {
 // their later launches must not hold the exit up.
 class Backlog {
  public:
+  // Several communicators add to one of these, since a stream may have work on each.
   struct State {
     bool pending = false;
-    bool needed = false;   // A peer would miss some of it.
-    bool running = false;  // Some launch is under way, which the timeout bounds.
+    bool has_graph_runs = false;
+    // The streams with work that a peer would miss, and those with a launch under way.
+    std::set<const CompletionCounter*> needed;
+    std::set<const CompletionCounter*> running;
     // An ordinary call is under way on a CUDA stream, so a busy GPU is no sign of a replay.
     bool blocks_gpu = false;
+
+    bool IsNeeded() const { return has_graph_runs || !needed.empty(); }
+    // Whether needed work waits for a launch that is under way, which the timeout bounds.
+    bool IsOnItsWay() const {
+      return (has_graph_runs && !running.empty()) ||
+             std::ranges::any_of(needed, [&](const auto* each) { return running.contains(each); });
+    }
   };
 
   explicit Backlog(Communicator& communicator) : communicator_(communicator) {
@@ -39,22 +50,22 @@ class Backlog {
     });
   }
 
-  State Look() {
-    if (!communicator_.error().ok()) return {};
+  void AddTo(State& state) {
+    if (!communicator_.error().ok()) return;
     has_graph_runs_ = has_graph_runs_ && communicator_.submitter().ledger()->HasPendingLaunch();
-    State state = {.pending = has_graph_runs_, .needed = has_graph_runs_};
+    state.has_graph_runs |= has_graph_runs_;
+    state.pending |= has_graph_runs_;
     communicator_.ForEachPending([&](const Launch& launch, Worker::Stage stage) {
       const bool running = stage != Worker::Stage::kQueued;
-      state.running |= running;
+      if (running) state.running.insert(launch.completions);
       state.blocks_gpu |= running && launch.gate != nullptr && !launch.gate->captured;
       const auto last = last_after_.find(launch.completions);
       if (last == last_after_.end() || launch.after > last->second) return;
       state.pending = true;
       if (stage != Worker::Stage::kMovingData && OnlyWaitsForPeer(launch)) return;
-      state.needed = true;
+      state.needed.insert(launch.completions);
       launch.completions->set_timeout_paused(false);  // The timeout must bound the wait.
     });
-    return state;
   }
 
   const Communicator& communicator() const { return communicator_; }
@@ -94,19 +105,16 @@ void FinishPendingWork(const std::vector<Communicators::Pin>& communicators,
     const bool gpu_is_busy = now < gpu_deadline && may_replay();
     if (gpu_is_busy) note_pending();
     Backlog::State all = {.pending = gpu_is_busy};
-    for (Backlog& backlog : backlogs) {
-      const Backlog::State its = backlog.Look();
-      all = {all.pending || its.pending, all.needed || its.needed, all.running || its.running,
-             all.blocks_gpu || its.blocks_gpu};
-    }
+    for (Backlog& backlog : backlogs) backlog.AddTo(all);
     // A replay's receive is waited for too, since the sends that follow it cannot be seen yet.
-    if ((all.running && all.needed) || (gpu_is_busy && !all.blocks_gpu))
-      deadline = now + kGracePeriod;
+    if (all.IsOnItsWay() || (gpu_is_busy && !all.blocks_gpu)) deadline = now + kGracePeriod;
     return !all.pending || now >= deadline;
   };
   WaitUntil(done, {.spins = false});
   for (Backlog& backlog : backlogs) {
-    if (!backlog.Look().needed) continue;
+    Backlog::State left;
+    backlog.AddTo(left);
+    if (!left.IsNeeded()) continue;
     Log(LogLevel::kWarn,
         "rank %d exits without finishing its operations, since their stream or graph waits for a "
         "word that has not been written",
@@ -130,31 +138,31 @@ void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communica
   }
 }
 
-// A signal handler or a stream's callback may call exit while its thread holds a worker. That pass
-// can never end, so whatever waited for the worker would wait for ever.
-bool HasInterruptedAPass(const std::vector<Communicators::Pin>& communicators) {
+// A signal handler or a stream's callback may call exit in the middle of one of our calls. That
+// call can never go on, so whatever waited for its worker or its launch would wait in vain.
+bool HasInterruptedACall(const std::vector<Communicators::Pin>& communicators) {
   const auto is_held = [](const auto& each) { return each->IsHeldByThisThread(); };
-  return std::ranges::any_of(communicators, is_held) ||
+  return IsThisThreadWaiting() || std::ranges::any_of(communicators, is_held) ||
          std::ranges::any_of(AllSequencers(), is_held);
 }
 
-struct Exiting {
-  std::atomic<bool> begun{false};
-};
-
 }  // namespace
 
-void LeaveAtExit(int status) {
-  const ReleasedMemory released;  // First, before an allocation of ours reuses a freed buffer.
-  if (PerProcess<Exiting>().begun.exchange(true)) return;
+void LeaveAtExit(int status) try {
+  static constinit std::atomic<bool> begun = false;
+  if (begun.exchange(true)) return;
+  status &= 0xff;  // The parent is told no more of it.
+  // This comes first, before an allocation of ours reuses a freed buffer.
+  std::optional<ReleasedMemory> released;
+  if (status == 0) released.emplace();
   const std::vector<Communicators::Pin> communicators = PerProcess<Communicators>().UseAll();
   cuda::ReleaseStreamsAtExit();
-  if (HasInterruptedAPass(communicators)) return;  // Peers see a death.
-  status &= 0xff;                                  // The parent is told no more of it.
+  if (HasInterruptedACall(communicators)) return;  // Peers see a death.
   std::function<bool()> may_replay = [] { return false; };
-  if (status == 0) {
+  if (released) {
     SweepAllStreams();  // Calls on a GPU that has failed would never end.
-    AbortUsersOfReleasedMemory(communicators, released);
+    AbortUsersOfReleasedMemory(communicators, *released);
+    released.reset();
     if (LongestTimeout(communicators).count() > 0) may_replay = cuda::WatchForReplays();
     FinishPendingWork(communicators, may_replay);
   } else {
@@ -172,6 +180,9 @@ void LeaveAtExit(int status) {
   // CUDA's own teardown begins.
   const RunningClock::time_point deadline = RunningClock::now() + kGracePeriod;
   WaitUntil([&] { return !may_replay() || RunningClock::now() >= deadline; }, {.spins = false});
+} catch (const std::bad_alloc&) {
+  // The program keeps its exit status, and peers see a death.
+  return;
 }
 
 }  // namespace hccl

@@ -45,6 +45,11 @@ void ReleasedMemory::TakeFreeBlocks() {
     const size_t step = kSmallSizes + kLargeSizes - i / kBlocksOfASize;
     const size_t size = step <= kSmallSizes ? 16 * step : 16 * kSmallSizes << (step - kSmallSizes);
     were_free_[i].begin.reset(std::malloc(size));
+    if (were_free_[i].begin == nullptr) {
+      // Under a limit on memory, the rest of the exit needs what is left more than this does.
+      if (i > 0) were_free_[i - 1] = {};
+      return;
+    }
     were_free_[i].size = malloc_usable_size(were_free_[i].begin.get());
   }
 }

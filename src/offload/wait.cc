@@ -1,5 +1,6 @@
 #include "offload/wait.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "base/process.h"
 #include "offload/backoff.h"
 
@@ -11,7 +12,7 @@ using WorkerSpan = std::span<const std::shared_ptr<Worker>>;
 constexpr std::chrono::milliseconds kPollPeriod{10};
 
 struct Unattended {
-  WorkerList roster;
+  WorkerList workers;
 };
 
 // Returns this thread's list, filled with both sets of workers. The caller clears it.
@@ -39,9 +40,11 @@ bool Sleep(absl::FunctionRef<bool()> done, WorkerSpan workers, Event* event) {
   return quiet;
 }
 
+thread_local int waits_in_progress = 0;
+
 }  // namespace
 
-WorkerList& WorkersWithoutEngine() { return PerProcess<Unattended>().roster; }
+WorkerList& WorkersWithoutEngine() { return PerProcess<Unattended>().workers; }
 
 void PrepareToWait() {
   PerThread<Sleeper>();
@@ -52,6 +55,8 @@ void WaitUntil(absl::FunctionRef<bool()> done, const Wait& wait) {
   WorkerSpan workers = wait.helped;
   Workers* widened = nullptr;
   Backoff backoff(wait.spins);
+  ++waits_in_progress;
+  const absl::Cleanup ended = [] { --waits_in_progress; };
   while (!done()) try {
       bool moved = false;
       bool contended = false;
@@ -75,6 +80,8 @@ void WaitUntil(absl::FunctionRef<bool()> done, const Wait& wait) {
   for (const std::shared_ptr<Worker>& worker : workers) worker->HandOver();
   if (widened != nullptr) widened->clear();
 }
+
+bool IsThisThreadWaiting() { return waits_in_progress > 0; }
 
 void AdvanceWorkersWithoutEngine() {
   if (WorkersWithoutEngine().size() == 0) return;

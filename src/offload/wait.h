@@ -26,6 +26,8 @@ struct Wait {
 void PrepareToWait();
 
 void WaitUntil(absl::FunctionRef<bool()> done, const Wait& wait);
+// It can be true only in a signal handler or a stream's callback.
+bool IsThisThreadWaiting();
 
 // Moves the workers without an engine as far as they go without waiting.
 void AdvanceWorkersWithoutEngine();

@@ -105,6 +105,17 @@ TEST(NormalExit, WaitsNeitherForADeadPeerNorForAWordNorForAnotherThread) {
     EXPECT_EQ(hcclBarrier(me.comm, me.rank == 0 ? me.stream : nullptr),
               me.rank == 0 ? hcclSuccess : hcclRemoteError);
   });
+  // The receive is under way and the send is needed, but the one does not lead to the other.
+  jobs.Start({2, way}, [](Rank& me) {
+    static const uint64_t never = 0;
+    me.JoinAndSum();
+    if (me.rank == 1) return AwaitExitOf(me.PidOf(0));
+    hcclStream_t other = nullptr;
+    ASSERT_TRUE(Ok(hcclStreamCreate(&other)));
+    ASSERT_TRUE(Ok(hcclRecv(Lasting(1, 0), 1, hcclInt32, 1, me.comm, other)));
+    ASSERT_TRUE(Ok(hcclStreamWaitValue(me.stream, &never, 1)));
+    ASSERT_TRUE(Ok(hcclSend(Lasting(1, 7), 1, hcclInt32, 1, me.comm, me.stream)));
+  });
   jobs.Start({2, way}, [](Rank& me) {
     me.JoinAndSum();
     std::thread([comm = me.comm] {
@@ -196,6 +207,20 @@ TEST(NormalExit, FromACallbackDoesNotHang) {
     hcclStreamSynchronize(me.stream);
     for (;;) pause();
   });
+}
+
+TEST(NormalExit, FromASignalHandlerDoesNotWaitForTheInterruptedCall) {
+  Jobs jobs;
+  for (const Way& way : AllWays()) {
+    jobs.Start({2, way}, [](Rank& me) {
+      me.JoinAndSum();
+      if (me.rank == 1) return AwaitExitOf(me.PidOf(0));
+      std::signal(SIGALRM, [](int /*signal*/) { std::exit(0); });
+      ualarm(100'000, 0);
+      me.Finish(hcclBarrier(me.comm, me.stream));
+      ADD_FAILURE() << "the barrier has ended";
+    });
+  }
 }
 
 TEST(NormalExit, LogsAMismatchThatNoCallReported) {
