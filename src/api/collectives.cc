@@ -32,17 +32,17 @@ Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collect
   return CheckPair(collective.type, collective.op);
 }
 
-// `bind(communicator, collective, launch)` checks the arguments other than the type, and fills in
+// `fill(communicator, collective, launch)` checks the arguments other than the type, and fills in
 // the launch. Each entry point is flattened, and so gets the checks of its own collective alone.
-template <typename Bind>
+template <typename Fill>
 hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType_t type,
-                     hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
+                     hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
   return EnterInGroup(function, [&] {
     return SubmitCall(comm, stream,
                       [&](Communicator& communicator, Launch& launch, Submitter*& /*submitter*/) {
                         Collective collective = {.count = count, .kind = kind};
                         HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
-                        return bind(communicator, collective, launch);
+                        return fill(communicator, collective, launch);
                       });
   });
 }
@@ -58,11 +58,11 @@ hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* inpu
                    }
                    if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", communicator));
                    collective.root = root;
-                   return communicator.Bind(collective, input, output, launch);
+                   return communicator.FillLaunch(collective, input, output, launch);
                  });
 }
 
-Status BindRoute(int tag, PointToPoint message, Launch& launch) {
+Status SetRoute(int tag, PointToPoint message, Launch& launch) {
   if (tag < 0) return Error(hcclInvalidArgument, "the tag is negative, at %d", int{tag});
   launch.route = MessageRoute(tag);
   launch.operation = message;
@@ -74,28 +74,28 @@ hcclResult_t EnqueueSend(const char* function, const void* buffer, size_t count,
                          hcclStream_t stream) {
   return Enqueue(function, Kind::kSendRecv, count, type, comm, stream,
                  [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   HCCL_RETURN_IF_ERROR(BindRoute(tag, {peer, nullptr}, launch));
+                   HCCL_RETURN_IF_ERROR(SetRoute(tag, {peer, nullptr}, launch));
                    HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
                    collective.to = peer;
-                   return communicator.Bind(collective, buffer, nullptr, launch);
+                   return communicator.FillLaunch(collective, buffer, nullptr, launch);
                  });
 }
 
 hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
                             int peer, bool from_any, int tag, int* source, hcclComm_t comm,
                             hcclStream_t stream) {
-  return Enqueue(function, Kind::kSendRecv, count, type, comm, stream,
-                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   HCCL_RETURN_IF_ERROR(
-                       BindRoute(tag, {from_any ? PointToPoint::kAnyPeer : peer, source}, launch));
-                   if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
-                   if (source != nullptr)
-                     HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
-                   collective.from = from_any ? communicator.rank() : peer;
-                   HCCL_RETURN_IF_ERROR(communicator.Bind(collective, nullptr, buffer, launch));
-                   if (source != nullptr && !from_any) *source = peer;
-                   return OkStatus();
-                 });
+  return Enqueue(
+      function, Kind::kSendRecv, count, type, comm, stream,
+      [&](Communicator& communicator, Collective& collective, Launch& launch) {
+        HCCL_RETURN_IF_ERROR(
+            SetRoute(tag, {from_any ? PointToPoint::kAnyPeer : peer, source}, launch));
+        if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
+        if (source != nullptr) HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
+        collective.from = from_any ? communicator.rank() : peer;
+        HCCL_RETURN_IF_ERROR(communicator.FillLaunch(collective, nullptr, buffer, launch));
+        if (source != nullptr && !from_any) *source = peer;
+        return OkStatus();
+      });
 }
 
 }  // namespace
@@ -172,8 +172,8 @@ using namespace hccl;
                                             hcclStream_t stream) {
   return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
                  [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   return communicator.Bind(collective, {send, sendCounts, sendOffsets},
-                                            {recv, recvCounts, recvOffsets}, launch);
+                   return communicator.FillLaunch(collective, {send, sendCounts, sendOffsets},
+                                                  {recv, recvCounts, recvOffsets}, launch);
                  });
 }
 
@@ -185,7 +185,7 @@ using namespace hccl;
                                                    hcclStream_t stream) {
   return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
                  [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   return communicator.Bind(
+                   return communicator.FillLaunch(
                        collective, send, recv,
                        {nullptr, sendCounts, sendOffsets, recvCounts, sendCapacity, recvCapacity},
                        launch);

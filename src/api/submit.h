@@ -27,10 +27,10 @@ bool SweepAllStreams();
 Status SubmitToStream(Communicators::Pin& communicator, Submitter& submitter, hcclStream_t stream,
                       Launch& launch);
 
-// `bind(communicator, launch, submitter)` checks the arguments and fills in the launch. It may also
+// `fill(communicator, launch, submitter)` checks the arguments and fills in the launch. It may also
 // point to a submitter other than the communicator's own.
-template <typename Bind>
-Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
+template <typename Fill>
+Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
   Communicators::Pin communicator;
   HCCL_RETURN_IF_ERROR(Use(comm, communicator));
   if (communicator->failed()) [[unlikely]]
@@ -38,8 +38,9 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Bind& bind) {
 
   Launch launch;
   Submitter* submitter = &communicator->submitter();
-  HCCL_RETURN_IF_ERROR(bind(*communicator, launch, submitter));
+  HCCL_RETURN_IF_ERROR(fill(*communicator, launch, submitter));
   CallGroup* group = CallGroup::Open();
+  // Unlike in NCCL, a null stream means that the call blocks.
   if (stream != nullptr || MayHaveCudaDriver()) {
     return SubmitToStream(communicator, *submitter, stream, launch);
   }

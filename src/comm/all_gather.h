@@ -13,7 +13,7 @@ StatusOr<std::vector<T>> AllGather(Communicator& communicator, const T& mine) {
   std::vector<T> all(communicator.ranks());
   Launch launch;
   Collective call = {.count = sizeof(T), .kind = Kind::kAllGather, .type = DataType::kUint8};
-  HCCL_RETURN_IF_ERROR(communicator.Bind(call, &mine, all.data(), launch));
+  HCCL_RETURN_IF_ERROR(communicator.FillLaunch(call, &mine, all.data(), launch));
   HCCL_RETURN_IF_ERROR(RunBlocking(communicator.submitter(), launch));
   return all;
 }

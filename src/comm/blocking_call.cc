@@ -9,10 +9,6 @@ namespace {
 class BlockingCalls {
  public:
   BlockingCalls() { PrepareToWait(); }
-  // A thread that is cancelled may leave a call pending, and a counter is recycled only when idle.
-  ~BlockingCalls() {
-    WaitUntil([&] { return IsIdle(); }, {.event = &completions_->advanced()});
-  }
 
   Status Run(Submitter& submitter, Launch& launch) {
     launch.completions = completions_.get();
@@ -21,8 +17,9 @@ class BlockingCalls {
       const bool spins = submitter.may_spin().caller;
       const bool ended = hold.Start(launch, spins);
       if (!ended) ++submitted_;
-      hold.Finish(*completions_, ended ? 0 : submitted_, Backoff(spins).passes());
+      hold.Flush();
       if (ended) return OkStatus();
+      hold.SpinUntil(*completions_, submitted_, Backoff(spins).passes());
     } else {
       Submit(submitter, launch);
     }
@@ -68,7 +65,8 @@ class BlockingCalls {
         }
       }
     }
-    hold.Finish(*completions_, submitted_, Backoff(spins).passes());
+    hold.Flush();
+    hold.SpinUntil(*completions_, submitted_, Backoff(spins).passes());
     return true;
   }
 

@@ -90,22 +90,22 @@ Status Communicator::SetUp() {
   return submitter_.AttachEngine({settings_.engines, may_spin().engine, place});
 }
 
-Status Communicator::Bind(Collective& call, const BlockArrays& input, const BlockArrays& output,
-                          Launch& launch) {
+Status Communicator::FillLaunch(Collective& call, const BlockArrays& input,
+                                const BlockArrays& output, Launch& launch) {
   launch.blocks = BorrowTable();
   launch.blocks->dynamic.reset();
   HCCL_RETURN_IF_ERROR(CheckBlocks(call, input, output, rank_, ranks(), *launch.blocks));
-  return Bind(call, input.buffer, const_cast<void*>(output.buffer), launch);
+  return FillLaunch(call, input.buffer, const_cast<void*>(output.buffer), launch);
 }
 
-Status Communicator::Bind(Collective& call, const void* input, void* output,
-                          BlockLayout::Dynamic dynamic, Launch& launch) {
+Status Communicator::FillLaunch(Collective& call, const void* input, void* output,
+                                BlockLayout::Dynamic dynamic, Launch& launch) {
   HCCL_RETURN_IF_ERROR(CheckDynamicBlocks(call, input, output, dynamic, ranks()));
   HCCL_RETURN_IF_ERROR(plans_.Find({.count = 1, .kind = Kind::kAllToAll, .type = DataType::kUint64},
                                    dynamic.exchange));
   launch.blocks = BorrowTable();
   launch.blocks->dynamic = std::move(dynamic);
-  return Bind(call, input, output, launch);
+  return FillLaunch(call, input, output, launch);
 }
 
 void Communicator::RegisterAllocation(std::span<std::byte> allocation) {

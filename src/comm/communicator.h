@@ -82,18 +82,18 @@ class Communicator final : private DataPlane {
   };
   Successor& successor() { return successor_; }
 
-  // These check a call's buffers, set call.in_place, and bind the call's plan to the buffers.
-  Status Bind(Collective& call, const void* input, void* output, Launch& launch) {
+  // These check a call's buffers, set call.in_place, and put its plan and buffers in `launch`.
+  Status FillLaunch(Collective& call, const void* input, void* output, Launch& launch) {
     HCCL_RETURN_IF_ERROR(CheckBuffers(call, input, output, rank_, ranks()));
     launch.input = static_cast<const std::byte*>(input);
     launch.output = static_cast<std::byte*>(output);
     launch.count = call.count;
     return plans_.Find(call, launch.plan);
   }
-  Status Bind(Collective& call, const BlockArrays& input, const BlockArrays& output,
-              Launch& launch);
-  Status Bind(Collective& call, const void* input, void* output, BlockLayout::Dynamic dynamic,
-              Launch& launch);
+  Status FillLaunch(Collective& call, const BlockArrays& input, const BlockArrays& output,
+                    Launch& launch);
+  Status FillLaunch(Collective& call, const void* input, void* output, BlockLayout::Dynamic dynamic,
+                    Launch& launch);
 
   // These are called after hcclMemAlloc has made a block, and before hcclMemFree removes it.
   void RegisterAllocation(std::span<std::byte> allocation);

@@ -72,8 +72,7 @@ CapturedCalls::~CapturedCalls() {
 Status CapturedCalls::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
   Launch& launch = request.launch;
   Submitter& submitter = *std::exchange(request.submitter, nullptr);
-  if (std::holds_alternative<Scalar>(launch.operation) ||
-      std::holds_alternative<PointToPoint>(launch.operation)) {
+  if (launch.IsCollective() || std::holds_alternative<PointToPoint>(launch.operation)) {
     HCCL_ASSIGN_OR_RETURN(launch.route, submitter.ledger()->NextRoute(launch));
   }
   const std::lock_guard lock(mutex_);

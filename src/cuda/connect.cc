@@ -161,7 +161,8 @@ class PeerPathSetup {
     Stream::Request request = {&communicator_.submitter(), &stream_, {}, &communicator_};
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the GPU's alone.
     auto* memory = reinterpret_cast<std::byte*>(trial_);
-    HCCL_RETURN_IF_ERROR(communicator_.Bind(call, memory, memory + kTrialBytes, request.launch));
+    HCCL_RETURN_IF_ERROR(
+        communicator_.FillLaunch(call, memory, memory + kTrialBytes, request.launch));
     HCCL_RETURN_IF_ERROR(Stream::SubmitTogether({&request, 1}));
     return stream_.Synchronize();
   }

@@ -63,7 +63,7 @@ StatusOr<StagingPlan::StreamPart*> StagingPlan::PartOf(const StreamRequest& requ
 
 // A rank's nth collective on a communicator shares its phase with those of the other ranks.
 size_t StagingPlan::PhaseOf(const StreamRequest& request) {
-  if (!std::holds_alternative<Scalar>(request.launch.operation)) return kLastPhase;
+  if (!request.launch.IsCollective()) return kLastPhase;
   const auto id = request.communicator->session().CommunicatorId();
   auto phase = std::ranges::find_if(phases_, [&](const auto& each) {
     return each.first == id && std::ranges::count(each.second, request.communicator) == 0;

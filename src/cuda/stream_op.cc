@@ -10,8 +10,7 @@ namespace hccl::cuda {
 namespace {
 
 bool RunsFixedPlan(const Launch& launch) {
-  return (std::holds_alternative<Scalar>(launch.operation) ||
-          std::holds_alternative<PointToPoint>(launch.operation)) &&
+  return (launch.IsCollective() || std::holds_alternative<PointToPoint>(launch.operation)) &&
          (launch.blocks == nullptr || !launch.blocks->dynamic);
 }
 

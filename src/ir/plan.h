@@ -184,7 +184,7 @@ struct Slicing {
 };
 
 struct Plan {
-  Collective call;
+  Collective call;  // In a cached plan, the count is that of the size class, and not a call's own.
   int rank = 0;
   int ranks = 1;
   const char* algorithm = "";

@@ -25,7 +25,7 @@ BoundPlan::Shape ShapeOf(const Plan& plan, const Wqe& entry) {
 void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_peer,
                      Recorder& recorder) {
   plan_id = 0;  // Memory may run out on the way.
-  ready = false;
+  skips_set_up = false;
   plan = &prepared;
   subgraphs = prepared.subgraphs.size();
   route = its_route;

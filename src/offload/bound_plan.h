@@ -61,8 +61,8 @@ struct BoundPlan {
   Route route = 0;
   uint64_t count = 0;
   // A run of this count needs no set-up at all: it has no scratch or signals, and its lanes are
-  // open for good and only copy.
-  bool ready = false;
+  // dedicated ones, which need no opening or closing, and only copy.
+  bool skips_set_up = false;
 
   const PreparedPlan* plan = nullptr;  // Only a launch keeps it alive.
   size_t subgraphs = 0;                // Reports need it when the plan may be gone.

@@ -14,12 +14,14 @@ class Dispatcher {
  public:
   Dispatcher(int rank, LinkSet& links, Recorder& recorder);
 
-  // A task that is new also gets its label here. Idle queues may be freed meanwhile.
-  Queue& QueueFor(Task& task) {
+  // A task that is new gets its label here, and a collective its sequence number. Idle queues may
+  // be freed meanwhile.
+  Queue& LabelAndFindQueue(Task& task) {
     const Launch& launch = task.launch;
-    if (launch.route == kCollectiveRoute && std::holds_alternative<Scalar>(launch.operation) &&
-        launch.gate == nullptr && (launch.blocks == nullptr || !launch.blocks->dynamic)) {
-      task.label = {launch.count, next_number_++, launch.plan->signature};
+    if (launch.route == kCollectiveRoute && launch.IsCollective() && launch.gate == nullptr &&
+        (launch.blocks == nullptr || !launch.blocks->dynamic)) {
+      task.label = {
+          .count = launch.count, .number = next_number_++, .signature = launch.plan->signature};
       return collectives_;
     }
     if (launch.route == MessageRoute(0)) {

@@ -13,7 +13,7 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   BoundPlan& bound = *bound_;
   // If memory runs out, nobody must look at the cursors of the last run.
   unfinished_end_ = cursors_.data();
-  bound.ready = false;
+  bound.skips_set_up = false;
   if (bound.plan_id != plan.id || bound.route != route) {
     bound.Bind(plan, route, peer, recorder_);
     if (cursors_.size() < plan.subgraphs.size()) cursors_.resize(plan.subgraphs.size());
@@ -23,10 +23,10 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   bound.BindLengths(label_.count, staged ? gate->segments.pitch : label_.count, blocks);
   end_iteration_ = bound.slicing.iterations;
 
-  bool has_own_lanes = true;
+  bool all_lanes_dedicated = true;
   for (size_t i = 0; i < plan.lanes.size(); ++i) {
     OpenLane(i);
-    has_own_lanes &=
+    all_lanes_dedicated &=
         bound.lanes[i].lane != nullptr && route + plan.lanes[i].channel < kDedicatedLanes;
   }
   const bool has_state = plan.scratch_units + plan.signals + plan.local_lanes.size() > 0 ||
@@ -34,9 +34,9 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   if (has_state) SetUpState(scalar);
   extras_.gate = gate;
   ChooseHandlers();
-  extras_.any = !has_own_lanes || gate != nullptr || handlers_ != &kCopyHandlers;
+  extras_.any = !all_lanes_dedicated || gate != nullptr || handlers_ != &kCopyHandlers;
   // Whether large frames are read in place depends on where the next run's buffers are.
-  bound.ready =
+  bound.skips_set_up =
       !extras_.any && !has_state && blocks == nullptr && bound.largest_frame < kMinZeroCopyBytes;
   ResetCursors(0);
   if (gate == nullptr) return;

@@ -28,7 +28,7 @@ class Executor {
   };
 
   // A plan with its arguments. What it points to must last until it is done.
-  struct Run {
+  struct Arguments {
     const PreparedPlan* plan;
     const std::byte* input = nullptr;
     std::byte* output = nullptr;
@@ -40,7 +40,7 @@ class Executor {
     Gate* gate = nullptr;  // If set, the run goes by its segments.
     const Scalar* scalar = nullptr;
   };
-  static Run RunOf(const Launch& launch, const Label& label) {
+  static Arguments ArgumentsOf(const Launch& launch, const Label& label) {
     return {launch.plan.get(), launch.input, launch.output, launch.blocks.get(), label,
             launch.route,      kNoRank,      launch.gate};
   }
@@ -49,12 +49,13 @@ class Executor {
   Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
       : links_(links), recorder_(recorder), slot_mask_(plans_kept - 1), slots_(plans_kept) {}
 
-  void Start(const Run& run) {
+  // Makes this the current run. Nothing moves until Advance.
+  void Load(const Arguments& run) {
     BoundPlan& bound = slots_[run.plan->id & slot_mask_];
     bound_ = &bound;
     buffers_ = {const_cast<std::byte*>(run.input), run.output};
     label_ = run.label;
-    if (!bound.ready || bound.plan_id != run.plan->id || bound.count != run.label.count ||
+    if (!bound.skips_set_up || bound.plan_id != run.plan->id || bound.count != run.label.count ||
         bound.route != run.route || run.gate != nullptr) [[unlikely]] {
       return SetUp(*run.plan, run.route, run.peer, run.blocks, run.gate, run.scalar);
     }
@@ -62,7 +63,7 @@ class Executor {
     ResetCursors(0);
   }
 
-  // The run that was just started, of a message or an alltoallv, is not its operation's first.
+  // The run that was just loaded, of a message or an alltoallv, is not its operation's first.
   void CountAsContinuation() { extras_.any = extras_.continues = true; }
 
   // Runs each subgraph for at most one batch. If it `busy_polls`, it looks for a missing frame many
@@ -98,7 +99,8 @@ class Executor {
   using BoundOperand = BoundPlan::BoundOperand;
   using BoundLane = BoundPlan::BoundLane;
 
-  // How far a subgraph has come.
+  // How far a subgraph has come. A plan is a loop over slices of the data. A subgraph takes a batch
+  // of its iterations through each step in turn. A small call has one, so `batch` and `turn` are 0.
   struct Cursor {
     Step* begin;
     Step* end;
@@ -113,6 +115,7 @@ class Executor {
   };
 
   // Runs the rest of the cursor's batch through the step. Returns false if it has to wait.
+  // Each is an instance of RunStep, which calls Issue, then Transfer, then Produce.
   using Handler = bool (*)(Executor&, Step&, Cursor&);
   using Handlers = std::array<Handler, BoundPlan::kShapes>;
   // How a table's handlers treat the user's buffers. Each kind falls back to those before it.

@@ -123,7 +123,8 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     if (shape.blocks() > 1) ProduceFurtherBlocks(piece, addresses.data());
   }
 
-  // Backwards, so that frames go out before slots are handed back.
+  // On shared memory, Commit makes a frame visible to the peer. This goes backwards, so that frames
+  // go out before slots are handed back.
   return shape.All([&](size_t from_end) {
     const size_t i = shape.total() - 1 - from_end;
     if (!shape.IsLane(i)) return true;

@@ -153,6 +153,7 @@ struct Launch {
     exact.count = count;
     return exact;
   }
+  bool IsCollective() const { return std::holds_alternative<Scalar>(operation); }
   bool IsReceive() const {
     return std::holds_alternative<PointToPoint>(operation) && plan->call.to == kNoRank;
   }

@@ -22,7 +22,7 @@ OpDescriptor DescriptorOfAccess(const Access& access) {
 
 OpDescriptor DescriptorOf(const Launch& launch, uint32_t number) {
   OpDescriptor descriptor;
-  if (std::holds_alternative<Scalar>(launch.operation)) {
+  if (launch.IsCollective()) {
     descriptor = DescriptorOf(LabelOf(launch.call(), number));
     descriptor.signature |= launch.SignatureFlags();
     if (IsCaptured(launch.route)) descriptor.place = launch.route;

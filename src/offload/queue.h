@@ -32,6 +32,7 @@ struct Task : TaskState {
   Task* next = nullptr;
 };
 
+// They are in order, so std::max with kMoved says that at least something has moved.
 enum class Progress : uint8_t {
   kBlocked,
   kMoved,

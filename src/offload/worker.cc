@@ -30,6 +30,7 @@ Worker::Worker(int rank, std::unique_ptr<LinkSet> links, std::function<void(Stat
     : rank_(rank),
       links_(std::move(links)),
       report_(std::move(report)),
+      out_of_memory_(Error(hcclSystemError, "rank %d is out of memory", rank)),
       dispatcher_(rank, *links_, recorder_) {
   // How many launches are pending at once depends on timing, so no warm-up would find the most.
   pool_.resize(kDoorbellEntries);
@@ -67,6 +68,8 @@ inline void Worker::MakeRoomForTask() {
     if (idle > 0) RelaxCpu();
   }
 }
+
+[[gnu::noinline]] void Worker::AdvanceOnce() { Pass(); }
 
 Worker::Attempt Worker::TryAdvance(int passes) {
   if (!lock_.TryLock()) return Attempt::kContended;
@@ -148,7 +151,7 @@ inline bool Worker::Pass(bool spinning) try {
 inline void Worker::Admit(Launch& launch) {
   MakeRoomForTask();
   Task task(launch);
-  Enqueue(dispatcher_.QueueFor(task), task);
+  Enqueue(dispatcher_.LabelAndFindQueue(task), task);
 }
 
 // Moves the launch into one of the worker's own tasks, at the end of the queue.
@@ -226,7 +229,7 @@ inline bool Worker::Advance(Queue& queue) {
   }
   Task& task = *queue.head;
   ++task.stage;
-  Queue& next = dispatcher_.QueueFor(task);
+  Queue& next = dispatcher_.LabelAndFindQueue(task);
   queue.head = std::exchange(task.next, nullptr);
   queue.running = false;
   if (!std::holds_alternative<PointToPoint>(task.launch.operation) || next.head == nullptr) {
@@ -243,16 +246,20 @@ inline bool Worker::Advance(Queue& queue) {
 }
 
 [[gnu::cold, gnu::noinline]] bool Worker::Halt(const Status& error) {
-  if (!std::exchange(halted_, true)) report_(error);
-  return false;
+  if (std::exchange(halted_, true)) return false;
+  for (;; sched_yield()) try {
+      report_(error);
+      return false;
+    } catch (const std::bad_alloc&) {
+      // Unless the failure is reported, the halted launches never end.
+    }
 }
 
 [[gnu::cold, gnu::noinline]] void Worker::RunOutOfMemory() {
-  const Status error = Error(hcclSystemError, "rank %d is out of memory", rank_);
   if (report_) {
-    Halt(error);
+    Halt(out_of_memory_);
   } else {
-    FailWhileHeld(error);
+    FailWhileHeld(out_of_memory_);
   }
 }
 

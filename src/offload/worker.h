@@ -95,11 +95,15 @@ class Worker {
       worker_.lock_.AssumeHeld();
       return worker_.StartInLine(launch, spins);
     }
-    // Sends off what has been started. Then it makes passes until `completions` has finished
-    // `until`, or `passes` in a row have not moved.
-    void Finish(const CompletionCounter& completions, uint64_t until, int passes) {
+    // Pushes out what the links have batched, and wakes peers that sleep. If launches are queued,
+    // it also makes a pass over them, since in host mode a stream advances only during calls.
+    void Flush() {
       worker_.lock_.AssumeHeld();
-      worker_.Flush();
+      worker_.FlushAndAdvance();
+    }
+    // Makes passes until `completions` has counted `until`, or `passes` in a row have not moved.
+    void SpinUntil(const CompletionCounter& completions, uint64_t until, int passes) {
+      worker_.lock_.AssumeHeld();
       if (completions.finished() < until) worker_.AdvanceUntil(completions, until, passes);
     }
 
@@ -198,7 +202,8 @@ class Worker {
   bool StartInLine(Launch& launch, bool spins) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void PrepareToQueue() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void MakeRoomForTask() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
-  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void FlushAndAdvance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  void AdvanceOnce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void AdvanceUntil(const CompletionCounter& completions, uint64_t until, int passes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   bool AdmitLaunches() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
@@ -237,6 +242,7 @@ class Worker {
   const int rank_;
   const std::unique_ptr<LinkSet> links_ ABSL_PT_GUARDED_BY(lock_);
   const std::function<void(Status)> report_;
+  const Status out_of_memory_;  // It is made early, since making it needs memory.
   bool halted_ ABSL_GUARDED_BY(lock_) = false;
   Recorder recorder_ ABSL_GUARDED_BY(lock_);
   Dispatcher dispatcher_ ABSL_GUARDED_BY(lock_);
@@ -248,11 +254,13 @@ class Worker {
   const CompletionCounter::Handle services_ = CompletionCounter::Take();  // Nobody waits for it.
 };
 
+// Queue::Start runs the plan as far as it can go. It sends, and if the peers' frames are there it
+// also receives and reduces. So a small call usually ends here, and is never queued.
 inline bool Worker::StartInLine(Launch& launch, bool spins) {
   if (!doorbell_.empty() || spare_ == nullptr || active_.size() == active_.capacity()) [[unlikely]]
     PrepareToQueue();
   Task task(launch);
-  Queue& queue = dispatcher_.QueueFor(task);
+  Queue& queue = dispatcher_.LabelAndFindQueue(task);
   if (queue.head == nullptr && queue.starts_in_line && !halted_) [[likely]] {
     if (task.label.count >= recorder_.timed_count()) [[unlikely]]
       task.StartClock();
@@ -273,8 +281,9 @@ inline bool Worker::StartInLine(Launch& launch, bool spins) {
   return false;
 }
 
-inline void Worker::Flush() try {
+inline void Worker::FlushAndAdvance() try {
   if (!halted_) links_->Flush();
+  if (!active_.empty()) AdvanceOnce();
 } catch (const std::bad_alloc&) {
   RunOutOfMemory();
 }

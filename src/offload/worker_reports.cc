@@ -41,7 +41,7 @@ Worker::Stall Worker::StallOf(const Queue& queue, Clock::time_point now) const {
   if (IsCaptured(task.launch.route)) call.route = task.launch.route;
   return {call,
           Describe(task),
-          std::holds_alternative<Scalar>(task.launch.operation),
+          task.launch.IsCollective(),
           queue.AwaitedPeers(task),
           queue.moved ? Clock::duration{} : now - queue.last_moved,
           queue.Position()};

@@ -64,8 +64,8 @@ class ExecutorTest : public testing::Test {
     for (uint64_t i = 0; i < count; ++i) {
       me.input[i] = static_cast<int32_t>((rank + 1) * (i + number));
     }
-    me.executor.Start({plans[rank].get(), BytesIn(me.input), BytesIn(me.output), nullptr,
-                       LabelOf(SumOf(count), number), kCollectiveRoute});
+    me.executor.Load({plans[rank].get(), BytesIn(me.input), BytesIn(me.output), nullptr,
+                      LabelOf(SumOf(count), number), kCollectiveRoute});
   }
 
   Executor::Outcome Advance(int rank) {

@@ -62,7 +62,7 @@ class WorkerTest : public testing::Test {
     Worker::InLine hold(*workers_[rank], /*wanted=*/true);
     EXPECT_TRUE(hold.held());
     const bool ended = hold.Start(launch, /*spins=*/false);
-    hold.Finish(*streams_[rank].completions, 0, 1);
+    hold.Flush();
     return ended;
   }
   void AdvanceUntilIdle() {
@@ -91,6 +91,15 @@ TEST_F(WorkerTest, QueuesACallThatStartsInLineOnlyIfItHasToWait) {
   EXPECT_THAT(received, ElementsAre(5));
   EXPECT_EQ(streams_[0].finished(), 0);
   EXPECT_EQ(streams_[1].finished(), 1);
+}
+
+TEST_F(WorkerTest, AdvancesQueuedLaunchesDuringACallThatEndsInLine) {
+  std::vector<int32_t> values = {5};
+  std::vector<int32_t> received = {0};
+  EXPECT_TRUE(StartInLine(1, Message(1, /*sends=*/true, values)));
+  Submit(0, Message(0, /*sends=*/false, received));
+  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, values)));
+  EXPECT_THAT(received, ElementsAre(5));
 }
 
 TEST_F(WorkerTest, LetsNoCallInLineOvertakeOneInTheDoorbell) {

@@ -138,32 +138,32 @@ class Alignment {
       for (auto step = steps.begin() + subgraph.begin;
            (step = std::partition_point(step, end, is_past)) != end;) {
         era = step->era;
-        gates_.push_back({static_cast<uint32_t>(step - steps.begin()), era, plan.signals++});
+        era_starts_.push_back({static_cast<uint32_t>(step - steps.begin()), era, plan.signals++});
       }
     }
   }
 
-  size_t most_waits() const { return gates_.size() * gates_.size(); }
+  size_t most_waits() const { return era_starts_.size() * era_starts_.size(); }
 
   // For each entry in turn.
   void Before(uint32_t index, FlowControl& flow) {
-    if (next_ == gates_.size() || gates_[next_].index != index) return;
-    const Gate& own = gates_[next_++];
+    if (next_ == era_starts_.size() || era_starts_[next_].index != index) return;
+    const EraStart& own = era_starts_[next_++];
     flow.Append({.opcode = Opcode::kSet, .signal = own.signal}, {});
-    for (const Gate& other : gates_) {
+    for (const EraStart& other : era_starts_) {
       if (other.era != own.era || &other == &own) continue;
       flow.Append({.opcode = Opcode::kWait, .signal = other.signal}, {});
     }
   }
 
  private:
-  struct Gate {
+  struct EraStart {
     uint32_t index;
     int era;
     uint32_t signal;
   };
 
-  std::vector<Gate> gates_;
+  std::vector<EraStart> era_starts_;
   size_t next_ = 0;
 };
 

@@ -23,9 +23,9 @@ Status MismatchError(int rank, const Label& call, int other_rank, const Label& o
     if (launch.blocks->dynamic) return StartExchangeOfCounts(task);
     if (launch.blocks->longest >= Recorder::kTimedCount) task.StartClock();
   }
-  Executor::Run run = Executor::RunOf(launch, task.label);
+  Executor::Arguments run = Executor::ArgumentsOf(launch, task.label);
   run.scalar = std::get_if<Scalar>(&launch.operation);
-  executor_.Start(run);
+  executor_.Load(run);
   return Run();
 }
 
@@ -61,11 +61,11 @@ Progress CollectiveQueue::Advance(Task& task) {
   }
   Label label = task.label;
   label.count = 1;
-  executor_.Start({.plan = dynamic.exchange.get(),
-                   .input = reinterpret_cast<std::byte*>(counts_.data()),
-                   .output = reinterpret_cast<std::byte*>(counts_.data() + ranks),
-                   .label = label,
-                   .route = task.launch.route});
+  executor_.Load({.plan = dynamic.exchange.get(),
+                  .input = reinterpret_cast<std::byte*>(counts_.data()),
+                  .output = reinterpret_cast<std::byte*>(counts_.data() + ranks),
+                  .label = label,
+                  .route = task.launch.route});
   exchanging_counts_ = true;
   return Advance(task);
 }
@@ -88,7 +88,7 @@ Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
   std::copy(received.begin(), received.end(), dynamic.receive_counts);
   table.longest = *std::max_element(counts_.begin(), counts_.end());
   if (table.longest >= Recorder::kTimedCount) task.StartClock();
-  executor_.Start(Executor::RunOf(task.launch, task.label));
+  executor_.Load(Executor::ArgumentsOf(task.launch, task.label));
   executor_.CountAsContinuation();
   return std::max(Run(), Progress::kMoved);
 }

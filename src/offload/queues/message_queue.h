@@ -16,10 +16,10 @@ class MessageQueue final : public PlanQueue {
 
   // Start, but nothing moves until the next Advance.
   void Begin(const Task& task) {
-    Executor::Run run = Executor::RunOf(task.launch, task.label);
+    Executor::Arguments run = Executor::ArgumentsOf(task.launch, task.label);
     // A receive from any peer was compiled without its own.
     run.peer = std::get<PointToPoint>(task.launch.operation).peer;
-    executor_.Start(run);
+    executor_.Load(run);
   }
   [[gnu::flatten]] Progress Start(Task& task) override {
     Begin(task);

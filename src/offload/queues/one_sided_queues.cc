@@ -10,19 +10,19 @@ Label LabelOfBytes(uint64_t count) {
 }  // namespace
 
 void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
-  executor_.Start({.plan = window_table_.send.get(),
-                   .input = static_cast<const std::byte*>(bytes),
-                   .label = LabelOfBytes(count),
-                   .route = route,
-                   .peer = peer_});
+  executor_.Load({.plan = window_table_.send.get(),
+                  .input = static_cast<const std::byte*>(bytes),
+                  .label = LabelOfBytes(count),
+                  .route = route,
+                  .peer = peer_});
 }
 
 void TransferQueue::StartReceive(Route route, void* bytes, uint64_t count) {
-  executor_.Start({.plan = window_table_.receive.get(),
-                   .output = static_cast<std::byte*>(bytes),
-                   .label = LabelOfBytes(count),
-                   .route = route,
-                   .peer = peer_});
+  executor_.Load({.plan = window_table_.receive.get(),
+                  .output = static_cast<std::byte*>(bytes),
+                  .label = LabelOfBytes(count),
+                  .route = route,
+                  .peer = peer_});
 }
 
 Progress RequestQueue::Start(Task& task) {

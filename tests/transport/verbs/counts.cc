@@ -112,9 +112,9 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     for (const auto end = rails::Clock::now() + time; rails::Clock::now() < end;) {
       for (const int side : {0, 1}) {
         std::byte* memory = ranks[side].memory.data();
-        ranks[side].executor->Start({ranks[side].plan.get(),
-                                     memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0),
-                                     memory, nullptr, LabelOf(call, 0), kCollectiveRoute});
+        ranks[side].executor->Load({ranks[side].plan.get(),
+                                    memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0),
+                                    memory, nullptr, LabelOf(call, 0), kCollectiveRoute});
       }
       for (std::array done{false, false}; !done[0] || !done[1];) {
         for (const int side : {0, 1}) {
