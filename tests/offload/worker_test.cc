@@ -26,8 +26,9 @@ class WorkerTest : public testing::Test {
     std::array links = {MakeLinks(0, 2), MakeLinks(1, 2)};
     Connect(*links[0], 0, *links[1], 1);
     for (const int rank : {0, 1}) {
-      workers_[rank] = std::make_unique<Worker>(
-          rank, std::move(links[rank]), [this](Status error) { reported_.push_back(error); });
+      workers_[rank] = std::make_unique<Worker>(rank, std::move(links[rank]), [this](Status error) {
+        reported_.push_back(std::move(error));
+      });
       workers_[rank]->OpenRecorder(2);
     }
   }
