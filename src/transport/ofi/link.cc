@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <rdma/fi_rma.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -33,6 +34,18 @@ OfiLink::OfiLink(OfiTransport& transport, uint64_t id, bool dialer)
 }
 
 OfiLink::~OfiLink() {
+  for (bool closed = false; !closed;) try {
+      Close();
+      closed = true;
+    } catch (const std::bad_alloc&) {
+      // A destructor must not throw, and the peer must lose its access to the user's memory.
+      sched_yield();
+    }
+  transport_.Forget(id_);
+}
+
+// If it throws, it may be called again.
+void OfiLink::Close() {
   Log(LogLevel::kInfo, "a link of %s closes, having received %d messages and read %d bytes by RMA",
       transport_.name(), messages_received_, bytes_read_);
   Break(Error(hcclAborted, "the link was closed"));
@@ -40,7 +53,6 @@ OfiLink::~OfiLink() {
                   [](const auto& lane) { return lane->exposes_memory(); })) {
     transport_.Fail(Error(hcclAborted, "another link was closed in the middle of a transfer"));
   }
-  transport_.Forget(id_);
 }
 
 GreetingHeader OfiLink::OwnGreetingHeader() const {

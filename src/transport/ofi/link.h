@@ -61,6 +61,7 @@ class OfiLink final : public Link {
   Status CheckCompatible(const GreetingHeader& theirs) const;
   bool Posted(const char* call, ssize_t result);
   void CheckSocket();
+  void Close();
 
   OfiTransport& transport_;
   const uint64_t id_;

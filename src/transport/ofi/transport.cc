@@ -324,8 +324,9 @@ void OfiTransport::DiscardCompletions() {
 
 void OfiTransport::Fail(const Status& cause) {
   if (!failure_.ok()) return;
-  failure_ = cause;
+  // Breaking a link allocates, so it comes first, and a second call can finish what has thrown.
   for (const auto& [id, link] : links_) link->Break(cause);
+  failure_ = cause;
   if (endpoint_->wait_fd() >= 0) StopWatching(endpoint_->wait_fd());
   CloseEndpoint();
   for (const auto& [id, link] : links_) link->ReleaseRegions();
