@@ -7,16 +7,18 @@
 
 #include "offload/launch.h"
 #include "offload/recorder.h"
+#include "transport/lane.h"
 
 namespace hccl {
-
-class Lane;
 
 struct BoundPlan {
   struct BoundLane {
     Lane* lane = nullptr;  // Null until its link has started.
     Counters* counters;    // The link's counters.
     int peer;              // kNoRank for a local lane.
+    // The lane's capabilities.
+    ZeroCopy* zero_copy = nullptr;
+    DeviceAccess* device_access = nullptr;
   };
 
   struct BoundOperand {

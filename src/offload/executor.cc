@@ -68,6 +68,9 @@ inline void Executor::OpenLane(size_t index) {
   const PreparedPlan::LaneUse& use = bound_->plan->lanes[index];
   BoundLane& lane = bound_->lanes[index];
   lane.lane = links_.OpenLane(lane.peer, bound_->route + use.channel, use.sends, use.receives);
+  if (lane.lane == nullptr) return;
+  lane.zero_copy = lane.lane->zero_copy();
+  lane.device_access = lane.lane->device_access();
 }
 
 inline void Executor::ChooseHandlers() {

@@ -253,9 +253,8 @@ class Executor {
   std::array<std::byte*, 2> first_slot_{};  // Of the staging buffer.
 
   // These keep their room from one run to the next.
-  std::vector<Cursor> cursors_;  // The unfinished ones come first.
-  std::vector<uint64_t>
-      send_sequences_;  // For each SEND, its lane's sequence number after it last posted.
+  std::vector<Cursor> cursors_;           // The unfinished ones come first.
+  std::vector<uint64_t> send_sequences_;  // For each SEND, ZeroCopy::sent after it last posted.
   std::vector<LocalLane> local_lanes_;
   std::vector<uint64_t> signals_;  // Iterations for which each has been raised.
   struct alignas(64) CacheLine {

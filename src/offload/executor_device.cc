@@ -60,7 +60,7 @@ Executor::Outcome Executor::AwaitNextSegment(bool moved) {
   }
   for (const BoundOperand& to : onward) {
     const std::span<std::byte> bytes = BytesOf(piece, operands[receives ? 1 : 0]);
-    HCCL_CHECK(to.lane->lane->PostSend(label_, bytes));
+    HCCL_CHECK(to.lane->zero_copy->PostSend(label_, bytes));
     to.lane->counters->bytes_sent += bytes.size();
   }
   cursor.landed = 0;
@@ -72,25 +72,26 @@ Executor::Outcome Executor::AwaitNextSegment(bool moved) {
 bool Executor::LandBatch(Step& step, Cursor& cursor) {
   const BoundOperand& from = step.operands[0];
   const BoundOperand& to = step.operands[1];
-  Lane* const lane = from.lane->lane;
+  const BoundLane& lane = *from.lane;
   while (cursor.expected < cursor.turns && cursor.batch + cursor.expected < step.iterations) {
     const Piece piece = PieceOf(step, cursor.batch, cursor.expected);
-    lane->PostRecv(cursor.expected++, label_, BytesOf(piece, to));
+    lane.zero_copy->receives()->PostRecv(cursor.expected++, label_, BytesOf(piece, to));
   }
   while (cursor.landed < cursor.expected) {
     const Piece piece = PieceOf(step, cursor.batch, cursor.landed);
     const std::span<std::byte> place = BytesOf(piece, to);
-    const Frame* frame = Receive(*from.lane, place.size());
+    const Frame* frame = Receive(lane, place.size());
     if (frame == nullptr) return WaitFor(from, cursor);
     cursor.awaited_peer = kNoRank;
-    if (!place.empty() && frame->data != place.data() && !lane->Upload(frame->data, place)) {
+    if (!place.empty() && frame->data != place.data() &&
+        !lane.device_access->Upload(frame->data, place)) {
       return false;
     }
-    from.lane->counters->bytes_received += place.size();
-    lane->Release();
+    lane.counters->bytes_received += place.size();
+    lane.lane->Release();
     ++cursor.landed;
   }
-  return !lane->uploading();
+  return !lane.device_access->uploading();
 }
 
 }  // namespace hccl

@@ -137,7 +137,8 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     }
     bound.counters->bytes_sent += bytes;
     if (kHandling != Handling::kCopy && (in_place >> i & 1) != 0) {
-      HCCL_CHECK(bound.lane->PostSend(label_, {addresses[i], bytes}));  // It has reserved a slot.
+      HCCL_CHECK(
+          bound.zero_copy->PostSend(label_, {addresses[i], bytes}));  // It has reserved a slot.
     } else {
       bound.lane->Commit(label_, bytes);
     }

@@ -1,10 +1,9 @@
 // A lane between two subgraphs of one run. One thread runs both, so it is a plain ring of frames.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
-#include "transport/link.h"
+#include "transport/lane.h"
 
 namespace hccl {
 
@@ -25,24 +24,10 @@ class LocalLane final : public Lane {
     frames_[Next()] = {label, SlotAt(Next()), size};
     ++held_;
   }
-  bool PostSend(const Label& label, std::span<const std::byte> data) override {
-    std::byte* slot = Reserve(data.size());
-    if (slot == nullptr) return false;
-    std::ranges::copy(data, slot);
-    Commit(label, data.size());
-    return true;
-  }
 
-  const Frame* Peek() override { return held_ > 0 ? &frames_[oldest_] : nullptr; }
+  const Frame* Peek(PeekMode /*mode*/) override { return held_ > 0 ? &frames_[oldest_] : nullptr; }
   // An empty ring starts again from its first slot, which is still in the cache.
   void Release() override { oldest_ = --held_ == 0 ? 0 : (oldest_ + 1) % frames_.size(); }
-
-  // Every frame is copied as it is sent, so none is placed ahead of time or still being read.
-  void PostRecv(int /*ahead*/, const Label& /*label*/, std::span<std::byte> /*into*/) override {}
-  bool all_completed() override { return true; }
-  bool owes_acks() const override { return false; }
-  uint64_t SendSequence() const override { return 0; }
-  bool CompletedUpTo(uint64_t /*sequence*/) override { return true; }
 
  private:
   size_t Next() const { return (oldest_ + held_) % frames_.size(); }

@@ -1,21 +1,18 @@
-// The contract between the executor and every transport.
+// The contract between the executor and every transport, apart from the data path in lane.h.
 //
-// A Transport holds one worker's Links of one kind, a Link joins two ranks, and each of its Lanes
-// is a pair of frame queues, one in each direction, with their own credits. A full lane never holds
-// up another. No call blocks, and the worker's lock serialises all of them. Once traffic is steady,
-// none allocates.
+// A Transport holds one worker's Links of one kind, and a Link joins two ranks by several Lanes. A
+// full lane never holds up another. No call blocks, and the worker's lock serialises all of them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <span>
 #include <string>
 
 #include "base/fd.h"
-#include "base/label.h"
 #include "base/status.h"
+#include "transport/lane.h"
 
 namespace hccl {
 
@@ -27,82 +24,6 @@ struct LinkShape {
   // At most 16.
   int slots = 8;
   size_t slot_bytes = 32 << 10;  // The largest frame. A frame may be empty.
-};
-
-// Below this size, a copy costs less than waiting for the peer to read the frame in place.
-inline constexpr size_t kMinZeroCopyBytes = 8 << 10;
-
-struct Frame {
-  Label label;
-  const std::byte* data = nullptr;  // Aligned to 8 bytes, unless it is in the user's memory.
-  size_t size = 0;
-  // True if `data` is in the peer's memory. Read it between BeginPeerRead and ValidatePeerRead.
-  bool in_peer_memory = false;
-  // True if the frame arrived in a posted GPU buffer, which the CPU must not read.
-  bool on_device = false;
-};
-
-// After a link breaks, its lanes still deliver the frames that had arrived. Then they stall.
-class Lane {
- public:
-  virtual ~Lane() = default;
-
-  // Returns a buffer for the next frame, aligned to 8 bytes, or null while there is no credit.
-  // Until Commit, it may be called again with the same size.
-  virtual std::byte* Reserve(size_t size) = 0;
-  virtual void Commit(const Label& label, size_t size) = 0;
-
-  // Sends `data` as the next frame, without a copy where possible, or returns false while there is
-  // no credit. The link may read `data` until the send completes. Completion needs only the peer's
-  // Transport::Poll: it never waits for the peer to reach this frame.
-  virtual bool PostSend(const Label& label, std::span<const std::byte> data) = 0;
-  // Returns whether the peer would read `data` in place if it were given to PostSend.
-  virtual bool PeerReadsInPlace(std::span<const std::byte> /*data*/) { return false; }
-
-  // Returns the oldest frame that has fully arrived and is not released, or null.
-  virtual const Frame* Peek() = 0;
-  // Works like Peek but makes no system call, so it may miss a frame until Transport::Poll.
-  virtual const Frame* Arrived() { return Peek(); }
-  virtual void Release() = 0;
-
-  // Stops the sender from moving a frame that is in_peer_memory. Returns false if the sender has
-  // just moved it, and the caller must then Peek again.
-  virtual bool BeginPeerRead() { return true; }
-  // Returns false if the peer has failed and may have reused the memory. The bytes that were read
-  // are then invalid, and the lane stalls.
-  virtual bool ValidatePeerRead() { return true; }
-
-  // Posts a receive for the frame that is `ahead` places behind the oldest unreleased one, where
-  // `ahead` is below the number of slots. If that frame has this label and size, the link may put
-  // it in `destination`, which Peek then gives as its data. Otherwise `destination` is not touched.
-  // The receive stays posted until the frame is released or another receive replaces it.
-  virtual void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) = 0;
-
-  // These two serve memory that was registered on a GPU. PostSend and PostRecv accept such memory
-  // at any size, but a frame may still arrive in host memory. Upload then starts to fill
-  // `destination` from a copy of `data`, or returns false while it has no room. The GPU has the
-  // bytes of a frame that is on_device, and those of all uploads once uploading() is false.
-  virtual bool Upload(const std::byte* /*data*/, std::span<std::byte> /*destination*/) {
-    return false;
-  }
-  virtual bool uploading() const { return false; }
-
-  // Returns the smallest frame size for which PostSend and PostRecv may save a copy.
-  size_t direct_threshold() const { return direct_threshold_; }
-
-  // Returns whether every send has completed and this end owes no ack. A send has completed when
-  // the link no longer reads its buffer, and the peer needs no further call at this end to get it.
-  virtual bool all_completed() = 0;
-  // Returns whether this end has yet to ack a zero-copy send of the peer. That is all that a
-  // receiver has to wait for.
-  virtual bool owes_acks() const = 0;
-  // Given an earlier result of SendSequence, CompletedUpTo returns whether all the sends before
-  // that point have completed.
-  virtual uint64_t SendSequence() const = 0;
-  virtual bool CompletedUpTo(uint64_t sequence) = 0;
-
- protected:
-  size_t direct_threshold_ = std::numeric_limits<size_t>::max();
 };
 
 // What one end tells the other to set a link up.
@@ -150,17 +71,29 @@ struct DeviceRegion {
   uint64_t offset = 0;  // Where `bytes` starts in the dma-buf.
 };
 
+class DeviceRegistry {
+ public:
+  // MemoryRegistry::Deregister undoes this.
+  virtual Status RegisterOnDevice(uint64_t id, const DeviceRegion& region) = 0;
+
+ protected:
+  ~DeviceRegistry() = default;
+};
+
 // Registers the user's memory with a transport that needs that for zero-copy transfers.
 class MemoryRegistry {
  public:
   virtual ~MemoryRegistry() = default;
   // Regions may overlap. `id` is new each time.
   virtual Status Register(uint64_t id, std::span<std::byte> region) = 0;
-  virtual Status RegisterOnDevice(uint64_t /*id*/, const DeviceRegion& /*region*/) {
-    return Error(hcclInvalidUsage, "this transport cannot reach a GPU");
-  }
   // Fails while a transfer uses the region.
   virtual Status Deregister(uint64_t id) = 0;
+
+  // Null unless the transport's lanes have DeviceAccess.
+  DeviceRegistry* device_registry() const { return device_registry_; }
+
+ protected:
+  DeviceRegistry* device_registry_ = nullptr;
 };
 
 // A transport must outlive its links.

@@ -99,7 +99,7 @@ void LinkSet::KeepServing(Multiplexer& multiplexer) {
 // Unexpected frames, for which no receive is posted, would fill the lane. Their sender might then
 // never reach the message or the collective that this rank waits for.
 bool LinkSet::ClearSharedLane(int peer) {
-  return LinkLane(peer, kSharedLane)->Arrived() != nullptr &&
+  return LinkLane(peer, kSharedLane)->Peek(PeekMode::kNoSystemCall) != nullptr &&
          MultiplexerOf(peer)->BufferAllUnexpected();
 }
 
@@ -116,7 +116,7 @@ void LinkSet::CloseSharedLane(int peer, Lane& lane, bool sends, bool receives) {
 bool LinkSet::HasFrame(int peer, Route route) {
   if (route < kDedicatedLanes) {
     Lane* lane = LinkLane(peer, static_cast<int>(route));
-    return lane != nullptr && lane->Arrived() != nullptr;
+    return lane != nullptr && lane->Peek(PeekMode::kNoSystemCall) != nullptr;
   }
   Multiplexer* multiplexer = MultiplexerOf(peer);
   if (multiplexer == nullptr) return false;
@@ -253,9 +253,12 @@ Status LinkSet::Register(uint64_t id, std::span<std::byte> region) {
 }
 
 Status LinkSet::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
-  Transport* verbs = Find(TransportKind::kVerbs);
-  if (verbs == nullptr) return Error(hcclInvalidUsage, "no link of this rank uses verbs");
-  return verbs->registry()->RegisterOnDevice(id, region);
+  for (const TransportEntry& entry : transports_) {
+    const MemoryRegistry* registry = entry.transport->registry();
+    if (registry == nullptr || registry->device_registry() == nullptr) continue;
+    return registry->device_registry()->RegisterOnDevice(id, region);
+  }
+  return Error(hcclInvalidUsage, "no link of this rank uses verbs, which GPUDirect RDMA needs");
 }
 
 Status LinkSet::Deregister(uint64_t id) {

@@ -25,11 +25,16 @@ constexpr size_t kPressureBytes = Multiplexer::kBudgetBytes / 2;
 
 }  // namespace
 
-class Multiplexer::VirtualLane final : public Lane {
+// It has the capabilities of the physical lane.
+class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private PostedReceives {
  public:
   VirtualLane(Multiplexer& owner, Route route)
       : owner_(owner), physical_(owner.frames_), route_(route) {
-    direct_threshold_ = physical_.direct_threshold();
+    device_access_ = physical_.device_access();
+    if (physical_.zero_copy() == nullptr) return;
+    zero_copy_ = this;
+    peer_memory_ = physical_.zero_copy()->peer_memory();
+    if (physical_.zero_copy()->receives() != nullptr) receives_ = this;
   }
 
   std::byte* Reserve(size_t size) override {
@@ -39,19 +44,19 @@ class Multiplexer::VirtualLane final : public Lane {
     physical_.Commit(Routed(label, sent_), size);
     CountSent(size);
   }
-  bool PeerReadsInPlace(std::span<const std::byte> data) override {
-    return physical_.PeerReadsInPlace(data);
-  }
-  bool PostSend(const Label& label, std::span<const std::byte> data) override {
-    if (!HasCredit() || !physical_.PostSend(Routed(label, sent_), data)) return false;
-    CountSent(data.size());
-    return true;
-  }
 
-  const Frame* Peek() override { return Front(/*may_read_link=*/true); }
-  const Frame* Arrived() override { return Front(/*may_read_link=*/false); }
-  bool BeginPeerRead() override { return physical_.BeginPeerRead(); }
-  bool ValidatePeerRead() override { return physical_.ValidatePeerRead(); }
+  const Frame* Peek(PeekMode mode) override {
+    if (!unexpected_.empty()) {
+      front_ = {unexpected_.front().label, unexpected_.front().bytes.data(),
+                unexpected_.front().bytes.size()};
+    } else if (const Frame* head = owner_.HeadFor(*this, mode); head != nullptr) {
+      front_ = *head;
+    } else {
+      return nullptr;
+    }
+    front_.label.route = 0;
+    return &front_;
+  }
   void Release() override {
     if (unexpected_.empty()) {
       physical_.Release();
@@ -63,23 +68,27 @@ class Multiplexer::VirtualLane final : public Lane {
     owner_.AddCredit(*this, front_.size + kFrameOverhead);
   }
 
+  bool SavesCopy(std::span<const std::byte> buffer) override {
+    return physical_.zero_copy()->SavesCopy(buffer);
+  }
+  bool PostSend(const Label& label, std::span<const std::byte> data) override {
+    if (!HasCredit() || !physical_.zero_copy()->PostSend(Routed(label, sent_), data)) return false;
+    CountSent(data.size());
+    return true;
+  }
+  // Both counts are those of the physical lane, but sent() leaves out other routes' later frames.
+  uint64_t sent() const override { return physical_sent_; }
+  uint64_t completed() override { return physical_.zero_copy()->completed(); }
+
   // This assumes that no other route's frames come in between. If some do, the label does not
   // match, and the posted receive is ignored.
   void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override {
     const int behind_head = ahead - static_cast<int>(unexpected_.size());
-    if (behind_head >= 0)
-      physical_.PostRecv(behind_head, Routed(label, released_ + ahead), destination);
+    if (behind_head < 0) return;
+    physical_.zero_copy()->receives()->PostRecv(behind_head, Routed(label, released_ + ahead),
+                                                destination);
   }
-
-  bool Upload(const std::byte* data, std::span<std::byte> destination) override {
-    return physical_.Upload(data, destination);
-  }
-  bool uploading() const override { return physical_.uploading(); }
-
-  uint64_t SendSequence() const override { return last_sequence_; }
-  bool CompletedUpTo(uint64_t sequence) override { return physical_.CompletedUpTo(sequence); }
-  bool all_completed() override { return CompletedUpTo(last_sequence_) && !owes_acks(); }
-  bool owes_acks() const override { return physical_.owes_acks(); }
+  bool owes_acks() const override { return physical_.zero_copy()->OwesAcks(); }
 
  private:
   friend class Multiplexer;
@@ -107,20 +116,7 @@ class Multiplexer::VirtualLane final : public Lane {
     owner_.outstanding_bytes_ += size + kFrameOverhead;
     ++sent_;
     ++outstanding_;
-    last_sequence_ = physical_.SendSequence();
-  }
-
-  const Frame* Front(bool may_read_link) {
-    if (!unexpected_.empty()) {
-      front_ = {unexpected_.front().label, unexpected_.front().bytes.data(),
-                unexpected_.front().bytes.size()};
-    } else if (const Frame* head = owner_.HeadFor(*this, may_read_link); head != nullptr) {
-      front_ = *head;
-    } else {
-      return nullptr;
-    }
-    front_.label.route = 0;
-    return &front_;
+    if (zero_copy_ != nullptr) physical_sent_ = physical_.zero_copy()->sent();
   }
 
   void PopUnexpected() {
@@ -145,7 +141,7 @@ class Multiplexer::VirtualLane final : public Lane {
   uint64_t sent_ = 0;  // This and released_ count the frames of the current run.
   int outstanding_ = 0;
   bool peer_recv_posted_ = false;
-  uint64_t last_sequence_ = 0;
+  uint64_t physical_sent_ = 0;
 
   bool receiving_ = false;
   uint64_t released_ = 0;
@@ -187,11 +183,11 @@ void Multiplexer::Close(Lane& lane, bool sends, bool receives) {
   if (receives) SetRecvPosted(closed, false);
   --open_;
   // Credits that are left unread fill their lane, and keep the peer trying to send more.
-  if (sends && credits_.Arrived() != nullptr) TakeCredits();
+  if (sends && credits_.Peek(PeekMode::kNoSystemCall) != nullptr) TakeCredits();
 }
 
 bool Multiplexer::HasFrame(Route route) {
-  while (const Frame* head = frames_.Arrived()) {
+  while (const Frame* head = frames_.Peek(PeekMode::kNoSystemCall)) {
     if (head->label.route >> kSequenceBits == route) return true;
     if (!BufferUnexpected(*head)) break;
   }
@@ -223,8 +219,8 @@ void Multiplexer::ForgetIdleLanes() {
 }
 
 // A frame that another open lane is about to read stays in place, which saves the copy.
-const Frame* Multiplexer::HeadFor(const VirtualLane& lane, bool may_read_link) {
-  while (const Frame* head = may_read_link ? frames_.Peek() : frames_.Arrived()) {
+const Frame* Multiplexer::HeadFor(const VirtualLane& lane, PeekMode mode) {
+  while (const Frame* head = frames_.Peek(mode)) {
     const Route route = head->label.route >> kSequenceBits;
     if (route == lane.route_) return head;
     if ((LaneOf(route).receiving_ && open_ <= kFewOpen) || !BufferUnexpected(*head)) {
@@ -238,7 +234,8 @@ const Frame* Multiplexer::HeadFor(const VirtualLane& lane, bool may_read_link) {
 bool Multiplexer::BufferUnexpected(const Frame& frame) {
   // The run that posted its receive is about to release it.
   if (frame.on_device) return false;
-  if (frame.in_peer_memory && !frames_.BeginPeerRead()) return false;
+  PeerMemory* peer_memory = frame.in_peer_memory ? frames_.zero_copy()->peer_memory() : nullptr;
+  if (peer_memory != nullptr && !peer_memory->BeginRead()) return false;
   std::vector<std::byte> bytes;
   if (!spare_buffers_.empty()) {
     bytes = std::move(spare_buffers_.back());
@@ -247,7 +244,7 @@ bool Multiplexer::BufferUnexpected(const Frame& frame) {
   // A large buffer under a small frame would escape the budget.
   if (bytes.capacity() > 2 * frame.size + kFrameOverhead) bytes = std::vector<std::byte>();
   bytes.assign(frame.data, frame.data + frame.size);
-  if (frame.in_peer_memory && !frames_.ValidatePeerRead()) return false;
+  if (peer_memory != nullptr && !peer_memory->ValidateRead()) return false;
   LaneOf(frame.label.route >> kSequenceBits).unexpected_.push_back({frame.label, std::move(bytes)});
   unexpected_bytes_ += frame.size + kFrameOverhead;
   frames_.Release();
@@ -261,14 +258,15 @@ bool Multiplexer::BufferUnexpected(const Frame& frame) {
 
 bool Multiplexer::BufferAllUnexpected() {
   bool buffered = false;
-  for (const Frame* head; (head = frames_.Arrived()) != nullptr && BufferUnexpected(*head);)
+  for (const Frame* head;
+       (head = frames_.Peek(PeekMode::kNoSystemCall)) != nullptr && BufferUnexpected(*head);)
     buffered = true;
   return buffered;
 }
 
 bool Multiplexer::Poll() {
   if (std::exchange(head_blocked_, false)) {
-    const Frame* head = frames_.Arrived();
+    const Frame* head = frames_.Peek(PeekMode::kNoSystemCall);
     return head != nullptr && BufferUnexpected(*head);
   }
   if (++idle_polls_ < kPollsBeforeBuffering) return false;
@@ -319,7 +317,7 @@ void Multiplexer::SendCredits() {
 
 bool Multiplexer::TakeCredits() {
   bool took = false;
-  for (; const Frame* frame = credits_.Arrived(); took = true) {
+  for (; const Frame* frame = credits_.Peek(PeekMode::kNoSystemCall); took = true) {
     for (size_t at = 0; at + sizeof(Credit) <= frame->size; at += sizeof(Credit)) {
       Credit credit{};
       std::memcpy(&credit, frame->data + at, sizeof credit);

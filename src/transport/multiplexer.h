@@ -55,7 +55,7 @@ class Multiplexer {
   VirtualLane& LaneOf(Route route);
   void ForgetIdleLanes();
 
-  const Frame* HeadFor(const VirtualLane& lane, bool may_read_link);
+  const Frame* HeadFor(const VirtualLane& lane, PeekMode mode);
   bool BufferUnexpected(const Frame& frame);
 
   void AddCredit(VirtualLane& lane, size_t bytes);

@@ -23,10 +23,34 @@ TEST_P(LinkConformance, StartsEmptyIdleAndHealthy) {
     ASSERT_OK(end->links[0]->health());
     for (int lane = 0; lane < kShape.lanes; ++lane) {
       EXPECT_EQ(end->lane(lane).Peek(), nullptr);
-      EXPECT_TRUE(end->lane(lane).all_completed());
+      EXPECT_TRUE(end->zero_copy(lane).AllCompleted());
     }
     EXPECT_TRUE(end->PumpUntil([&] { return !end->transport->Poll(); }));
   }
+}
+
+TEST_P(LinkConformance, HasCapabilitiesThatFitTogether) {
+  ASSERT_OK(Connect());
+  const ZeroCopy* zero_copy = dialer.lane().zero_copy();
+  ASSERT_NE(zero_copy, nullptr);
+  EXPECT_NE(zero_copy->receives() == nullptr, zero_copy->peer_memory() == nullptr);
+  const MemoryRegistry* registry = dialer.transport->registry();
+  EXPECT_EQ(dialer.lane().device_access() != nullptr,
+            registry != nullptr && registry->device_registry() != nullptr);
+}
+
+TEST_P(LinkConformance, CountsCommittedFramesAsSentAndThenCompleted) {
+  ASSERT_OK(Connect());
+  ZeroCopy& zero_copy = dialer.zero_copy();
+  const uint64_t first = zero_copy.sent();
+  for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kShape.slot_bytes));
+  ASSERT_EQ(zero_copy.sent(), first + kShape.slots);
+  uint64_t completed = 0;
+  EXPECT_TRUE(PumpUntil([&] {
+    const uint64_t before = std::exchange(completed, zero_copy.completed());
+    EXPECT_LE(before, completed);
+    return completed == zero_copy.sent();
+  }));
 }
 
 TEST_P(LinkConformance, CarriesEverySmallSizeAndTheLargestAligned) {
@@ -161,7 +185,7 @@ TEST_P(LinkConformance, CountersWrap) {
 TEST_P(LinkConformance, ACompletedSenderNeedsNoFurtherCall) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kShape.slot_bytes));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   for (int i = 0; i < kShape.slots; ++i) {
     ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().Peek() != nullptr; }));
     ASSERT_TRUE(Receive(answerer.lane(), i, kShape.slot_bytes));
@@ -218,7 +242,7 @@ TEST_P(LinkConformance, AFrameWakesASleeperEveryTime) {
     ASSERT_EQ(to.Peek(), nullptr);
     ASSERT_TRUE(TrySend(from, i, 8));
     sender.transport->Flush();
-    ASSERT_TRUE(sender.PumpUntil([&] { return from.all_completed(); }));
+    ASSERT_TRUE(sender.PumpUntil([&] { return from.zero_copy()->AllCompleted(); }));
     // The last check of one lane must not swallow another lane's wake-up.
     ASSERT_EQ(sleeper.lane(1, i % 2).Peek(), nullptr);
     sleeper.transport->Flush();
@@ -231,10 +255,10 @@ TEST_P(LinkConformance, ACreditWakesASleeper) {
   ASSERT_OK(Connect());
   int sent = 0;
   while (TrySend(dialer.lane(), sent, 8)) ASSERT_LE(++sent, 2 * kShape.slots);
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   ASSERT_TRUE(dialer.FallAsleep());
   ASSERT_EQ(dialer.lane().Reserve(8), nullptr);
-  ASSERT_FALSE(dialer.lane().PostSend(LabelOf(0), PayloadOf(0, 8)));
+  ASSERT_FALSE(dialer.zero_copy().PostSend(LabelOf(0), PayloadOf(0, 8)));
   for (int i = 0; i < sent; ++i) {
     ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().Peek() != nullptr; }));
     answerer.lane().Release();
@@ -247,7 +271,7 @@ TEST_P(LinkConformance, ACreditWakesASleeper) {
 TEST_P(LinkConformance, UnreadFramesDoNotKeepItAwake) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, 9000));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   EXPECT_TRUE(answerer.FallAsleep());
   EXPECT_TRUE(dialer.FallAsleep());
   for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, 9000));
@@ -271,7 +295,7 @@ TEST_P(LinkConformance, DeliveredFramesOutliveTheirSender) {
   for (int i = 0; i < 4; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, 100));
   PumpAWhile();
   EXPECT_EQ(answerer.lane().Peek(), nullptr);
-  EXPECT_TRUE(answerer.lane().all_completed())
+  EXPECT_TRUE(answerer.zero_copy().AllCompleted())
       << "credits that nobody wants must not hold a lane up";
 }
 

@@ -53,11 +53,11 @@ TEST_P(LinkConformance, PostedSendsCompleteByThePeersPollAlone) {
   std::vector<UserBuffer> sources(sizes.begin(), sizes.end());
   const CloseLinks close{*this};
   for (size_t i = 0; i < sizes.size(); ++i) {
-    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(i), sources[i].Holding(i)));
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(i), sources[i].Holding(i)));
   }
   ASSERT_TRUE(dialer.PumpUntil([&] {
     answerer.transport->Poll();
-    return dialer.lane().all_completed();
+    return dialer.zero_copy().AllCompleted();
   }));
   for (UserBuffer& source : sources) source.Wipe();
   for (size_t i = 0; i < sizes.size(); ++i) ASSERT_TRUE(Receive(answerer.lane(), i, sizes[i]));
@@ -69,7 +69,7 @@ TEST_P(LinkConformance, PostedAndCommittedFramesKeepTheirOrder) {
   for (int first = 0; first < 4 * kShape.slots; first += kShape.slots) {
     for (int i = first; i < first + kShape.slots; ++i) {
       ASSERT_TRUE(PumpUntil([&] {
-        return i % 2 == 0 ? dialer.lane().PostSend(LabelOf(i), PayloadOf(i, size_of(i)))
+        return i % 2 == 0 ? dialer.zero_copy().PostSend(LabelOf(i), PayloadOf(i, size_of(i)))
                           : TrySend(dialer.lane(), i, size_of(i));
       }));
     }
@@ -101,16 +101,16 @@ TEST_P(LinkConformance, TransfersWithMemoryRegisteredAtNeitherOneOrBothEnds) {
     }
 
     destination.Wipe();
-    if (expected) answerer.lane().PostRecv(0, LabelOf(number), destination.span());
-    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(number), source.Holding(number)));
+    if (expected) PostRecv(answerer.lane(), 0, LabelOf(number), destination.span());
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(number), source.Holding(number)));
     ASSERT_TRUE(dialer.PumpUntil([&] {
       answerer.transport->Poll();
-      return dialer.lane().all_completed();
+      return dialer.zero_copy().AllCompleted();
     }));
     source.Wipe();
     ASSERT_TRUE(Receive(answerer.lane(), number, kLarge));
     EXPECT_TRUE(expected ? destination.GuardsIntact() : destination.Untouched());
-    ASSERT_TRUE(PumpUntil([&] { return answerer.lane().all_completed(); }));
+    ASSERT_TRUE(PumpUntil([&] { return answerer.zero_copy().AllCompleted(); }));
 
     for (const int end : {0, 1}) {
       if (!registered[end]) continue;
@@ -127,16 +127,16 @@ TEST_P(LinkConformance, ACompletedReceiverNeedsNoFurtherCall) {
   if (MemoryRegistry* registry = dialer.transport->registry()) {
     ASSERT_OK(registry->Register(1, source.span()));
   }
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(5), source.Holding(5)));
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(5), source.Holding(5)));
   ASSERT_TRUE(IsFrame(Await(answerer.lane()), 5, kLarge));
-  ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.lane().all_completed(); }));
-  EXPECT_TRUE(dialer.PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(answerer.PumpUntil([&] { return answerer.zero_copy().AllCompleted(); }));
+  EXPECT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
 }
 
 TEST_P(LinkConformance, AZeroCopySenderIsWokenByItsCompletion) {
   ASSERT_OK(Connect());
   for (int i = 0; i < kShape.slots; ++i) {
-    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(i), PayloadOf(i, kLarge)));
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(i), PayloadOf(i, kLarge)));
   }
   // The sender makes no call until its wake_fd says so.
   bool asleep = false;
@@ -145,7 +145,7 @@ TEST_P(LinkConformance, AZeroCopySenderIsWokenByItsCompletion) {
     if (asleep && !Readable(dialer.transport->wake_fd(), {})) return false;
     dialer.transport->Flush();
     asleep = !dialer.transport->Poll() && dialer.transport->PrepareToSleep();
-    return dialer.lane().all_completed();
+    return dialer.zero_copy().AllCompleted();
   }));
 }
 
@@ -159,11 +159,11 @@ TEST_P(LinkConformance, SeveralReceivesMayBePostedAhead) {
   const auto skipped = [](int ahead) { return ahead == 2; };
   for (int ahead = kShape.slots - 1; ahead >= 0; --ahead) {
     if (skipped(ahead)) continue;
-    answerer.lane().PostRecv(ahead, LabelOf(1 + ahead), destinations[ahead].span());
+    PostRecv(answerer.lane(), ahead, LabelOf(1 + ahead), destinations[ahead].span());
   }
   for (int i = 1; i <= kShape.slots; ++i) {
     ASSERT_TRUE(
-        PumpUntil([&] { return dialer.lane().PostSend(LabelOf(i), PayloadOf(i, kLarge)); }));
+        PumpUntil([&] { return dialer.zero_copy().PostSend(LabelOf(i), PayloadOf(i, kLarge)); }));
   }
   for (int ahead = 0; ahead < kShape.slots; ++ahead) {
     const Frame* frame = Await(answerer.lane());
@@ -203,8 +203,8 @@ TEST_P(LinkConformance, AnotherLabelOrSizeLeavesTheDestinationUntouched) {
       {right, 0}};
   source.Holding(7);
   for (const auto& [posted_label, sent_size] : cases) {
-    answerer.lane().PostRecv(0, posted_label, destination.span());
-    ASSERT_TRUE(dialer.lane().PostSend(right, source.span().first(sent_size)));
+    PostRecv(answerer.lane(), 0, posted_label, destination.span());
+    ASSERT_TRUE(dialer.zero_copy().PostSend(right, source.span().first(sent_size)));
     ASSERT_TRUE(Receive(answerer.lane(), 7, sent_size));
     ASSERT_TRUE(destination.Untouched());
   }
@@ -220,10 +220,10 @@ TEST_P(LinkConformance, PostRecvMayComeAfterTheFrameHasBegunToArrive) {
       ++number;
       destination.Wipe();
       ASSERT_TRUE(PumpUntil(
-          [&] { return dialer.lane().PostSend(LabelOf(number), PayloadOf(number, kLarge)); }));
+          [&] { return dialer.zero_copy().PostSend(LabelOf(number), PayloadOf(number, kLarge)); }));
       int round = 0;
       PumpUntil([&] { return ++round > rounds; });
-      answerer.lane().PostRecv(0, LabelOf(matches ? number : 0), destination.span());
+      PostRecv(answerer.lane(), 0, LabelOf(matches ? number : 0), destination.span());
       ASSERT_TRUE(Receive(answerer.lane(), number, kLarge));
       EXPECT_TRUE(matches ? destination.GuardsIntact() : destination.Untouched());
     }
@@ -237,10 +237,10 @@ TEST_P(LinkConformance, DestroyingALinkEndsAccessToADestination) {
   if (MemoryRegistry* registry = answerer.transport->registry()) {
     ASSERT_OK(registry->Register(1, destination.span()));
   }
-  answerer.lane().PostRecv(0, LabelOf(1), destination.span());
+  PostRecv(answerer.lane(), 0, LabelOf(1), destination.span());
   PumpAWhile();
   answerer.links.clear();
-  dialer.lane().PostSend(LabelOf(1), PayloadOf(1, kLarge));
+  dialer.zero_copy().PostSend(LabelOf(1), PayloadOf(1, kLarge));
   PumpAWhile();
   EXPECT_TRUE(destination.Untouched());
 }
@@ -252,7 +252,7 @@ TEST_P(LinkConformance, DestroyingALinkEndsAccessToASource) {
   if (MemoryRegistry* registry = dialer.transport->registry()) {
     ASSERT_OK(registry->Register(1, source.span()));
   }
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), source.Holding(1)));
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), source.Holding(1)));
   dialer.transport->Flush();
   dialer.links.clear();
   source.Wipe();

@@ -55,7 +55,8 @@ class TrafficEndpoint {
 
   bool Finished() const {
     for (const Flow& flow : flows_) {
-      if (flow.to_send < flow.end || flow.to_receive < flow.end || !flow.lane->all_completed()) {
+      if (flow.to_send < flow.end || flow.to_receive < flow.end ||
+          !flow.lane->zero_copy()->AllCompleted()) {
         return false;
       }
     }
@@ -75,9 +76,9 @@ class TrafficEndpoint {
   bool Send(Flow& flow) {
     const uint64_t number = flow.to_send;
     if (number == flow.end) return false;
-    const bool sent = OneIn(2)
-                          ? TrySend(*flow.lane, number, SizeOf(number))
-                          : flow.lane->PostSend(LabelOf(number), PayloadOf(number, SizeOf(number)));
+    const bool sent = OneIn(2) ? TrySend(*flow.lane, number, SizeOf(number))
+                               : flow.lane->zero_copy()->PostSend(
+                                     LabelOf(number), PayloadOf(number, SizeOf(number)));
     if (sent) ++flow.to_send;
     return sent;
   }
@@ -89,7 +90,7 @@ class TrafficEndpoint {
     flow.lane->Release();
     const uint64_t next = ++flow.to_receive;
     if (next < flow.end && OneIn(2)) {
-      flow.lane->PostRecv(0, LabelOf(next), std::span(flow.destination).first(SizeOf(next)));
+      PostRecv(*flow.lane, 0, LabelOf(next), std::span(flow.destination).first(SizeOf(next)));
     }
     return true;
   }

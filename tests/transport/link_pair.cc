@@ -123,6 +123,11 @@ bool TrySend(Lane& lane, uint64_t number, size_t size) {
   return true;
 }
 
+void PostRecv(Lane& lane, int ahead, const Label& label, std::span<std::byte> destination) {
+  PostedReceives* receives = lane.zero_copy()->receives();
+  if (receives != nullptr) receives->PostRecv(ahead, label, destination);
+}
+
 testing::AssertionResult IsFrame(const Frame* frame, uint64_t number, size_t size) {
   const auto failure = [&] {
     return testing::AssertionFailure() << "frame " << number << " of " << size << " bytes ";

@@ -49,10 +49,13 @@ Label LabelOf(uint64_t number);
 std::span<const std::byte> PayloadOf(uint64_t number, size_t size);
 // Sends that frame by Reserve and Commit, or returns false if there is no credit.
 bool TrySend(Lane& lane, uint64_t number, size_t size);
+// Posts a receive if the lane has posted receives. The frame arrives either way.
+void PostRecv(Lane& lane, int ahead, const Label& label, std::span<std::byte> destination);
 testing::AssertionResult IsFrame(const Frame* frame, uint64_t number, size_t size);
 
 struct End {
   Lane& lane(int index = 0, int link = 0) const { return links[link]->lane(index); }
+  ZeroCopy& zero_copy(int index = 0, int link = 0) const { return *lane(index, link).zero_copy(); }
   // Flushes and polls this end alone until `done`.
   bool PumpUntil(absl::FunctionRef<bool()> done) const;
   // Pumps this end until it may sleep and its wake_fd stays quiet for a moment.

@@ -57,7 +57,7 @@ class ShmZeroCopy : public testing::Test, protected LinkPair {
     ASSERT_OK(Create({.name = "shm", .make = Make}, {}));
     memory_ = *SharedHeap::Get().Allocate(kBytes);
     std::ranges::copy(PayloadOf(1, kBytes), memory_.begin());
-    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), memory_));
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), memory_));
   }
   void TearDown() override { SharedHeap::Get().Free(memory_.data()); }
 
@@ -67,39 +67,39 @@ class ShmZeroCopy : public testing::Test, protected LinkPair {
 TEST_F(ShmZeroCopy, IsReadWhereItIs) {
   const Frame* frame = answerer.lane().Peek();
   ASSERT_TRUE(IsFrame(frame, 1, kBytes));
-  ASSERT_TRUE(frame->in_peer_memory && answerer.lane().BeginPeerRead());
+  ASSERT_TRUE(frame->in_peer_memory && answerer.zero_copy().peer_memory()->BeginRead());
   memory_[5] = ~memory_[5];
   EXPECT_EQ(frame->data[5], memory_[5]);
   PumpAWhile();
-  EXPECT_FALSE(dialer.lane().all_completed());
-  EXPECT_TRUE(answerer.lane().ValidatePeerRead());
+  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
+  EXPECT_TRUE(answerer.zero_copy().peer_memory()->ValidateRead());
   answerer.lane().Release();
-  EXPECT_TRUE(dialer.lane().all_completed());
+  EXPECT_TRUE(dialer.zero_copy().AllCompleted());
 }
 
 TEST_F(ShmZeroCopy, CompletesInOrderWhileLaterSendsAreInFlight) {
-  const uint64_t mark = dialer.lane().SendSequence();
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), memory_));
-  EXPECT_FALSE(dialer.lane().CompletedUpTo(mark));
-  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().BeginPeerRead());
+  const uint64_t mark = dialer.zero_copy().sent();
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), memory_));
+  EXPECT_EQ(dialer.zero_copy().completed(), mark - 1);
+  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.zero_copy().peer_memory()->BeginRead());
   answerer.lane().Release();
-  EXPECT_TRUE(dialer.lane().CompletedUpTo(mark));
-  EXPECT_FALSE(dialer.lane().all_completed());
+  EXPECT_EQ(dialer.zero_copy().completed(), mark);
+  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
 }
 
 TEST_F(ShmZeroCopy, FallsBackToACopyWithNoHelpFromThePeer) {
   ASSERT_TRUE(answerer.lane().Peek()->in_peer_memory);
-  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   std::ranges::fill(memory_, std::byte{0});
-  EXPECT_FALSE(answerer.lane().BeginPeerRead());
+  EXPECT_FALSE(answerer.zero_copy().peer_memory()->BeginRead());
   EXPECT_TRUE(IsFrame(answerer.lane().Peek(), 1, kBytes));
   EXPECT_FALSE(answerer.lane().Peek()->in_peer_memory);
 }
 
 TEST_F(ShmZeroCopy, IsInvalidOnceItsLinkIsDestroyed) {
-  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.lane().BeginPeerRead());
+  ASSERT_TRUE(answerer.lane().Peek() != nullptr && answerer.zero_copy().peer_memory()->BeginRead());
   dialer.links.clear();
-  EXPECT_FALSE(answerer.lane().ValidatePeerRead());
+  EXPECT_FALSE(answerer.zero_copy().peer_memory()->ValidateRead());
   EXPECT_EQ(answerer.lane().Peek(), nullptr);
 }
 
@@ -112,7 +112,7 @@ TEST_F(ShmZeroCopy, IsCopiedForAPeerThatIsOutOfDescriptors) {
   ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
   EXPECT_EQ(frame, nullptr);
   EXPECT_TRUE(Receive(answerer.lane(), 1, kBytes));
-  EXPECT_FALSE(dialer.lane().PeerReadsInPlace(memory_));
+  EXPECT_FALSE(dialer.zero_copy().SavesCopy(memory_));
 }
 
 }  // namespace

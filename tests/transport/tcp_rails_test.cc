@@ -206,7 +206,7 @@ TEST_F(TcpRails, APeerThatLeavesIsNoFailureOfARail) {
   ASSERT_TRUE(dialer.PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
   answerer.links.clear();
   ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
-  EXPECT_TRUE(dialer.lane().all_completed());
+  EXPECT_TRUE(dialer.zero_copy().AllCompleted());
   EXPECT_THAT(std::string(dialer.links[0]->health().message()), testing::HasSubstr("closed"));
   EXPECT_EQ(Warnings(), "");
 }

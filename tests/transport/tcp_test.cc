@@ -139,7 +139,8 @@ TEST_F(TcpWire, PostedReceivesAreFilledInPlaceEvenIfTheFrameHasBegun) {
   Write({RecordKind::kFrame, 0, kSize, LabelOf(0), written_++});
   Write(PayloadOf(0, kSize).first(777));
   PumpAWhile();
-  for (const int i : {0, 1}) dialer.lane().PostRecv(i, LabelOf(i), destinations[i]);
+  for (const int i : {0, 1})
+    dialer.zero_copy().receives()->PostRecv(i, LabelOf(i), destinations[i]);
   Write(PayloadOf(0, kSize).subspan(777));
   WriteFrame(1, kSize);
   for (const int i : {0, 1}) {
@@ -181,7 +182,7 @@ TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverCompletes) {
   AwaitFailure();
   dialer.lane().Commit(LabelOf(0), 8);
   PumpAWhile();
-  EXPECT_FALSE(dialer.lane().all_completed());
+  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
 }
 
 TEST_F(TcpWire, IsNotDeliveredWhileThePeersSocketIsFull) {

@@ -32,11 +32,11 @@ bool CheckedTraffic::Send(Flow& flow) {
   const std::span<const std::byte> payload = PayloadOf(flow.sent, SizeOf(flow.sent));
   if (random_() % 3 == 0) return TrySend(*flow.lane, flow.sent, payload.size());
   const size_t index = flow.sent % flow.marks.size();
-  if (!flow.lane->CompletedUpTo(flow.marks[index])) return false;
+  if (flow.lane->zero_copy()->completed() < flow.marks[index]) return false;
   const auto source = flow.sources.subspan(index * shape_.slot_bytes, payload.size());
   std::copy(payload.begin(), payload.end(), source.begin());
-  if (!flow.lane->PostSend(LabelOf(flow.sent), source)) return false;
-  flow.marks[index] = flow.lane->SendSequence();
+  if (!flow.lane->zero_copy()->PostSend(LabelOf(flow.sent), source)) return false;
+  flow.marks[index] = flow.lane->zero_copy()->sent();
   return true;
 }
 
@@ -47,7 +47,7 @@ testing::AssertionResult CheckedTraffic::Run(int frames, absl::FunctionRef<void(
     bool done = true;
     for (Flow& flow : flows_) {
       for (size_t i = 0; i < flow.marks.size(); ++i) {
-        if (flow.marks[i] == 0 || !flow.lane->CompletedUpTo(flow.marks[i])) continue;
+        if (flow.marks[i] == 0 || flow.lane->zero_copy()->completed() < flow.marks[i]) continue;
         flow.marks[i] = 0;
         std::fill_n(&flow.sources[i * shape_.slot_bytes], 500, std::byte{0});
       }
@@ -57,11 +57,11 @@ testing::AssertionResult CheckedTraffic::Run(int frames, absl::FunctionRef<void(
         if (!result) return true;
         flow.lane->Release();
         if (++flow.received < goal_ && random_() % 2 == 0) {
-          flow.lane->PostRecv(0, LabelOf(flow.received),
-                              flow.destination.first(SizeOf(flow.received)));
+          PostRecv(*flow.lane, 0, LabelOf(flow.received),
+                   flow.destination.first(SizeOf(flow.received)));
         }
       }
-      done &= flow.received == goal_ && flow.lane->all_completed();
+      done &= flow.received == goal_ && flow.lane->zero_copy()->AllCompleted();
     }
     meanwhile();
     return done;

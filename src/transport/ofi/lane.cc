@@ -21,7 +21,8 @@ OfiLane::OfiLane(OfiTransport& transport, OfiLink& link, uint32_t index)
       window_(2 * transport.shape().slots),
       outgoing_(window_),
       incoming_(window_) {
-  direct_threshold_ = kLargestBody + 1;
+  zero_copy_ = this;
+  receives_ = this;
 }
 
 OfiLane::~OfiLane() {
@@ -66,7 +67,7 @@ bool OfiLane::PostSend(const Label& label, std::span<const std::byte> data) {
   HCCL_CHECK(data.size() <= transport_.shape().slot_bytes);
   if (!has_credit()) return false;
   RegionUse source_region;
-  if (data.size() >= direct_threshold_ && reserved_ == nullptr) {
+  if (SavesCopy(data) && reserved_ == nullptr) {
     source_region = transport_.regions().Use(data, /*to_write=*/false);
   }
   if (source_region != nullptr) {
@@ -87,7 +88,9 @@ OfiLane::Outgoing& OfiLane::Enqueue(const Label& label, size_t size) {
   return outgoing(committed_++) = {label, static_cast<uint32_t>(size)};
 }
 
-const Frame* OfiLane::Peek() { return released_ < arrived_ ? &incoming(released_).frame : nullptr; }
+const Frame* OfiLane::Peek(PeekMode /*mode*/) {
+  return released_ < arrived_ ? &incoming(released_).frame : nullptr;
+}
 
 void OfiLane::Release() {
   HCCL_CHECK(released_ < arrived_);

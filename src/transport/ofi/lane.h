@@ -13,7 +13,7 @@ namespace hccl::ofi {
 class OfiLink;
 class OfiTransport;
 
-class OfiLane final : public Lane {
+class OfiLane final : public Lane, public ZeroCopy, private PostedReceives {
  public:
   OfiLane(OfiTransport& transport, OfiLink& link, uint32_t index);
   OfiLane(const OfiLane&) = delete;
@@ -21,14 +21,17 @@ class OfiLane final : public Lane {
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool PostSend(const Label& label, std::span<const std::byte> data) override;
-  const Frame* Peek() override;
+  const Frame* Peek(PeekMode mode) override;
   void Release() override;
+
+  bool SavesCopy(std::span<const std::byte> buffer) override {
+    return buffer.size() > kLargestBody;
+  }
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
+  uint64_t sent() const override { return committed_; }
+  uint64_t completed() override { return completed_; }
   void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override;
-  bool all_completed() override { return completed_ == committed_ && !owes_acks(); }
   bool owes_acks() const override;
-  uint64_t SendSequence() const override { return committed_; }
-  bool CompletedUpTo(uint64_t sequence) override { return completed_ >= sequence; }
 
   // Posts what is due, and returns whether the provider took it all.
   bool Transmit();

@@ -135,7 +135,7 @@ bool OfiLink::Delivered() {
   bool all_completed = !has_pending_requests();
   for (const auto& lane : lanes_) {
     confirmed &= lane->Confirm();
-    all_completed &= lane->all_completed();
+    all_completed &= lane->AllCompleted();
   }
   transport_.Flush();
   if (confirmed || !all_completed) return all_completed;

@@ -27,15 +27,19 @@ void WriteEachLine([[maybe_unused]] std::span<std::byte> buffer) {
 }  // namespace
 
 ShmLane::ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-                 Owner& owner)
+                 Owner& owner, Heaps* heaps)
     : out_(state.directions[out]),
       in_(state.directions[in]),
       taken_(state.taken),
       buffers_(buffers),
       stride_(Stride(shape)),
       slots_(shape.slots),
-      owner_(owner) {
+      owner_(owner),
+      heaps_(heaps) {
   HCCL_CHECK(shape.slots <= kMaxShmSlots);
+  if (heaps == nullptr) return;
+  zero_copy_ = this;
+  peer_memory_ = this;
   zero_copy_sends_.reserve(kMaxShmSlots);
 }
 
@@ -98,7 +102,7 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
   if (slot == nullptr) return false;
   if (const std::optional<uint64_t> offset = HeapOffsetOf(data)) {
     RetireCompletedSends();
-    if (zero_copy_sends_.empty()) owner_.OnZeroCopySend(*this);
+    if (zero_copy_sends_.empty()) heaps_->OnZeroCopySend(*this);
     zero_copy_sends_.push_back({sent_, data.data()});
     unread_since_ = {};
     std::memcpy(out_.cells[sent_ % kMaxShmSlots].tiny.data(), &*offset, sizeof *offset);
@@ -111,7 +115,7 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
 }
 
 std::optional<uint64_t> ShmLane::HeapOffsetOf(std::span<const std::byte> data) {
-  return data.size() >= kMinZeroCopyBytes ? owner_.Export(data) : std::nullopt;
+  return data.size() >= kMinZeroCopyBytes ? heaps_->Export(data) : std::nullopt;
 }
 
 void ShmLane::RetireCompletedSends() {
@@ -121,19 +125,19 @@ void ShmLane::RetireCompletedSends() {
   }
 }
 
-bool ShmLane::CompletedUpTo(uint64_t sequence) {
-  const auto all_completed = [&] {
+// The peer's Release is the ack, which this end reads straight from shared memory.
+uint64_t ShmLane::completed() {
+  RetireCompletedSends();
+  if (!zero_copy_sends_.empty()) {
+    credited_ = out_.released.load(std::memory_order_acquire);
     RetireCompletedSends();
-    return zero_copy_sends_.empty() || zero_copy_sends_.front().number >= sequence;
-  };
-  if (all_completed()) return true;
-  credited_ = out_.released.load(std::memory_order_acquire);
-  return all_completed();
+  }
+  return zero_copy_sends_.empty() ? sent_ : zero_copy_sends_.front().number;
 }
 
 bool ShmLane::FallBackToCopy(Clock::time_point now, Clock::duration timeout) {
   // Sends that have just completed count as progress, because a caller may be waiting for them.
-  if (all_completed()) return true;
+  if (completed() == sent_) return true;
   if (unread_since_ == Clock::time_point()) unread_since_ = now;
   if (now - unread_since_ < timeout) return false;
   Cell& cell = out_.cells[zero_copy_sends_.back().number % kMaxShmSlots];
@@ -149,7 +153,7 @@ bool ShmLane::FallBackToCopy(Clock::time_point now, Clock::duration timeout) {
   return true;
 }
 
-const Frame* ShmLane::Peek() {
+const Frame* ShmLane::Peek(PeekMode /*mode*/) {
   // A rank that arrives late must take its cell's cache line back from the peer that polls it. If
   // it read meanwhile, it would finish first and start polling the peer's next cell, so every
   // exchange would cost two cache-line transfers. By waiting, it finishes together with the peer,
@@ -186,19 +190,19 @@ const Frame* ShmLane::Peek() {
   if (zero_copy != ZeroCopyState::kPosted && zero_copy != ZeroCopyState::kReading) return nullptr;
   uint64_t offset = 0;
   std::memcpy(&offset, cell.tiny.data(), sizeof offset);
-  front_.data = owner_.Import(offset, cell.size);
+  front_.data = heaps_->Import(offset, cell.size);
   front_.in_peer_memory = true;
   return front_.data != nullptr ? &front_ : nullptr;
 }
 
-bool ShmLane::BeginPeerRead() {
+bool ShmLane::BeginRead() {
   ZeroCopyState seen = ZeroCopyState::kPosted;
   return in_.cells[released_ % kMaxShmSlots].zero_copy.compare_exchange_strong(
              seen, ZeroCopyState::kReading) ||
          seen == ZeroCopyState::kReading;
 }
 
-bool ShmLane::ValidatePeerRead() {
+bool ShmLane::ValidateRead() {
   std::atomic_thread_fence(std::memory_order_acquire);
   return in_.cells[released_ % kMaxShmSlots].zero_copy.load() == ZeroCopyState::kReading;
 }

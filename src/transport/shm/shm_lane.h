@@ -58,7 +58,7 @@ struct ShmLaneState {
   alignas(kFalseSharingBytes) std::atomic<uint64_t> taken;
 };
 
-class ShmLane final : public Lane {
+class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
  public:
   // What a lane needs of its link.
   class Owner {
@@ -68,11 +68,6 @@ class ShmLane final : public Lane {
       if (!dirty_) OnFirstDirty();
       dirty_ = true;
     }
-    // These two forward to HeapAccess.
-    virtual std::optional<uint64_t> Export(std::span<const std::byte> /*data*/) { return {}; }
-    virtual const std::byte* Import(uint64_t /*offset*/, size_t /*bytes*/) { return nullptr; }
-    // Asks for calls of FallBackToCopy for as long as the lane has zero-copy sends in flight.
-    virtual void OnZeroCopySend(ShmLane& /*lane*/) {}
 
     // Whether any lane of the transport has sent a short frame since one last looked for a frame.
     bool& just_sent() { return just_sent_; }
@@ -87,34 +82,44 @@ class ShmLane final : public Lane {
     bool& just_sent_;
   };
 
+  // What a lane needs of its link for zero copy.
+  class Heaps {
+   public:
+    // These two forward to HeapAccess.
+    virtual std::optional<uint64_t> Export(std::span<const std::byte> data) = 0;
+    virtual const std::byte* Import(uint64_t offset, size_t bytes) = 0;
+    // Asks for calls of FallBackToCopy for as long as the lane has zero-copy sends in flight.
+    virtual void OnZeroCopySend(ShmLane& lane) = 0;
+
+   protected:
+    ~Heaps() = default;
+  };
+
   using Clock = std::chrono::steady_clock;
 
   // Shared bytes for one lane's buffers.
   static size_t BufferBytes(const LinkShape& shape) { return Stride(shape) * 3 * shape.slots; }
 
-  // Sends in direction `out` and receives in direction `in`. They are equal for a lane to oneself.
+  // Sends in direction `out` and receives in direction `in`. They are equal for a lane to oneself,
+  // which has no `heaps` and so no zero copy.
   ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-          Owner& owner);
+          Owner& owner, Heaps* heaps);
   // Revokes the zero-copy sends that are still in flight.
   ~ShmLane() override;
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool PostSend(const Label& label, std::span<const std::byte> data) override;
-  const Frame* Peek() override;
+  const Frame* Peek(PeekMode mode) override;
   void Release() override;
-  void PostRecv(int /*ahead*/, const Label& /*label*/, std::span<std::byte> /*into*/) override {}
 
-  bool PeerReadsInPlace(std::span<const std::byte> data) override {
-    return HeapOffsetOf(data).has_value();
+  bool SavesCopy(std::span<const std::byte> buffer) override {
+    return HeapOffsetOf(buffer).has_value();
   }
-  bool BeginPeerRead() override;
-  bool ValidatePeerRead() override;
-  uint64_t SendSequence() const override { return sent_; }
-  bool CompletedUpTo(uint64_t sequence) override;
-  bool all_completed() override { return CompletedUpTo(sent_); }
-  // Release is the ack: the sender reads it straight from shared memory.
-  bool owes_acks() const override { return false; }
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
+  uint64_t sent() const override { return sent_; }
+  uint64_t completed() override;
+  bool BeginRead() override;
+  bool ValidateRead() override;
 
   // Copies the newest zero-copy send to its buffer if the peer has read none for `timeout`. Returns
   // true if it did so, or if all sends have completed.
@@ -152,6 +157,7 @@ class ShmLane final : public Lane {
   const size_t stride_;
   const uint64_t slots_;
   Owner& owner_;
+  Heaps* const heaps_;
 
   uint64_t sent_ = 0;
   uint64_t credited_ = 0;  // Frames that the peer is known to have released.

@@ -54,7 +54,7 @@ struct CommonState {
   bool just_sent = false;
 };
 
-class ShmLink final : public Link, private ShmLane::Owner {
+class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heaps {
  public:
   ShmLink(CommonState& common, bool dialer)
       : Owner(common.just_sent), common_(common), side_(dialer ? 0 : 1) {}
@@ -139,9 +139,10 @@ class ShmLink final : public Link, private ShmLane::Owner {
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
     std::byte* buffers = segment_.data() + BuffersOffset(shape);
     Owner& owner = *this;
+    Heaps* heaps = this;
     for (int i = 0; i < shape.lanes; ++i) {
       lanes_.emplace_back(states[i], buffers + i * ShmLane::BufferBytes(shape), side_, 1 - side_,
-                          shape, owner);
+                          shape, owner, heaps);
     }
     return OkStatus();
   }
@@ -224,7 +225,7 @@ class SelfLane final : private ShmLane::Owner {
       : Owner(just_sent_),
         memory_(std::move(memory)),
         lane_(*reinterpret_cast<ShmLaneState*>(memory_.data()),
-              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, *this) {}
+              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, *this, /*heaps=*/nullptr) {}
 
   Lane& lane() { return lane_; }
 

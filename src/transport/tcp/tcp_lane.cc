@@ -9,7 +9,7 @@ namespace hccl::tcp {
 namespace {
 
 // Below this, a copy costs less than the bookkeeping that avoids it.
-constexpr size_t kDirectThreshold = 4 << 10;
+constexpr size_t kMinPostedBytes = 4 << 10;
 
 }  // namespace
 
@@ -20,7 +20,8 @@ TcpLane::TcpLane(TcpLink& link, BufferPool& pool, uint16_t index, int slots)
       slots_(slots),
       outgoing_(WindowFor(slots)),
       incoming_(WindowFor(slots)) {
-  direct_threshold_ = kDirectThreshold;
+  zero_copy_ = this;
+  receives_ = this;
 }
 
 bool TcpLane::HasCredit() {
@@ -38,6 +39,10 @@ void TcpLane::Commit(const Label& label, size_t size) {
   HCCL_CHECK(BufferPool::Holds(reserved_, size));
   const std::span<const std::byte> data(reserved_.get(), size);
   Send(label, data, std::move(reserved_));
+}
+
+bool TcpLane::SavesCopy(std::span<const std::byte> buffer) {
+  return buffer.size() >= kMinPostedBytes;
 }
 
 bool TcpLane::PostSend(const Label& label, std::span<const std::byte> data) {
@@ -120,15 +125,11 @@ void TcpLane::Retransmit(const TcpConnection& connection) {
 
 // A copied frame stays completed if its path fails. Any Poll retransmits it, and the path may have
 // ended only because the peer received the frame and exited.
-bool TcpLane::CompletedUpTo(uint64_t sequence) {
-  for (uint64_t number = outgoing_.retired(); number < sequence; ++number) {
-    if (!outgoing_[number].ever_written || outgoing_[number].zero_copy) return false;
-  }
-  return true;
-}
-
-bool TcpLane::all_completed() {
-  return CompletedUpTo(outgoing_.sent()) && ack_queued_on_ == nullptr && !owes_acks();
+uint64_t TcpLane::completed() {
+  uint64_t number = outgoing_.retired();
+  while (number < sent() && outgoing_[number].ever_written && !outgoing_[number].zero_copy)
+    ++number;
+  return number;
 }
 
 bool TcpLane::owes_acks() const {
@@ -136,14 +137,10 @@ bool TcpLane::owes_acks() const {
          (incoming_.sender_awaits_ack() || ack_queued_on_ != nullptr);
 }
 
-const Frame* TcpLane::Arrived() {
-  const Incoming* entry = incoming_.front();
-  return entry != nullptr ? &entry->frame : nullptr;
-}
-
-const Frame* TcpLane::Peek() {
+const Frame* TcpLane::Peek(PeekMode mode) {
   const auto has_frame = [this] { return incoming_.released() < incoming_.arrived(); };
-  return has_frame() || link_.ExchangeUntil(has_frame) ? Arrived() : nullptr;
+  if (!has_frame() && mode == PeekMode::kMayReadSocket) link_.ExchangeUntil(has_frame);
+  return has_frame() ? &incoming_.front()->frame : nullptr;
 }
 
 void TcpLane::Release() {

@@ -18,7 +18,7 @@ namespace hccl::tcp {
 class TcpConnection;
 class TcpLink;
 
-class TcpLane final : public Lane {
+class TcpLane final : public Lane, public ZeroCopy, private PostedReceives {
   struct Outgoing : rails::SentFrame {
     Label label;
     std::span<const std::byte> payload;
@@ -49,15 +49,15 @@ class TcpLane final : public Lane {
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool PostSend(const Label& label, std::span<const std::byte> data) override;
-  const Frame* Peek() override;
-  const Frame* Arrived() override;
+  const Frame* Peek(PeekMode mode) override;
   void Release() override;
+
+  bool SavesCopy(std::span<const std::byte> buffer) override;
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
+  uint64_t sent() const override { return outgoing_.sent(); }
+  uint64_t completed() override;
   void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override;
-  bool all_completed() override;
   bool owes_acks() const override;
-  uint64_t SendSequence() const override { return outgoing_.sent(); }
-  bool CompletedUpTo(uint64_t sequence) override;
 
   // Connections call the following as they read.
   Status OnAck(rails::Ack ack);

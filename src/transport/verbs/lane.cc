@@ -9,7 +9,7 @@ namespace hccl::verbs {
 namespace {
 
 // A READ costs a further round trip, in which about this much could be copied.
-constexpr size_t kDirectThreshold = 16 << 10;
+constexpr size_t kMinRendezvousBytes = 16 << 10;
 
 using WrContext = QueuePair::WrContext;
 
@@ -21,7 +21,9 @@ VerbsLane::VerbsLane(VerbsLink& link, CommonState& common, uint16_t index)
       index_(index),
       outgoing_(rails::SlotsOfLane(common.shape, common.bonding.plan, index)),
       incoming_(rails::SlotsOfLane(common.shape, common.bonding.plan, index)) {
-  direct_threshold_ = kDirectThreshold;
+  zero_copy_ = this;
+  receives_ = this;
+  device_access_ = this;
 }
 
 VerbsLane::~VerbsLane() {
@@ -55,11 +57,15 @@ std::byte* VerbsLane::Reserve(size_t size) {
 
 void VerbsLane::Commit(const Label& label, size_t size) { Enqueue(label, size, size, nullptr); }
 
+bool VerbsLane::SavesCopy(std::span<const std::byte> buffer) {
+  return buffer.size() >= kMinRendezvousBytes;
+}
+
 bool VerbsLane::PostSend(const Label& label, std::span<const std::byte> data) {
   if (!outgoing_.has_credit()) return false;
   RegionUse source_region;
   if (!data.empty()) source_region = common_.regions.Use(data, /*to_write=*/false);
-  if (source_region != nullptr && data.size() < direct_threshold_ && !source_region->on_device)
+  if (source_region != nullptr && !SavesCopy(data) && !source_region->on_device)
     source_region = nullptr;
   Reference reference;
   const std::span<const std::byte> body =
@@ -88,7 +94,7 @@ void VerbsLane::Enqueue(const Label& label, size_t size, size_t body_bytes,
   link_.ScheduleFlush();
 }
 
-const Frame* VerbsLane::Peek() {
+const Frame* VerbsLane::Peek(PeekMode /*mode*/) {
   const Incoming* entry = incoming_.front();
   return entry != nullptr ? &entry->frame : nullptr;
 }
@@ -128,11 +134,12 @@ void VerbsLane::OnUploaded() {
 
 // A copied frame stays completed if its path fails. Any Poll retransmits it, and the path may have
 // ended only because the peer received the frame and exited.
-bool VerbsLane::CompletedUpTo(uint64_t sequence) {
-  for (uint64_t number = outgoing_.retired(); number < sequence; ++number) {
-    if (outgoing_[number].transmissions == 0 || outgoing_[number].zero_copy) return false;
+uint64_t VerbsLane::completed() {
+  uint64_t number = outgoing_.retired();
+  while (number < sent() && outgoing_[number].transmissions > 0 && !outgoing_[number].zero_copy) {
+    ++number;
   }
-  return true;
+  return number;
 }
 
 bool VerbsLane::Transmit() {

@@ -13,7 +13,7 @@ namespace hccl::verbs {
 
 class VerbsLink;
 
-class VerbsLane final : public Lane {
+class VerbsLane final : public Lane, public ZeroCopy, private PostedReceives, public DeviceAccess {
  public:
   VerbsLane(VerbsLink& link, CommonState& common, uint16_t index);
   VerbsLane(const VerbsLane&) = delete;
@@ -21,16 +21,18 @@ class VerbsLane final : public Lane {
 
   std::byte* Reserve(size_t size) override;
   void Commit(const Label& label, size_t size) override;
-  bool PostSend(const Label& label, std::span<const std::byte> data) override;
-  const Frame* Peek() override;
+  const Frame* Peek(PeekMode mode) override;
   void Release() override;
+
+  bool SavesCopy(std::span<const std::byte> buffer) override;
+  bool PostSend(const Label& label, std::span<const std::byte> data) override;
+  uint64_t sent() const override { return outgoing_.sent(); }
+  uint64_t completed() override;
   void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override;
+  bool owes_acks() const override { return incoming_.sender_awaits_ack(); }
+
   bool Upload(const std::byte* data, std::span<std::byte> destination) override;
   bool uploading() const override { return uploading_ > 0; }
-  bool all_completed() override { return CompletedUpTo(outgoing_.sent()) && !owes_acks(); }
-  bool owes_acks() const override { return incoming_.sender_awaits_ack(); }
-  uint64_t SendSequence() const override { return outgoing_.sent(); }
-  bool CompletedUpTo(uint64_t sequence) override;
 
   // Adds the requests that are due, and returns whether there was room for all.
   bool Transmit();

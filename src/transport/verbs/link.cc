@@ -138,7 +138,7 @@ void VerbsLink::AdvanceLossCheck() {
 bool VerbsLink::Delivered() {
   transport_.Poll();
   const bool all_completed = std::all_of(lanes_.begin(), lanes_.end(),
-                                         [](const auto& lane) { return lane->all_completed(); });
+                                         [](const auto& lane) { return lane->AllCompleted(); });
   if (broken()) return all_completed && delivered_at_break_;
   confirming_ = !AllAcknowledged();
   if (confirming_) {

@@ -129,9 +129,9 @@ struct Region : RegisteredRegion {
 };
 using RegionUse = std::unique_ptr<Region, EndTransfer>;
 
-class Regions final : public RegionTable<Region> {
+class Regions final : public RegionTable<Region>, private DeviceRegistry {
  public:
-  explicit Regions(const Domains& domains) : domains_(domains) {}
+  explicit Regions(const Domains& domains) : domains_(domains) { device_registry_ = this; }
 
   Status Register(uint64_t id, std::span<std::byte> region) override;
   Status RegisterOnDevice(uint64_t id, const DeviceRegion& region) override;

@@ -245,7 +245,7 @@ TEST(SystemLibfabric, ShmDeliversNothingFromASenderThatHasClosed) {
   ASSERT_TRUE(pair.Send(pair.dialer.lane(), 0, 8));
   ASSERT_TRUE(pair.Receive(pair.answerer.lane(), 0, 8));
   ASSERT_OK(pair.dialer.transport->registry()->Register(1, source));
-  ASSERT_TRUE(pair.dialer.lane().PostSend(LabelOf(1), source));
+  ASSERT_TRUE(pair.dialer.zero_copy().PostSend(LabelOf(1), source));
   pair.dialer.transport->Flush();
   pair.dialer.links.clear();
   pair.PumpAWhile();

@@ -62,8 +62,8 @@ class OfiOnMock : public testing::Test, public LinkPair {
     ASSERT_OK(dialer.transport->registry()->Register(1, source));
     ASSERT_OK(answerer.transport->registry()->Register(1, destination));
     std::memcpy(&source[kBytes], PayloadOf(1, kBytes).data(), kBytes);
-    answerer.lane().PostRecv(0, LabelOf(1), destination);
-    ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), std::span(source).last(kBytes)));
+    answerer.zero_copy().receives()->PostRecv(0, LabelOf(1), destination);
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), std::span(source).last(kBytes)));
   }
   std::string AwaitBreak(const End& end, int link = 0) const {
     PumpUntil([&] { return !end.links[link]->health().ok(); });
@@ -118,7 +118,7 @@ TEST_F(OfiOnMock, ReadsRegisteredMemoryStraightIntoPlaceInEveryMode) {
     ASSERT_TRUE(IsFrame(frame, 1, kBytes));
     EXPECT_EQ(frame->data, destination.data());
     EXPECT_EQ(mock::counts().bytes_read, kBytes);
-    ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+    ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
     ASSERT_OK(dialer.transport->registry()->Deregister(1));
   }
 }
@@ -149,7 +149,7 @@ TEST_F(OfiOnMock, APeerThatDiesWithSendsPendingShowsAtOnce) {
   answerer.transport.reset();
   dialer.transport->Flush();
   EXPECT_THAT(std::string(dialer.links[0]->health().message()), HasSubstr("the peer closed"));
-  EXPECT_FALSE(dialer.lane().all_completed());
+  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
   EXPECT_FALSE(dialer.links[0]->Delivered());
   EXPECT_TRUE(dialer.FallAsleep());
 }
@@ -171,7 +171,7 @@ TEST_F(OfiOnMock, AFailedSendBreaksOnlyItsLink) {
   mock::faults().next_send_error = FI_EHOSTUNREACH;
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   EXPECT_THAT(AwaitBreak(dialer), HasSubstr("efa on rdmap0s6-rdm: a transfer failed: No route"));
-  EXPECT_FALSE(dialer.lane().all_completed());
+  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
   EXPECT_THAT(AwaitBreak(answerer), HasSubstr("the peer closed"));
   ASSERT_TRUE(Send(dialer.lane(0, 1), 1, 8));
   ASSERT_TRUE(Receive(answerer.lane(0, 1), 1, 8));
@@ -267,7 +267,7 @@ TEST_F(OfiOnMock, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
   for (int link = 0; link < 5; ++link) {
     for (int i = 0; i < 2 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, link), i, kBytes));
     if (link < 3) {
-      ASSERT_TRUE(PumpUntil([&] { return dialer.lane(0, link).all_completed(); }));
+      ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy(0, link).AllCompleted(); }));
     }
   }
   EXPECT_THAT(AwaitBreak(answerer, 4), HasSubstr("cannot register"));

@@ -53,12 +53,12 @@ TEST_F(VerbsDevice, AReadOnlyMappingIsReadStraightIntoPlace) {
   ASSERT_OK(dialer.transport->registry()->Register(1, source));
   ASSERT_OK(answerer.transport->registry()->Register(1, destination));
 
-  answerer.lane().PostRecv(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
+  answerer.zero_copy().receives()->PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   const Frame* frame = Await(answerer.lane());
   ASSERT_TRUE(IsFrame(frame, 0, kSize));
   EXPECT_EQ(frame->data, destination.data());
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   for (End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
   munmap(mapping, kSize);
 }

@@ -145,12 +145,12 @@ TEST_F(Verbs, ASendThatCompletesWakesNobody) {
 
 TEST_F(Verbs, RegisteredFramesAreReadStraightIntoPlace) {
   ASSERT_OK(ConnectAndRegister());
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   // The reference arrives first, and the executor still gets its chance.
   dialer.transport->Flush();
   mock::RunAllRequests();
   ASSERT_TRUE(answerer.transport->Poll());
-  answerer.lane().PostRecv(0, LabelOf(0), destination);
+  answerer.zero_copy().receives()->PostRecv(0, LabelOf(0), destination);
 
   const Frame* frame = Await(answerer.lane());
   ASSERT_TRUE(IsFrame(frame, 0, kSize));
@@ -162,8 +162,8 @@ TEST_F(Verbs, RegisteredFramesAreReadStraightIntoPlace) {
 TEST_F(Verbs, ARegionIsKeptWhileItIsReadOrWritten) {
   ASSERT_OK(ConnectAndRegister());
   mock::Hold(true);
-  answerer.lane().PostRecv(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
+  answerer.zero_copy().receives()->PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   dialer.transport->Flush();
   mock::RunAllRequests();
   answerer.transport->Poll();
@@ -171,15 +171,15 @@ TEST_F(Verbs, ARegionIsKeptWhileItIsReadOrWritten) {
     EXPECT_EQ(ResultOf(end->transport->registry()->Deregister(1)), hcclInvalidUsage);
   }
   mock::Hold(false);
-  ASSERT_TRUE(PumpUntil([&] { return dialer.lane().all_completed(); }));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
   for (End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
 }
 
 TEST_F(Verbs, DestroyingTheSendersLinkRevokesAccess) {
   ASSERT_OK(ConnectAndRegister());
   mock::Hold(true);
-  answerer.lane().PostRecv(0, LabelOf(0), destination);
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
+  answerer.zero_copy().receives()->PostRecv(0, LabelOf(0), destination);
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   dialer.transport->Flush();
   mock::RunAllRequests();
   ASSERT_TRUE(answerer.transport->Poll());
@@ -197,14 +197,14 @@ TEST_F(Verbs, AStaleKeyBreaksBothEnds) {
   ASSERT_OK(ConnectAndRegister());
   Reference first{};
   mock::Tamper([&](auto message, auto&) { std::memcpy(&first, &message[sizeof(Header)], 12); });
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(0), source));
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   ASSERT_TRUE(Receive(answerer.lane(), 0, kSize));
   PumpAWhile();
   ASSERT_OK(dialer.transport->registry()->Deregister(1));
   ASSERT_OK(dialer.transport->registry()->Register(2, source));
 
   mock::Tamper([&](auto message, auto&) { std::memcpy(&message[sizeof(Header)], &first, 12); });
-  ASSERT_TRUE(dialer.lane().PostSend(LabelOf(1), source));
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), source));
   ASSERT_TRUE(PumpUntil([&] { return CountersOf(kAnswerer).reads == 2; }));
   PumpAWhile();
   EXPECT_THAT(FailureAt(answerer), HasSubstr("remote access error"));
