@@ -28,11 +28,26 @@ void SetLogLevel(LogLevel level) { threshold.store(level, std::memory_order_rela
 
 bool Logs(LogLevel level) { return level <= threshold.load(std::memory_order_relaxed); }
 
-void WriteLog(LogLevel level, const std::string& message) {
-  // One write, so that the lines of different ranks do not interleave.
-  const std::string line = FormatText("hccl[%d]: %s%s\n", getpid(),
-                                      level == LogLevel::kWarn ? "warning: " : "", message);
-  if (HasRoomForLine()) WriteAll(STDERR_FILENO, line);
+void WriteLog(LogLevel level, absl::string_view message) {
+  internal::FormatLog(level, "%s", message);
+}
+
+internal::LogLine::LogLine(LogLevel level) {
+  absl::Format(this, "hccl[%d]: %s", getpid(), level == LogLevel::kWarn ? "warning: " : "");
+}
+
+void internal::LogLine::Append(absl::string_view part) {
+  try {
+    text_.insert(text_.end(), part.begin(), part.end());
+  } catch (const std::bad_alloc&) {
+    text_.back() = '\n';
+  }
+}
+
+// It makes one write, so that the lines of different ranks do not interleave.
+void internal::LogLine::Write() {
+  Append("\n");
+  if (HasRoomForLine()) WriteAll(STDERR_FILENO, {text_.data(), text_.size()});
 }
 
 }  // namespace hccl

@@ -37,7 +37,8 @@ struct Greeting {
 //   answerer: Open, Accept, sends its greeting
 //   dialer:   Accept, says that it is ready, Start
 //   answerer: Start (the dialer's first frames may come before this)
-// Destroying a link, at any stage, ends all access to the user's memory, the peer's included.
+// Destroying a link, at any stage, ends all access to the user's memory, the peer's included. It
+// allocates nothing, because links are also closed when memory has run out.
 class Link {
  public:
   virtual ~Link() = default;
@@ -96,7 +97,7 @@ class MemoryRegistry {
   DeviceRegistry* device_registry_ = nullptr;
 };
 
-// A transport must outlive its links.
+// A transport must outlive its links. Destroying it allocates nothing.
 class Transport {
  public:
   virtual ~Transport() = default;

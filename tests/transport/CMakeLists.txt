@@ -4,6 +4,9 @@ add_library(hccl_link_conformance OBJECT ${conformance} link_pair.cc traffic.cc)
 target_include_directories(hccl_link_conformance PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(hccl_link_conformance PUBLIC hccl_transport GTest::gmock)
 target_compile_options(hccl_link_conformance PRIVATE -O0)
+if(HCCL_SANITIZE MATCHES thread)
+  target_compile_definitions(hccl_link_conformance PRIVATE HCCL_TEST_TSAN)
+endif()
 
 hccl_test(shm_test SOURCES memory_test.cc shm_test.cc USES hccl_link_conformance LABELS threads)
 hccl_test(tcp_test SOURCES link_set_test.cc rails_test.cc tcp_rails_test.cc tcp_test.cc

@@ -5,7 +5,6 @@
 #include <optional>
 #include <random>
 #include <utility>
-#include <vector>
 
 #include "base/parse.h"
 #include "base/process.h"
@@ -125,19 +124,13 @@ Status Endpoint::ReadAddress() {
 // received. It handles end-of-file correctly, so this shuts the sockets down first.
 bool Endpoint::InterruptReads() {
   if (!IsOf("tcp;ofi_rxm") || library_.version() >= FI_VERSION(1, 18)) return false;
-  ShutDownConnectionsTo(PeerAddresses());
+  ShutDownConnectionsTo([this](std::string_view address) { return peers_.contains(address); });
   return true;
 }
 
-std::vector<std::string> Endpoint::PeerAddresses() const {
-  std::vector<std::string> addresses;
-  addresses.reserve(peers_.size());
-  for (const auto& [address, peer] : peers_) addresses.push_back(address);
-  return addresses;
-}
-
 void Endpoint::CloseSocketsOnExec() const {
-  if (IsOf("tcp;ofi_rxm") || IsOf("tcp")) SetCloseOnExec(address_, PeerAddresses());
+  if (IsOf("tcp;ofi_rxm") || IsOf("tcp"))
+    SetCloseOnExec(address_, [this](std::string_view address) { return peers_.contains(address); });
 }
 
 // When the tcp provider closes, it leaks connections whose handshake is under way. It does free

@@ -8,7 +8,6 @@
 #include <map>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "base/fd.h"
 #include "transport/ofi/library.h"
@@ -77,16 +76,15 @@ class Endpoint {
   Status OpenObjects();
   Status OpenCompletions();
   Status ReadAddress();
-  std::vector<std::string> PeerAddresses() const;
   bool IsOf(absl::string_view provider) const { return provider == info_->fabric_attr->prov_name; }
   bool HasMode(int mode) const { return (info_->domain_attr->mr_mode & mode) != 0; }
 
   const Library library_;
   const Info info_;
-  std::unique_ptr<Objects> objects_ = std::make_unique<Objects>();
+  std::shared_ptr<Objects> objects_ = std::make_shared<Objects>();
   std::map<const Registration*, std::unique_ptr<Registration>> registrations_;
   // No peer is ever removed, because that would drop what a closed peer had sent.
-  std::map<std::string, fi_addr_t> peers_;
+  std::map<std::string, fi_addr_t, std::less<>> peers_;
   std::string address_;
   int wait_fd_ = -1;
   bool is_shm_ = false;

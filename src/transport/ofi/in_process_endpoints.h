@@ -1,13 +1,13 @@
 // Endpoints of the shm provider that are in one process use each other's mappings, so closing one
-// would crash its peers. This closes such endpoints only when all of them are done with. That is
-// safe, since one that is no longer polled touches nothing.
+// would crash its peers. This closes such endpoints only when all of them have been retired. That
+// is safe, since one that is no longer polled touches nothing.
 #pragma once
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
-#include <vector>
+
+#include "base/mutex.h"
 
 namespace hccl::ofi {
 
@@ -22,11 +22,14 @@ class InProcessEndpoints {
 
  private:
   enum class State : uint8_t { kAlone, kJoined, kGone };
+  struct Entry {
+    State state = State::kAlone;
+    std::shared_ptr<void> retired_objects;
+  };
 
-  std::mutex mutex_;
-  std::map<std::string, State> endpoints_;
-  int joined_ = 0;
-  std::vector<std::shared_ptr<void>> retired_;
+  Mutex mutex_;
+  std::map<std::string, Entry> endpoints_ ABSL_GUARDED_BY(mutex_);
+  int joined_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace hccl::ofi

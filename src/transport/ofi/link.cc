@@ -4,7 +4,6 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <rdma/fi_rma.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -34,25 +33,11 @@ OfiLink::OfiLink(OfiTransport& transport, uint64_t id, bool dialer)
 }
 
 OfiLink::~OfiLink() {
-  for (bool closed = false; !closed;) try {
-      Close();
-      closed = true;
-    } catch (const std::bad_alloc&) {
-      // A destructor must not throw, and the peer must lose its access to the user's memory.
-      sched_yield();
-    }
-  transport_.Forget(id_);
-}
-
-// If it throws, it may be called again.
-void OfiLink::Close() {
   Log(LogLevel::kInfo, "a link of %s closes, having received %d messages and read %d bytes by RMA",
       transport_.name(), messages_received_, bytes_read_);
-  Break(Error(hcclAborted, "the link was closed"));
-  if (std::any_of(lanes_.begin(), lanes_.end(),
-                  [](const auto& lane) { return lane->exposes_memory(); })) {
-    transport_.Fail(Error(hcclAborted, "another link was closed in the middle of a transfer"));
-  }
+  Stop(absl::AbortedError(""));  // A status without text is not allocated.
+  if (std::ranges::any_of(lanes_, &OfiLane::exposes_memory)) transport_.RevokeMemory();
+  transport_.Forget(id_);
 }
 
 GreetingHeader OfiLink::OwnGreetingHeader() const {
@@ -269,8 +254,12 @@ void OfiLink::ReleaseRegions() {
 }
 
 void OfiLink::Break(const Status& cause) {
+  if (!broken()) Stop(WithContext(cause, transport_.name()));
+}
+
+void OfiLink::Stop(const Status& health) {
   if (broken()) return;
-  health_ = WithContext(cause, transport_.name());
+  health_ = health;
   if (socket_.valid()) transport_.StopWatching(socket_.get());
   socket_.Close();
 }

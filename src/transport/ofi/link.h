@@ -52,6 +52,8 @@ class OfiLink final : public Link {
 
   // Stops sending, and tells the peer. The first cause is kept.
   void Break(const Status& cause);
+  // Works like Break, but takes the whole message, and so allocates nothing.
+  void Stop(const Status& health);
   bool broken() const { return !health_.ok(); }
 
  private:
@@ -61,7 +63,6 @@ class OfiLink final : public Link {
   Status CheckCompatible(const GreetingHeader& theirs) const;
   bool Posted(const char* call, ssize_t result);
   void CheckSocket();
-  void Close();
 
   OfiTransport& transport_;
   const uint64_t id_;

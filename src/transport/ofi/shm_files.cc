@@ -1,15 +1,13 @@
 #include "transport/ofi/shm_files.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <memory>
-
 #include "absl/strings/match.h"
 #include "transport/ofi/endpoint.h"
+#include "transport/ofi/folder.h"
 
 namespace hccl::ofi {
 namespace {
@@ -35,18 +33,16 @@ Fd LockShmFile(const std::string& address) {
 }
 
 void RemoveAbandonedShmFiles() {
-  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(kShmFolder), closedir);
-  if (folder == nullptr) return;
-  while (const dirent* entry = readdir(folder.get())) {
-    if (!absl::StartsWith(entry->d_name, kShmPrefix)) continue;
-    const Fd file =
-        Fd::Receive([&] { return openat(dirfd(folder.get()), entry->d_name, kShmOpenFlags); });
+  ForEachEntry(kShmFolder, [](int folder, const char* name) {
+    const int file = absl::StartsWith(name, kShmPrefix) ? openat(folder, name, kShmOpenFlags) : -1;
+    if (file < 0) return;
     struct stat status {};
-    if (fstat(file.get(), &status) == 0 && status.st_uid == geteuid() &&
-        (status.st_mode & kWasLocked) != 0 && flock(file.get(), LOCK_EX | LOCK_NB) == 0) {
-      unlinkat(dirfd(folder.get()), entry->d_name, 0);
+    if (fstat(file, &status) == 0 && status.st_uid == geteuid() &&
+        (status.st_mode & kWasLocked) != 0 && flock(file, LOCK_EX | LOCK_NB) == 0) {
+      unlinkat(folder, name, 0);
     }
-  }
+    close(file);
+  });
 }
 
 }  // namespace hccl::ofi

@@ -1,28 +1,24 @@
 #include "transport/ofi/sockets.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <memory>
-#include <span>
-#include <string_view>
-
-#include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
-#include "base/fd.h"
+#include "transport/ofi/folder.h"
 
 namespace hccl::ofi {
 namespace {
 
-// It allocates nothing, since it serves a destructor.
-bool IsAmong(int fd, decltype(getsockname) ask, std::span<const std::string> addresses) {
+bool AddressMatches(int fd, decltype(getsockname) ask, AddressFilter matches) {
   sockaddr_storage address{};
   socklen_t length = sizeof address;
   return ask(fd, reinterpret_cast<sockaddr*>(&address), &length) == 0 &&
-         std::count(addresses.begin(), addresses.end(),
-                    std::string_view(reinterpret_cast<const char*>(&address), length)) > 0;
+         matches({reinterpret_cast<const char*>(&address), length});
+}
+
+bool IsBoundTo(int fd, std::string_view address) {
+  return AddressMatches(fd, getsockname, [&](std::string_view own) { return own == address; });
 }
 
 bool Listens(int fd) {
@@ -32,12 +28,10 @@ bool Listens(int fd) {
 }
 
 void ForEachDescriptor(absl::FunctionRef<void(int fd)> visit) {
-  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc/self/fd"), closedir);
-  if (folder == nullptr) return;
-  while (const dirent* entry = readdir(folder.get())) {
+  ForEachEntry("/proc/self/fd", [&](int /*folder*/, const char* name) {
     int fd = -1;
-    if (absl::SimpleAtoi(entry->d_name, &fd)) visit(fd);
-  }
+    if (absl::SimpleAtoi(name, &fd)) visit(fd);
+  });
 }
 
 // Returns how many there were.
@@ -46,35 +40,36 @@ int ShutDown(absl::FunctionRef<bool(int fd)> is_wanted) {
   ForEachDescriptor([&](int fd) {
     if (!is_wanted(fd)) return;
     // Another thread may close it meanwhile, and reuse the number.
-    const Fd copy = Fd::Receive([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
-    if (!is_wanted(copy.get())) return;
-    shutdown(copy.get(), SHUT_RDWR);
-    ++count;
+    const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return;
+    if (is_wanted(copy)) {
+      shutdown(copy, SHUT_RDWR);
+      ++count;
+    }
+    close(copy);
   });
   return count;
 }
 
 }  // namespace
 
-void ShutDownListener(const std::string& address) {
-  ShutDown([&](int fd) { return IsAmong(fd, getsockname, {&address, 1}) && Listens(fd); });
+void ShutDownListener(std::string_view address) {
+  ShutDown([&](int fd) { return IsBoundTo(fd, address) && Listens(fd); });
 }
 
-bool ShutDownAccepted(const std::string& address) {
+bool ShutDownAccepted(std::string_view address) {
   // The former listener itself counts as one.
-  return ShutDown([&](int fd) {
-           return IsAmong(fd, getsockname, {&address, 1}) && !Listens(fd);
-         }) > 1;
+  return ShutDown([&](int fd) { return IsBoundTo(fd, address) && !Listens(fd); }) > 1;
 }
 
-void ShutDownConnectionsTo(const std::vector<std::string>& addresses) {
-  ShutDown([&](int fd) { return IsAmong(fd, getpeername, addresses); });
+void ShutDownConnectionsTo(AddressFilter is_peer) {
+  ShutDown([&](int fd) { return AddressMatches(fd, getpeername, is_peer); });
 }
 
-void SetCloseOnExec(const std::string& address, const std::vector<std::string>& peers) {
+void SetCloseOnExec(std::string_view address, AddressFilter is_peer) {
   ForEachDescriptor([&](int fd) {
     if (fcntl(fd, F_GETFD) == 0 &&
-        (IsAmong(fd, getsockname, {&address, 1}) || IsAmong(fd, getpeername, peers))) {
+        (IsBoundTo(fd, address) || AddressMatches(fd, getpeername, is_peer))) {
       fcntl(fd, F_SETFD, FD_CLOEXEC);
     }
   });

@@ -44,6 +44,8 @@ StatusOr<std::unique_ptr<Transport>> OfiTransport::Make(const Library& library,
   if (!endpoint.ok()) return WithContext(endpoint.status(), name);
   std::unique_ptr<OfiTransport> transport(new OfiTransport(*std::move(endpoint), shape, settings));
   HCCL_RETURN_IF_ERROR(WithContext(transport->Start(), name));
+  transport->PostReceives();
+  HCCL_RETURN_IF_ERROR(transport->failure_);
   Log(LogLevel::kInfo, "ofi uses %s", name);
   return transport;
 }
@@ -52,6 +54,8 @@ OfiTransport::OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& 
                            const Settings& settings)
     : endpoint_(std::move(endpoint)),
       name_(Describe(endpoint_->info())),
+      revoked_(
+          Error(hcclAborted, "%s: another link was closed in the middle of a transfer", name_)),
       shape_(shape),
       link_timeout_(settings.link_timeout),
       regions_(*endpoint_),
@@ -75,12 +79,11 @@ Status OfiTransport::Start() {
     if (buffer == nullptr) return pool->refusal();
     buffer->GiveBack();
   }
-  PostReceives();
-  return failure_;
+  return OkStatus();
 }
 
 StatusOr<std::unique_ptr<Link>> OfiTransport::Open(bool dialer) {
-  HCCL_RETURN_IF_ERROR(WithContext(failure_, name_));
+  HCCL_RETURN_IF_ERROR(failure_);
   uint64_t id = kNoLink;
   while (id == kNoLink || links_.contains(id)) id = RandomNumber();
   auto link = std::make_unique<OfiLink>(*this, id, dialer);
@@ -322,11 +325,10 @@ void OfiTransport::DiscardCompletions() {
   }
 }
 
-void OfiTransport::Fail(const Status& cause) {
+void OfiTransport::Stop(const Status& failure) {
   if (!failure_.ok()) return;
-  // Breaking a link allocates, so it comes first, and a second call can finish what has thrown.
-  for (const auto& [id, link] : links_) link->Break(cause);
-  failure_ = cause;
+  failure_ = failure;
+  for (const auto& [id, link] : links_) link->Stop(failure);
   if (endpoint_->wait_fd() >= 0) StopWatching(endpoint_->wait_fd());
   CloseEndpoint();
   for (const auto& [id, link] : links_) link->ReleaseRegions();

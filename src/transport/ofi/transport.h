@@ -58,8 +58,8 @@ class OfiTransport final : public Transport {
   Status Watch(int fd, uint64_t source);
   void StopWatching(int fd);
   void Forget(uint64_t link);
-  // Closes the endpoint, and so breaks all links.
-  void Fail(const Status& cause);
+  // Ends all access to the user's memory. That takes closing the endpoint, which breaks all links.
+  void RevokeMemory() { Stop(revoked_); }
 
  private:
   OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& shape,
@@ -67,6 +67,8 @@ class OfiTransport final : public Transport {
   Status Start();
 
   OfiLink* Find(uint64_t link) const;
+  void Fail(const Status& cause) { Stop(WithContext(cause, name_)); }
+  void Stop(const Status& failure);
   void CloseEndpoint();
   void DiscardCompletions();
   void PostReceives();
@@ -82,6 +84,7 @@ class OfiTransport final : public Transport {
 
   const std::unique_ptr<Endpoint> endpoint_;
   const std::string name_;
+  const Status revoked_;  // It is made in advance, because a link's destructor needs it.
   const LinkShape shape_;
   const std::chrono::milliseconds link_timeout_;
   Regions regions_;

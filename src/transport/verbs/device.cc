@@ -14,6 +14,7 @@ constexpr size_t kLargestWindow = 1024;
 constexpr int kFirstCompletions = 4095;
 // The size of a completion queue that cannot be resized. It serves a thousand peers.
 constexpr int kFixedCompletions = (1 << 17) - 1;
+constexpr size_t kMostUnhandledEvents = 64;
 
 }  // namespace
 
@@ -35,7 +36,9 @@ Device::Device(CommonState& common, int index, Port port, ibv_pd* domain)
       index_(index),
       port_(std::move(port)),
       domain_(domain),
-      frames_per_link_(rails::SlotsOfLink(common.shape, common.bonding.plan)) {}
+      frames_per_link_(rails::SlotsOfLink(common.shape, common.bonding.plan)) {
+  unhandled_events.reserve(kMostUnhandledEvents);
+}
 
 Status Device::CreateQueues(size_t sharers) {
   const Library& library = common_.library;
@@ -83,6 +86,7 @@ Status Device::MakeRoom() {
     return Error(hcclSystemError, "its completion queue has room for only %d queue pairs",
                  (most_completions_ - window_) / send_queue_depth_);
   }
+  if (entries > unhandled_completions.capacity()) unhandled_completions.reserve(2 * entries);
   if (entries > static_cast<size_t>(completions_->cqe)) {
     const auto roomy = static_cast<int>(std::min(2 * entries, most_completions_));
     if (const int error = common_.library.resize_cq(completions(), roomy)) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "base/hash_map.h"
 #include "transport/verbs/common_state.h"
@@ -64,6 +65,15 @@ class Device {
   static constexpr size_t kSpareReceives = 8;
 
   bool armed = false;  // Its completion channel may hold an event.
+
+  // A closing link has to read the shared queues, but may not allocate, as handling another link's
+  // failure would. So it leaves what is not its own here, in room that has been reserved.
+  struct Event {
+    ibv_event_type type;
+    uint32_t subject;  // The number of a queue pair or a port.
+  };
+  std::vector<ibv_wc> unhandled_completions;
+  std::vector<Event> unhandled_events;
 
  private:
   Device(CommonState& common, int index, Port port, ibv_pd* domain);

@@ -38,7 +38,7 @@ StatusOr<std::unique_ptr<Link>> VerbsLink::Open(VerbsTransport& transport, int p
   std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, std::move(choice)));
   // If the peer has one rail too, there is nothing to find out, and the greetings make the path.
   if (link->devices_.size() == 1) {
-    HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), NamesOf(link->params_.rails)));
+    HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), link->name_));
     link->params_.private_data = std::bit_cast<rails::PrivateData>(link->paths_[0]->endpoint());
   }
   return link;
@@ -48,6 +48,7 @@ VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Ch
     : transport_(transport),
       common_(transport.common()),
       devices_(std::move(choice.nics)),
+      name_(NamesOf(choice.rails)),
       params_{rails::DescribeShape("verbs", common_.shape, common_.bonding.plan),
               std::max(common_.settings.ib_queue_pairs, 1),
               {},
@@ -62,14 +63,14 @@ VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Ch
 VerbsLink::~VerbsLink() {
   uint64_t bytes_read = 0;
   for (const auto& lane : lanes_) bytes_read += lane->bytes_read();
-  Log(LogLevel::kInfo, "a link on %s closes, having fetched %d bytes by RDMA READ",
-      NamesOf(params_.rails), bytes_read);
-  Break(Error(hcclAborted, "the link was closed"));
+  Log(LogLevel::kInfo, "a link on %s closes, having fetched %d bytes by RDMA READ", name_,
+      bytes_read);
+  trusted_ = false;
+  if (!broken()) Stop(absl::AbortedError(""));  // A status without text is not allocated.
   loopback_.Close();
   while (!draining_.empty()) {
-    const rails::Clock::time_point now = rails::Clock::now();
-    transport_.TakeEvents();
-    DestroyDrained(now);
+    transport_.ReadDeviceEvents();
+    DestroyDrained(rails::Clock::now(), /*only=*/this);
     if (!draining_.empty()) std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   lanes_.clear();
@@ -82,8 +83,7 @@ Status VerbsLink::Accept(const Greeting& peer) {
   const bool roce = params_.rails[0].network != 0;
   if (!bond_.PairRails(std::move(theirs.rails), std::max(theirs.streams, params_.streams)).ok()) {
     return Error(hcclSystemError, "%s: this port is %s and the peer's is %s (see HCCL_IB_HCA)",
-                 NamesOf(params_.rails), roce ? "RoCE" : "InfiniBand",
-                 roce ? "InfiniBand" : "RoCE");
+                 name_, roce ? "RoCE" : "InfiniBand", roce ? "InfiniBand" : "RoCE");
   }
   if (paths_.empty()) return OkStatus();
   const auto endpoint = std::bit_cast<Endpoint>(theirs.private_data);
@@ -93,7 +93,7 @@ Status VerbsLink::Accept(const Greeting& peer) {
     return OkStatus();
   }
   const Status connected = paths_[0]->Connect(endpoint);
-  if (ResultOf(connected) == hcclRemoteError) return WithContext(connected, NamesOf(params_.rails));
+  if (ResultOf(connected) == hcclRemoteError) return WithContext(connected, name_);
   bond_.AssumeFirstPath(/*sole_path=*/false);
   // Links are made in mid-job, so this may be an outage like any other.
   if (!connected.ok()) bond_.Fail(0, connected);
@@ -216,7 +216,8 @@ bool VerbsLink::Flush() {
 }
 
 void VerbsLink::Post(QueuePair& queue_pair) {
-  if (const Status posted = queue_pair.Post(); !posted.ok()) OnQueuePairFailed(queue_pair, posted);
+  const int error = queue_pair.Post();
+  if (error != 0) OnQueuePairFailed(queue_pair, SystemError("ibv_post_send", error));
 }
 
 void VerbsLink::FetchAll() {
@@ -336,8 +337,14 @@ Status VerbsLink::CreatePath(int path, int rail) {
   if (!bond_.peer_rails().empty()) HCCL_RETURN_IF_ERROR(usable);
   paths_.resize(std::max<size_t>(paths_.size(), path + 1));
   batched_.reserve(paths_.size());
-  HCCL_ASSIGN_OR_RETURN(paths_[path], QueuePair::Create(device, *this, path));
+  HCCL_ASSIGN_OR_RETURN(paths_[path], CreateQueuePair(rail, path));
   return OkStatus();
+}
+
+StatusOr<std::unique_ptr<QueuePair>> VerbsLink::CreateQueuePair(int rail, int path) {
+  // Retire must have room for every path and loopback, because the destructor calls it.
+  draining_.reserve(draining_.size() + paths_.size() + rail_count());
+  return QueuePair::Create(DeviceOn(rail), *this, path);
 }
 
 void VerbsLink::Dial(int path) {
@@ -404,13 +411,13 @@ void VerbsLink::Tick(rails::Clock::time_point now) {
     connecting |= queue_pair.connecting();
     if (outcome) outcome->ok() ? OnConnected(queue_pair) : OnQueuePairFailed(queue_pair, *outcome);
   }
-  if (!draining_.empty()) DestroyDrained(now);
+  if (!draining_.empty()) DestroyDrained(now, /*only=*/nullptr);
   if (loopback_.busy() || loss_check_pending_) ScheduleFlush();
   if (connecting || !draining_.empty()) common_.bonding.timer.FireBy(now + kQueuePairPollPeriod);
 }
 
-void VerbsLink::DestroyDrained(rails::Clock::time_point now) {
-  transport_.TakeCompletions();
+void VerbsLink::DestroyDrained(rails::Clock::time_point now, const VerbsLink* only) {
+  transport_.TakeCompletions(only);
   for (size_t i = draining_.size(); i-- > 0;) {
     if (!draining_[i]->Drain(now)) continue;
     Device& device = draining_[i]->device();
@@ -418,20 +425,20 @@ void VerbsLink::DestroyDrained(rails::Clock::time_point now) {
         [this](const auto& context) { OnWrCompleted(context, /*succeeded=*/false); });
     draining_.erase(draining_.begin() + static_cast<ptrdiff_t>(i));
     // A later queue pair may get the same number, and must not get this one's completions.
-    transport_.TakeCompletions(device);
+    transport_.TakeCompletions(device, only);
   }
 }
 
 void VerbsLink::Break(const Status& cause) {
-  if (broken()) return;
+  if (!broken()) Stop(WithContext(cause, name_));
+}
+
+void VerbsLink::Stop(Status health) {
   delivered_at_break_ = AllAcknowledged();
-  health_ = WithContext(cause, NamesOf(params_.rails));
+  health_ = std::move(health);
   for (auto& queue_pair : paths_) {
-    if (queue_pair == nullptr) continue;
-    queue_pair->Halt();
-    draining_.push_back(std::move(queue_pair));
+    if (queue_pair != nullptr) Retire(std::move(queue_pair));
   }
-  common_.bonding.timer.FireBy(rails::Clock::now());
   for (const auto& lane : lanes_) lane->Abandon();
   transport_.StopWatching(bond_.socket());
   bond_.Stop();

@@ -53,6 +53,8 @@ class VerbsLink final : public Link, public rails::Bond::Delegate {
   // For the loopback.
   int rail_count() const { return static_cast<int>(devices_.size()); }
   Device& DeviceOn(int rail) const;
+  StatusOr<std::unique_ptr<QueuePair>> CreateQueuePair(int rail, int path);
+  void Post(QueuePair& queue_pair);
   // Halts and drains a queue pair. Its requests are posted again only as they fail, because the
   // device may use their buffers until then.
   void Retire(std::unique_ptr<QueuePair> queue_pair);
@@ -82,8 +84,8 @@ class VerbsLink final : public Link, public rails::Bond::Delegate {
 
   Status CreatePath(int path, int rail);
   void OnConnected(QueuePair& queue_pair);
-  void Post(QueuePair& queue_pair);
-  void DestroyDrained(rails::Clock::time_point now);
+  void Stop(Status health);
+  void DestroyDrained(rails::Clock::time_point now, const VerbsLink* only);
   bool AllAcknowledged() const;
   void AdvanceLossCheck();
   void CheckForLoss(rails::Clock::time_point now);
@@ -95,6 +97,7 @@ class VerbsLink final : public Link, public rails::Bond::Delegate {
   VerbsTransport& transport_;
   CommonState& common_;
   const std::vector<int> devices_;  // By rail.
+  const std::string name_;
   rails::LinkParams params_;
   rails::Bond bond_;
   std::vector<std::unique_ptr<VerbsLane>> lanes_;
@@ -112,7 +115,8 @@ class VerbsLink final : public Link, public rails::Bond::Delegate {
   bool loss_check_pending_ = false;
   std::optional<rails::Clock::time_point> lacking_since_;
   bool delivered_at_break_ = false;
-  // False once the peer has broken the protocol. Later messages are dropped.
+  // False once the peer has broken the protocol, or the link is closing. Later messages are
+  // dropped.
   bool trusted_ = true;
 };
 

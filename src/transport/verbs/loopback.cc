@@ -33,7 +33,7 @@ Status Loopback::Connect(int rail) {
   HCCL_RETURN_IF_ERROR(device.failure());
   HCCL_RETURN_IF_ERROR(Refresh(common_.library, device.port()));
   std::unique_ptr<QueuePair>& queue_pair = loops_[rail].queue_pair;
-  HCCL_ASSIGN_OR_RETURN(queue_pair, QueuePair::Create(device, link_, QueuePair::kLoopback));
+  HCCL_ASSIGN_OR_RETURN(queue_pair, link_.CreateQueuePair(rail, QueuePair::kLoopback));
   return queue_pair->Connect(queue_pair->endpoint());
 }
 
@@ -72,10 +72,7 @@ void Loopback::Transmit() {
     job.posted = true;
   }
   for (const Loop& loop : loops_) {
-    if (loop.queue_pair == nullptr) continue;
-    if (const Status posted = loop.queue_pair->Post(); !posted.ok()) {
-      OnFailure(*loop.queue_pair, posted);
-    }
+    if (loop.queue_pair != nullptr) link_.Post(*loop.queue_pair);
   }
 }
 

@@ -262,13 +262,13 @@ void QueuePair::ProbeAtFullSize() {
   SignalLast();
 }
 
-Status QueuePair::Post() {
-  if (batch_.empty()) return OkStatus();
+int QueuePair::Post() {
+  if (batch_.empty()) return 0;
   if (std::exchange(batch_is_awaited_, false)) SignalLast();
   ibv_send_wr* refused = nullptr;
   const int error = ibv_post_send(queue_pair_.get(), &batch_.front().work, &refused);
   batch_.clear();
-  return error == 0 ? OkStatus() : SystemError("ibv_post_send", error);
+  return error;
 }
 
 void QueuePair::Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run) {
@@ -286,7 +286,8 @@ void QueuePair::Halt() {
   // The peer uses no path before its probe, so one that is still connecting can be halted later.
   if (connector_.joinable()) return;
   // This is refused only by a device that has itself stopped.
-  Modify({.qp_state = IBV_QPS_ERR}, 0).IgnoreError();
+  ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
+  device_.common().library.modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE);
   drain_deadline_ = rails::Clock::now() + kLastReceiveWait;
 }
 
@@ -305,7 +306,7 @@ bool QueuePair::Drain(rails::Clock::time_point now) {
   marker_posted_ = true;
   drain_deadline_ = now + kMarkerWait;
   Probe();
-  return !Post().ok();
+  return Post() != 0;
 }
 
 }  // namespace hccl::verbs

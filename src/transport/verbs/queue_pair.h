@@ -66,7 +66,7 @@ class QueuePair {
   // Probes with a full packet, because a switch with too small an MTU passes an empty one.
   void ProbeAtFullSize();
   bool has_batch() const { return !batch_.empty(); }
-  Status Post();
+  int Post();  // Returns an error number, or 0.
 
   // Retires the requests up to the one that this id names.
   void Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run);

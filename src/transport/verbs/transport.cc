@@ -29,6 +29,27 @@ void ProtectFromFork(const Library& library) {
   }
 }
 
+bool MustWait(const QueuePair* queue_pair, const VerbsLink* only) {
+  return only != nullptr && queue_pair != nullptr && &queue_pair->link() != only;
+}
+
+// `queue_pair` is null if it has been destroyed.
+void HandleCompletion(Device& device, QueuePair* queue_pair, const ibv_wc& completion) {
+  Buffer* buffer = device.TakeReceived(completion);
+  if (queue_pair == nullptr) {
+    if (buffer != nullptr) device.GiveBackReceived(buffer);
+  } else if (buffer != nullptr) {
+    queue_pair->link().OnReceived(*queue_pair, completion, buffer);
+  } else {
+    queue_pair->link().OnCompleted(*queue_pair, completion);
+  }
+}
+
+bool IsQueuePairFailure(ibv_event_type type) {
+  return type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
+         type == IBV_EVENT_QP_ACCESS_ERR;
+}
+
 }  // namespace
 
 StatusOr<std::unique_ptr<Transport>> VerbsTransport::Make(const Library& library,
@@ -186,12 +207,18 @@ bool VerbsTransport::TakeEvents() {
         found->second->OnSocketReadable();
       }
     }
-    for (const auto& each : devices_) {
-      if (fd != each->port().context->async_fd) continue;
-      any = true;
-      TakeCompletions(*each);
-      TakeDeviceEvents(*each);
+  }
+  for (const auto& each : devices_) {
+    const auto is_readable = [&](const epoll_event& event) {
+      return event.data.fd == each->port().context->async_fd;
+    };
+    if (each->unhandled_events.empty() &&
+        std::none_of(events.begin(), events.begin() + std::max(count, 0), is_readable)) {
+      continue;
     }
+    any = true;
+    TakeCompletions(*each);
+    TakeDeviceEvents(*each);
   }
   if (fired) {
     common_.bonding.timer.Reset();
@@ -201,31 +228,41 @@ bool VerbsTransport::TakeEvents() {
   return any || fired;
 }
 
-bool VerbsTransport::TakeCompletions() {
+bool VerbsTransport::TakeCompletions(const VerbsLink* only) {
   bool any = false;
-  for (const auto& each : devices_) any |= each->in_use() && TakeCompletions(*each);
+  for (const auto& each : devices_) any |= each->in_use() && TakeCompletions(*each, only);
   return any;
 }
 
-bool VerbsTransport::TakeCompletions(Device& device) {
+bool VerbsTransport::TakeCompletions(Device& device, const VerbsLink* only) {
+  std::vector<ibv_wc>& unhandled = device.unhandled_completions;
+  bool any = !unhandled.empty();
+  for (size_t i = 0; i < unhandled.size();) {
+    const ibv_wc completion = unhandled[i];
+    QueuePair* queue_pair = device.Find(completion.qp_num);
+    if (MustWait(queue_pair, only)) {
+      ++i;
+    } else {
+      unhandled.erase(unhandled.begin() + static_cast<ptrdiff_t>(i));
+      HandleCompletion(device, queue_pair, completion);
+    }
+  }
+
   constexpr int kBatch = 32;
   std::array<ibv_wc, kBatch> completions;
-  bool any = false;
   // This ends, since nothing is posted meanwhile.
   for (int count = kBatch; count == kBatch;) {
     count = ibv_poll_cq(device.completions(), kBatch, completions.data());
-    if (count < 0) Fail(device, Error(hcclSystemError, "cannot poll the completion queue"));
+    if (count < 0 && only == nullptr) {
+      Fail(device, Error(hcclSystemError, "cannot poll the completion queue"));
+    }
     for (int i = 0; i < count; ++i) {
       any = true;
-      const ibv_wc& completion = completions[i];
-      QueuePair* queue_pair = device.Find(completion.qp_num);
-      Buffer* buffer = device.TakeReceived(completion);
-      if (queue_pair == nullptr) {
-        if (buffer != nullptr) device.GiveBackReceived(buffer);
-      } else if (buffer != nullptr) {
-        queue_pair->link().OnReceived(*queue_pair, completion, buffer);
+      QueuePair* queue_pair = device.Find(completions[i].qp_num);
+      if (MustWait(queue_pair, only)) {
+        unhandled.push_back(completions[i]);
       } else {
-        queue_pair->link().OnCompleted(*queue_pair, completion);
+        HandleCompletion(device, queue_pair, completions[i]);
       }
     }
   }
@@ -240,47 +277,57 @@ void VerbsTransport::TakeChannelEvents(Device& device) {
   }
 }
 
-void VerbsTransport::TakeDeviceEvents(Device& device) {
-  const Library& library = common_.library;
-  ibv_context* context = device.port().context.get();
-  ibv_async_event event{};
-  while (library.get_async_event(context, &event) == 0) {
-    const Status cause = Error(hcclSystemError, "%s", library.event_type_str(event.event_type));
-    switch (event.event_type) {
-      case IBV_EVENT_QP_LAST_WQE_REACHED:
-        if (QueuePair* found = device.Find(event.element.qp->qp_num)) found->OnLastReceive();
-        break;
-      case IBV_EVENT_QP_FATAL:
-      case IBV_EVENT_QP_REQ_ERR:
-      case IBV_EVENT_QP_ACCESS_ERR:
-        if (QueuePair* found = device.Find(event.element.qp->qp_num)) {
-          found->link().OnQueuePairFailed(*found, cause);
-        }
-        break;
-      case IBV_EVENT_PORT_ERR:
-        if (event.element.port_num != device.port().number) break;
-        for (VerbsLink* link : links_) link->OnPortDown(device, cause);
-        break;
-      case IBV_EVENT_PORT_ACTIVE:
-      case IBV_EVENT_GID_CHANGE:
-        for (VerbsLink* link : links_) link->OnPortUp();
-        break;
-      case IBV_EVENT_CQ_ERR:
-      case IBV_EVENT_SRQ_ERR:
-      case IBV_EVENT_DEVICE_FATAL:
-        Fail(device, cause);
-        break;
-      default:
-        break;
-    }
-    library.ack_async_event(&event);
+void VerbsTransport::ReadDeviceEvents() {
+  for (const auto& each : devices_) {
+    ReadEvents(*each);
+    if (!each->unhandled_events.empty()) common_.bonding.timer.FireBy(rails::Clock::now());
   }
-  // A device that was removed leaves its descriptor readable, with nothing to read.
-  if (errno != EAGAIN && errno != EINTR) {
-    Fail(device, SystemError("cannot read the device's events"));
-    for (const int fd : {context->async_fd, device.completions()->channel->fd}) {
-      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
+}
+
+// Returns an error number, or 0 if it stopped for lack of events or of room.
+int VerbsTransport::ReadEvents(Device& device) {
+  std::vector<Device::Event>& unhandled = device.unhandled_events;
+  while (unhandled.size() < unhandled.capacity()) {
+    ibv_async_event event{};
+    if (common_.library.get_async_event(device.port().context.get(), &event) != 0) {
+      return errno == EAGAIN || errno == EINTR ? 0 : errno;
     }
+    if (event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+      if (QueuePair* found = device.Find(event.element.qp->qp_num)) found->OnLastReceive();
+    } else if (IsQueuePairFailure(event.event_type)) {
+      unhandled.push_back({event.event_type, event.element.qp->qp_num});
+    } else {
+      unhandled.push_back({event.event_type, static_cast<uint32_t>(event.element.port_num)});
+    }
+    common_.library.ack_async_event(&event);
+  }
+  return 0;
+}
+
+void VerbsTransport::TakeDeviceEvents(Device& device) {
+  const int error = ReadEvents(device);
+  for (const Device::Event event : device.unhandled_events) HandleEvent(device, event);
+  device.unhandled_events.clear();
+  if (error == 0) return;
+  // A device that was removed leaves its descriptor readable, with nothing to read.
+  Fail(device, SystemError("cannot read the device's events", error));
+  for (const int fd : {device.port().context->async_fd, device.completions()->channel->fd}) {
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
+  }
+}
+
+void VerbsTransport::HandleEvent(Device& device, Device::Event event) {
+  const Status cause = Error(hcclSystemError, "%s", common_.library.event_type_str(event.type));
+  if (IsQueuePairFailure(event.type)) {
+    QueuePair* found = device.Find(event.subject);
+    if (found != nullptr) found->link().OnQueuePairFailed(*found, cause);
+  } else if (event.type == IBV_EVENT_PORT_ERR && event.subject == device.port().number) {
+    for (VerbsLink* link : links_) link->OnPortDown(device, cause);
+  } else if (event.type == IBV_EVENT_PORT_ACTIVE || event.type == IBV_EVENT_GID_CHANGE) {
+    for (VerbsLink* link : links_) link->OnPortUp();
+  } else if (event.type == IBV_EVENT_CQ_ERR || event.type == IBV_EVENT_SRQ_ERR ||
+             event.type == IBV_EVENT_DEVICE_FATAL) {
+    Fail(device, cause);
   }
 }
 

@@ -38,11 +38,13 @@ class VerbsTransport final : public Transport {
   void ScheduleFetch(VerbsLink& link) { to_fetch_.push_back(&link); }
   Status WatchSocket(const Fd& socket, VerbsLink& link);
   void StopWatching(const Fd& socket);
-  // These return whether they found anything. TakeEvents serves sockets, devices and the timer, and
-  // costs a system call.
-  bool TakeCompletions();
-  bool TakeCompletions(Device& device);
+  // These return whether they found anything. With `only`, other links' completions are kept for a
+  // later call. TakeEvents serves sockets, devices and the timer, and costs a system call.
+  bool TakeCompletions(const VerbsLink* only = nullptr);
+  bool TakeCompletions(Device& device, const VerbsLink* only = nullptr);
   bool TakeEvents();
+  // Tells queue pairs of their last receives, and keeps all other events for TakeEvents.
+  void ReadDeviceEvents();
 
  private:
   VerbsTransport(const Library& library, const LinkShape& shape, const Settings& settings,
@@ -54,6 +56,8 @@ class VerbsTransport final : public Transport {
   bool EventsAreDue();
   void TakeChannelEvents(Device& device);
   void TakeDeviceEvents(Device& device);
+  int ReadEvents(Device& device);
+  void HandleEvent(Device& device, Device::Event event);
   void Fail(Device& device, const Status& cause);
 
   CommonState common_;

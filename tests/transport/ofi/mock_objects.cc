@@ -117,7 +117,7 @@ bool Untie(Port& port) {
 
 template <typename T>
 int CloseOne(fid* handle) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   T& object = As<T>(handle);
   if (!Untie(object))
     return -FI_EBUSY;  // It leaks, which fails the test, unless it is tried again.
@@ -129,7 +129,7 @@ int CloseOne(fid* handle) {
 
 template <typename T>
 int Bind(fid* handle, fid* other, uint64_t flags) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   T& object = As<T>(handle);
   if constexpr (std::is_same_v<T, Memory>) {
     EXPECT_TRUE(Requires(FI_MR_ENDPOINT));
@@ -149,7 +149,7 @@ int Bind(fid* handle, fid* other, uint64_t flags) {
 
 template <typename T>
 int Control(fid* handle, int command, void* argument) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   T& object = As<T>(handle);
   if constexpr (std::is_same_v<T, Queue>) {
     if (command != FI_GETWAIT || object.event < 0) return -FI_ENODATA;
@@ -182,7 +182,7 @@ T* NewObject(size_t kind, void* parent) {
 
 int RegisterMemory(fid* domain, const void* start, size_t size, uint64_t access, uint64_t offset,
                    uint64_t key, uint64_t, fid_mr** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   EXPECT_EQ(offset, 0U);
   if (world.counts.registered_bytes + size > world.faults.most_registered_bytes) return -FI_ENOMEM;
   if (Requires(FI_MR_PROV_KEY)) key = ++world.last_name;
@@ -204,7 +204,7 @@ int RegisterMemory(fid* domain, const void* start, size_t size, uint64_t access,
 }
 
 int InsertAddress(fid_av* table, const void* address, size_t, fi_addr_t* out, uint64_t, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   std::vector<uint64_t>& names = As<Addresses>(table).names;
   *out = names.size();
   std::memcpy(&names.emplace_back(), address, sizeof(uint64_t));
@@ -212,7 +212,7 @@ int InsertAddress(fid_av* table, const void* address, size_t, fi_addr_t* out, ui
 }
 
 int OpenAddresses(fid_domain* domain, fi_av_attr* attributes, fid_av** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   EXPECT_EQ(attributes->type, FI_AV_TABLE);
   static fi_ops_av calls{.size = sizeof calls, .insert = InsertAddress};
   *out = NewObject<Addresses>(FI_CLASS_AV, domain);
@@ -221,7 +221,7 @@ int OpenAddresses(fid_domain* domain, fi_av_attr* attributes, fid_av** out, void
 }
 
 int OpenQueue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   EXPECT_EQ(attributes->format, FI_CQ_FORMAT_MSG);
   EXPECT_GE(attributes->size, 2 * world.traits.queue_size);
   if (attributes->wait_obj == FI_WAIT_FD && !world.traits.has_wait_fd) return -FI_ENOSYS;
@@ -241,7 +241,7 @@ int GetName(fid* handle, void* address, size_t* length) {
 }
 
 int OpenPort(fid_domain* domain, fi_info*, fid_ep** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   static fi_ops_cm calls{.size = sizeof calls, .getname = GetName};
   auto* port = NewObject<Port>(FI_CLASS_EP, domain);
   port->cm = &calls;
@@ -253,7 +253,7 @@ int OpenPort(fid_domain* domain, fi_info*, fid_ep** out, void*) {
 }
 
 int OpenDomain(fid_fabric* fabric, fi_info*, fid_domain** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   static fi_ops_domain calls{
       .size = sizeof calls, .av_open = OpenAddresses, .cq_open = OpenQueue, .endpoint = OpenPort};
   static fi_ops_mr memory_calls{.size = sizeof memory_calls, .reg = RegisterMemory};
@@ -264,7 +264,7 @@ int OpenDomain(fid_fabric* fabric, fi_info*, fid_domain** out, void*) {
 }
 
 int OpenFabric(fi_fabric_attr*, fid_fabric** out, void*) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   static fi_ops_fabric calls{.size = sizeof calls, .domain = OpenDomain, .trywait = TryWait};
   *out = NewObject<Fabric>(FI_CLASS_FABRIC, nullptr);
   (*out)->ops = &calls;

@@ -10,6 +10,7 @@
 #include <random>
 #include <set>
 
+#include "transport/failing_allocations.h"
 #include "transport/ofi/mock.h"
 
 namespace hccl::ofi::mock {
@@ -96,6 +97,10 @@ struct World {
 
 inline World world;
 inline std::mutex world_mutex;
+struct WorldLock {
+  std::lock_guard<std::mutex> lock{world_mutex};
+  AllocationsFail fail{false};
+};
 
 template <typename T>
 T& As(void* object) {

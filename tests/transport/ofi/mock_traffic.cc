@@ -73,7 +73,7 @@ void HandBack(Port& port, void* context) {
 
 ssize_t PostTransfer(Transfer transfer, fi_addr_t peer, const void* buffer, size_t size,
                      void* descriptor, void* context) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   Port& port = *transfer.from;
   if (world.faults.refuse_for_ever || Refuses(port, port.transfers)) return -FI_EAGAIN;
   transfer.to = port.addresses->names.at(peer);
@@ -99,7 +99,7 @@ ssize_t PostRead(fid_ep* port, void* buffer, size_t size, void* descriptor, fi_a
 
 ssize_t PostReceive(fid_ep* endpoint, void* buffer, size_t size, void* descriptor, fi_addr_t,
                     void* context) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   Port& port = As<Port>(endpoint);
   if (Refuses(port, port.receives.size())) return -FI_EAGAIN;
   port.receives.push_back(Admit(port, buffer, size, descriptor, FI_RECV, context));
@@ -173,7 +173,7 @@ bool MatchOne(Port& port) {
 }
 
 ssize_t ReadQueue(fid_cq* handle, void* out, size_t) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   auto& queue = As<Queue>(handle);
   Port& port = *queue.port;
   port.refusing = false;
@@ -192,7 +192,7 @@ ssize_t ReadQueue(fid_cq* handle, void* out, size_t) {
 }
 
 ssize_t ReadError(fid_cq* handle, fi_cq_err_entry* out, uint64_t) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   auto& queue = As<Queue>(handle);
   EXPECT_EQ(out->err_data_size, 0U) << "this is an input too";
   const auto failed = std::find_if(queue.entries.begin(), queue.entries.end(),
@@ -212,7 +212,7 @@ fi_ops_rma rma_calls{.size = sizeof(fi_ops_rma), .read = PostRead};
 fi_ops_cq queue_calls{.size = sizeof(fi_ops_cq), .read = ReadQueue, .readerr = ReadError};
 
 int TryWait(fid_fabric*, fid** queues, int) {
-  const std::lock_guard lock(world_mutex);
+  const WorldLock lock;
   auto& queue = As<Queue>(queues[0]);
   if (queue.event < 0) return -FI_EINVAL;
   eventfd_t signals = 0;

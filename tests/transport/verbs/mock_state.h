@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
+#include "transport/failing_allocations.h"
 #include "transport/verbs/mock.h"
 
 namespace hccl::verbs::mock {
@@ -113,7 +114,10 @@ struct Fabric {
   std::function<void(std::span<std::byte>, uint32_t&)> corrupt;
 };
 Fabric& TheFabric();
-inline std::unique_lock<std::mutex> Lock() { return std::unique_lock(TheFabric().mutex); }
+struct FabricLock : std::unique_lock<std::mutex> {
+  AllocationsFail fail{false};
+};
+inline FabricLock Lock() { return {std::unique_lock(TheFabric().mutex)}; }
 
 // Fails the test unless `obeyed`, which it returns.
 bool Require(bool obeyed, const char* rule);
