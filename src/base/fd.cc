@@ -3,32 +3,38 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
 namespace {
 
-// Which descriptors are the library's. The mutex is held across fork().
+// Records which descriptors are the library's.
 struct Registry {
-  std::mutex mutex;
-  std::vector<bool> owned = std::vector<bool>(4096);
+  Mutex mutex;
+  std::vector<bool> owned ABSL_GUARDED_BY(mutex) = std::vector<bool>(4096);
 };
+
+Registry& TheRegistry();
+
+// The mutex is held from the first of these until one of the others, which Clang cannot follow.
+void LockBeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Lock(); }
+void UnlockInParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Unlock(); }
+void CloseAllInChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  std::vector<bool>& owned = TheRegistry().owned;
+  for (size_t fd = 0; fd < owned.size(); ++fd) {
+    if (owned[fd]) close(static_cast<int>(fd));
+  }
+  owned.assign(owned.size(), false);
+  TheRegistry().mutex.Unlock();
+}
 
 Registry& TheRegistry() {
   static Registry* const registry = [] {
     internal::WatchForks();
-    pthread_atfork([] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); },
-                   [] {
-                     std::vector<bool>& owned = TheRegistry().owned;
-                     for (size_t fd = 0; fd < owned.size(); ++fd) {
-                       if (owned[fd]) close(static_cast<int>(fd));
-                     }
-                     owned.assign(owned.size(), false);
-                     TheRegistry().mutex.unlock();
-                   });
+    pthread_atfork(LockBeforeFork, UnlockInParent, CloseAllInChild);
     return new Registry();
   }();
   return *registry;
@@ -56,7 +62,7 @@ StatusOr<Fd> Fd::Open(absl::string_view what, absl::FunctionRef<int()> open) {
 Fd Fd::Receive(absl::FunctionRef<int()> receive) {
   Registry& registry = TheRegistry();
   Fd result;
-  const std::lock_guard lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   const int fd = receive();
   if (fd < 0) return result;
   if (registry.owned.size() <= static_cast<size_t>(fd)) registry.owned.resize(fd + 1);
@@ -70,7 +76,7 @@ void Fd::Close() {
   const int fd = std::exchange(fd_, -1);
   if (fd < 0 || epoch_ != ForkEpoch()) return;
   Registry& registry = TheRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   registry.owned[fd] = false;
   close(fd);
 }

@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <cstdlib>
-#include <mutex>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/inherited_settings.h"
+#include "base/mutex.h"
 #include "base/parse.h"
 #include "base/printable.h"
 #include "base/process.h"
@@ -250,11 +250,11 @@ SettingValue ValueOf(const Setting& setting, const NcclVariables& nccl) {
 
 void WarnOnce(const std::string& warning) {
   struct Given {
-    std::mutex mutex;
-    std::set<std::string> warnings;
+    Mutex mutex;
+    std::set<std::string> warnings ABSL_GUARDED_BY(mutex);
   };
   Given& given = PerProcess<Given>();
-  const std::lock_guard lock(given.mutex);
+  const MutexLock lock(given.mutex);
   if (given.warnings.insert(warning).second) WriteLog(LogLevel::kWarn, warning);
 }
 

@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <mutex>
 
 #include "base/parse.h"
 
@@ -38,8 +37,8 @@ StatusOr<std::span<std::byte>> SharedHeap::Allocate(size_t bytes) {
   HCCL_RETURN_IF_ERROR(CheckAgainstMemory(bytes));
   bytes = (bytes + PageBytes() - 1) / PageBytes() * PageBytes();
 
-  std::unique_lock lock(mutex_);
-  ReleaseSomeInherited(lock);
+  const WriterLock lock(mutex_);
+  ReleaseSomeInherited();
   if (blocks_.size() >= most_blocks_) {
     return Error(hcclSystemError,
                  "this process has %d blocks from hcclMemAlloc, which is the limit; free some, or "
@@ -98,14 +97,14 @@ std::map<uint64_t, Mapping>::iterator SharedHeap::ArenaOf(uint64_t offset) {
 }
 
 std::span<std::byte> SharedHeap::Find(const void* start) {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   const auto found = blocks_.find(start);
   if (found == blocks_.end()) return {};
   return {found->first, found->second.bytes};
 }
 
 void SharedHeap::Free(const void* start) {
-  std::unique_lock lock(mutex_);
+  const WriterLock lock(mutex_);
   const auto found = blocks_.find(start);
   if (found == blocks_.end()) return;
   const Block block = blocks_.extract(found).mapped();
@@ -113,17 +112,17 @@ void SharedHeap::Free(const void* start) {
   if (const Forks forks = {block.first_fork, forks_ - block.first_fork}; AnyChildLives(forks)) {
     inherited_[forks].push_back(block);
   } else {
-    Release(block, lock);
+    Release(block);
   }
-  ReleaseSomeInherited(lock);
+  ReleaseSomeInherited();
 }
 
-void SharedHeap::Release(const Block& block, std::unique_lock<std::shared_mutex>& lock) {
+void SharedHeap::Release(const Block& block) {
   // Giving pages back is slow, and transfers look other allocations up meanwhile.
-  lock.unlock();
+  mutex_.Unlock();
   fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             static_cast<off_t>(block.offset), static_cast<off_t>(block.bytes));
-  lock.lock();
+  mutex_.Lock();
   vacant_.Give(block.offset, block.bytes);
   const auto arena = ArenaOf(block.offset);
   if (!vacant_.TakeExactly(arena->first, arena->second.size())) return;
@@ -132,19 +131,19 @@ void SharedHeap::Release(const Block& block, std::unique_lock<std::shared_mutex>
 }
 
 // The sets of blocks take turns, so that a call costs the same however many there are.
-void SharedHeap::ReleaseSomeInherited(std::unique_lock<std::shared_mutex>& lock) {
+void SharedHeap::ReleaseSomeInherited() {
   for (int turn = 0; turn < 2 && !inherited_.empty(); ++turn) {
     auto next = inherited_.upper_bound(last_checked_);
     if (next == inherited_.end()) next = inherited_.begin();
     last_checked_ = next->first;
     if (AnyChildLives(next->first)) continue;
     const auto unread = inherited_.extract(next);
-    for (const Block& block : unread.mapped()) Release(block, lock);
+    for (const Block& block : unread.mapped()) Release(block);
   }
 }
 
 std::vector<std::span<std::byte>> SharedHeap::Allocations() {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   std::vector<std::span<std::byte>> all;
   all.reserve(blocks_.size());
   for (const auto& [start, block] : blocks_) all.emplace_back(start, block.bytes);
@@ -152,7 +151,7 @@ std::vector<std::span<std::byte>> SharedHeap::Allocations() {
 }
 
 std::optional<uint64_t> SharedHeap::OffsetOf(std::span<const std::byte> data) {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   const auto after = blocks_.upper_bound(data.data());
   if (after == blocks_.begin()) return std::nullopt;
   const auto& [start, block] = *std::prev(after);
@@ -167,23 +166,17 @@ std::optional<uint64_t> SharedHeap::OffsetOf(std::span<const std::byte> data) {
 void SharedHeap::WatchForks() {
   // In the child, Get would give a new heap.
   static thread_local SharedHeap* forking = nullptr;
-  [[maybe_unused]] static const int registered = pthread_atfork(
-      [] {
-        forking = &Get();
-        forking->mutex_.lock();
-        forking->BeforeFork();
-      },
-      [] {
-        if (forking->file_for_child_ >= 0) close(std::exchange(forking->file_for_child_, -1));
-        forking->mutex_.unlock();
-      },
-      [] { forking->AfterForkInChild(); });
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([]() ABSL_NO_THREAD_SAFETY_ANALYSIS { (forking = &Get())->BeforeFork(); },
+                     []() ABSL_NO_THREAD_SAFETY_ANALYSIS { forking->AfterForkInParent(); },
+                     []() ABSL_NO_THREAD_SAFETY_ANALYSIS { forking->AfterForkInChild(); });
 }
 
 // The file is opened anew for each child, with a lock on the byte of that fork's number. The
 // child's mappings keep it open, so the lock lasts until it and its own children have ended or
 // called exec.
 void SharedHeap::BeforeFork() {
+  mutex_.Lock();
   if (blocks_.empty()) return;
   std::array<char, 32> path{};
   absl::SNPrintF(path.data(), path.size(), "/proc/self/fd/%d", file_.get());
@@ -194,6 +187,11 @@ void SharedHeap::BeforeFork() {
   } else {
     file_for_child_ = fcntl(file_.get(), F_DUPFD_CLOEXEC, 0);
   }
+}
+
+void SharedHeap::AfterForkInParent() {
+  if (file_for_child_ >= 0) close(std::exchange(file_for_child_, -1));
+  mutex_.Unlock();
 }
 
 void SharedHeap::AfterForkInChild() {

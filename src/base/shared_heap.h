@@ -13,15 +13,14 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <span>
 #include <vector>
 
 #include "base/fd.h"
 #include "base/free_ranges.h"
 #include "base/mapping.h"
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
@@ -55,33 +54,38 @@ class SharedHeap {
   };
   using Forks = std::pair<uint64_t, uint64_t>;  // The first one's number, and how many.
 
-  Status AddArena(size_t bytes);
-  Status GrowFile(uint64_t bytes);
-  std::map<uint64_t, Mapping>::iterator ArenaOf(uint64_t offset);
+  Status AddArena(size_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status GrowFile(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::map<uint64_t, Mapping>::iterator ArenaOf(uint64_t offset)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two unlock the mutex for a while.
-  void Release(const Block& block, std::unique_lock<std::shared_mutex>& lock);
-  void ReleaseSomeInherited(std::unique_lock<std::shared_mutex>& lock);
+  void Release(const Block& block) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReleaseSomeInherited() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   static void WatchForks();
-  void BeforeFork();
-  void AfterForkInChild();
+  // The mutex is held from the first of these until one of the others.
+  void BeforeFork() ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex_);
+  void AfterForkInParent() ABSL_UNLOCK_FUNCTION(mutex_);
+  void AfterForkInChild() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool AnyChildLives(Forks forks) const;
 
   const size_t most_blocks_;
   std::atomic<bool> in_use_{false};
-  std::shared_mutex mutex_;  // It is held across fork().
-  // The rest is guarded by mutex_.
-  Fd file_;
-  uint64_t file_bytes_ = 0;
-  FreeRanges unmapped_;                 // Of the file, outside the arenas.
-  FreeRanges vacant_;                   // Of the file, inside them.
-  std::map<uint64_t, Mapping> arenas_;  // By offset.
-  std::map<std::byte*, Block, std::less<>> blocks_;
+  Fd file_;  // It is opened before the first block is handed out, and never changes.
 
-  uint64_t forks_ = 0;
-  int file_for_child_ = -1;
-  std::map<Forks, std::vector<Block>> inherited_;  // Freed, but children may still read them.
-  Forks last_checked_;
+  SharedMutex mutex_;
+  uint64_t file_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The free ranges of the file: outside the arenas, and inside them.
+  FreeRanges unmapped_ ABSL_GUARDED_BY(mutex_);
+  FreeRanges vacant_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Mapping> arenas_ ABSL_GUARDED_BY(mutex_);  // By offset.
+  std::map<std::byte*, Block, std::less<>> blocks_ ABSL_GUARDED_BY(mutex_);
+
+  uint64_t forks_ ABSL_GUARDED_BY(mutex_) = 0;
+  int file_for_child_ ABSL_GUARDED_BY(mutex_) = -1;
+  // Blocks that have been freed, but that children may still read.
+  std::map<Forks, std::vector<Block>> inherited_ ABSL_GUARDED_BY(mutex_);
+  Forks last_checked_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -5,12 +5,11 @@
 
 #include <array>
 #include <atomic>
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <vector>
 
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl {
@@ -30,7 +29,7 @@ struct EventLoop::Core {
     absl::FunctionRef<void()> task;
     BlockingTask* next = nullptr;
     bool done = false;
-    std::condition_variable finished;
+    CondVar finished;
     std::exception_ptr failure;
   };
 
@@ -41,10 +40,12 @@ struct EventLoop::Core {
 
   Fd epoll;
   Fd wake_fd;
-  std::mutex mutex;
-  std::vector<Task> posted;  // Guarded by mutex.
-
+  Mutex mutex;
+  std::vector<Task> posted ABSL_GUARDED_BY(mutex);
+  BlockingTask* blocking_tasks ABSL_GUARDED_BY(mutex) = nullptr;
   std::atomic<bool> stopping{false};
+
+  // Only the loop's thread uses the rest.
   uint64_t last_id = 0;  // Events carry ids, which unlike descriptors are never used again.
   std::map<uint64_t, Task> watchers;
   std::multimap<Clock::time_point, Timer> timers;
@@ -52,7 +53,6 @@ struct EventLoop::Core {
 
   std::vector<std::pair<std::weak_ptr<void>, Task>> oom_handlers;
   bool out_of_memory = false;
-  BlockingTask* blocking_tasks = nullptr;  // Guarded by mutex.
 
   template <typename Body>
   void Try(const Body& body) {
@@ -70,15 +70,15 @@ struct EventLoop::Core {
       blocking.failure = std::current_exception();
       out_of_memory = true;
     }
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     blocking.done = true;
-    blocking.finished.notify_one();
+    blocking.finished.NotifyAll();
   }
 
   void HandleOutOfMemory() {
     out_of_memory = false;
-    for (size_t i = 0; i < oom_handlers.size();
-         ++i) {  // NOLINT(modernize-loop-convert): it may grow.
+    // NOLINTNEXTLINE(modernize-loop-convert): a handler may add another.
+    for (size_t i = 0; i < oom_handlers.size(); ++i) {
       if (const auto owner = oom_handlers[i].first.lock()) Try(oom_handlers[i].second);
     }
   }
@@ -119,7 +119,7 @@ struct EventLoop::Core {
     std::vector<Task> tasks;
     BlockingTask* blocking = nullptr;
     {
-      const std::lock_guard lock(mutex);
+      const MutexLock lock(mutex);
       tasks.swap(posted);
       blocking = std::exchange(blocking_tasks, nullptr);
     }
@@ -150,11 +150,11 @@ class EventLoop::Watch {
 
 StatusOr<std::shared_ptr<EventLoop>> EventLoop::Get() {
   struct Current {
-    std::mutex mutex;
-    std::weak_ptr<EventLoop> loop;
+    Mutex mutex;
+    std::weak_ptr<EventLoop> loop ABSL_GUARDED_BY(mutex);
   };
   Current& current = PerProcess<Current>();
-  const std::lock_guard lock(current.mutex);
+  const MutexLock lock(current.mutex);
   if (std::shared_ptr<EventLoop> loop = current.loop.lock()) return loop;
 
   const auto core = std::make_shared<Core>();
@@ -189,17 +189,17 @@ EventLoop::~EventLoop() {
 }
 
 void EventLoop::Post(Task task) {
-  const std::lock_guard lock(core_->mutex);
+  const MutexLock lock(core_->mutex);
   core_->posted.push_back(std::move(task));
   eventfd_write(core_->wake_fd.get(), 1);
 }
 
 void EventLoop::Run(absl::FunctionRef<void()> task) {
   Core::BlockingTask blocking = {task};
-  std::unique_lock lock(core_->mutex);
+  const MutexLock lock(core_->mutex);
   blocking.next = std::exchange(core_->blocking_tasks, &blocking);
   eventfd_write(core_->wake_fd.get(), 1);
-  blocking.finished.wait(lock, [&] { return blocking.done; });
+  while (!blocking.done) blocking.finished.Wait(core_->mutex);
   if (blocking.failure) std::rethrow_exception(blocking.failure);
 }
 

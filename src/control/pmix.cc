@@ -1,12 +1,12 @@
 #include "control/pmix.h"
 
-#include <condition_variable>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <optional>
 
 #include "absl/strings/match.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "base/running_clock.h"
 #include "base/shared_library.h"
@@ -128,17 +128,18 @@ class Client final : public KeyValueStore {
     collect_.value.flag = true;
     const auto end = [](int result, void* context) {
       auto* self = static_cast<Client*>(context);
-      const std::lock_guard lock(self->mutex_);
+      const MutexLock lock(self->mutex_);
       self->fence_result_ = result;
-      self->fence_ended_.notify_one();
+      self->fence_ended_.NotifyAll();
     };
     const int begun = library_.fence(&everyone_, 1, &collect_, 1, end, this);
     if (begun == kDoneAtOnce) return OkStatus();
     HCCL_RETURN_IF_ERROR(library_.Check("PMIx_Fence", begun));
-    std::unique_lock lock(mutex_);
-    if (!RunningClock::WaitUntil(fence_ended_, lock, RunningClock::now() + timeout,
-                                 [&] { return fence_result_.has_value(); })) {
-      return Error(hcclTimeout, "PMIx_Fence timed out");
+    const RunningClock::time_point deadline = RunningClock::now() + timeout;
+    const MutexLock lock(mutex_);
+    while (!fence_result_) {
+      if (!fence_ended_.WaitUntil(mutex_, deadline))
+        return Error(hcclTimeout, "PMIx_Fence timed out");
     }
     return library_.Check("PMIx_Fence", *fence_result_);
   }
@@ -169,9 +170,9 @@ class Client final : public KeyValueStore {
   // A fence that timed out may still end, so what it uses lasts as long as the process.
   Process everyone_;
   Info collect_ = {.key = {"pmix.collect"}};
-  std::mutex mutex_;
-  std::condition_variable fence_ended_;
-  std::optional<int> fence_result_;
+  Mutex mutex_;
+  CondVar fence_ended_;
+  std::optional<int> fence_result_ ABSL_GUARDED_BY(mutex_);
 };
 
 struct Once {

@@ -2,11 +2,10 @@
 
 #include <sys/random.h>
 
-#include <condition_variable>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/str_join.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "control/listener.h"
 
@@ -21,17 +20,17 @@ class Dispatcher;
 using RendezvousName = std::pair<Token, RendezvousKey>;
 
 struct Directory {
-  std::mutex mutex;
-  std::condition_variable closed;
-  std::map<RendezvousName, std::shared_ptr<Rendezvous>> open;
-  std::pair<Token, Status> last_to_give_up;
+  Mutex mutex;
+  CondVar closed;
+  std::map<RendezvousName, std::shared_ptr<Rendezvous>> open ABSL_GUARDED_BY(mutex);
+  std::pair<Token, Status> last_to_give_up ABSL_GUARDED_BY(mutex);
   // By the address that was asked for. Only the control thread uses it.
   std::map<std::string, std::weak_ptr<Dispatcher>> shared_dispatchers;
 };
 
 std::shared_ptr<Rendezvous> FindRendezvous(const RendezvousName& id) {
   Directory& directory = PerProcess<Directory>();
-  const std::lock_guard lock(directory.mutex);
+  const MutexLock lock(directory.mutex);
   const auto found = directory.open.find(id);
   return found != directory.open.end() ? found->second : nullptr;
 }
@@ -76,9 +75,9 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
   void Close() {
     dispatcher_.reset();
     Directory& directory = PerProcess<Directory>();
-    const std::lock_guard lock(directory.mutex);
+    const MutexLock lock(directory.mutex);
     directory.open.erase(id_);
-    directory.closed.notify_all();
+    directory.closed.NotifyAll();
   }
 
   void GiveUp(const Status& error) {
@@ -218,15 +217,15 @@ void Dispatcher::OnArrival(const Connection::Ptr& connection, Message& message) 
 void Dispatcher::GiveUp(const Status& why) {
   const Status error = WithContext(why, "the rendezvous");
   Directory& directory = PerProcess<Directory>();
-  std::unique_lock lock(directory.mutex);
+  MutexLock lock(directory.mutex);
   directory.last_to_give_up = {token_, error};
   for (;;) {
     const auto next = directory.open.lower_bound({token_, {}});
     if (next == directory.open.end() || next->first.first != token_) return;
     const std::shared_ptr<Rendezvous> rendezvous = next->second;
-    lock.unlock();
+    lock.Unlock();
     rendezvous->GiveUp(error);
-    lock.lock();
+    lock.Lock();
   }
 }
 
@@ -234,7 +233,7 @@ void Dispatcher::GiveUp(const Status& why) {
 void AddRendezvous(const std::shared_ptr<Dispatcher>& dispatcher, const RendezvousKey& key) {
   const auto rendezvous = std::make_shared<Rendezvous>(dispatcher, key);
   Directory& directory = PerProcess<Directory>();
-  const std::lock_guard lock(directory.mutex);
+  const MutexLock lock(directory.mutex);
   directory.open[{dispatcher->token(), key}] = rendezvous;
 }
 
@@ -302,17 +301,18 @@ void DeclineAtOwnRendezvous(const RendezvousId& rendezvous_id, const Registratio
 
 Status FailureOfOwnRendezvous(const RendezvousId& rendezvous_id) {
   Directory& directory = PerProcess<Directory>();
-  const std::lock_guard lock(directory.mutex);
+  const MutexLock lock(directory.mutex);
   const auto& [token, error] = directory.last_to_give_up;
   return token == rendezvous_id.token ? error : OkStatus();
 }
 
 void LingerForRendezvous(const RendezvousId& rendezvous_id, std::chrono::milliseconds longest) {
   Directory& directory = PerProcess<Directory>();
-  std::unique_lock lock(directory.mutex);
-  RunningClock::WaitUntil(directory.closed, lock, RunningClock::now() + longest, [&] {
-    return !directory.open.contains({rendezvous_id.token, rendezvous_id.key});
-  });
+  const RunningClock::time_point deadline = RunningClock::now() + longest;
+  const MutexLock lock(directory.mutex);
+  while (directory.open.contains({rendezvous_id.token, rendezvous_id.key})) {
+    if (!directory.closed.WaitUntil(directory.mutex, deadline)) return;
+  }
 }
 
 }  // namespace hccl

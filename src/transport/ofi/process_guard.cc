@@ -1,5 +1,6 @@
 #include "transport/ofi/process_guard.h"
 
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <thread>
@@ -10,11 +11,12 @@ namespace hccl::ofi {
 namespace {
 
 struct GuardState {
-  std::recursive_mutex mutex;  // A provider may itself call exit().
-  // The ids of the thread that has called exit(), set at exit and when shared libraries are
-  // destroyed. `mutex` guards both.
-  std::thread::id exiting;
-  std::thread::id destroying;
+  // It serialises calls into libfabric, and is recursive because a provider may call exit().
+  std::recursive_mutex mutex;
+  // The thread that has called exit(). The first is set by an exit handler, and the second when
+  // shared libraries are destroyed.
+  std::atomic<std::thread::id> exiting;
+  std::atomic<std::thread::id> destroying;
 };
 
 // It runs before the destructors of all shared libraries.
@@ -36,7 +38,8 @@ void AwaitGuardAtExit() {
 std::unique_lock<std::recursive_mutex> LockLibrary() {
   GuardState& state = PerProcess<GuardState>();
   std::unique_lock lock(state.mutex);
-  if (state.destroying != std::thread::id() && state.destroying != std::this_thread::get_id()) {
+  const std::thread::id destroying = state.destroying;
+  if (destroying != std::thread::id() && destroying != std::this_thread::get_id()) {
     // It is bounded, in case a late exit handler waits for this thread.
     lock.unlock();
     std::this_thread::sleep_for(std::chrono::seconds(10));
