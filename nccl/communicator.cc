@@ -25,30 +25,30 @@ Status Communicator::Readiness() const {
 }
 
 StatusOr<hcclComm_t> Communicator::Use() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   HCCL_RETURN_IF_ERROR(Readiness());
   if (finalized_) return Error(hcclInvalidArgument, "the communicator has been finalized");
   return inner_;
 }
 
 StatusOr<Communicator::Place> Communicator::place() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   HCCL_RETURN_IF_ERROR(Readiness());
   return place_;
 }
 
 hcclComm_t Communicator::IfAlive() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return finalized_ || !error_.ok() ? nullptr : inner_;
 }
 
 bool Communicator::InStartUp() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !started_;
 }
 
 Status Communicator::State() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!started_ || in_background_ > 0) return InProgress();
   if (!error_.ok() || finalized_ || superseded_) return error_;
   hcclResult_t state = hcclSuccess;
@@ -58,7 +58,7 @@ Status Communicator::State() {
 }
 
 Status Communicator::Adopt(hcclComm_t inner) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   inner_ = inner;
   if (aborted_ != 0) hcclCommAbort(inner);
   HCCL_RETURN_IF_ERROR(Outcome(hcclCommCount(inner, &place_.ranks)));
@@ -66,41 +66,36 @@ Status Communicator::Adopt(hcclComm_t inner) {
 }
 
 void Communicator::EndStartUp(const Status& outcome) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // Peers that have got further must not wait for this rank.
   if (!outcome.ok()) hcclCommAbort(inner_);
   error_ = outcome;
   started_ = true;
 }
 
-void Communicator::BeginBackground() {
-  const std::lock_guard lock(mutex_);
-  ++in_background_;
-}
+void Communicator::BeginBackground() { ++in_background_; }
 
 void Communicator::EndBackground() {
-  const std::lock_guard lock(mutex_);
   --in_background_;
-  background_ended_.notify_all();
+  in_background_.notify_all();
 }
 
 void Communicator::AwaitBackground() {
-  std::unique_lock lock(mutex_);
-  background_ended_.wait(lock, [&] { return in_background_ == 0; });
+  while (const int calls = in_background_.load()) in_background_.wait(calls);
 }
 
 void Communicator::Supersede() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   superseded_ = true;
 }
 
 Status Communicator::Finalize() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   finalized_ = true;
   hcclComm* const inner = inner_;
-  lock.unlock();
+  lock.Unlock();
   Status drained = Outcome(hcclCommDestroy(inner));
-  lock.lock();
+  lock.Lock();
   // hccl refuses while the thread's open group has calls on it.
   finalized_ = hcclCommCount(inner, &place_.ranks) != hcclSuccess;
   if (finalized_) error_.Update(drained);
@@ -108,16 +103,16 @@ Status Communicator::Finalize() {
 }
 
 void Communicator::Abort() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   __atomic_store_n(&aborted_, 1, __ATOMIC_RELAXED);
   hcclComm* const inner = inner_;
-  lock.unlock();
+  lock.Unlock();
   hcclCommAbort(inner);
 }
 
 void Communicator::PrepareForExit() {
   if (InStartUp()) return Abort();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   hcclCommSetTimeout(inner_, TimeoutMsAtExit());
 }
 
@@ -126,26 +121,26 @@ ncclComm_t Registry::Add(std::shared_ptr<Communicator> communicator) {
   static std::atomic<uintptr_t> next = uintptr_t{0xcc1} << 48;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): never dereferenced.
   auto* const handle = reinterpret_cast<ncclComm_t>(next += alignof(std::max_align_t));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   open_[handle] = std::move(communicator);
   return handle;
 }
 
 StatusOr<std::shared_ptr<Communicator>> Registry::Find(ncclComm_t handle) {
   HCCL_RETURN_IF_ERROR(Required(handle, "the communicator"));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = open_.find(handle); found != open_.end()) return found->second;
   return Error(hcclInvalidArgument,
                "the communicator has been destroyed or aborted, or is not this process's");
 }
 
 bool Registry::Remove(ncclComm_t handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return open_.erase(handle) > 0 && open_.empty();
 }
 
 std::vector<std::shared_ptr<Communicator>> Registry::All() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Communicator>> all;
   all.reserve(open_.size());
   for (const auto& [handle, communicator] : open_) all.push_back(communicator);

@@ -1,14 +1,14 @@
-// What an ncclComm_t stands for. Unlike hccl's own handle, it exists before start-up has ended, and
-// after ncclCommFinalize. Thread-safe.
+// An ncclComm_t stands for a Communicator. Unlike hccl's own handle, it exists before start-up has
+// ended, and after ncclCommFinalize. It is thread-safe.
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "nccl/entry.h"
 #include "nccl/gpu.h"
 
@@ -49,7 +49,7 @@ class Communicator {
   void BeginBackground();
   void EndBackground();
   void AwaitBackground();
-  // The failure that a shrink has dealt with is no longer this communicator's state.
+  // After this, State no longer reports the failure, since a shrink has dealt with it.
   void Supersede();
 
   // Waits for pending work, and frees hccl's communicator.
@@ -59,22 +59,21 @@ class Communicator {
   void PrepareForExit();
 
  private:
-  Status Readiness() const;
+  Status Readiness() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Gpu gpu_;
   const bool blocking_;
   const std::string name_;
-  int aborted_ = 0;  // Written with mutex_ held, and atomically, since hccl's start-up polls it.
-  std::mutex mutex_;
-  std::condition_variable background_ended_;
-  // The rest is guarded by mutex_.
-  hcclComm_t inner_ = nullptr;
-  Place place_;
-  Status error_;
-  int in_background_ = 0;
-  bool started_ = false;
-  bool superseded_ = false;
-  bool finalized_ = false;
+  // It is written atomically and with mutex_ held, since hccl's start-up polls it.
+  int aborted_ = 0;
+  std::atomic<int> in_background_ = 0;
+  Mutex mutex_;
+  hcclComm_t inner_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Place place_ ABSL_GUARDED_BY(mutex_);
+  Status error_ ABSL_GUARDED_BY(mutex_);
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool superseded_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finalized_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 // The process's communicators. No handle is given twice, so a stale one is recognised.
@@ -87,13 +86,14 @@ class Registry {
   std::vector<std::shared_ptr<Communicator>> All();
 
  private:
-  std::mutex mutex_;
-  std::map<ncclComm_t, std::shared_ptr<Communicator>> open_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::map<ncclComm_t, std::shared_ptr<Communicator>> open_ ABSL_GUARDED_BY(mutex_);
 };
 
 StatusOr<std::shared_ptr<Communicator>> Find(ncclComm_t handle);
 
-// Returns `outcome`, for the program. If that is the failure of `inner`, it releases the streams.
+// Returns `outcome`. If that tells the program of the failure of `inner`, the streams that the
+// failure holds are released.
 Status ReleaseIfItReports(Status outcome, hcclComm_t inner);
 
 }  // namespace hccl::nccl

@@ -35,7 +35,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     }
     Status drained = communicator->IfAlive() != nullptr ? communicator->Finalize() : OkStatus();
     if (communicator->IfAlive() == nullptr && PerProcess<Registry>().Remove(comm)) {
-      PerProcess<StreamCache>().Clear();
+      PerProcess<Streams>().Clear();
     }
     return drained;
   });

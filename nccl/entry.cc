@@ -5,21 +5,21 @@
 #include <array>
 #include <atomic>
 #include <cstdio>
-#include <mutex>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "nccl/variables.h"
 
 namespace hccl::nccl {
 namespace {
 
-using Sentence = std::array<char, 1024>;
+using Message = std::array<char, 1024>;
 
 // As in NCCL there is one for the process: PyTorch asks on another thread than the one that failed.
 struct LastError {
-  std::mutex mutex;
-  Sentence text = {};
+  Mutex mutex;
+  Message text ABSL_GUARDED_BY(mutex) = {};
 };
 
 ncclResult_t Translate(hcclResult_t result) {
@@ -56,10 +56,10 @@ Status Required(const void* pointer, const char* name) {
 ncclResult_t Report(const char* function, const Status& status) {
   if (status.ok()) return ncclSuccess;
   if (status == InProgress()) return ncclInProgress;
-  Sentence text = {};
+  Message text = {};
   absl::SNPrintF(text.data(), text.size(), "%s, on hccl: %s", function, status.message());
   auto& last = PerProcess<LastError>();
-  const std::lock_guard lock(last.mutex);
+  const MutexLock lock(last.mutex);
   // Some programs, nccl-tests among them, never show the message. Others poll for the same one.
   if (text != last.text && (NamesCulprit(status) || ChosenVerbosity() >= Verbosity::kErrors)) {
     WriteLog(LogLevel::kWarn, text.data());
@@ -101,9 +101,9 @@ const char* ncclGetErrorString(ncclResult_t result) {
 HCCL_NCCL_ALIAS(ncclGetErrorString);
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
-  thread_local Sentence copy;
+  thread_local Message copy;
   auto& last = PerProcess<LastError>();
-  const std::lock_guard lock(last.mutex);
+  const MutexLock lock(last.mutex);
   copy = last.text;
   return copy.data();
 }

@@ -12,7 +12,7 @@ StatusOr<Gpu> GpuNumbered(int ordinal) {
   CUdevice device = 0;
   Gpu gpu = {nullptr, ordinal};
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuDeviceGet, &device, ordinal));
-  // Never released, since memory from ncclMemAlloc may outlive every communicator.
+  // The context is never released, since memory from ncclMemAlloc may outlive every communicator.
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuDevicePrimaryCtxRetain, &gpu.context, device));
   return gpu;
 }

@@ -29,7 +29,7 @@ Status Group::Add(StartUp start_up) {
   return OkStatus();
 }
 
-void Group::Spoil(const Status& error) {
+void Group::Fail(const Status& error) {
   if (!open()) return;
   error_.Update(error);
   // hccl drops a group in which it has refused a call.

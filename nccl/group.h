@@ -14,7 +14,7 @@ class Group {
   // Launches it now, or at the end of the group.
   Status Add(StartUp start_up);
   // After a failed call the group launches nothing, and its end gives that call's error.
-  void Spoil(const Status& error);
+  void Fail(const Status& error);
 
  private:
   int depth_ = 0;
@@ -29,7 +29,7 @@ template <typename Body>
 ncclResult_t EnterInGroup(const char* function, const Body& body) noexcept {
   return Enter(function, [&] {
     Status status = Guarded(body);
-    if (!status.ok()) ThisThreadsGroup().Spoil(status);
+    if (!status.ok()) ThisThreadsGroup().Fail(status);
     return status;
   });
 }

@@ -20,7 +20,7 @@ static_assert(sizeof(ncclUniqueId) == sizeof(hcclUniqueId));
 // This timeout is for an id that no rank will use, whose process may be gone or unreachable.
 constexpr int64_t kUseUpTimeoutMs = 10'000;
 
-// What hccl can use of an ncclConfig_t.
+// Holds the fields of an ncclConfig_t that hccl can use.
 struct Choices {
   bool blocking = true;
   std::string name;
@@ -65,7 +65,8 @@ void UseUp(const hcclUniqueId& id) {
   if (hcclCommInitRankConfig(&alone, 1, id, 0, &config) == hcclSuccess) hcclCommDestroy(alone);
 }
 
-// All ranks have the same ids. The first serves them all, and they share out the rest.
+// All ranks pass the same ids. The communicator uses the first, and each rank uses up its share of
+// the rest.
 Status Join(ncclComm_t* place, int ranks, std::span<const ncclUniqueId> ids, int rank,
             const ncclConfig_t* config, std::optional<Gpu> gpu = {}) {
   Announce();
@@ -166,7 +167,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices) {
       const Status added = Guarded([&] {
         return Join(&comms[rank], ranks, {&id, 1}, rank, nullptr, gpus[rank]);
       });
-      if (!added.ok()) group.Spoil(added);
+      if (!added.ok()) group.Fail(added);
     }
     return group.End();
   });

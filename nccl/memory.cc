@@ -1,4 +1,4 @@
-// The entry points for memory. Unlike hcclMemAlloc, ncclMemAlloc gives that of the current GPU.
+// The entry points for memory. Unlike hcclMemAlloc, ncclMemAlloc allocates on the current GPU.
 #include "nccl/communicator.h"
 #include "nccl/variables.h"
 

@@ -34,8 +34,8 @@ ncclResult_t Forward(const char* function, ncclDataType_t type, ncclRedOp_t op, 
     HCCL_ASSIGN_OR_RETURN(call.comm, communicator->Use());
     HCCL_ASSIGN_OR_RETURN(call.type, TypeOf(type));
     HCCL_ASSIGN_OR_RETURN(call.op, OpOf(op));
-    HCCL_ASSIGN_OR_RETURN(const StreamCache::Stream held,
-                          PerProcess<StreamCache>().For(communicator->gpu(), stream));
+    HCCL_ASSIGN_OR_RETURN(const SharedStream held,
+                          PerProcess<Streams>().For(communicator->gpu(), stream));
     call.stream = held.get();
     return ReleaseIfItReports(Outcome(submit(call)), call.comm);
   });

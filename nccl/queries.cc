@@ -12,7 +12,7 @@ Status PlaceOf(ncclComm_t comm, int Communicator::Place::*field, int* value) {
   return OkStatus();
 }
 
-// A team has no way to give an error, so that of a bad communicator is empty.
+// The team functions cannot return an error, so a bad communicator gives an empty team.
 ncclTeam_t World(const char* function, ncclComm_t comm) {
   ncclTeam_t team = {0, 0, 1};
   Enter(function, [&] {
@@ -62,8 +62,8 @@ HCCL_NCCL_ALIAS(ncclCommCuDevice);
 ncclTeam_t ncclTeamWorld(ncclComm_t comm) { return World(__func__, comm); }
 HCCL_NCCL_ALIAS(ncclTeamWorld);
 
-// No kernel can load from another rank or store to it, so each rank is such a team by itself, and
-// the rail, which has one rank of each, is the world.
+// An LSA team holds the ranks whose memory a kernel can load from and store to, which here is only
+// its own. The rail team has one rank of each LSA team, and so is the world.
 ncclTeam_t ncclTeamLsa(ncclComm_t comm) { return {World(__func__, comm).nRanks > 0 ? 1 : 0, 0, 1}; }
 HCCL_NCCL_ALIAS(ncclTeamLsa);
 

@@ -36,8 +36,7 @@ Status Make(const StartUp& start_up) {
   HCCL_RETURN_IF_ERROR(start_up.make(&inner, &config));
   HCCL_RETURN_IF_ERROR(start_up.made->Adopt(inner));
   const Gpu& gpu = start_up.made->gpu();
-  HCCL_ASSIGN_OR_RETURN(const StreamCache::Stream stream,
-                        PerProcess<StreamCache>().ForStartUp(gpu));
+  HCCL_ASSIGN_OR_RETURN(const SharedStream stream, PerProcess<Streams>().ForStartUp(gpu));
   // The handler is registered again, so that it runs before those that hccl has registered since
   // Launch.
   [[maybe_unused]] static const int registered = std::atexit(PrepareAllForExit);

@@ -11,11 +11,11 @@ namespace hccl::nccl {
 struct StartUp {
   // Calls hccl. The config is null if `made` is.
   std::function<Status(hcclComm_t*, hcclConfig_t*)> make;
-  // Null unless it is a split or a shrink.
+  // It is null except for a split or a shrink.
   std::shared_ptr<Communicator> parent;
-  // Null on a rank that gets no communicator from a split.
+  // It is null on a rank that gets no communicator from a split.
   std::shared_ptr<Communicator> made;
-  // Where the caller has been given `handle`.
+  // It points to the caller's variable that received `handle`.
   ncclComm_t* place;
   ncclComm_t handle;
 };

@@ -1,57 +1,28 @@
-// hccl's streams for the application's CUDA streams. Each holds CUDA resources, so they are kept,
-// and all communicators share them. A program for NCCL may never ask for errors, so they hold on
-// failure.
+// hccl's streams for the application's CUDA streams, which all communicators share.
 #pragma once
 
-#include <cstdint>
 #include <map>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <thread>
 
-#include "hccl/cuda.h"
+#include "base/mutex.h"
 #include "nccl/gpu.h"
+#include "nccl/stream_cache.h"
 
 namespace hccl::nccl {
 
-class StreamCache {
+class Streams {
  public:
-  using Stream = std::shared_ptr<hcclStream>;
-
-  // The limit is generous, because freeing a stream may synchronize the whole device.
-  static constexpr size_t kCapacity = 64;
-
-  // A default stream is that of `gpu`, whichever is current.
-  StatusOr<Stream> For(const Gpu& gpu, CUstream stream);
-  // A stream of `gpu` that no other thread has, for the copies that start-up tries.
-  StatusOr<Stream> ForStartUp(const Gpu& gpu);
+  // A default stream is that of `gpu`, whichever GPU is current. A program for NCCL may never ask
+  // for errors, so the stream is held if a call on it fails.
+  StatusOr<SharedStream> For(const Gpu& gpu, CUstream stream);
+  // Returns a stream of `gpu` that no other thread uses, for the trial copies of start-up.
+  StatusOr<SharedStream> ForStartUp(const Gpu& gpu);
   void Clear();
 
  private:
-  // The key includes ids, because CUDA reuses the handles of destroyed contexts and streams. Asking
-  // for a stream's id would end its capture, so all captures of one handle share a key.
-  struct Key {
-    uint64_t context;
-    CUstream stream;
-    std::optional<uint64_t> id;
-    // It is set for cudaStreamPerThread, which is a different stream on each thread.
-    std::thread::id thread;
-
-    auto operator<=>(const Key&) const = default;
-  };
-  struct Entry {
-    Stream stream;
-    uint64_t last_use;
-  };
-
-  Stream TakeOldest();
-
-  std::mutex mutex_;
-  // The rest is guarded by mutex_.
-  std::map<Key, Entry> entries_;
-  std::multimap<uint64_t, Stream> for_start_up_;  // By context.
-  uint64_t uses_ = 0;
+  StreamCache cache_;
+  Mutex mutex_;
+  // The key is the id of the stream's context.
+  std::multimap<uint64_t, SharedStream> for_start_up_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl::nccl

@@ -33,7 +33,7 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* /*info*/) {
     // As in NCCL, the group ends and its calls do not run.
     Status refusal =
         Lacking("estimates of a group's time", "`hccl sim` predicts that of a collective");
-    ThisThreadsGroup().Spoil(refusal);
+    ThisThreadsGroup().Fail(refusal);
     ThisThreadsGroup().End().IgnoreError();
     return refusal;
   });

@@ -14,7 +14,7 @@ std::string TextOf(const char* name) {
   return NcclVariables().Find(name).value_or(NcclVariables::Value{}).text;
 }
 
-// Empty unless the variable is 0 or 1.
+// Returns nothing unless the variable is 0 or 1.
 std::optional<bool> SwitchOf(const char* name) {
   const std::string number = TranslateNumber(TextOf(name)).text;
   return number == "0" || number == "1" ? std::optional(number == "1") : std::nullopt;

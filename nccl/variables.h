@@ -6,11 +6,11 @@
 
 namespace hccl::nccl {
 
-// What NCCL_DEBUG asks for. Each includes the one before.
+// NCCL_DEBUG chooses one of these levels. Each includes the one before.
 enum class Verbosity : uint8_t { kNone, kVersion, kErrors };
 Verbosity ChosenVerbosity();
 
-// NCCL_COMM_BLOCKING, which overrides a config.
+// Returns NCCL_COMM_BLOCKING, which overrides a config.
 std::optional<bool> ChosenBlocking();
 // Returns false if NCCL_LOCAL_REGISTER=0 forbids registering buffers.
 bool MayRegisterBuffers();

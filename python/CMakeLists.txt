@@ -27,7 +27,9 @@ install(FILES $<TARGET_FILE:hccl> DESTINATION hccl/lib RENAME libhccl.so)
 install(FILES ${root}/include/hccl/hccl.h ${root}/include/hccl/cuda.h
         DESTINATION hccl/include/hccl)
 install(DIRECTORY hccl/csrc DESTINATION hccl)
-install(FILES ${root}/src/base/running_clock.h DESTINATION hccl/csrc)
+file(STRINGS shared-headers.txt shared_headers)
+list(TRANSFORM shared_headers PREPEND ${root}/)
+install(FILES ${shared_headers} DESTINATION hccl/csrc)
 
 # Compiles the extension for the PyTorch that the user has, which pip hides from a build with these
 # two variables. Where that fails, the first use compiles it, or says why it cannot.

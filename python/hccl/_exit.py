@@ -55,7 +55,7 @@ def _monitor_unwinding() -> bool:
 
 
 class _Uncaught:
-    """Rides on a SystemExit, which has not been caught if no frame is left when it is freed."""
+    """Is attached to a SystemExit, which was not caught if no frame is left when it is freed."""
 
     def __init__(self, code: object) -> None:
         self._code = code

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _UNORDERED = 0
-"""In place of the id of the group that orders a future's callbacks."""
+"""Stands for the group id of a future whose callbacks no group orders."""
 
 _WITHIN_CURRENT = 0
-"""In place of a callback's position."""
+"""Stands for the position of a callback that runs as a part of the current one."""
 
 
 class _HiddenOperators:

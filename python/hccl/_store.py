@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
-_PATIENCE_SECONDS = 10
+_PROBE_SECONDS = 10
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _MESSAGE_BYTES = 128
 
@@ -82,7 +82,7 @@ def _answers(store: Store) -> bool:
     asker = threading.Thread(target=ask, daemon=True)
     asker.start()
     # It waits in slices, so that a stop of this process uses up only one.
-    for _ in range(10 * _PATIENCE_SECONDS):
+    for _ in range(10 * _PROBE_SECONDS):
         asker.join(0.1)
     return answered.is_set()
 

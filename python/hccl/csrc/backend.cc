@@ -19,7 +19,7 @@ const T& Only(const std::vector<T>& list) {
   return list[0];
 }
 
-// Only a root has a list.
+// Only the root passes a list, so on other ranks the result is empty.
 Backend::Tensors ListIfAny(const Backend::Lists& lists) {
   return lists.empty() ? Backend::Tensors() : Only(lists);
 }
@@ -72,8 +72,9 @@ Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& o
   } else if (blocks) {
     const auto work = c10::make_intrusive<Work>(rank_, collectives_made_, std::move(operation));
     work->RunToEnd(*communicator_);
-    // As from NCCL's backend, a blocking call gets no handle. Making one is much of a small call.
-    // In that context PyTorch keeps the handle, and later waits on it.
+    // As from NCCL's backend, a blocking call gets no handle. Making one is much of a small call's
+    // cost. But if collectives in flight may be inputs of a graph, PyTorch keeps the handle and
+    // waits on it.
     if (options.asyncOp || c10d::allow_inflight_collective_as_graph_input()) handle = work;
   } else {
     handle = Start(std::move(operation), position, timeout);

@@ -49,7 +49,7 @@ class Backend : public c10d::Backend {
 
   // On the CPU, sends and receives never hold each other up, and batch_isend_irecv gives a handle
   // for each, as with Gloo. On a stream they do, unless they are submitted together. PyTorch does
-  // not say which tensors it asks for.
+  // not say which device it asks about.
   bool supportsCoalescing() const override;
   void startCoalescing() override;
   Handle endCoalescing() override;
@@ -114,7 +114,7 @@ class Backend : public c10d::Backend {
   // The work since startCoalescing. Like the coalescing manager, it belongs to one thread.
   struct Batch {
     std::vector<c10::intrusive_ptr<Work>> on_cpu;
-    // The side stream runs them in order, so the last ends last.
+    // The side stream runs work in order, so only the last needs to be kept.
     c10::intrusive_ptr<GpuWork> last_on_gpu;
   };
   static inline thread_local std::map<const Backend*, Batch> batches_;

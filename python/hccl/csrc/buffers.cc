@@ -28,7 +28,7 @@ bool AreAdjacent(at::TensorList tensors) {
   return adjacent;
 }
 
-// A new tensor, and then a view of it for each of `tensors`.
+// Returns a new flat tensor, and a view of it for each of `tensors`.
 std::pair<at::Tensor, std::vector<at::Tensor>> FlatLike(at::TensorList tensors) {
   std::vector<int64_t> lengths;
   for (const at::Tensor& tensor : tensors) {

@@ -16,15 +16,15 @@ class Buffers {
   void* Input(at::TensorList tensors);
   void* Output(at::TensorList tensors);
   void* InputAndOutput(const at::Tensor& tensor);
-  // The same, but always in a temporary.
+  // Acts as InputAndOutput, but always uses a temporary.
   void* Stage(const at::Tensor& tensor);
-  // For an input that overlaps an output.
+  // Acts as Input, but always copies. It is for an input that overlaps an output.
   void* CopyOfInput(at::TensorList tensors);
 
   // Fills the outputs that were given temporaries.
   void CopyBack();
 
-  // Where all the tensors are. Without any, it is the CPU.
+  // Returns the device of all the tensors, or the CPU if there are none.
   c10::Device device() const { return held_.empty() ? at::kCPU : held_[0].device(); }
   // Keeps the allocator from reusing the memory until the stream has done its work so far.
   void RecordUse(const c10::Stream& stream) const;
@@ -37,12 +37,12 @@ class Buffers {
 
   void* Hold(const at::Tensor& tensor);
 
-  // Storage, so that memory lasts even if the tensor's `data` is replaced meanwhile.
+  // It holds storages, so that memory lasts even if the tensor's `data` is replaced meanwhile.
   c10::SmallVector<c10::Storage, 2> held_;
   std::vector<Staged> staged_;
 };
 
-// Moving data is no step of autograd's, whatever the modes of the thread that happens to do it.
+// Hides our copies from autograd, whatever the modes of the thread that makes them.
 class BelowAutograd {
   c10::AutoGradMode no_grad_{false};
   at::AutoDispatchBelowADInplaceOrView no_versions_;

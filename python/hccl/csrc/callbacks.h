@@ -4,27 +4,27 @@
 // A callback is *ordered* if its future is that of a collective which the application started, or
 // comes from one by `then`. It then has a position in that group's Sequencer. Any other callback,
 // such as that of a receive, runs at a time that may differ between the ranks. Holding calls back
-// for it could deadlock, as could holding back those of another group. So there the order is
-// checked, and not made.
+// for it could deadlock, as could holding back those of another group. So in those cases the order
+// is only checked, not enforced.
 #pragma once
 
 #include "sequencer.h"
 
 namespace hccl::pytorch {
 
-// The entry of a Sequencer that completes a future. Without a sequencer, none does.
+// Names the Sequencer entry that completes a future. `sequencer` is null for an unordered future.
 struct Origin {
   std::shared_ptr<Sequencer> sequencer;
   Position position = 0;
 };
 
-// A future of a list of tensors, which OriginOf knows for as long as it lives.
+// Makes a future of a list of tensors, which OriginOf knows for as long as it lives.
 Future MakeOrderedFuture(const Origin& origin);
 Origin OriginOf(const Future& future);
 
-// An ordered one has a sequencer.
+// Describes a callback that is running. It has a sequencer only if it is ordered.
 struct RunningCallback : Origin {
-  // The same on all ranks that attach the same code equally often.
+  // It is the same on all ranks that attach the same code equally often.
   uint64_t identity = 0;
   // Whether one that was attached earlier has not returned, and is not sure to come first.
   bool may_overtake = false;
@@ -33,7 +33,7 @@ struct RunningCallback : Origin {
 // These two surround each callback. One with no position is a part of the current one.
 void EnterCallback(RunningCallback callback);
 void LeaveCallback();
-// The innermost on this thread, or null.
+// Returns the innermost callback that runs on this thread, or null.
 const RunningCallback* CurrentCallback();
 
 // This thread is about to block until `awaited` has ended, and may be needed for that.
@@ -52,11 +52,11 @@ void PrependOrderCheck(Operation& operation, uint64_t identity, bool out_of_orde
 // Finds the calls of one group that come after others which they were to precede.
 class OrderChecker {
  public:
-  // For a collective in a callback that the group does not order. False if a callback that was
-  // attached later has already started one.
+  // It is called for a collective in a callback that the group does not order. It returns false if
+  // a callback that was attached later has already started one.
   bool AdmitCollective(Position callback);
-  // For each send and receive. False for that of an ordered callback, if a later one with the same
-  // peer and tag has been made.
+  // It is called for each send and receive. It returns false for that of an ordered callback, if a
+  // later one with the same peer and tag has been made.
   bool AdmitMessage(const Operation& operation);
 
  private:

@@ -384,7 +384,8 @@ Operation Collectives::AllToAll(const Tensors& outputs, const Tensors& inputs) c
   return operation;
 }
 
-// Always hcclAlltoAllv, because a rank that gives no split sizes cannot know that none does.
+// It always uses hcclAlltoAllv, because a rank that gives no split sizes cannot know whether its
+// peers do.
 Operation Collectives::AllToAllFlat(const at::Tensor& output, const at::Tensor& input,
                                     at::IntArrayRef output_splits,
                                     at::IntArrayRef input_splits) const {

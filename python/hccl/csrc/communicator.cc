@@ -28,22 +28,22 @@ Communicator::~Communicator() {
   for (hcclStream_t stream : idle_streams_) hcclStreamDestroy(stream);
 }
 
-void Communicator::Throw(hcclResult_t result, const std::string& sentence) {
+void Communicator::Throw(hcclResult_t result, const std::string& message) {
   // That call is PrependOrderCheck's.
-  if (result == hcclMismatch && sentence.find("allreduce(13 uint64, bor)") != std::string::npos) {
+  if (result == hcclMismatch && message.find("allreduce(13 uint64, bor)") != std::string::npos) {
     HCCL_FAIL(
         "hccl: a future's callback started a collective on one rank where another rank made a "
         "different call. Unless the future is that of a collective of the same group, start the "
         "collective in a callback on all ranks, and wait for the callback before the group's next "
         "call. The library said: ",
-        sentence);
+        message);
   }
   if (result == hcclTimeout) {
-    HCCL_FAIL(sentence, ". In PyTorch, the process group's timeout takes HCCL_TIMEOUT's place");
+    HCCL_FAIL(message, ". In PyTorch, the process group's timeout takes HCCL_TIMEOUT's place");
   }
-  if (result != hcclAborted) HCCL_FAIL(sentence);
+  if (result != hcclAborted) HCCL_FAIL(message);
   const std::lock_guard lock(mutex_);
-  HCCL_FAIL(abort_reason_.empty() ? sentence : c10::str("hccl: ", abort_reason_, "; ", sentence));
+  HCCL_FAIL(abort_reason_.empty() ? message : c10::str("hccl: ", abort_reason_, "; ", message));
 }
 
 hcclResult_t Communicator::state() {

@@ -19,7 +19,7 @@ namespace hccl::pytorch {
 class Communicator {
  public:
   Communicator(c10d::Store& store, int rank, int ranks, Timeout timeout);
-  // The ranks of `parent` that are not excluded. `flags` are hcclCommShrink's.
+  // Shrinks `parent` to the ranks that are not excluded. `flags` are hcclCommShrink's.
   Communicator(Communicator& parent, std::vector<int> excluded, int flags, Timeout timeout);
   Communicator(const Communicator&) = delete;
   ~Communicator();
@@ -28,13 +28,13 @@ class Communicator {
   // A forked child must leave the object alone: its locks may have been held at the fork.
   bool inherited() const { return getpid() != process_; }
 
-  // Throws the library's sentence on `result`, which this thread has just been given.
+  // Throws the library's message for `result`, which this thread has just been given.
   void Check(hcclResult_t result) {
     if (result != hcclSuccess) Throw(result, hcclGetLastError(nullptr));
   }
-  // The error that broke the communicator, or hcclSuccess.
+  // Returns the error that broke the communicator, or hcclSuccess.
   hcclResult_t state();
-  // The same as an exception, or null.
+  // Returns that error as an exception, or null.
   std::exception_ptr Failure();
   std::vector<int> FailedRanks();
 
@@ -57,7 +57,7 @@ class Communicator {
   void Destroy();
 
  private:
-  [[noreturn]] void Throw(hcclResult_t result, const std::string& sentence);
+  [[noreturn]] void Throw(hcclResult_t result, const std::string& message);
   Timeout LongestTimeout() const;
   void ApplyTimeout();
 

@@ -53,7 +53,8 @@ void Completer::Remove(uint64_t ticket) {
 }
 
 void Completer::Watch(uint64_t ticket, hcclStream_t stream) {
-  // A ticket, and not the work, so that the library's thread never frees a tensor.
+  // The callback gets the ticket and not the work, so that the library's thread never frees a
+  // tensor.
   using Notice = std::pair<std::shared_ptr<Completer>, uint64_t>;
   const auto announce = [](hcclResult_t, void* given) {
     const std::unique_ptr<Notice> notice(static_cast<Notice*>(given));

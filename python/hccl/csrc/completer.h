@@ -25,11 +25,11 @@ class Completer : public std::enable_shared_from_this<Completer> {
   // Leaves the work to the caller, which spares waking the thread.
   void Leave(uint64_t ticket);
 
-  // Oldest first.
+  // Returns the pending work, oldest first.
   std::vector<c10::intrusive_ptr<Work>> Pending();
   bool IsThisThread() const { return running_ == this; }
-  // For a callback that is about to wait. If it is on a completer's thread, a new thread takes over
-  // the other work, and this one ends with the callback.
+  // A callback calls this before it waits. If it is on a completer's thread, a new thread takes
+  // over the other work, and this one ends with the callback.
   static void ReplaceThisThread();
 
   // The thread ends once nothing is pending. Nobody joins it, since the last owner of a group may

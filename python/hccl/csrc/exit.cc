@@ -19,13 +19,14 @@ void AwaitReceives(const Group& group, Clock::time_point deadline, bool only_wit
   }
 }
 
-// The grace lets a call that is timing out find its culprit.
+// The extra time lets a call that is timing out name the rank at fault.
 bool AwaitGpu(const Group& group) {
   return group.gpu == nullptr ||
          group.gpu->AwaitIdle(After(group.communicator->timeout() + kGrace));
 }
 
-// Returns whether there was any, whose callbacks may have started more.
+// Waits for work that needs Python. Returns whether there was any, since its callbacks may have
+// started more.
 bool AwaitWorkOfInterpreter(const Group& group) {
   bool any = group.sequencer->HasCallsOrCallbacks();
   if (any) group.sequencer->Drain();

@@ -13,7 +13,7 @@
 namespace hccl::pytorch {
 namespace {
 
-// PyTorch hands out its streams in a circle, and the application seldom draws on these.
+// PyTorch hands out pooled streams round-robin, and applications seldom use the high-priority pool.
 c10::Stream StreamFromPool(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type())
       .getStreamFromGlobalPool(device, /*isHighPriority=*/true);

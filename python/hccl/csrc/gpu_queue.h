@@ -1,4 +1,4 @@
-// A group's way onto a GPU: its side streams, and the submission of operations to a stream. It
+// Owns a group's side streams, and submits its operations to a GPU's streams. It
 // knows CUDA only through c10's device-generic interfaces, so it also builds for a PyTorch without
 // it.
 #pragma once
@@ -27,19 +27,19 @@ class GpuQueue : public std::enable_shared_from_this<GpuQueue> {
 
   Communicator& communicator() const { return *communicator_; }
 
-  // For collectives and batches.
+  // Returns the stream for asynchronous collectives and batches.
   c10::Stream SideStream(c10::Device device);
-  // A lone send or receive has one for its direction, peer and tag, so that it holds up no other.
+  // A lone send or receive gets a stream for its direction, peer and tag, so it holds up no other.
   c10::Stream SideStreamFor(const Operation& operation);
 
-  // Opens the way from GPU to GPU, unless that has been done. All ranks take part.
+  // Sets up direct copies between GPUs, unless that has been done. All ranks take part.
   void Connect(c10::Device device);
   // Puts the operations on the stream side by side, and after them the copies back. Returns the
   // event of their end.
   std::shared_ptr<c10::Event> Submit(std::span<Operation> operations, const c10::Stream& stream);
 
-  // Returns what blocks until the GPU has done its collectives so far, and the current stream's
-  // work. That does nothing if the group has not used a GPU.
+  // Returns a function that blocks until the GPU has done its collectives so far, and the current
+  // stream's work. That does nothing if the group has not used a GPU.
   std::function<void()> Fence();
   // Returns false at the deadline, or true once the group's work on the GPU has ended or failed.
   bool AwaitIdle(Clock::time_point deadline);

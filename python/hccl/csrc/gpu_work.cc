@@ -22,8 +22,8 @@ GpuWork::GpuWork(int rank, uint64_t number, std::shared_ptr<GpuQueue> queue, c10
   Add(operation);
 }
 
-// Nobody has waited on the caller's stream, so the allocator must. Work on that stream itself needs
-// no more care than a kernel does.
+// If nobody has made the caller's stream wait for this work, the allocator must wait before it
+// reuses the memory. That is needless for work on the caller's own stream.
 GpuWork::~GpuWork() {
   if (stream_ == origin_ || queue_->communicator().inherited()) return;
   try {
@@ -74,8 +74,8 @@ bool GpuWork::isCompleted() {
   return ended || failed;
 }
 
-// A stream cannot say which of its operations failed, so work that was not seen to succeed shares
-// the fate of its group.
+// A stream cannot say which of its operations failed, so work that was not seen to succeed reports
+// its group's error.
 std::exception_ptr GpuWork::exception() const {
   const std::lock_guard lock(launch_mutex_);
   if (const std::exception_ptr refusal = c10d::Work::exception()) return refusal;

@@ -18,7 +18,7 @@ struct Group {
 // Keeps none of the parts alive. The thread `hccl-watchdog` runs while any group lives.
 void AddGroup(const Group& group);
 std::vector<Group> LiveGroups();
-// Null if the group has gone.
+// Returns null if the group has gone.
 std::shared_ptr<Sequencer> FindSequencer(Position id);
 
 }  // namespace hccl::pytorch

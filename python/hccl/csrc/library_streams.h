@@ -2,14 +2,13 @@
 #pragma once
 
 #include <c10/core/Stream.h>
-#include <hccl/cuda.h>
 
-#include <memory>
+#include "stream_cache.h"  // python/CMakeLists.txt copies it here from nccl/.
 
 namespace hccl::pytorch {
 
-// What becomes of work on a GPU when its group fails. The host has gone on by then, and may have
-// enqueued an optimizer's step or a checkpoint's copy behind it.
+// Says what becomes of work on a GPU when its group fails. The host has gone on by then, and may
+// have enqueued an optimizer's step or a checkpoint's copy behind it.
 enum class OnFailure {
   kEndProcess,  // The streams are held, and the process is ended.
   kHold,        // They are held until the group is aborted, shrunk or destroyed.
@@ -19,7 +18,7 @@ enum class OnFailure {
 OnFailure FailurePolicy();
 
 struct LibraryStream {
-  std::shared_ptr<hcclStream> handle;
+  SharedStream handle;
   bool capturing;
 };
 

@@ -20,9 +20,9 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_fo
     return Start(collectives_.Receive(nothing, peer, kMonitoredBarrierTag));
   };
   // Rank 0 must give up before the library does.
-  const Timeout patience = Bounded(timeout) + std::chrono::seconds(1);
-  communicator_->AddTimeout(patience);
-  const auto restore = c10::make_scope_exit([&] { communicator_->RemoveTimeout(patience); });
+  const Timeout library_timeout = Bounded(timeout) + std::chrono::seconds(1);
+  communicator_->AddTimeout(library_timeout);
+  const auto restore = c10::make_scope_exit([&] { communicator_->RemoveTimeout(library_timeout); });
 
   if (rank_ != 0) {
     try {

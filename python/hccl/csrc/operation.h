@@ -30,7 +30,7 @@ struct Operation {
   std::function<void()> conclude;
 
   std::vector<at::Tensor> results;
-  // Those of a send or a receive.
+  // These two are set for a send or a receive.
   int peer = HCCL_ANY_PEER;
   int tag = 0;
   // Where a receive on the CPU leaves the sender's rank.

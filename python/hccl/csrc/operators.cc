@@ -36,7 +36,7 @@ std::vector<int64_t> FailedRanksOf(const c10::intrusive_ptr<c10d::ProcessGroup>&
   return {ranks.begin(), ranks.end()};
 }
 
-// In the order of hccl.Counters.
+// The values are in the order of hccl.Counters.
 std::vector<int64_t> CountersOf(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                                 std::optional<int64_t> peer) {
   HCCL_REQUIRE(!peer || (*peer >= 0 && *peer < group->getSize()), "the peer is ", *peer,
@@ -65,7 +65,7 @@ class LibraryAllocator final : public c10::Allocator {
 };
 
 at::Tensor Empty(at::IntArrayRef shape, at::ScalarType type) {
-  // Never freed, because tensors may outlive static objects.
+  // It is never freed, because tensors may outlive static objects.
   static auto* const allocator = new LibraryAllocator;
   return at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
                                    type, std::nullopt);

@@ -14,9 +14,9 @@ namespace {
 
 using Bytes = std::vector<uint8_t>;
 
-class Noticeboard {
+class IdExchange {
  public:
-  Noticeboard(c10d::Store& store, int ranks, std::chrono::milliseconds timeout)
+  IdExchange(c10d::Store& store, int ranks, std::chrono::milliseconds timeout)
       : store_(store), ranks_(ranks), timeout_(timeout) {}
 
   void Publish(const Bytes& id) {
@@ -68,13 +68,13 @@ class Noticeboard {
 }  // namespace
 
 hcclUniqueId AgreeOnId(c10d::Store& store, int rank, int ranks, std::chrono::milliseconds timeout) {
-  Noticeboard board(store, ranks, timeout);
+  IdExchange exchange(store, ranks, timeout);
   hcclUniqueId id;
   if (rank == 0) {
     if (hcclGetUniqueId(&id) != hcclSuccess) HCCL_FAIL(hcclGetLastError(nullptr));
-    board.Publish({std::begin(id.internal), std::end(id.internal)});
+    exchange.Publish({std::begin(id.internal), std::end(id.internal)});
   } else {
-    const Bytes bytes = board.Read();
+    const Bytes bytes = exchange.Read();
     HCCL_REQUIRE(bytes.size() == sizeof(id), "the store holds no valid id for this group");
     std::memcpy(&id, bytes.data(), sizeof(id));
   }

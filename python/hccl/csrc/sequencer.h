@@ -37,10 +37,10 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   explicit Sequencer(std::shared_ptr<Completer> completer) : completer_(std::move(completer)) {}
 
-  // Above 0, and no other group's.
+  // The id is above 0, and unique in the process.
   Position id() const { return id_; }
 
-  // Counts over all groups, from 1.
+  // Positions start at 1, and all groups share the counter.
   static Position NextPosition();
   // Whether any group has a callback that is queued or running.
   static bool AnyCallbackIsPending() { return pending_callbacks_ > 0; }
@@ -67,7 +67,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   // Whether calls or threads wait in the queue.
   bool HoldsCalls();
-  // False once the queue is open, since nothing waits for them then.
+  // Returns false once the queue is open, since nothing waits for its entries then.
   bool HasCallsOrCallbacks();
   // Starts the queued calls, and queues no more. It is for a group that has failed or is ending.
   void Open();

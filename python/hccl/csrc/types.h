@@ -10,7 +10,7 @@
 
 namespace hccl::pytorch {
 
-// How the library is told of one element of a tensor: as `parts` elements of `type`. A complex
+// Describes one element of a tensor to the library, as `parts` elements of `type`. A complex
 // number has two parts, and a type that the library lacks travels as its bytes.
 struct Element {
   explicit Element(const at::Tensor& tensor);

@@ -36,7 +36,7 @@ void Watchdog::Tick(const std::vector<Group>& groups) {
     if (before != stalls_.end() && before->second.progress == stall.progress) {
       stall = before->second;
     }
-    // If the calls wait for an operation, the library has time to name its culprit first.
+    // If the calls wait for an operation, the library has time to name the rank at fault first.
     const Timeout timeout = group.communicator->timeout();
     if (Clock::now() - stall.since > timeout + timeout / 10 + kGrace) {
       FailQueuedCalls(group, timeout);

@@ -132,7 +132,7 @@ void Work::Advance(bool to_end) {
   operation_.reset();
   const std::shared_ptr<Communicator> may_be_last = std::move(communicator_);
   lock.unlock();
-  // First, so that whoever sees nothing pending also sees it completed.
+  // It finishes before it is removed, so that whoever sees nothing pending also sees it completed.
   finish(error);
   completer_->Remove(ticket_);
   DeliverWaiting();
@@ -140,22 +140,24 @@ void Work::Advance(bool to_end) {
 
 void Work::DeliverWaiting() {
   std::unique_lock lock(mutex_);
-  // Later ones find the work completed, and are delivered by their makers.
+  // A future that is made later finds the work completed, and its maker completes it.
   const Future future = std::exchange(undelivered_future_, {});
-  const Future verdict = std::exchange(undelivered_verdict_, {});
+  const Future result_future = std::exchange(undelivered_result_future_, {});
   const std::optional<Position> delivery = std::exchange(delivery_, {});
   lock.unlock();
   std::optional<Sequencer::Turn> turn;
   if (delivery) turn.emplace(*sequencer_, *delivery);
-  Deliver(future, verdict);
+  Deliver(future, result_future);
 }
 
-void Work::Deliver(const Future& future, const Future& verdict) {
+void Work::Deliver(const Future& future, const Future& result_future) {
   const std::exception_ptr error = exception();
-  // The future first, since a callback of the verdict's may wait for the work, and so for it.
+  // The ordinary future comes first, since a callback of the result future may wait for the work,
+  // and so for it.
   if (future) error ? future->setError(error) : future->markCompleted(results_);
-  if (verdict) {
-    verdict->markCompleted(static_cast<int64_t>(error ? outcome_ : c10d::WorkResult::SUCCESS));
+  if (result_future) {
+    result_future->markCompleted(
+        static_cast<int64_t>(error ? outcome_ : c10d::WorkResult::SUCCESS));
   }
 }
 
@@ -182,12 +184,12 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   PauseTimeout(false);
   std::unique_lock lock(mutex_);
-  if (verdict_) return verdict_;
-  verdict_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
-  if (!completed_) return undelivered_verdict_ = verdict_;
+  if (result_future_) return result_future_;
+  result_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  if (!completed_) return undelivered_result_future_ = result_future_;
   lock.unlock();
-  Deliver({}, verdict_);
-  return verdict_;
+  Deliver({}, result_future_);
+  return result_future_;
 }
 
 void Work::AwaitEnd() {

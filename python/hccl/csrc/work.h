@@ -1,5 +1,6 @@
-// An operation on its way. The library's engines move the data. What follows, such as copying back
-// and completing futures, is done by a thread that waits for it, or else by the group's Completer.
+// Work is an operation in flight. The library's engines move the data. What follows, such as
+// copying back and completing futures, is done by a thread that waits for it, or else by the
+// group's Completer.
 #pragma once
 
 #include <optional>
@@ -28,12 +29,12 @@ class Work : public c10d::Work {
   // One of these four is called, once. The first two throw if the library refuses the operation.
   void RunToEnd(Communicator& communicator);
   void Start();
-  // For work whose call has returned. A refusal becomes its error.
+  // This form is for work whose call has already returned. A refusal becomes the work's error.
   void StartOrFail();
   // Ends the work when all `parts` have ended.
   void Follow(const std::vector<c10::intrusive_ptr<Work>>& parts);
 
-  // For the Completer: the round in flight has ended, or the work's own timeout has passed.
+  // The Completer calls these when a round has ended, and when the work's own timeout has passed.
   void RoundEnded();
   void Expire();
 
@@ -59,7 +60,7 @@ class Work : public c10d::Work {
  private:
   void Advance(bool to_end);
   void DeliverWaiting();
-  void Deliver(const Future& future, const Future& verdict);
+  void Deliver(const Future& future, const Future& result_future);
 
   const uint64_t number_;
   const char* const title_;
@@ -88,11 +89,11 @@ class Work : public c10d::Work {
   hcclStream_t message_stream_ = nullptr;
   // Guarded by mutex_, and made on demand.
   Future future_;
-  Future verdict_;
+  Future result_future_;
   Future undelivered_future_;
-  Future undelivered_verdict_;
+  Future undelivered_result_future_;
   std::optional<Position> delivery_;  // The sequencer's entry for undelivered_future_.
-  // What a failure counts as. Set before the work ends.
+  // getFutureResult reports this for a failure. It is set before the work ends.
   c10d::WorkResult outcome_ = c10d::WorkResult::COMM_ERROR;
 };
 
