@@ -43,7 +43,7 @@ struct Range {
   void Add(double value) { *this = {std::min(low, value), std::max(high, value)}; }
 };
 
-// An empty call stands to the left of one of a byte.
+// A logarithmic axis has no 0, so an empty call is drawn at half a byte.
 double PlaceOf(uint64_t bytes) { return std::max(static_cast<double>(bytes), 0.5); }
 double TimeOf(const Curve::Point& point) { return std::max(point.time_us, 1e-6); }
 
@@ -66,7 +66,7 @@ Axis SizeAxis(const Range& sizes) {
   return axis;
 }
 
-// At powers of ten, and at twice and five times those if there are few.
+// Ticks are at powers of ten, and in a narrow range also at twice and five times those.
 Axis TimeAxis(const Range& times) {
   const std::vector<double> factors =
       times.high / times.low < 300 ? std::vector{1.0, 2.0, 5.0} : std::vector{1.0};
@@ -93,7 +93,7 @@ Axis BandwidthAxis(double most) {
   return axis;
 }
 
-// Past the chosen ones, hues go round by the golden angle, so that none comes twice.
+// Beyond kColours, the hue advances by the golden angle, so that no colour is used twice.
 std::string ColourOf(const Curve& curve) {
   if (curve.style == Curve::Style::kBound) return "black";
   if (curve.colour < kColours.size()) return kColours[curve.colour];

@@ -12,7 +12,7 @@ struct Curve {
   enum class Style : uint8_t {
     kSolid,
     kDashed,
-    kBound,  // Black, and left out where it is far below the times of the others.
+    kBound,  // It is drawn in black, and left out where it is far below the other curves.
   };
   struct Point {
     uint64_t bytes;
@@ -22,19 +22,19 @@ struct Curve {
   };
 
   std::string name;
-  size_t colour = 0;  // Any number. Each has its own.
+  size_t colour = 0;  // Each number stands for a different colour.
   Style style = Style::kSolid;
-  std::vector<Point> points;  // By rising size.
+  std::vector<Point> points;  // They are sorted by rising size.
 };
 
-// Two panels and a key.
+// A chart has a panel for time, one for bandwidth, and a legend.
 struct SizeChart {
   std::string title;
   std::vector<Curve> curves;
   std::string mark;  // What a marked point means, if there are any.
 };
 
-// The charts, one below the other, under a title and lines of notes. Any text is safe.
+// Draws the charts one below the other, under a title and lines of notes. All text is escaped.
 std::string ChartsAsSvg(const std::string& title, const std::vector<std::string>& notes,
                         const std::vector<SizeChart>& charts);
 

@@ -23,7 +23,7 @@ class Svg {
   // `anchor` is start, middle or end. The text may be anything that a user typed.
   void Text(Point at, absl::string_view text, const char* anchor = "start", int size = 12);
 
-  // It is as large as what was drawn.
+  // Returns the document, which is sized to fit all that was drawn.
   std::string Finish() const;
 
  private:

@@ -10,8 +10,8 @@
 namespace hccl {
 
 enum class Binding : uint8_t {
-  kAuto,  // An equal share of the cores each, or no binding if there are fewer cores than ranks.
-  kCore,  // One core each, wrapping around.
+  kAuto,  // Ranks share the cores equally, or stay unbound if there are too few.
+  kCore,  // Each rank gets one core, wrapping around.
   kNone,
 };
 inline constexpr std::array kBindingNames = {"auto", "core", "none"};
@@ -19,7 +19,7 @@ inline constexpr std::array kBindingNames = {"auto", "core", "none"};
 // CPUs, as the kernel numbers them.
 using Cpus = std::vector<int>;
 
-// The CPUs of each rank; none for a rank that is left unbound.
+// Returns the CPUs of each rank. A rank that is left unbound has none.
 StatusOr<std::vector<Cpus>> AssignCpus(Binding binding, int ranks);
 
 // Confines the calling thread, unless `cpus` is empty.

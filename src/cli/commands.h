@@ -21,7 +21,7 @@ struct RunOptions {
 };
 StatusOr<int> RunCommand(const RunOptions& options);
 
-// A job that is not running. What is absent comes from the settings.
+// Describes a job that is not running. An option that is absent comes from the settings.
 struct NetworkOptions {
   std::optional<std::string> topology;
   std::optional<std::string> ranks;
@@ -102,7 +102,7 @@ struct InfoOptions {
 };
 StatusOr<int> InfoCommand(const InfoOptions& options);
 
-// "hccl 1.2.3".
+// Returns text such as "hccl 1.2.3".
 std::string Version();
 
 }  // namespace hccl

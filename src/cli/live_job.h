@@ -1,4 +1,4 @@
-// The job that a launcher has started this command in, through the public interface.
+// Joins the job in which a launcher has started this command, through the public interface.
 #pragma once
 
 #include <memory>

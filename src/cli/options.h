@@ -34,7 +34,7 @@ StatusOr<Enum> ParseEnum(const char* option, absl::string_view text,
 StatusOr<std::vector<const Algorithm*>> FindAlgorithms(std::optional<Kind> kind,
                                                        const std::optional<std::string>& name);
 
-// "8", "1-33" or "2,4,16-20". The result is sorted, and has each number once.
+// Parses "8", "1-33" or "2,4,16-20".
 StatusOr<std::set<int>> ParseRankCounts(absl::string_view text, int most);
 
 }  // namespace hccl

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// As in shells.
+// Shells use the same exit statuses.
 constexpr int kCannotExecute = 126;
 constexpr int kNotFound = 127;
 
@@ -68,7 +68,6 @@ Status BecomeRank(int rank, const Cpus& cpus, const fs::path& program,
     if (open("/dev/null", O_RDONLY) != STDIN_FILENO) return SystemError("/dev/null");
   }
   std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   execvp(program.c_str(), arguments.data());

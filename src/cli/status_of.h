@@ -1,4 +1,4 @@
-// For commands that call the library through its public interface.
+// Converts the results of the public interface, for the commands that call it.
 #pragma once
 
 #include "base/status.h"
@@ -6,7 +6,7 @@
 
 namespace hccl {
 
-// The calling thread's last error, unless `result` is success.
+// Returns the calling thread's last error, unless `result` is success.
 inline Status StatusOf(hcclResult_t result) {
   return result == hcclSuccess ? OkStatus() : MakeError(result, hcclGetLastError(nullptr));
 }

@@ -1,6 +1,6 @@
-// There are three generations: the command itself, a supervisor, and the ranks. The supervisor
-// exists so that someone is left to clean up when the command is killed, and it adopts the ranks'
-// orphans. All stay in the caller's process group, so the terminal and job control work as usual.
+// The command forks a supervisor, which forks the ranks. The supervisor exists so that someone is
+// left to clean up when the command is killed, and it adopts the ranks' orphans. All stay in the
+// caller's process group, so the terminal and job control work as usual.
 #include "cli/supervisor.h"
 
 #include <sys/prctl.h>
@@ -27,7 +27,7 @@ namespace {
 
 using Clock = RunningClock;
 
-// Survivors notice a dead peer within this time, and can say so in their own words.
+// Survivors notice a dead peer within this time, and can print their own errors.
 constexpr std::chrono::milliseconds kGrace{1000};
 constexpr std::chrono::milliseconds kTimeToTerminate{2000};
 // Each round of SIGKILL may miss a process that was forked meanwhile.
@@ -50,7 +50,7 @@ std::string DescribeEnd(int wait_status) {
              : absl::StrFormat("exited with status %d", WEXITSTATUS(wait_status));
 }
 
-// Like fork(), and the child gets `signal` when its parent dies.
+// It forks, and the child gets `signal` when its parent dies.
 pid_t ForkTied(int signal) {
   const pid_t parent = getpid();
   const pid_t child = fork();
@@ -86,7 +86,7 @@ sigset_t WatchedSignals() {
   for (const int signal : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM}) sigaddset(&signals, signal);
   struct sigaction hangup {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Ignored under nohup.
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // nohup ignores it.
   return signals;
 }
 
@@ -130,13 +130,13 @@ class Supervisor {
     while (true) {
       const siginfo_t event = NextSignal(watched_, deadline_ ? deadline_ : resume_at_);
       if (event.si_signo == SIGCHLD) {
-        Reap(event.si_pid);  // Of several that have ended, the signal names the first.
+        Reap(event.si_pid);  // If several have ended, the signal names the first.
       } else {
         StopOn(event);
       }
       if (!Reap(-1)) return status_;
       if (!deadline_ && RanksLeft() == 0) {
-        deadline_ = Clock::now() + kGrace;  // For what the ranks left in the background.
+        deadline_ = Clock::now() + kGrace;  // Background processes get this long to end.
       }
       ResumeTheLast();
       if (deadline_ && Clock::now() >= *deadline_) Escalate();
@@ -216,7 +216,7 @@ class Supervisor {
   }
 
   void Escalate() {
-    std::vector<pid_t> targets = ranks_;  // Known even where /proc is missing.
+    std::vector<pid_t> targets = ranks_;  // These are known even where /proc is missing.
     for (const pid_t pid : Descendants()) {
       if (std::count(ranks_.begin(), ranks_.end(), pid) == 0) targets.push_back(pid);
     }

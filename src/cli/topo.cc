@@ -34,7 +34,7 @@ std::string AffinityAsText(const Affinity& affinity) {
   return text;
 }
 
-// On rank 0. Hosts that look alike are shown once, with the ranks of the first.
+// Only rank 0 gets the text. Identical hosts are shown once, with the ranks of the first.
 StatusOr<std::string> HostsAsText(const LiveJob& job) {
   using Outline = std::array<char, 8192>;
   HCCL_ASSIGN_OR_RETURN(const Machine machine, Machine::WithDevices());

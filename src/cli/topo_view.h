@@ -10,7 +10,7 @@ namespace hccl {
 std::string NetworkAsText(const Network& network);
 std::string NetworkAsSvg(const Network& network);
 
-// A preset's figures, a line each.
+// Returns a line for each of a preset's figures.
 std::string FiguresAsText(const Description& description);
 
 }  // namespace hccl

@@ -18,11 +18,11 @@ constexpr size_t kLateRanksShown = 5;
 struct Lateness {
   const RankTrace* trace;
   uint64_t times_last = 0;
-  double cost = 0;  // Nanoseconds from the median other rank's arrival to its own, when last.
+  double cost = 0;  // When it was last, the nanoseconds by which it trailed the others' median.
 };
 
 struct Arrivals {
-  std::vector<Lateness> ranks;  // The costliest first.
+  std::vector<Lateness> ranks;  // They are sorted by falling cost.
   uint64_t collectives = 0;
   double span = 0;
 };
@@ -120,9 +120,8 @@ std::string ContentsReport(const CommunicatorTrace& communicator) {
     absl::StrAppendFormat(&notes, "  There is no file of rank %d%s.\n", first,
                           missing > 1 ? absl::StrFormat(", nor of %d more", missing - 1) : "");
   }
-  return absl::StrFormat("%s: %d rank%s, %d operations, %d entries\n%s",
-                         Printable(communicator.Title()), ranks, ranks == 1 ? "" : "s", operations,
-                         entries, notes);
+  return absl::StrFormat("%s: %s, %d operations, %d entries\n%s", Printable(communicator.Title()),
+                         Counted(ranks, "rank"), operations, entries, notes);
 }
 
 std::string ClocksReport(std::span<const AlignedClock> clocks) {
@@ -144,7 +143,7 @@ std::string ClocksReport(std::span<const AlignedClock> clocks) {
 
 Status ReadBound(const char* option, const std::optional<std::string>& text, int64_t& bound) {
   if (!text) return OkStatus();
-  // Durations are whole milliseconds above 0, and short times need more than that.
+  // ParseDuration takes only whole milliseconds above 0, which is too coarse for short times.
   if (const StatusOr<int64_t> ps = ParseLatency(*text); ps.ok()) {
     bound = *ps / 1000;
     return OkStatus();

@@ -18,7 +18,7 @@ struct TraceOptions {
   bool force = false;
 };
 StatusOr<int> TraceCommand(const TraceOptions& options);
-// The same, returning what the command prints.
+// Does the command's work, and returns the text that it would print.
 StatusOr<std::string> MergeTraces(const TraceOptions& options);
 
 }  // namespace hccl

@@ -3,7 +3,7 @@
 namespace hccl {
 namespace {
 
-// An offset is taken from at least this long, and this many collectives, if there are so many.
+// An offset is estimated over at least this many nanoseconds and collectives, where possible.
 constexpr int64_t kOffsetWindow = 1'000'000'000;
 constexpr size_t kOffsetSamples = 16;
 
@@ -24,7 +24,7 @@ std::pair<int64_t, int64_t> EstimateOffset(SharedCollectives window) {
   return {window[window.size() / 2].own.end, *median};
 }
 
-// The least change of the offset after which neither rank finishes before the other has begun.
+// Returns the least change of the offset at which no rank finishes before the other has begun.
 int64_t CausalCorrection(SharedCollectives window, const AlignedClock& clock) {
   int64_t least = INT64_MIN;
   int64_t most = INT64_MAX;
@@ -89,7 +89,7 @@ bool AlignWithin(const CommunicatorTrace& communicator, std::vector<AlignedClock
 
 int64_t AlignedClock::operator()(int64_t time) const {
   if (offsets.size() == 1) return time + offsets.front().second;
-  // Beyond the ends, the nearest stretch's drift goes on.
+  // Outside the known offsets, the drift of the nearest interval is extrapolated.
   const auto after = std::partition_point(offsets.begin() + 1, offsets.end() - 1,
                                           [&](const auto& each) { return each.first < time; });
   const auto& [from, offset] = *(after - 1);

@@ -8,7 +8,7 @@ namespace hccl {
 namespace {
 
 constexpr int kMergedVersion = 1;
-// Some 700 MB, which is as much as a browser takes.
+// This many events take some 700 MB, which is as much as a browser can load.
 constexpr uint64_t kMostMergedEvents = 4'000'000;
 
 std::string ExactMicroseconds(int64_t nanoseconds) {
@@ -112,7 +112,7 @@ class PerfettoWriter {
                           process_, row, what, JsonString(name));
   }
 
-  // Its name holds no text of the user's.
+  // The name needs no escaping, since it holds no text of the user's.
   void AddSlice(int row, int64_t begin, int64_t end, const char* category, const std::string& name,
                 const std::string& arguments) {
     absl::StrAppendFormat(
@@ -128,7 +128,7 @@ class PerfettoWriter {
       "{\"version\":%d,\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n", kMergedVersion);
   uint64_t events_ = 0;
   std::map<std::pair<size_t, int>, size_t> processes_;
-  int last_row_ = 1 << 20;  // Above the numbers of processes, as with real threads.
+  int last_row_ = 1 << 20;  // Rows pose as threads, whose ids must differ from processes'.
   // These belong to the trace file that is being converted.
   size_t process_ = 0;
   std::string title_;

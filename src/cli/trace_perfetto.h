@@ -1,4 +1,4 @@
-// Timelines in the Trace Event format, which Perfetto and chrome://tracing read.
+// Writes timelines in the Trace Event format, which Perfetto and chrome://tracing read.
 #pragma once
 
 #include "cli/trace_clocks.h"
@@ -6,7 +6,7 @@
 namespace hccl {
 
 struct TraceSelection {
-  int64_t from = INT64_MIN;  // On the common axis.
+  int64_t from = INT64_MIN;  // Both bounds are nanoseconds on the common axis.
   int64_t to = INT64_MAX;
   bool entries = true;
 };

@@ -101,7 +101,7 @@ Status ReadSpans(RankTrace& trace) {
 }  // namespace
 
 const CollectiveSpan* RankTrace::Find(const CollectiveSpan::Key& key) const {
-  // Numbers mostly run on without a gap.
+  // Numbers are mostly consecutive, so the index can often be computed.
   if (spans.empty()) return nullptr;
   const size_t guess = key.second - spans.front().key.second;
   if (guess < spans.size() && spans[guess].key == key) return &spans[guess];

@@ -21,8 +21,8 @@ struct RankTrace {
   std::string path;
   TraceHeader header;
   std::string name;
-  size_t clock = 0;                   // Its index among those of the set.
-  std::vector<CollectiveSpan> spans;  // In order of key.
+  size_t clock = 0;                   // The index of its clock in the TraceSet.
+  std::vector<CollectiveSpan> spans;  // They are sorted by key.
   uint64_t operations = 0;
   uint64_t entries = 0;
   uint64_t dropped = 0;
@@ -33,14 +33,14 @@ struct RankTrace {
 };
 
 struct CommunicatorTrace {
-  std::vector<RankTrace> ranks;  // Those that have a file, in order.
+  std::vector<RankTrace> ranks;  // It has only the ranks that left a file, in order.
 
-  // `communicator 1a2b3c4d "name"`.
+  // Returns text such as `communicator 1a2b3c4d "name"`.
   std::string Title() const;
 };
 
 struct TraceSet {
-  std::vector<CommunicatorTrace> communicators;  // The oldest first.
+  std::vector<CommunicatorTrace> communicators;  // The oldest comes first.
   size_t clocks = 0;
   std::vector<std::string> empty_files;
 };

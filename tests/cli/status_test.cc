@@ -42,7 +42,12 @@ TEST(Run, ToleratesAsManyLossesAsItIsTold) {
   const auto run = [](const std::string& options, const std::string& script) {
     return Shell("$hccl run " + options + " sh -c '" + script + "'");
   };
-  const std::string two_fail = "[ $HCCL_RANK -lt 2 ] && exit 3; sleep 0.3; echo went on";
+  const std::string two_fail = R"(
+    [ $HCCL_RANK -lt 2 ] && echo $$ >pid$HCCL_RANK && exit 3
+    for file in pid0 pid1; do
+      until [ -s $file ] && ! kill -0 $(cat $file) 2>/dev/null; do sleep 0.01; done
+    done
+    echo went on)";
   const Outcome tolerated = run("-n 3 --tolerate 2", two_fail);
   EXPECT_EQ(tolerated.status, 0);
   EXPECT_THAT(tolerated.output, testing::HasSubstr("went on"));

@@ -1,4 +1,4 @@
-// Which rails are slow or broken, and at which end.
+// Finds the rails that are slow or broken, and the end that is at fault.
 #include <algorithm>
 #include <set>
 
@@ -53,18 +53,15 @@ Finding FindingFor(const Measurement& bad, bool rdma, double floor, const Ranks&
 // An end that has a good measurement with any peer is healthy. If one end of a bad measurement is
 // healthy, the other is at fault. Otherwise the path between them is reported.
 std::vector<Finding> CheckMeasurements(const Observations& observations, double min_bandwidth) {
-  const auto rail_at = [&](End end) -> const Rail& {
-    return observations.ranks[end.rank].rails[end.rail];
-  };
   const auto name = [&](End end) {
-    return StrCat(rail_at(end).name, " of ", NameRanks(observations, {end.rank}));
+    return StrCat(observations.RailAt(end).name, " of ", NameRanks(observations, {end.rank}));
   };
   const std::vector<Measurement>& all = observations.measurements;
   const std::vector<double> floors = SlowBelow(observations, min_bandwidth);
   std::set<End> reachable;
   std::set<End> fast;
   for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i].outcome != Measurement::Outcome::kWorks) continue;
+    if (!all[i].works()) continue;
     reachable.insert({all[i].a, all[i].b});
     if (all[i].bandwidth >= floors[i]) fast.insert({all[i].a, all[i].b});
   }
@@ -72,18 +69,17 @@ std::vector<Finding> CheckMeasurements(const Observations& observations, double 
   std::set<std::pair<End, Measurement::Outcome>> blamed;
   for (size_t i = 0; i < all.size(); ++i) {
     const Measurement& each = all[i];
-    const bool works = each.outcome == Measurement::Outcome::kWorks;
-    if (works && each.bandwidth >= floors[i]) continue;
-    const bool rdma = rail_at(each.a).rdma();
-    const std::set<End>& cleared = works ? fast : reachable;
-    const bool a_cleared = cleared.contains(each.a);
-    if (a_cleared == cleared.contains(each.b)) {
+    if (each.works() && each.bandwidth >= floors[i]) continue;
+    const bool rdma = observations.RailAt(each.a).rdma();
+    const std::set<End>& healthy = each.works() ? fast : reachable;
+    const bool a_healthy = healthy.contains(each.a);
+    if (a_healthy == healthy.contains(each.b)) {
       findings.push_back(
           FindingFor(each, rdma, floors[i], {each.a.rank, each.b.rank},
                      StrCat("the path between ", name(each.a), " and ", name(each.b)),
-                     a_cleared ? "both work with others, so look at the switches between them: "
+                     a_healthy ? "both work with others, so look at the switches between them: "
                                : "at both ends and between them, "));
-    } else if (const End end = a_cleared ? each.b : each.a;
+    } else if (const End end = a_healthy ? each.b : each.a;
                blamed.emplace(end, each.outcome).second) {
       findings.push_back(FindingFor(each, rdma, floors[i], {end.rank}, name(end), ""));
     }
@@ -95,22 +91,21 @@ std::vector<double> SlowBelow(const Observations& observations, double min_bandw
   // Measurements are alike if they have one transport and rated speed, and all leave their hosts or
   // none does.
   const auto kind_of = [&](const Measurement& each) {
-    const Facts& a = observations.ranks[each.a.rank];
-    const Facts& b = observations.ranks[each.b.rank];
-    return std::tuple(a.rails[each.a.rail].kind,
-                      std::min(a.rails[each.a.rail].speed, b.rails[each.b.rail].speed),
-                      a.host_key == b.host_key);
+    const Rail& rail = observations.RailAt(each.a);
+    return std::tuple(
+        rail.kind, std::min(rail.speed, observations.RailAt(each.b).speed),
+        observations.ranks[each.a.rank].host_key == observations.ranks[each.b.rank].host_key);
   };
   std::map<std::tuple<TransportKind, int64_t, bool>, double> best;
   bool has_rdma = false;
   for (const Measurement& each : observations.measurements) {
     best[kind_of(each)] = std::max(best[kind_of(each)], each.bandwidth);
-    has_rdma |= std::get<0>(kind_of(each)) == TransportKind::kVerbs;
+    has_rdma |= observations.RailAt(each.a).rdma();
   }
   std::vector<double> floors;
   for (const Measurement& each : observations.measurements) {
-    // Beside RDMA, TCP only starts the job.
-    const bool carries_data = !has_rdma || std::get<0>(kind_of(each)) == TransportKind::kVerbs;
+    // Where there is RDMA, TCP carries only the start-up.
+    const bool carries_data = !has_rdma || observations.RailAt(each.a).rdma();
     floors.push_back(min_bandwidth > 0 && carries_data ? min_bandwidth
                                                        : kSlowShare * best[kind_of(each)]);
   }

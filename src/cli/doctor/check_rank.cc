@@ -1,4 +1,4 @@
-// What is wrong in a rank's own settings, limits and rails.
+// Finds what is wrong in a rank's own settings, limits and rails.
 #include <algorithm>
 #include <set>
 
@@ -22,6 +22,8 @@ using absl::StrFormat;
 constexpr int64_t kLeastMemlock = 64 << 20;
 constexpr int64_t kOwnDescriptors = 32;
 constexpr int64_t kSpareDescriptors = 256;
+constexpr const char* kGidRemedy =
+    "give its interface an IP address, and unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX";
 
 const char* FilterOf(TransportKind kind) {
   return kind == TransportKind::kVerbs ? "HCCL_IB_HCA" : "HCCL_SOCKET_IFNAME";
@@ -95,7 +97,7 @@ void CheckLimits(const std::vector<Facts>& all, int rank, FindingSet& found) {
 
 // Many hosts have a port that was never cabled. It is an error only if it is wanted by name, or
 // works on another host, or leaves none of its kind.
-bool IsMissed(const Rail& rail, const Facts& facts, const std::vector<Facts>& all) {
+bool IsNeeded(const Rail& rail, const Facts& facts, const std::vector<Facts>& all) {
   if (ValueIn(facts.settings, FilterOf(rail.kind)).starts_with("=") ||
       std::none_of(facts.rails.begin(), facts.rails.end(),
                    [&](const Rail& each) { return each.kind == rail.kind && each.usable(); })) {
@@ -109,19 +111,17 @@ bool IsMissed(const Rail& rail, const Facts& facts, const std::vector<Facts>& al
 
 void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, FindingSet& found) {
   const std::string leave_out = all[rank].VariableOf(FilterOf(rail.kind));
-  const bool missed = !rail.usable() && IsMissed(rail, all[rank], all);
+  const bool needed = !rail.usable() && IsNeeded(rail, all[rank], all);
   if (!rail.up) {
-    found.Add({rank}, missed, "port", rail.name + " is down",
+    found.Add({rank}, needed, "port", rail.name + " is down",
               StrFormat("check its cable and switch port, and %s; or leave it out of %s",
                         rail.interface.empty() ? "that a subnet manager runs"
                                                : StrCat("run ip link set ", rail.interface, " up"),
                         leave_out));
   } else if (absl::StrContains(rail.fault, "GID")) {
-    found.Add(
-        {rank}, missed, "gid", StrCat(rail.name, " ", rail.fault),
-        "give its interface an IP address, and unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX");
+    found.Add({rank}, needed, "gid", StrCat(rail.name, " ", rail.fault), kGidRemedy);
   } else if (!rail.fault.empty()) {
-    found.Add({rank}, missed, "port", StrCat(rail.name, " ", rail.fault),
+    found.Add({rank}, needed, "port", StrCat(rail.name, " ", rail.fault),
               StrCat(rail.rdma() ? "check its driver and access to /dev/infiniband"
                                  : "give it an IP address",
                      "; or leave it out of ", leave_out));
@@ -132,9 +132,8 @@ void CheckRail(const std::vector<Facts>& all, int rank, const Rail& rail, Findin
         {rank}, kWarning, "gid", rail.name + " uses a RoCE v1 GID, which no router passes",
         "unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX; the right index differs between ports");
   } else if (rail.link_local()) {
-    found.Add(
-        {rank}, kWarning, "gid", rail.name + " uses a link-local GID, which no router passes",
-        "give its interface an IP address, and unset HCCL_IB_GID_INDEX and NCCL_IB_GID_INDEX");
+    found.Add({rank}, kWarning, "gid", rail.name + " uses a link-local GID, which no router passes",
+              kGidRemedy);
   }
   if (rail.mtu < rail.largest_mtu) {
     found.Add(

@@ -1,4 +1,4 @@
-// What differs between ranks. The minority is reported.
+// Finds what differs between ranks, and reports the minority.
 #include <algorithm>
 #include <set>
 
@@ -23,7 +23,7 @@ const std::set<std::string> kMayDiffer = {"HCCL_SOCKET_IFNAME", "HCCL_IB_HCA",  
                                           "HCCL_TIER_NICS",     "HCCL_COMM_ID", "HCCL_TRACE",
                                           "HCCL_RECORDER",      "HCCL_DEBUG"};
 
-// Equal for "On" and "1", for "10min" and "600s", and for "One_Shot" and "oneshot".
+// Gives the same text for "On" and "1", for "10min" and "600s", and for "One_Shot" and "oneshot".
 std::string Meaning(const std::string& text) {
   const StatusOr<bool> flag = ParseBool(text);
   const std::string plain = flag.ok() ? StrCat(*flag ? 1 : 0)

@@ -11,10 +11,10 @@ namespace hccl::doctor {
 // rails.
 std::vector<Finding> Diagnose(const Observations& observations, double min_bandwidth = 0);
 
-// For each measurement, the bandwidth below which it counts as slow.
+// Returns, for each measurement, the bandwidth below which it counts as slow.
 std::vector<double> SlowBelow(const Observations& observations, double min_bandwidth);
 
-// The steps of Diagnose.
+// These are the steps of Diagnose.
 void CheckRanks(const Observations& observations, FindingSet& found);
 void CompareRanks(const Observations& observations, FindingSet& found);
 std::vector<Finding> CheckMeasurements(const Observations& observations, double min_bandwidth);

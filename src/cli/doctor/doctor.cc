@@ -1,4 +1,4 @@
-// `hccl doctor`: the ranks compare their hosts, measure each rail, and try a job as it is set up.
+// `hccl doctor`: the ranks compare their hosts, measure each rail, and run a test allreduce.
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -53,7 +53,7 @@ bool HasError(const std::vector<Finding>& findings) {
 }
 
 // The ranks must be able to talk however wrong their settings or their RDMA ports are.
-void SetAside(const std::vector<std::string>& unusable, Overrides& overrides) {
+void OverrideSettings(const std::vector<std::string>& unusable, Overrides& overrides) {
   for (const std::string& name : unusable) overrides.Set(name, "");
   for (const char* name :
        {"HCCL_ALGO", "HCCL_REPRODUCIBLE", "HCCL_TOPOLOGY", "HCCL_CALIBRATION", "HCCL_TIER_NICS"}) {
@@ -81,7 +81,7 @@ Status MeasureRails(const Participant& me, const Request& request, Observations&
     std::vector<size_t> places;
     for (const Measurement& each : round) {
       const size_t place = next++;
-      if (each.outcome != Measurement::Outcome::kWorks || each.bandwidth >= floors[place]) continue;
+      if (!each.works() || each.bandwidth >= floors[place]) continue;
       again.push_back(each);
       places.push_back(place);
     }
@@ -116,16 +116,16 @@ Status TryAllReduce(const Participant& me, int64_t ranks) {
   return OkStatus();
 }
 
-// Collective. All ranks come to the same observations, and so take the same steps.
+// All ranks call it. They come to the same observations, and so take the same steps.
 Status Observe(const Request& request, Observations& observations) {
   std::vector<std::string> unusable;
   Facts mine = ReadHostFacts(unusable);
-  // If the ranks cannot meet, the cause may well be among these.
+  // If the ranks cannot connect, this rank's own facts may show why.
   observations.ranks = {mine};
   Overrides throughout;
   for (const char* name : {"HCCL_SPARES", "HCCL_TRACE", "HCCL_RECORDER"}) throughout.Set(name, "");
-  std::optional<Overrides> aside(std::in_place);
-  SetAside(unusable, *aside);
+  std::optional<Overrides> safe_settings(std::in_place);
+  OverrideSettings(unusable, *safe_settings);
 
   Participant me = {.timeout = request.timeout};
   HCCL_RETURN_IF_ERROR(StatusOf(hcclCommInitFromEnv(&me.all)));
@@ -140,9 +140,9 @@ Status Observe(const Request& request, Observations& observations) {
     mine.rails.push_back(TcpRail(me.interface));
   }
   if (ranks > 1) {
-    // The results must not travel on the rails that are in doubt, so the ranks meet again, on only
+    // The results must not travel on the rails that are in doubt, so the ranks reconnect, on only
     // the interface that has just proved to work.
-    aside->Set("HCCL_SOCKET_IFNAME", "=" + me.interface);
+    safe_settings->Set("HCCL_SOCKET_IFNAME", "=" + me.interface);
     HCCL_RETURN_IF_ERROR(StatusOf(hcclCommInitFromEnv(&me.all)));
     hcclCommDestroy(all.release());
     all.reset(me.all);
@@ -156,7 +156,7 @@ Status Observe(const Request& request, Observations& observations) {
     HCCL_RETURN_IF_ERROR(MeasureRails(me, request, observations));
   }
   if (request.measure && !HasError(Diagnose(observations, request.min_bandwidth))) {
-    aside.reset();
+    safe_settings.reset();
     const Status trial = TryAllReduce(me, ranks);
     HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> errors,
                           ShareAmong(me.all, std::string(trial.message())));

@@ -9,9 +9,8 @@
 
 namespace hccl::doctor {
 
-// Each is collective, and gives one value for each rank.
-StatusOr<std::vector<Facts>> ShareAmong(hcclComm_t comm, Facts mine);
-StatusOr<std::vector<Measurement>> ShareAmong(hcclComm_t comm, Measurement mine);
-StatusOr<std::vector<std::string>> ShareAmong(hcclComm_t comm, std::string mine);
+// All ranks call it, and it returns the value of each. T is Facts, Measurement or std::string.
+template <typename T>
+StatusOr<std::vector<T>> ShareAmong(hcclComm_t comm, const T& mine);
 
 }  // namespace hccl::doctor

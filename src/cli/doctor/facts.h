@@ -43,7 +43,7 @@ struct Facts {
   int64_t memlock = kUnlimited;
   int64_t descriptors = kUnlimited;
   int32_t socket_streams = 1;
-  bool wants_rdma = false;  // A setting asks for it.
+  bool wants_rdma = false;  // A setting asks for RDMA.
   std::string no_rdma;      // Why there is no RDMA port at all.
   std::string ofi_provider;
   std::vector<Rail> rails;
@@ -51,9 +51,9 @@ struct Facts {
   std::map<std::string, std::string> settings;  // The values in force, except secrets.
   std::vector<std::string> bad_settings;        // Error messages.
   std::vector<std::string> unknown_variables;
-  std::map<std::string, std::string> inherited_from;  // As in Settings.
+  std::map<std::string, std::string> inherited_from;  // This is Settings::inherited_from.
 
-  // The variable through which the user gave the setting `name`.
+  // Returns the variable through which the user gave the setting `name`.
   std::string VariableOf(const std::string& name) const {
     return Settings{.inherited_from = inherited_from}.VariableOf(name);
   }
@@ -70,7 +70,7 @@ inline std::string ValueIn(const std::map<std::string, std::string>& values,
   return found != values.end() ? found->second : "";
 }
 
-// One end of a measurement. `rail` is an index into that rank's.
+// One end of a measurement. `rail` is an index into that rank's rails.
 struct End {
   int32_t rank = 0;
   int32_t rail = 0;
@@ -86,14 +86,18 @@ struct Measurement {
   double bandwidth = 0;  // Bytes a second, in the slower direction.
   double latency_ps = 0;
   std::string error;
+
+  bool works() const { return outcome == Outcome::kWorks; }
 };
 
 struct Observations {
   bool connected = false;
   std::vector<Facts> ranks;  // Until the ranks have connected, it holds only this rank.
   std::vector<Measurement> measurements;
-  // Why the ranks could not meet, or why an allreduce with their own settings failed.
+  // Why the ranks could not connect, or why an allreduce with their own settings failed.
   std::string job_error;
+
+  const Rail& RailAt(End end) const { return ranks[end.rank].rails[end.rail]; }
 };
 
 }  // namespace hccl::doctor

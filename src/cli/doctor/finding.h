@@ -16,11 +16,13 @@ inline constexpr bool kError = true;
 inline constexpr bool kWarning = false;
 
 struct Finding {
-  bool error = false;  // Or else a warning.
+  bool error = false;  // If false, it is a warning.
   std::string check;   // A fixed word for scripts, such as "mtu".
-  Ranks ranks;         // Those at fault, if that is known.
+  Ranks ranks;         // The ranks at fault, if they are known.
   std::string problem;
   std::string remedy;
+
+  const char* severity() const { return error ? "error" : "warning"; }
 };
 
 // Gathers findings, so that ranks with the same problem share one.
@@ -35,7 +37,7 @@ class FindingSet {
   std::map<std::tuple<bool, std::string, std::string, std::string>, Ranks> ranks_of_;
 };
 
-// "node1 (ranks 0-3), node2 (rank 4)".
+// Returns text such as "node1 (ranks 0-3), node2 (rank 4)".
 std::string NameRanks(const Observations& observations, const Ranks& ranks);
 
 }  // namespace hccl::doctor

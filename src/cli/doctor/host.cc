@@ -41,6 +41,10 @@ std::string FirstLineOf(const std::string& path) {
   return line;
 }
 
+std::vector<LocalInterface> AllInterfaces() {
+  return AllowedInterfaces("", AF_UNSPEC).value_or(std::vector<LocalInterface>());
+}
+
 int64_t SoftLimit(int resource) {
   rlimit limit{};
   if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return kUnlimited;
@@ -109,8 +113,7 @@ Rail RdmaRail(const RdmaPort& port) {
   rail.largest_mtu = kLargestRdmaMtu;
   rail.roce_version = gid_attribute("types").ends_with("v1") ? 1 : 2;
   rail.interface = gid_attribute("ndevs");
-  for (const LocalInterface& each :
-       AllowedInterfaces("", AF_UNSPEC).value_or(std::vector<LocalInterface>())) {
+  for (const LocalInterface& each : AllInterfaces()) {
     if (each.address.Host() == port.gid) rail.subnet = each.Subnet();
   }
   return rail;
@@ -191,8 +194,7 @@ Facts ReadHostFacts(std::vector<std::string>& unusable) {
 // The library's choice depends on the launcher and the routes, so it is read from the library's
 // listening socket.
 std::string InterfaceInUse() {
-  const std::vector<LocalInterface> interfaces =
-      AllowedInterfaces("", AF_UNSPEC).value_or(std::vector<LocalInterface>());
+  const std::vector<LocalInterface> interfaces = AllInterfaces();
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
     const auto fd =

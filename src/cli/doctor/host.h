@@ -12,9 +12,9 @@ namespace hccl::doctor {
 // `unusable` the names of the settings that would stop this rank from starting.
 Facts ReadHostFacts(std::vector<std::string>& unusable);
 
-// The interface on which this process's communicator listens. Empty if there is none.
+// Returns the interface on which this process's communicator listens, or empty text.
 std::string InterfaceInUse();
-// The one that a job across hosts would most likely use.
+// Returns the interface that a job across hosts would most likely use.
 std::string LikeliestInterface();
 
 Rail TcpRail(const std::string& interface);

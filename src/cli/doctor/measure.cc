@@ -21,11 +21,11 @@ constexpr Seconds kLongEnough{0.025};
 constexpr int kBursts = 3;
 constexpr int kRoundTrips = 15;
 
-// One rank's side of the exercise of a rail.
-class Exerciser {
+// Runs one rank's side of the test of a rail.
+class RailTest {
  public:
-  Exerciser(hcclComm_t comm, int side, uint64_t* memory)
-      : comm_(comm), side_(side), pattern_(memory), landing_(memory + kWords) {}
+  RailTest(hcclComm_t comm, int side, uint64_t* memory)
+      : comm_(comm), side_(side), pattern_(memory), received_(memory + kWords) {}
 
   static constexpr size_t kWords = kLargestMessage / sizeof(uint64_t);
 
@@ -97,24 +97,24 @@ class Exerciser {
       HCCL_RETURN_IF_ERROR(Receive(&bytes, sizeof(bytes)));
       if (bytes == 0) return OkStatus();
       const size_t message = std::min(bytes, kLargestMessage);
-      std::memset(landing_, 0, message);
+      std::memset(received_, 0, message);
       HCCL_RETURN_IF_ERROR(Send(&answer, 1));
       for (uint64_t received = 0; received < bytes; received += kLargestMessage) {
-        HCCL_RETURN_IF_ERROR(Receive(landing_, message));
+        HCCL_RETURN_IF_ERROR(Receive(received_, message));
       }
       HCCL_RETURN_IF_ERROR(Send(&answer, 1));
-      intact_ &= std::memcmp(landing_, pattern_, message) == 0;
+      intact_ &= std::memcmp(received_, pattern_, message) == 0;
     }
   }
 
   hcclComm_t comm_;
   const int side_;
   uint64_t* const pattern_;
-  uint64_t* const landing_;
+  uint64_t* const received_;
   bool intact_ = true;
 };
 
-Status Exercise(const hcclUniqueId& id, int side, const Participant& me, Measurement& result) {
+Status TestRail(const hcclUniqueId& id, int side, const Participant& me, Measurement& result) {
   hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
   config.timeoutMs = me.timeout.count();
   void* memory = nullptr;
@@ -123,12 +123,12 @@ Status Exercise(const hcclUniqueId& id, int side, const Participant& me, Measure
   hcclComm_t made = nullptr;
   HCCL_RETURN_IF_ERROR(StatusOf(hcclCommInitRankConfig(&made, 2, id, side, &config)));
   Comm pair(made);
-  HCCL_RETURN_IF_ERROR(Exerciser(made, side, static_cast<uint64_t*>(memory)).Run(result));
+  HCCL_RETURN_IF_ERROR(RailTest(made, side, static_cast<uint64_t*>(memory)).Run(result));
   hcclCommDestroy(pair.release());
   return OkStatus();
 }
 
-// What this rank sees of a measurement in which it takes part.
+// Returns this rank's result of a measurement in which it takes part.
 StatusOr<Measurement> TakePart(const Participant& me, const Facts& mine, Measurement result) {
   const int side = result.a.rank == me.rank ? 0 : 1;
   const Rail& rail = mine.rails[side == 0 ? result.a.rail : result.b.rail];
@@ -144,8 +144,8 @@ StatusOr<Measurement> TakePart(const Participant& me, const Facts& mine, Measure
       StatusOf(side == 0 ? hcclSend(&id, sizeof(id), hcclUint8, result.b.rank, me.all, nullptr)
                          : hcclRecv(&id, sizeof(id), hcclUint8, result.a.rank, me.all, nullptr)));
   result = {.a = result.a, .b = result.b, .outcome = Measurement::Outcome::kUnreachable};
-  if (status.ok()) status = Exercise(id, side, me, result);
-  // A host's own refusal, as of memory to pin, says nothing about sizes on the wire.
+  if (status.ok()) status = TestRail(id, side, me, result);
+  // A local failure, such as a refusal to pin memory, does not show that large messages are lost.
   if (ResultOf(status) == hcclSystemError) result.outcome = Measurement::Outcome::kUnreachable;
   result.error = std::string(status.message());
   return result;
@@ -153,8 +153,8 @@ StatusOr<Measurement> TakePart(const Participant& me, const Facts& mine, Measure
 
 Measurement Combine(const Measurement& a, const Measurement& b) {
   if (a.outcome == Measurement::Outcome::kCorrupts) return a;
-  // The second rank is the one that calls, so it knows which address did not answer.
-  if (b.outcome != Measurement::Outcome::kWorks) return b;
+  // The second rank is the one that connects, so it knows which address did not answer.
+  if (!b.works()) return b;
   Measurement both = a;
   both.bandwidth = std::min(a.bandwidth, b.bandwidth);
   return both;
@@ -188,7 +188,7 @@ Status Measure(const Participant& me, const Facts& mine, Round& round) {
   HCCL_ASSIGN_OR_RETURN(const std::vector<Measurement> all, ShareAmong(me.all, seen));
   for (Measurement& each : round) {
     each = Combine(all[each.a.rank], all[each.b.rank]);
-    if (each.outcome != Measurement::Outcome::kWorks) each.bandwidth = 0;
+    if (!each.works()) each.bandwidth = 0;
   }
   return OkStatus();
 }

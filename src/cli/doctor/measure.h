@@ -32,7 +32,7 @@ struct AbortComm {
 };
 using Comm = std::unique_ptr<hcclComm, AbortComm>;
 
-// This rank in the communicator that holds all of them.
+// Describes this rank in the communicator of all ranks.
 struct Participant {
   hcclComm_t all = nullptr;
   int rank = 0;
@@ -40,8 +40,7 @@ struct Participant {
   std::chrono::milliseconds timeout{};
 };
 
-// Collective. Fills in the round's results, alike on all ranks. A bad rail is a result, and no
-// error.
+// All ranks call it, and get the same results in `round`. A bad rail is not an error here.
 Status Measure(const Participant& me, const Facts& mine, Round& round);
 
 }  // namespace hccl::doctor

@@ -16,7 +16,7 @@ std::vector<RankPairs> RingOf(const std::vector<int>& members) {
   return turns;
 }
 
-// The pairs whose places have one sum, modulo the count, share no member.
+// Pairs whose indices have the same sum, modulo the count, share no member and run together.
 std::vector<RankPairs> AllPairsOf(const std::vector<int>& members) {
   std::vector<RankPairs> turns(members.size());
   for (size_t j = 1; j < members.size(); ++j) {

@@ -8,14 +8,14 @@
 
 namespace hccl::doctor {
 
-// For each rail of `a`, the index of its counterpart in `b`, or -1: the one in the same subnet, or
-// else of the same name, or else the next that is left.
+// Returns the index in `b` of each of `a`'s rails' counterpart, or -1. That is the rail in the same
+// subnet, or else the one of the same name, or else the next that is left.
 std::vector<int> Counterparts(const Facts& a, const Facts& b);
 
-// The first rank of each host, or of each set of rails where a host's ranks have different ones.
+// Returns the first rank of each host, or of each set of rails if a host's ranks have several.
 std::vector<int> Representatives(std::span<const Facts> ranks);
 
-// Measurements still to be made, in rounds. No rank takes part twice in a round. Without
+// Plans the measurements in rounds. No rank takes part twice in a round. Without
 // `all_pairs`, each representative is paired with its two neighbours, which is enough to tell which
 // end of a bad pair is at fault.
 using Round = std::vector<Measurement>;

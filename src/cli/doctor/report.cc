@@ -1,18 +1,20 @@
 #include "cli/doctor/report.h"
 
-#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/parse.h"
 #include "base/printable.h"
 #include "cli/doctor/pairs.h"
-#include "topology/json_file.h"
 
 namespace hccl::doctor {
 namespace {
 
-// Raised when a field goes or changes its meaning.
+using Json = nlohmann::ordered_json;
+
+// Raise it when a field is removed or changes its meaning.
 constexpr int kReportVersion = 1;
 constexpr std::array kOutcomeNames = {"works", "unreachable", "loses large messages", "corrupts"};
 
@@ -32,42 +34,26 @@ std::string DescribeRail(const Rail& rail) {
   return text;
 }
 
-template <typename Items, typename Write>
-std::string JsonList(const Items& items, const char* separator, const Write& write) {
-  return absl::StrJoin(items, separator,
-                       [&](std::string* out, const auto& item) { *out += write(item); });
-}
-
-std::string JsonMap(const std::map<std::string, std::string>& map) {
-  return JsonList(map, ", ", [](const auto& entry) {
-    return absl::StrCat(JsonString(entry.first), ": ", JsonString(entry.second));
-  });
-}
-
-std::string JsonLimit(int64_t limit) { return limit == kUnlimited ? "null" : absl::StrCat(limit); }
-
-std::string JsonRail(const Rail& rail) {
-  return absl::StrFormat(
-      R"({"name": %s, "transport": "%s", "usable": %s, "interface": %s, "address": %s, )"
-      R"("gid_index": %d, "mtu": %d, "bytes_per_second": %d, "firmware": %s})",
-      JsonString(rail.name), Name(rail.kind), rail.usable() ? "true" : "false",
-      JsonString(rail.interface), JsonString(rail.address), rail.gid_index, rail.mtu, rail.speed,
-      JsonString(rail.firmware));
-}
-
-std::string JsonRank(const Facts& facts) {
-  return absl::StrFormat(
-      R"({"host": %s, "memlock": %s, "descriptors": %s, "versions": {%s}, "settings": {%s}, )"
-      R"("rails": [%s]})",
-      JsonString(facts.host), JsonLimit(facts.memlock), JsonLimit(facts.descriptors),
-      JsonMap(facts.versions), JsonMap(facts.settings), JsonList(facts.rails, ", ", JsonRail));
-}
-
-std::string JsonFinding(const Finding& finding) {
-  return absl::StrFormat(
-      R"({"severity": "%s", "check": "%s", "ranks": [%s], "problem": %s, "remedy": %s})",
-      finding.error ? "error" : "warning", finding.check, absl::StrJoin(finding.ranks, ", "),
-      JsonString(finding.problem), JsonString(finding.remedy));
+Json RankAsJson(const Facts& facts) {
+  const auto limit = [](int64_t value) { return value == kUnlimited ? Json() : Json(value); };
+  Json rails = Json::array();
+  for (const Rail& rail : facts.rails) {
+    rails.push_back({{"name", rail.name},
+                     {"transport", Name(rail.kind)},
+                     {"usable", rail.usable()},
+                     {"interface", rail.interface},
+                     {"address", rail.address},
+                     {"gid_index", rail.gid_index},
+                     {"mtu", rail.mtu},
+                     {"bytes_per_second", rail.speed},
+                     {"firmware", rail.firmware}});
+  }
+  return {{"host", facts.host},
+          {"memlock", limit(facts.memlock)},
+          {"descriptors", limit(facts.descriptors)},
+          {"versions", facts.versions},
+          {"settings", facts.settings},
+          {"rails", rails}};
 }
 
 }  // namespace
@@ -81,7 +67,7 @@ std::string ReportAsText(const Observations& observations, const std::vector<Fin
         "%s: %s; memlock %s; %s descriptors", NameRanks(observations, {rank}),
         absl::StrJoin(facts.versions, ", ", absl::PairFormatter(" ")),
         facts.memlock == kUnlimited ? "unlimited" : FormatBytes(facts.memlock),
-        facts.descriptors == kUnlimited ? "unlimited" : JsonLimit(facts.descriptors)));
+        facts.descriptors == kUnlimited ? "unlimited" : absl::StrCat(facts.descriptors)));
     if (!facts.no_rdma.empty()) line(absl::StrFormat("  %-6s %s", "verbs", facts.no_rdma));
     if (!facts.ofi_provider.empty()) line(absl::StrFormat("  %-6s %s", "ofi", facts.ofi_provider));
     for (const Rail& rail : facts.rails) {
@@ -93,8 +79,8 @@ std::string ReportAsText(const Observations& observations, const std::vector<Fin
     line("To measure rails, start this under a launcher, with a rank on each host.");
   }
   const auto name = [&](End end) {
-    const Facts& facts = observations.ranks[end.rank];
-    return absl::StrFormat("%s[%d] %s", facts.host, end.rank, facts.rails[end.rail].name);
+    return absl::StrFormat("%s[%d] %s", observations.ranks[end.rank].host, end.rank,
+                           observations.RailAt(end).name);
   };
   if (!observations.measurements.empty()) {
     line("");
@@ -102,7 +88,7 @@ std::string ReportAsText(const Observations& observations, const std::vector<Fin
   }
   for (const Measurement& each : observations.measurements) {
     line(absl::StrFormat("%-28s %-28s %s", name(each.a), name(each.b),
-                         each.outcome != Measurement::Outcome::kWorks
+                         !each.works()
                              ? NameOf(each.outcome)
                              : absl::StrFormat("%12s %10s", FormatBandwidth(each.bandwidth),
                                                FormatLatency(each.latency_ps))));
@@ -111,8 +97,7 @@ std::string ReportAsText(const Observations& observations, const std::vector<Fin
   for (const Finding& finding : findings) {
     errors += finding.error ? 1 : 0;
     line("");
-    line(absl::StrFormat("%s [%s] %s", finding.error ? "error" : "warning", finding.check,
-                         finding.problem));
+    line(absl::StrFormat("%s [%s] %s", finding.severity(), finding.check, finding.problem));
     line("  remedy: " + finding.remedy);
   }
   line("");
@@ -123,21 +108,26 @@ std::string ReportAsText(const Observations& observations, const std::vector<Fin
 }
 
 std::string ReportAsJson(const Observations& observations, const std::vector<Finding>& findings) {
-  const auto measurement = [&](const Measurement& each) {
-    const auto rail = [&](End end) {
-      return JsonString(observations.ranks[end.rank].rails[end.rail].name);
-    };
-    return absl::StrFormat(
-        R"({"ranks": [%d, %d], "rails": [%s, %s], "outcome": "%s", "bytes_per_second": %.0f, )"
-        R"("latency_us": %.3f, "error": %s})",
-        each.a.rank, each.b.rank, rail(each.a), rail(each.b), NameOf(each.outcome), each.bandwidth,
-        each.latency_ps / 1e6, JsonString(each.error));
-  };
-  return absl::StrFormat(
-      "{\"version\": %d,\n \"ranks\": [%s],\n \"measurements\": [%s],\n \"findings\": [%s]}\n",
-      kReportVersion, JsonList(observations.ranks, ",\n  ", JsonRank),
-      JsonList(observations.measurements, ",\n  ", measurement),
-      JsonList(findings, ",\n  ", JsonFinding));
+  Json report = {{"version", kReportVersion}};
+  for (const char* list : {"ranks", "measurements", "findings"}) report[list] = Json::array();
+  for (const Facts& facts : observations.ranks) report["ranks"].push_back(RankAsJson(facts));
+  for (const Measurement& each : observations.measurements) {
+    report["measurements"].push_back({{"ranks", {each.a.rank, each.b.rank}},
+                                      {"rails", Json::array({observations.RailAt(each.a).name,
+                                                             observations.RailAt(each.b).name})},
+                                      {"outcome", NameOf(each.outcome)},
+                                      {"bytes_per_second", std::llround(each.bandwidth)},
+                                      {"latency_us", std::round(each.latency_ps / 1e3) / 1e3},
+                                      {"error", each.error}});
+  }
+  for (const Finding& each : findings) {
+    report["findings"].push_back({{"severity", each.severity()},
+                                  {"check", each.check},
+                                  {"ranks", each.ranks},
+                                  {"problem", each.problem},
+                                  {"remedy", each.remedy}});
+  }
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace hccl::doctor

@@ -2,6 +2,7 @@
 // scripts/test-cluster plants those that need a network.
 #include <gmock/gmock.h>
 
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -245,8 +246,13 @@ hccl::Outcome DoctorWith(const std::string& fault, const std::string& options = 
 TEST(Doctor, PassesAHealthyJobAndKeepsItsToken) {
   const auto [status, output] = DoctorWith("echo $HCCL_TOKEN", "--json");
   EXPECT_EQ(status, 0) << output;
-  EXPECT_THAT(output, HasSubstr(R"("rails": ["lo", "lo"], "outcome": "works")"));
-  EXPECT_THAT(output, Not(HasSubstr(R"("severity": "error")")));
+  const nlohmann::json report = nlohmann::json::parse(output.substr(output.find('\n')));
+  const nlohmann::json& measurement = report.at("measurements").at(0);
+  EXPECT_EQ(measurement.at("ranks").dump(), "[0,1]");
+  EXPECT_EQ(measurement.at("rails").dump(), R"(["lo","lo"])");
+  EXPECT_EQ(measurement.at("outcome"), "works");
+  EXPECT_GT(measurement.at("bytes_per_second"), 0);
+  for (const auto& finding : report.at("findings")) EXPECT_EQ(finding.at("severity"), "warning");
   EXPECT_THAT(output.substr(output.find('\n')),
               Not(HasSubstr(output.substr(0, output.find('\n')))));
 }
@@ -263,6 +269,12 @@ TEST(Doctor, ReportsAllOfARanksFaultsAtOnce) {
                               "warning .descriptors. .* .rank 1.: the limit is 100"}) {
     EXPECT_THAT(output, ContainsRegex(finding));
   }
+}
+
+TEST(Doctor, ReportsASettingThatIsNotUtf8) {
+  const std::string fault = "export HCCL_ENGINES=caf\xe9";
+  EXPECT_THAT(DoctorWith(fault, "--no-measure").output, HasSubstr(R"(HCCL_ENGINES is "caf\351")"));
+  EXPECT_THAT(DoctorWith(fault, "--no-measure --json").output, HasSubstr("caf\uFFFD"));
 }
 
 TEST(Doctor, TriesTheJobAsItIsSetUp) {
