@@ -3,7 +3,8 @@ set_target_properties(faulty_allreduce PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_link_libraries(faulty_allreduce PRIVATE hccl::hccl ${CMAKE_DL_LIBS})
 
-hccl_test(perf_test SOURCES histogram_test.cc pattern_test.cc perf_test.cc
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+hccl_test(perf_test SOURCES ${sources}
           ${PROJECT_SOURCE_DIR}/perf/pattern.cc
           ${PROJECT_SOURCE_DIR}/perf/histogram.cc
           USES hccl_base hccl_test_reference nlohmann_json::nlohmann_json)
@@ -23,4 +24,13 @@ if(TARGET hccl_perf_mpi)
   list(JOIN mpirun " " mpirun)
   target_compile_definitions(perf_test PRIVATE HCCL_HAS_MPI)
   set_property(TEST perf_test APPEND PROPERTY ENVIRONMENT "MPIRUN=${mpirun}")
+endif()
+
+# scripts/count-instructions compiles this itself. The target lets the build and clang-tidy check it.
+find_path(HCCL_VALGRIND_HEADERS valgrind/callgrind.h)
+if(HCCL_VALGRIND_HEADERS)
+  add_executable(counted_calls ${PROJECT_SOURCE_DIR}/perf/instructions/calls.cc)
+  set_target_properties(counted_calls PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_include_directories(counted_calls SYSTEM PRIVATE ${HCCL_VALGRIND_HEADERS})
+  target_link_libraries(counted_calls PRIVATE hccl::hccl)
 endif()
