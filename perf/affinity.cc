@@ -11,9 +11,7 @@ namespace hccl::perf {
 void ReserveCpuForRankZero(const Job& job) {
   cpu_set_t mine;
   sched_getaffinity(0, sizeof mine, &mine);
-  std::vector<cpu_set_t> masks(job.ranks());
-  job.comm().AllGather(std::as_bytes(std::span(&mine, 1)),
-                       std::as_writable_bytes(std::span(masks)));
+  const std::vector<cpu_set_t> masks = AllGatherValue(job.comm(), mine);
   const auto beside_zero = [&](int rank) {
     return job.processes()[rank].host == job.processes()[0].host;
   };

@@ -1,4 +1,4 @@
-// Which threads run on which CPUs, in the measures of overlap and isolation.
+// Binds threads to CPUs, for the measurements of overlap and isolation.
 #pragma once
 
 #include "job.h"

@@ -19,7 +19,7 @@ class Benchmark {
   // Joins the job. `mpi` may be null.
   Benchmark(Options options, MpiBackend* mpi);
 
-  // Gives whether every result was right, and the bandwidth enough.
+  // Returns whether every result was right and the bandwidth reached --min-busbw.
   bool Run();
 
  private:

@@ -26,7 +26,7 @@ constexpr size_t Blocks(Kind c, int ranks) {
   return ScattersInput(c) || GathersOutput(c) ? ranks : 1;
 }
 
-// Bus bandwidth over algorithm bandwidth: the share of the size that crosses a rank's link.
+// Returns the share of the size that crosses a rank's link, which is busbw divided by algbw.
 constexpr double BusFactor(Kind c, int ranks) {
   const double to_others = (ranks - 1.0) / ranks;
   if (c == Kind::kAllReduce) return 2 * to_others;
@@ -80,7 +80,7 @@ inline constexpr std::array<Op, 9> kOps = {{
     {"bor", "or", hcclBor},
     {"bxor", "xor", hcclBxor},
 }};
-// For collectives that only move data. Its values are max's, which span the type.
+// Collectives that only move data use this. It takes the test values of max, which span the type.
 inline constexpr Op kNoOp = {"none", "none", hcclMax};
 
 constexpr bool MakesSense(const Type& type, const Op& op) {
@@ -135,7 +135,7 @@ class Backend {
   virtual void Prepare(const Call& call) = 0;
   // Makes the call, and returns when its result is there.
   virtual void Run() = 0;
-  // The same in two parts, with nothing to make progress in between but the library's own threads.
+  // These two make the call in two parts. Only the library's own threads make progress in between.
   virtual void Submit() = 0;
   virtual void Wait() = 0;
   virtual const std::byte* Result() const = 0;

@@ -26,7 +26,7 @@ class CommandLine {
   void TakeWords(const char* name, std::vector<std::string>& words, const char* help);
   // Flags that are made from now on stand under this title in the help.
   CommandLine& Section(const char* title);
-  // Gives whether to go on, which is not so once it has printed the help.
+  // Returns false if it has printed the help.
   bool Parse(int argc, char** argv);
 
  private:
@@ -37,10 +37,10 @@ class CommandLine {
 
 class Flag {
  public:
-  // `value` names its value in the help. One in brackets may be left out.
+  // `value` names its value in the help. A value in brackets may be left out.
   Flag(CommandLine& line, const char* names, const char* value, const char* initial,
        const char* help);
-  // One without a value.
+  // Declares a flag that takes no value.
   Flag(CommandLine& line, const char* names, const char* help);
 
   bool given() const;
@@ -55,9 +55,9 @@ class Flag {
   int Integer(int min, int max) const;
   uint64_t Bytes() const;
   bool Bool() const;
-  // A switch that also has levels beyond 1.
+  // Parses a truth value, or a whole number up to `max`.
   int Level(int max) const;
-  // `unit` may follow it.
+  // Parses a number from 0 to `max`, which `unit` may follow.
   double Number(double max, absl::string_view unit = "") const;
   double Seconds() const;
 

@@ -1,4 +1,4 @@
-// Results for other programs to read.
+// Writes results as JSON or CSV, for other programs to read.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@
 namespace hccl::perf {
 
 std::string ToJson(const Options& options, const Results& results);
-// A header, and a line for each row and placement, with the JSON's field names.
+// Returns a header, and a line for each row and placement, with the JSON's field names.
 std::string ToCsv(const Options& options, const Results& results);
 
 }  // namespace hccl::perf

@@ -30,7 +30,7 @@ std::optional<FileOptions> ParseCompare(int argc, char** argv) {
   RefuseIf(options.files.size() != 2,
            "name two result files, as in: hccl-perf compare old.json new.json");
   options.tolerance_percent = tolerance.Number(1e6, "%");
-  // 0.05 may mean 5%.
+  // A user who writes 0.05 may mean 5%, so that is refused.
   if (options.tolerance_percent > 0 && options.tolerance_percent < 1 &&
       tolerance.text().find('%') == std::string::npos) {
     tolerance.Refuse("write it with a percent sign, as in 5% or 0.5%");

@@ -27,7 +27,7 @@ class Gpu {
   virtual std::function<void()> Capture(const std::function<void()>& record) = 0;
 };
 
-// Without an index, the ranks of a host are dealt out to its GPUs.
+// Without an index, the ranks of a host take its GPUs in turn.
 std::unique_ptr<Gpu> OpenGpu(std::optional<int> index, int local_rank);
 
 }  // namespace hccl::perf

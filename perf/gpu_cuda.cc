@@ -4,16 +4,13 @@
 
 #include "base/parse.h"
 #include "cuda/driver/driver.h"
+#include "errors.h"
 #include "gpu.h"
 #include "hccl/cuda.h"
 #include "hccl/hccl.hpp"
 
 namespace hccl::perf {
 namespace {
-
-void ThrowIfFailed(const Status& status) {
-  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-}
 
 template <typename Handle, auto kFree>
 struct DriverFrees {

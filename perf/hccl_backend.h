@@ -13,7 +13,7 @@ namespace hccl::perf {
 
 class HcclBackend final : public Backend {
  public:
-  // `gpu` may be null. With one, all ranks call this together.
+  // `gpu` may be null. If it is not, all ranks must construct the backend together.
   HcclBackend(const Comm& comm, Gpu* gpu, bool blocking, Launch launch);
   ~HcclBackend() override { DestroyOp(); }
 
@@ -33,7 +33,7 @@ class HcclBackend final : public Backend {
     }
   }
   void Wait() override;
-  // Whether all calls have ended. Unlike Wait, it runs none that an engine would.
+  // Returns whether all calls have ended. Unlike Wait, it never does an engine's work.
   bool Done();
 
   // Submits `calls` of them, as one group if they are several.
@@ -46,7 +46,7 @@ class HcclBackend final : public Backend {
     if (blocking_ && gpu_) Wait();
   }
 
-  // Like Submit, and `counted` rises when the call completes.
+  // Submits the call, and makes `counted` rise when it completes.
   void SubmitAndCount();
   uint64_t counted() { return std::atomic_ref(done_).load(std::memory_order_acquire); }
 

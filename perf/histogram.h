@@ -1,4 +1,4 @@
-// The spread of any number of times, in bounded memory.
+// Records the distribution of any number of times, in bounded memory.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ class Histogram {
   double max() const { return buckets_.rbegin()->second.largest; }
   // The standard deviation, in percent of the mean.
   double VariationPercent() const;
-  // By nearest rank. It is one of the times, and at most 1% above the exact one.
+  // Uses the nearest-rank method. The result is one of the times, at most 1% above the exact one.
   double Percentile(int percent) const;
 
  private:
@@ -30,7 +30,7 @@ class Histogram {
   uint64_t count_ = 0;
   double min_ = 0;
   double mean_ = 0;
-  double squares_ = 0;  // Of the distances from the mean.
+  double squares_ = 0;  // The sum of the squared distances from the mean.
 };
 
 }  // namespace hccl::perf

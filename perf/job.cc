@@ -18,7 +18,8 @@ namespace {
 
 constexpr int kBuffers = 2;
 
-// What the kernel can give without swapping, within the container's limit if there is one.
+// Returns the bytes that the kernel can give without swapping, within the container's limit if
+// there is one.
 double AvailableMemory() {
   double available = 0x1p62;
   std::ifstream meminfo("/proc/meminfo");
@@ -41,9 +42,8 @@ Job::Job(Comm world, const std::optional<SplitRule>& split, const Device& device
     int pid;
   } mine = {{}, getpid()};
   gethostname(mine.host, HOST_NAME_MAX);
-  std::vector<Identity> all(world_.size());
-  world_.AllGather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
-  for (const Identity& identity : all) processes_.push_back({identity.host, identity.pid});
+  for (const Identity& each : AllGatherValue(world_, mine))
+    processes_.push_back({each.host, each.pid});
   if (device.cuda) OpenGpus(device.index);
   if (!split) return;
 
@@ -68,8 +68,7 @@ void Job::OpenGpus(std::optional<int> index) {
   gpu_ = OpenGpu(index, static_cast<int>(local_rank));
   std::array<char, 128> name{};
   gpu_->Name().copy(name.data(), name.size() - 1);
-  std::vector<decltype(name)> names(world_.size());
-  world_.AllGather(std::as_bytes(std::span(name)), std::as_writable_bytes(std::span(names)));
+  const auto names = AllGatherValue(world_, name);
   for (int rank = 0; rank < world_.size(); ++rank) processes_[rank].gpu = names[rank].data();
 }
 
@@ -119,7 +118,7 @@ std::byte* Job::AllocateOnHost(bool shared) {
     }
     host_buffers_.emplace_back(static_cast<std::byte*>(memory), std::free);
   }
-  // Not zero, which a compiler may turn into a calloc that touches nothing.
+  // A compiler might turn a fill with zeros into a calloc, which touches no page.
   std::memset(memory, 1, bytes_);
   return host_buffers_.back().get();
 }
@@ -138,14 +137,8 @@ void Job::Allocate(size_t bytes, Memory kind) {
   Register();
 }
 
-std::vector<double> Job::FromAll(double mine) const {
-  std::vector<double> all(world_.size());
-  world_.AllGather(std::span(&mine, 1), all);
-  return all;
-}
-
 double Job::Combine(RankStatistic how, double mine) const {
-  const std::vector<double> all = FromAll(mine);
+  const std::vector<double> all = AllGatherValue(world_, mine);
   if (how == RankStatistic::kRankZero) return all[0];
   if (how == RankStatistic::kMin) return *std::min_element(all.begin(), all.end());
   if (how == RankStatistic::kMax) return *std::max_element(all.begin(), all.end());

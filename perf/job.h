@@ -13,22 +13,30 @@
 
 namespace hccl::perf {
 
-// In the order of nccl-tests' -a.
+// The values are those of nccl-tests' -a.
 enum class RankStatistic : uint8_t { kRankZero, kAverage, kMin, kMax, kSum };
-// In the order of nccl-tests' -R.
+// The values are those of nccl-tests' -R.
 enum class Memory : uint8_t { kHeap, kRegistered, kWindow };
 
 struct Device {
   bool cuda = false;
-  std::optional<int> index;  // Empty for one by the rank's place on its host.
+  std::optional<int> index;  // If it is empty, the local rank chooses the GPU.
 };
 
 struct Process {
   std::string host;
   int pid;
   int group = 0;
-  std::string gpu;  // Empty without one.
+  std::string gpu;  // It is empty if the rank has no GPU.
 };
+
+// All ranks of `comm` call it, and it returns the value of each.
+template <typename T>
+std::vector<T> AllGatherValue(const Comm& comm, const T& mine) {
+  std::vector<T> all(comm.size());
+  comm.AllGather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+  return all;
+}
 
 class Job {
  public:
@@ -59,10 +67,9 @@ class Job {
   size_t NextIteration() { return ++iterations_; }
 
   // Every rank of the world calls these, and gets the same answer.
-  std::vector<double> FromAll(double mine) const;
   double Combine(RankStatistic how, double mine) const;
   uint64_t Total(size_t mine) const;
-  // The most that any rank has in RAM.
+  // Returns the largest resident memory of any rank.
   uint64_t ResidentBytes() const;
 
  private:

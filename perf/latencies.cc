@@ -11,7 +11,7 @@ void Latencies::Add(std::span<double> us, const Job& job) {
 }
 
 Latency Latencies::Summarize(const Job& job) const {
-  const std::vector<double> means = job.FromAll(own_mean_us());
+  const std::vector<double> means = AllGatherValue(job.world(), own_mean_us());
   const auto slowest = std::max_element(means.begin(), means.end());
   return {.samples = histogram_.count(),
           .min_us = histogram_.min(),

@@ -1,4 +1,4 @@
-// The times of single iterations, gathered over ranks. An iteration counts on its slowest rank.
+// The times of single iterations, gathered over ranks. An iteration's time is its slowest rank's.
 #pragma once
 
 #include <span>
@@ -17,7 +17,7 @@ class Latencies {
   void Add(std::span<double> us, const Job& job);
   Latency Summarize(const Job& job) const;
 
-  // Of this rank alone.
+  // Returns the mean of this rank's own times.
   double own_mean_us() const { return own_sum_us_ / static_cast<double>(histogram_.count()); }
 
  private:

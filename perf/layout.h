@@ -1,11 +1,11 @@
-// How alltoallv's blocks differ in size.
+// Chooses the sizes of alltoallv's blocks.
 #pragma once
 
 #include "call.h"
 
 namespace hccl::perf {
 
-// Everybody's blocks in one call.
+// Describes the blocks of all ranks in one call.
 class UnevenBlocks {
  public:
   UnevenBlocks(const Case& c, bool in_place, int ranks);
@@ -20,10 +20,10 @@ class UnevenBlocks {
   size_t count_;
   bool in_place_;
   int ranks_;
-  std::vector<size_t> skewed_;  // By receiver, if there is a skew.
+  std::vector<size_t> skewed_;  // With a skew, it holds the count for each receiver.
 };
 
-// The most that a rank sends or receives. Only a skew makes it more than Bytes.
+// Returns the most bytes that a rank sends or receives. Only a skew makes it more than Bytes.
 size_t BusiestBytes(const Case& c, int ranks);
 
 }  // namespace hccl::perf

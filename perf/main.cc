@@ -31,7 +31,7 @@ int RunOnFiles(const FileOptions& options) try {
   throw std::invalid_argument(Printable(error.what()));
 }
 
-// Before any thread starts.
+// It changes the environment, so it must run before any thread starts.
 void PrepareProcess(const Options& options) {
   if (options.timeout_ms) {
     setenv("HCCL_TIMEOUT", (std::to_string(*options.timeout_ms) + "ms").c_str(), 1);

@@ -39,7 +39,7 @@ class Side {
 
   Times RunBatch(int calls) {
     mpi_.Barrier();
-    // Untimed calls win the caches back from the other library, and bring the ranks into step.
+    // Untimed calls warm the caches after the other library's batch, and bring the ranks into step.
     for (int i = 0; i < calls / 8; ++i) Step();
     Clock::duration in_calls{};
     const Clock::time_point start = Clock::now();
@@ -72,8 +72,8 @@ class Side {
 };
 
 struct Schedule {
-  int calls;  // In a batch.
-  int pairs;  // Of batches; even, so that each library goes first equally often.
+  int calls;  // The number of calls in a batch.
+  int pairs;  // The number of pairs of batches. It is even, so each library goes first as often.
 };
 
 Schedule WarmUpAndSchedule(Side& ours, Side& theirs, const Options& options) {

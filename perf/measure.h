@@ -10,11 +10,11 @@
 
 namespace hccl::perf {
 
-// As nccl-tests does: calls back to back on unchanged buffers, and then checked calls.
+// Times calls back to back on unchanged buffers and then makes checked calls, as nccl-tests does.
 Measurement Measure(Workload& workload, HcclBackend& hccl, const Job& job, const Options& options);
 
-// hccl against MPI, on the same buffers, in short batches by turns. Before each call the input is
-// rewritten, and after it the whole result is read and checked. A batch's time is that which its
+// Times hccl and MPI on the same buffers, in short alternating batches. Before each call the input
+// is rewritten, and after it the whole result is read and checked. A batch's time is that which its
 // slowest rank spent in the calls, and the ratio is the median over pairs of adjacent batches, so
 // that a machine whose speed drifts treats both alike.
 Measurement Compare(Workload& workload, HcclBackend& hccl, MpiBackend& mpi, const Job& job,

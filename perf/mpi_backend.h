@@ -8,7 +8,7 @@
 
 namespace hccl::perf {
 
-// Making one starts MPI.
+// Constructing one initializes MPI.
 class MpiBackend : public Backend {
  public:
   virtual hcclResult_t InitComm(hcclComm_t* comm) = 0;

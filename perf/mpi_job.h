@@ -21,7 +21,7 @@ class MpiJob : public MpiBackend {
   void Barrier() final { MPI_Barrier(MPI_COMM_WORLD); }
   void Finalize() override { MPI_Finalize(); }
 
-  // For those that have only blocking calls.
+  // These defaults serve libraries that have only blocking calls.
   void Submit() override { Run(); }
   void Wait() override {}
 

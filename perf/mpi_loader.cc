@@ -33,7 +33,7 @@ std::unique_ptr<MpiBackend> LoadMpi(const std::string& command) {
         "--compare mpi needs ranks that MPI started. Run:\n  mpirun -np 2 --bind-to core " +
         command);
   }
-  // Global, because MPI's own plug-ins may look for its symbols there. It is never unloaded.
+  // The symbols are global, because MPI's own plug-ins may need them. It is never unloaded.
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* start = module ? dlsym(module, "hcclPerfStartMpi") : nullptr;
   if (!start) throw std::runtime_error(std::string("--compare mpi cannot load MPI: ") + dlerror());

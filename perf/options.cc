@@ -14,6 +14,7 @@
 #include "base/settings.h"
 #include "command_line.h"
 #include "conflicts.h"
+#include "errors.h"
 #include "plot.h"
 
 namespace hccl::perf {
@@ -25,7 +26,7 @@ constexpr int kRateWindow = 64;
 
 bool IsAll(absl::string_view text) { return ParseChoice(text, std::array{"all"}).ok(); }
 
-// The entries of `table` that a list with commas names.
+// Returns the entries of `table` that the flag's comma-separated list names.
 template <typename Entry, size_t kSize>
 std::vector<Entry> Choose(const Flag& flag, const std::array<Entry, kSize>& table) {
   if (IsAll(flag.text())) return {table.begin(), table.end()};
@@ -90,13 +91,13 @@ std::optional<SplitRule> ChooseSplit(const Flag& flag) {
     const std::optional<std::string> text = EnvironmentValue(variable);
     if (!text) continue;
     const StatusOr<SplitRule> rule = parse(*text);
-    if (rule.ok()) return *rule;
-    throw std::invalid_argument(std::string(WithContext(rule.status(), variable).message()));
+    ThrowIfFailed<std::invalid_argument>(WithContext(rule.status(), variable));
+    return *rule;
   }
   return std::nullopt;
 }
 
-// In GB/s, or 0 for none.
+// Returns GB/s, or 0 if there is no minimum.
 double ChooseLeastBandwidth(const Flag& flag) {
   if (flag.given()) return static_cast<double>(flag.Take(ParseBandwidth(flag.text()))) / 1e9;
   const std::optional<std::string> text = EnvironmentValue("NCCL_TESTS_MIN_BW");
@@ -275,7 +276,7 @@ struct TimingFlags {
     if (compare.given()) compare.Take(ParseChoice(compare.text(), std::array{"mpi"}));
   }
 
-  // A rate is the time, in another column.
+  // A rate is measured as a time, and only shown differently.
   void ReadMeasure(Options& options) const {
     std::vector<const char*> names(kQuantityNames.begin(), kQuantityNames.end());
     names.push_back("rate");
@@ -320,7 +321,7 @@ struct ReportFlags {
   }
 };
 
-// So that commands written for nccl-tests run, or say why not.
+// These flags exist so that commands written for nccl-tests run, or say why they cannot.
 struct GpuFlags {
   CommandLine& line;
   Flag gpus{line, "-g,--ngpus", "1", "", "Only 1: a process is one rank"};

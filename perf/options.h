@@ -36,10 +36,10 @@ struct Options {
   int cycles = 0;  // 0 for no end.
   RankStatistic average = RankStatistic::kAverage;
   bool blocking = false;
-  bool barriers = false;       // An untimed one before each iteration.
+  bool barriers = false;       // An untimed barrier precedes each iteration.
   bool per_iteration = false;  // Whether each iteration is timed on its own.
   int skipped = 0;             // How many of the first iterations the percentiles leave out.
-  int graph_launches = 0;      // Of one graph of all iterations; 0 for none.
+  int graph_launches = 0;      // How often a graph of all iterations is launched.
   double soak_s = 0;           // 0 for no soak.
   double progress_s = 0;
   Launch launch = Launch::kCall;

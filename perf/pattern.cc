@@ -26,7 +26,8 @@ uint64_t Hash(uint64_t a, uint64_t b) {
   return x ^ x >> 31;
 }
 
-// Every whole number up to this is exact in `type`, and in a double. It is all ones in binary.
+// Every whole number up to the result is exact in `type`, and in a double. It is all ones in
+// binary.
 int64_t ExactLimit(const Type& type) {
   if (type.id == hcclBool) return 1;
   const int integer_bits = static_cast<int>(type.size) * 8 - (type.is_signed ? 1 : 0);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/parse.h"
 #include "call.h"
 #include "chart/size_chart.h"
 
@@ -37,7 +38,7 @@ void AddCurves(SizeChart& chart, const Record& record, const Record::ByAlgorithm
       mean.points.push_back({bytes, reading.time_us, reading.busbw_gbps});
       if (reading.p99_us) tail.points.push_back({bytes, *reading.p99_us});
       if (!reading.mpi_time_us) continue;
-      // The peer has been timed beside each algorithm, and gets the best of those times.
+      // The other library has been timed beside each algorithm, and gets the best of those times.
       const Curve::Point point = {bytes, *reading.mpi_time_us,
                                   reading.busbw_gbps * reading.time_us / *reading.mpi_time_us};
       Curve::Point& best = peer.try_emplace(bytes, point).first->second;
@@ -59,10 +60,9 @@ std::string NoteOn(const Record& record) {
   const size_t slash = command.rfind('/', command.find(' '));
   std::string shown = command.substr(slash == std::string::npos ? 0 : slash + 1);
   if (shown.size() > kLongestCommand) shown.replace(kLongestCommand, std::string::npos, "...");
-  return absl::StrFormat("%shccl %s, %d rank%s on %d host%s: %s",
-                         record.name.empty() ? "" : record.name + ": ", record.hccl_version,
-                         record.ranks, record.ranks == 1 ? "" : "s", record.hosts,
-                         record.hosts == 1 ? "" : "s", shown);
+  return absl::StrFormat("%shccl %s, %s on %s: %s", record.name.empty() ? "" : record.name + ": ",
+                         record.hccl_version, Counted(record.ranks, "rank"),
+                         Counted(record.hosts, "host"), shown);
 }
 
 }  // namespace

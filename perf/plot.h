@@ -11,10 +11,10 @@ namespace hccl::perf {
 
 inline constexpr const char* kPlotHelp = "Curves of time and bandwidth, as one .svg or .html file";
 
-// Gives it back if it ends in .svg or .html, which decides the format.
+// Returns `path` if it ends in .svg or .html, which decides the format.
 StatusOr<std::string> ParsePlotName(const std::string& path);
-// The content for `path`: a chart for each subject, with a curve for each record, algorithm and
-// peer.
+// Returns the file's content. It has a chart for each case, with a curve for each record, algorithm
+// and library.
 std::string Plot(const std::string& path, std::span<const Record> records);
 
 }  // namespace hccl::perf

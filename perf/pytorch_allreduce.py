@@ -9,7 +9,7 @@ import argparse
 import time
 from typing import Any
 
-import pytorch_contest as contest
+import pytorch_comparison as comparison
 import torch
 import torch.distributed as dist
 
@@ -29,26 +29,26 @@ def time_batch(tensor: torch.Tensor, group: Any) -> float:
         least, most = tensor.aminmax()
         if not least.item() == most.item() == ranks * call + ranks * (ranks - 1) // 2:
             raise SystemExit(f"{dist.get_backend(group)} gave a wrong sum")
-    return contest.from_all_ranks(torch.tensor(elapsed / calls / 1000)).mean().item()
+    return comparison.from_all_ranks(torch.tensor(elapsed / calls / 1000)).mean().item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times all_reduce on hccl and on Gloo.")
-    parser.add_argument("--rounds", type=contest.positive, default=15)
-    parser.add_argument("--max-bytes", type=contest.positive, default=128 << 20)
+    parser.add_argument("--rounds", type=comparison.positive, default=15)
+    parser.add_argument("--max-bytes", type=comparison.positive, default=128 << 20)
     parser.add_argument("--untuned", action="store_true", help="leave the system's defaults")
     options = parser.parse_args()
 
-    groups = contest.join(tuned=not options.untuned)
-    contest.heading("bytes")
+    groups = comparison.join(tuned=not options.untuned)
+    comparison.heading("bytes")
     size = 8
     while size <= options.max_bytes:
         tensor = torch.empty(size // 4)
         times: dict[str, list[float]] = {backend: [] for backend in groups}
-        for backend in contest.alternate(1 + options.rounds):
+        for backend in comparison.alternate(1 + options.rounds):
             times[backend].append(time_batch(tensor, groups[backend]))
         # The first round warms up.
-        contest.row(str(size), times["gloo"][1:], times["hccl"][1:])
+        comparison.row(str(size), times["gloo"][1:], times["hccl"][1:])
         size *= 4
     dist.destroy_process_group()
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pytorch_contest as contest
+import pytorch_comparison as comparison
 import torch
 import torch.distributed as dist
 
@@ -49,36 +49,36 @@ class TimedTrainer(dlrm.Trainer):
             self.times[name].append(nanoseconds.double().mean().item() / 1000)
 
         # [rank, collective, step]
-        entered, left = contest.from_all_ranks(torch.tensor([*self.spans.values()])).unbind(3)
+        entered, left = comparison.from_all_ranks(torch.tensor([*self.spans.values()])).unbind(3)
         all_there = entered.amax(0)
         communication = (left - all_there).clamp(min=0)
         for index, name in enumerate(self.spans):
             record(f"  {name}", communication[:, index])
         record("communication", communication.sum(1))
         record("waiting for a late rank", (left - entered - communication).sum(1))
-        record("step", contest.from_all_ranks(torch.tensor(elapsed // steps)))
+        record("step", comparison.from_all_ranks(torch.tensor(elapsed // steps)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times a recommendation model on hccl and Gloo.")
-    parser.add_argument("--rounds", type=contest.positive, default=30)
-    parser.add_argument("--steps", type=contest.positive, default=10, help="in each round")
-    parser.add_argument("--batch", type=contest.positive, default=128, help="samples a rank")
+    parser.add_argument("--rounds", type=comparison.positive, default=30)
+    parser.add_argument("--steps", type=comparison.positive, default=10, help="in each round")
+    parser.add_argument("--batch", type=comparison.positive, default=128, help="samples a rank")
     parser.add_argument("--untuned", action="store_true", help="leave the system's defaults")
     options = parser.parse_args()
 
-    groups = contest.join(tuned=not options.untuned)
+    groups = comparison.join(tuned=not options.untuned)
     trainers = {backend: TimedTrainer(group) for backend, group in groups.items()}
-    for backend in contest.alternate(1 + options.rounds):
+    for backend in comparison.alternate(1 + options.rounds):
         trainers[backend].run_round(options.steps, options.batch)
 
-    contest.heading("in one step")
+    comparison.heading("in one step")
     gloo, hccl = trainers["gloo"], trainers["hccl"]
     for name in gloo.times:
         # The first round warms up.
-        contest.row(name, gloo.times[name][1:], hccl.times[name][1:])
+        comparison.row(name, gloo.times[name][1:], hccl.times[name][1:])
     for backend, trainer in trainers.items():
-        contest.report(f"loss on {backend}: {trainer.losses[0]:.5f} to {trainer.losses[-1]:.5f}")
+        comparison.report(f"loss on {backend}: {trainer.losses[0]:.5f} to {trainer.losses[-1]:.5f}")
     dist.destroy_process_group()
 
 

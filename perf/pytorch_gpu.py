@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import pytorch_contest as contest
+import pytorch_comparison as comparison
 import pytorch_gpu_targets as targets
 import torch
 import torch.distributed as dist
@@ -67,7 +67,7 @@ class AllReduce:
         # No kernel runs between the calls, or the ranks would wait for each other's time slices.
         elapsed = seconds(lambda: self.repeat(group, calls, dist.ReduceOp.SUM))
         self.check(group, 2.0**calls)
-        return contest.from_all_ranks(torch.tensor(elapsed / calls)).max().item()
+        return comparison.from_all_ranks(torch.tensor(elapsed / calls)).max().item()
 
     def reset(self) -> None:
         with self._queue.current():
@@ -133,7 +133,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def of_rank_zero(mine: float) -> float:
-    return contest.from_all_ranks(torch.tensor(mine, dtype=torch.float64))[0].item()
+    return comparison.from_all_ranks(torch.tensor(mine, dtype=torch.float64))[0].item()
 
 
 def on_rank_zero(work: Callable[[], float]) -> float:
@@ -143,7 +143,7 @@ def on_rank_zero(work: Callable[[], float]) -> float:
 
 def by_turns(rounds: int, timers: Mapping[str, Callable[[], float]]) -> targets.Times:
     times = defaultdict(list)
-    for name in contest.alternate(1 + rounds, list(timers)):
+    for name in comparison.alternate(1 + rounds, list(timers)):
         times[name].append(timers[name]())
     # The first round warms up.
     return {name: each[1:] for name, each in times.items()}
@@ -152,7 +152,7 @@ def by_turns(rounds: int, timers: Mapping[str, Callable[[], float]]) -> targets.
 def measure_sizes(groups: dict[str, Any], options: argparse.Namespace) -> list[str]:
     peers = [name for name in groups if name != "hccl"]
     columns = [f"{name}, us" for name in groups] + [f"{peer}/hccl" for peer in peers]
-    contest.report("".join(f"{column:>12}" for column in ["bytes", *columns]))
+    comparison.report("".join(f"{column:>12}" for column in ["bytes", *columns]))
     by_size = {}
     for size in (1 << power for power in range(3, options.max_bytes.bit_length())):
         time_on = AllReduce(size, options.device).seconds_a_call
@@ -160,7 +160,7 @@ def measure_sizes(groups: dict[str, Any], options: argparse.Namespace) -> list[s
         times = by_size[size] = by_turns(options.rounds, timers)
         cells = [f"{1e6 * statistics.median(times[name]):12.1f}" for name in groups]
         cells += [f"{targets.speedup(times, peer):12.2f}" for peer in peers]
-        contest.report(f"{size:12}" + "".join(cells))
+        comparison.report(f"{size:12}" + "".join(cells))
     return targets.judge_sizes(by_size)
 
 
@@ -174,7 +174,9 @@ def measure_copies(host_path: Any, options: argparse.Namespace) -> str:
     }
     times = by_turns(options.rounds, timers)
     for name, each in times.items():
-        contest.report(f"{name}: {size / statistics.median(each) / 1e9:.2f} GB/s each way at once")
+        comparison.report(
+            f"{name}: {size / statistics.median(each) / 1e9:.2f} GB/s each way at once"
+        )
     return targets.judge_copies(targets.ratios(times, "copies", "host path"))
 
 
@@ -215,7 +217,7 @@ def measure_product(host_path: Any, options: argparse.Namespace) -> str:
     allreduce.check(host_path, 1)
     if products:
         alone_ms, beside_ms = (1e3 * statistics.median(t) / products.count for t in times.values())
-        contest.report(
+        comparison.report(
             f"a product of side {options.matrix}: {alone_ms:.3f} ms alone, and {beside_ms:.3f} ms "
             f"beside {statistics.median(rates) / 1e9:.2f} GB/s each way; {options.pairs} pairs"
         )
@@ -226,8 +228,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Measures two ranks that share a GPU.")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--max-bytes", type=int, default=256 << 20, help="a power of two")
-    parser.add_argument("--rounds", type=contest.positive, default=11, help="at each size")
-    parser.add_argument("--matrix", type=contest.positive, default=8192, help="its side")
+    parser.add_argument("--rounds", type=comparison.positive, default=11, help="at each size")
+    parser.add_argument("--matrix", type=comparison.positive, default=8192, help="its side")
     parser.add_argument("--pairs", type=int, default=200, help="of products alone and disturbed")
     options = parser.parse_args()
     if options.max_bytes < 8 or options.max_bytes.bit_count() != 1:
@@ -247,19 +249,19 @@ def main() -> None:
     on_gpu = options.device.type == "cuda"
     # NCCL takes two ranks on one GPU only if it believes them to be on two hosts.
     os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
-    groups = contest.join(tuned=True, backends=["gloo", *(["nccl"] if on_gpu else []), "hccl"])
-    contest.report(f"Both on {torch.cuda.get_device_name(0) if on_gpu else 'the CPU'}")
-    verdicts = measure_sizes(groups, options)
+    groups = comparison.join(tuned=True, backends=["gloo", *(["nccl"] if on_gpu else []), "hccl"])
+    comparison.report(f"Both on {torch.cuda.get_device_name(0) if on_gpu else 'the CPU'}")
+    results = measure_sizes(groups, options)
 
     os.environ["HCCL_CUDA_KERNELS"] = "0"
     host_path = dist.new_group(backend="hccl")
-    verdicts += [measure_copies(host_path, options), measure_product(host_path, options)]
+    results += [measure_copies(host_path, options), measure_product(host_path, options)]
     caveat = (
         "NCCL ran over the network, in time slices: this says nothing of it on several GPUs."
         if on_gpu
         else "The targets are for a GPU. On the CPU, these lines mean nothing."
     )
-    contest.report("\n".join(["", *verdicts, caveat]))
+    comparison.report("\n".join(["", *results, caveat]))
     dist.destroy_process_group()
 
 

@@ -13,7 +13,7 @@ MOST_SLOWDOWN = 0.02
 FEWEST_PAIRS = 6
 
 Times = Mapping[str, Sequence[float]]
-"""For each contender, a time for each round."""
+"""Maps the name of each thing that was timed to its time in each round."""
 
 
 def ratios(times: Times, upper: str, lower: str) -> list[float]:
@@ -39,7 +39,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 def judge_sizes(by_size: Mapping[int, Times]) -> list[str]:
     smallest = speedup(by_size[8], "gloo")
     lines = [
-        _verdict(
+        _result_line(
             smallest >= LEAST_SPEEDUP_AT_8_BYTES,
             f"8 bytes at least {LEAST_SPEEDUP_AT_8_BYTES} times as fast as Gloo",
             f"{smallest:.2f} times",
@@ -48,14 +48,16 @@ def judge_sizes(by_size: Mapping[int, Times]) -> list[str]:
     for peer in [name for name in by_size[8] if name != "hccl"]:
         worst, size = min((speedup(times, peer), size) for size, times in by_size.items())
         target = f"no size up to {max(by_size)} bytes slower than {peer}"
-        lines.append(_verdict(worst >= 1, target, f"at worst {worst:.2f} times as fast, at {size}"))
+        lines.append(
+            _result_line(worst >= 1, target, f"at worst {worst:.2f} times as fast, at {size}")
+        )
     return lines
 
 
 def judge_copies(shares: Sequence[float]) -> str:
     share = statistics.median(shares)
     target = f"the host path at {LEAST_SHARE_OF_COPIES:.0%} of the copy engines' rate"
-    return _verdict(share >= LEAST_SHARE_OF_COPIES, target, f"{share:.1%}")
+    return _result_line(share >= LEAST_SHARE_OF_COPIES, target, f"{share:.1%}")
 
 
 def judge_product(slowdowns: Sequence[float]) -> str:
@@ -63,8 +65,10 @@ def judge_product(slowdowns: Sequence[float]) -> str:
     found = f"{statistics.median(slowdowns):+.2%}, with 95% confidence {low:+.2%} to {high:+.2%}"
     if low <= MOST_SLOWDOWN < high:
         found += "; not clear of the noise, so take more --pairs"
-    return _verdict(high <= MOST_SLOWDOWN, f"a product at most {MOST_SLOWDOWN:.0%} slower", found)
+    return _result_line(
+        high <= MOST_SLOWDOWN, f"a product at most {MOST_SLOWDOWN:.0%} slower", found
+    )
 
 
-def _verdict(met: bool, target: str, found: str) -> str:
+def _result_line(met: bool, target: str, found: str) -> str:
     return f"{'met' if met else 'MISSED':8}{target}: {found}"

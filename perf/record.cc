@@ -7,18 +7,19 @@
 #include "absl/strings/str_cat.h"
 #include "base/parse.h"
 #include "call.h"
+#include "errors.h"
 #include "timing.h"
 #include "topology/json_file.h"
 
 namespace hccl::perf {
 namespace {
 
-// Some 200,000 rows.
+// This is enough for some 200,000 rows.
 constexpr size_t kMostResultBytes = 128 << 20;
 
 template <typename T>
 T Require(StatusOr<T> value) {
-  if (!value.ok()) throw std::invalid_argument(std::string(value.status().message()));
+  ThrowIfFailed<std::invalid_argument>(value.status());
   return *std::move(value);
 }
 
@@ -83,7 +84,7 @@ Reading MedianOf(const std::vector<Reading>& readings) {
   return all;
 }
 
-// Fields that it does not know are passed over, and those that came later have defaults.
+// Unknown fields are ignored, and those that a file may leave out have defaults.
 Record RecordIn(const JsonValue& root) {
   const JsonValue& rows = *Require(root.Get("results"));
   if (rows.type != JsonValue::Type::kList || rows.items.empty()) {

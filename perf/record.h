@@ -10,7 +10,7 @@
 
 namespace hccl::perf {
 
-// Raised when a field of result files changes its meaning or goes away.
+// Raise it when a field of result files changes its meaning or goes away.
 inline constexpr int kResultsVersion = 1;
 
 // Identifies a case, apart from its algorithm and size.
@@ -23,7 +23,7 @@ struct CaseKey {
   bool in_place = false;
 
   auto operator<=>(const CaseKey&) const = default;
-  // "reduce float sum, root 0, in place".
+  // Returns text such as "reduce float sum, root 0, in place".
   std::string Describe() const;
 };
 
@@ -41,20 +41,20 @@ struct Record {
   using BySize = std::map<uint64_t, Reading>;
   using ByAlgorithm = std::map<std::string, BySize>;
 
-  std::string name;  // Of its file, if it has one.
+  std::string name;  // The path of its file, if it has one.
   std::string hccl_version;
   std::string mpi_version;
   std::string command;
   int ranks = 0;
   int hosts = 0;
-  // How it ran, as in "blocking" and "true". Times differ with these.
+  // Holds the options that affect the times, such as "blocking" with the value "true".
   std::map<std::string, std::string> method;
   std::map<CaseKey, ByAlgorithm> readings;
 };
 
 // Throws std::invalid_argument, naming the place, unless it is a result file.
 Record ReadRecord(const std::string& path);
-// The same for the text of one.
+// Does the same for a result file's text.
 Record ParseRecord(const std::string& json);
 
 }  // namespace hccl::perf

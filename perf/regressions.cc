@@ -19,9 +19,9 @@ size_t CasesIn(const Record& record) {
   return cases;
 }
 
-class Review {
+class RecordComparison {
  public:
-  Review(const Record& before, const Record& after, const FileOptions& options)
+  RecordComparison(const Record& before, const Record& after, const FileOptions& options)
       : before_(before), after_(after), options_(options) {}
 
   bool Print() {
@@ -84,11 +84,11 @@ class Review {
       log_ratios_ += std::log(new_us / old_us);
       AddLine(absl::StrFormat("%12d  %10s  %10s  %+7.1f%%%s", bytes, FormatTime(old_us),
                               FormatTime(new_us), 100 * (new_us / old_us - 1),
-                              Judge(old_us, new_us, found->second.wrong)));
+                              Classify(old_us, new_us, found->second.wrong)));
     }
   }
 
-  const char* Judge(double old_us, double new_us, uint64_t wrong) {
+  const char* Classify(double old_us, double new_us, uint64_t wrong) {
     const auto exceeds = [&](double us, double other_us) {
       return us * 100 > other_us * (100 + options_.tolerance_percent) &&
              us - other_us > options_.noise_us;
@@ -134,7 +134,7 @@ class Review {
 }  // namespace
 
 bool PrintComparison(const Record& before, const Record& after, const FileOptions& options) {
-  return Review(before, after, options).Print();
+  return RecordComparison(before, after, options).Print();
 }
 
 }  // namespace hccl::perf

@@ -16,12 +16,12 @@ namespace hccl::perf {
 struct Comparison {
   double mpi_time_us;
   double ratio;
-  // With the rewriting and reading timed too, which shows any cost that a call leaves to them.
+  // This ratio also counts rewriting the input and reading the result, to show costs left to those.
   double step_ratio;
   uint64_t mpi_wrong;
 };
 
-// Of single iterations, each on its slowest rank.
+// Summarizes the times of single iterations, each taken on its slowest rank.
 struct Latency {
   uint64_t samples;
   double min_us;
@@ -39,8 +39,8 @@ struct Measurement {
   std::optional<uint64_t> wrong;  // Elements, over all ranks; empty if unchecked.
   std::optional<Comparison> comparison;
   std::optional<Latency> latency;
-  std::optional<double> cpu_time_us;     // To submit a call.
-  std::optional<double> messages_per_s;  // By all ranks.
+  std::optional<double> cpu_time_us;     // The time to submit a call.
+  std::optional<double> messages_per_s;  // The sum over all ranks.
   double algbw_gbps = 0;
   double busbw_gbps = 0;
 };
@@ -63,7 +63,7 @@ class Summary {
 
   void Add(const Row& row);
 
-  // By either library.
+  // Counts the wrong elements of both libraries.
   uint64_t wrong() const { return wrong_; }
   double average_busbw_gbps() const { return busbw_sum_ / static_cast<double>(measurements_); }
   std::optional<Ratios> ratios(bool in_place) const;
@@ -89,16 +89,16 @@ struct Section {
   std::vector<Row> rows;
   Summary summary;
 
-  // "allreduce", or "allreduce/ring".
+  // Returns text such as "allreduce" or "allreduce/ring".
   std::string Title() const;
-  // Whether its average is at least this. A barrier has no bandwidth to lack.
+  // Returns whether the average is at least this. A barrier moves no data, and always passes.
   bool Reaches(double busbw_gbps) const;
 };
 
-// The most that any rank had in RAM.
+// Holds the largest resident memory of any rank, at three moments.
 struct MemoryUse {
   uint64_t started;
-  uint64_t allocated;  // With the buffers.
+  uint64_t allocated;  // After the buffers have been allocated.
   uint64_t finished;
 };
 

@@ -18,9 +18,9 @@ std::string FormatElapsed(double seconds) {
   return absl::StrFormat("%d:%02d:%02d", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-class Soaking {
+class SoakRun {
  public:
-  Soaking(double seconds, HcclBackend& hccl, Job& job, const Options& options, std::FILE* progress)
+  SoakRun(double seconds, HcclBackend& hccl, Job& job, const Options& options, std::FILE* progress)
       : seconds_(seconds), hccl_(hccl), job_(job), options_(options), progress_(progress) {}
 
   std::vector<Section> Run(const std::vector<std::vector<Series>>& sweeps) {
@@ -102,7 +102,7 @@ class Soaking {
       interval_ = {interval_.bus_bytes + bus_bytes, interval_.busy_us + each,
                    std::max(interval_.worst_us, each)};
     }
-    // One clock decides for all.
+    // All ranks use rank 0's clock, so that they stop at the same case.
     elapsed_s_ = job_.Combine(RankStatistic::kRankZero, Microseconds(Clock::now() - start_) / 1e6);
   }
 
@@ -141,7 +141,7 @@ class Soaking {
 std::vector<Section> Soak(const std::vector<std::vector<Series>>& sweeps, double seconds,
                           HcclBackend& hccl, Job& job, const Options& options,
                           std::FILE* progress) {
-  return Soaking(seconds, hccl, job, options, progress).Run(sweeps);
+  return SoakRun(seconds, hccl, job, options, progress).Run(sweeps);
 }
 
 }  // namespace hccl::perf

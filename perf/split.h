@@ -1,4 +1,4 @@
-// Deals ranks into groups that run side by side, by the rule of nccl-tests' NCCL_TESTS_SPLIT.
+// Divides ranks into groups that run side by side, by the rule of nccl-tests' NCCL_TESTS_SPLIT.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,9 @@ struct SplitRule {
   int ColorOf(int rank) const;
 };
 
-// "MOD 8", "/8", "and 0x7" or "|0b11".
+// Parses "MOD 8", "/8", "and 0x7" or "|0b11".
 StatusOr<SplitRule> ParseSplitRule(absl::string_view text);
-// "7" or "0x7", which both are hexadecimal.
+// Parses "7" or "0x7". Both are hexadecimal.
 StatusOr<SplitRule> ParseSplitMask(absl::string_view text);
 
 }  // namespace hccl::perf

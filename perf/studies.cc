@@ -150,7 +150,7 @@ std::string Study::MeasureOverlap(Workload& workload) {
   std::vector<Samples> samples(backends.size());
   for (int pair = 0; pair < options_.iterations.value_or(kPairs); ++pair) {
     for (size_t i = 0; i < backends.size(); ++i) {
-      TimeAroundWork(*backends[i], 0);  // Wins the caches back from the other library.
+      TimeAroundWork(*backends[i], 0);  // It warms the caches after the other library.
       const double alone = samples[i].alone.emplace_back(TimeAroundWork(*backends[i], 0));
       const double exposed = samples[i].exposed.emplace_back(TimeAroundWork(*backends[i], work_us));
       samples[i].hidden.push_back(100 * (1 - exposed / alone));
@@ -168,7 +168,7 @@ std::string Study::MeasureIsolation() {
   const auto time_product = [&] { return job_.rank() == 0 ? TheProduct().TimeWholeUs() : 0; };
   constexpr int kProducts = 4;
   const double products_us = job_.Combine(RankStatistic::kRankZero, kProducts * time_product());
-  // Enough to outlast the products, even at twice the speed of a call alone.
+  // The calls must outlast the products, even at twice the speed of a call alone.
   const int calls = static_cast<int>(
       std::clamp<double>(std::ceil(2 * products_us / TimeAlone(hccl_)) + 2, 2, kMostCallsAhead));
 

@@ -1,4 +1,5 @@
-// What collectives cost the thread that computes: to submit, to wait for, and to run beside.
+// Measures what collectives cost a computing thread: the time to submit them, the time that is not
+// hidden behind its work, and the slowdown of that work.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +25,8 @@ class Study {
   std::string MeasureSubmit();
   std::string MeasureOverlap(Workload& workload);
   std::string MeasureIsolation();
-  // The time in the library for one call, with `work_us` of work between its start and its end.
+  // Returns the time in the library for one call, with `work_us` of work between its start and its
+  // end.
   double TimeAroundWork(Backend& backend, double work_us);
   double TimeAlone(Backend& backend);
 

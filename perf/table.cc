@@ -31,7 +31,7 @@ Column LatencyColumn(const char* name) {
   return {name, "(us)", 9, [](const Measurement& m) { return FormatTime((*m.latency).*kField); }};
 }
 
-// Ours come after those that nccl-tests has.
+// Our own columns come after those of nccl-tests.
 std::vector<Column> ColumnsFor(const Options& options) {
   using M = const Measurement&;
   if (options.compare_mpi) {
@@ -84,7 +84,7 @@ std::string CaseCells(const Row& row) {
                          row.op.name, row.root);
 }
 
-// The sections have the same rows. It is all comments, so that readers of the table pass over it.
+// The sections have the same rows. Each line starts with #, so that parsers of the table skip it.
 void PrintFastest(const std::vector<const Section*>& sections) {
   const auto is_choice = [](const Section* section) {
     return section->algorithm == kLibraryChoice;

@@ -12,13 +12,13 @@ void PrintPreamble(const Options& options, const Results& results);
 void PrintHeading(const Options& options, const Section& section);
 void PrintRow(const Options& options, const Row& row);
 void PrintClosing(const Options& options, const Section& section);
-// The fastest algorithm at each size, for each collective that was run with several.
+// Prints the fastest algorithm at each size, for each collective that was run with several.
 void PrintRanking(const Results& results);
 void PrintMemory(const MemoryUse& memory);
 
-// With as many decimals as matter.
+// Formats a time, with fewer decimals as it grows.
 std::string FormatTime(double us);
-// The local time now.
+// Returns the local date and time.
 std::string Timestamp();
 
 }  // namespace hccl::perf

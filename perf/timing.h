@@ -13,7 +13,7 @@ inline double Microseconds(Clock::duration duration) {
   return std::chrono::duration<double, std::micro>(duration).count();
 }
 
-// What an empty timed interval reads. It is the least seen, so never too much to subtract.
+// Returns the cost of reading the clock. It is the least that was seen, so it is safe to subtract.
 inline double ClockCostUs() {
   static const double cost = [] {
     constexpr int kReads = 200;
@@ -28,8 +28,8 @@ inline double ClockCostUs() {
   return cost;
 }
 
-// Without the clock's cost. A call that does nothing, as on one rank, still counts for a
-// nanosecond.
+// Returns the mean of the intervals, less the clock's cost. It is at least a nanosecond, even for a
+// call that does nothing.
 inline double NetMicroseconds(Clock::duration duration, int intervals = 1) {
   return std::max(Microseconds(duration) / intervals - ClockCostUs(), 1e-3);
 }

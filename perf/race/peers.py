@@ -1,4 +1,4 @@
-"""The contenders, each with its fastest settings, and how to run hccl-perf beside one."""
+"""Lists the other libraries with their fastest settings, and runs hccl-perf beside one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MODULE = "libhccl-perf-mpi.so"
 LONGEST_RUN_S = 900
 
 
-class Way(enum.Enum):
+class Setup(enum.Enum):
     TWO_RANKS = enum.auto()
     CROWDED = enum.auto()  # Eight ranks on two cores.
     TCP = enum.auto()
@@ -26,23 +26,23 @@ class Way(enum.Enum):
 @dataclass(frozen=True)
 class Peer:
     name: str
-    stall: str  # Its copy of hccl-perf, which finds the module that is beside it.
-    launchers: Mapping[Way, Sequence[str]]
+    prefix: str  # The folder that holds a copy of hccl-perf and this library's module.
+    launchers: Mapping[Setup, Sequence[str]]
     collectives: Sequence[str] | None = None  # All, if None.
     least_bytes: int = 0
     is_library: bool = True
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def _open_mpi(mpirun: str, shared: str, tcp: str | None) -> dict[Way, list[str]]:
+def _open_mpi(mpirun: str, shared: str, tcp: str | None) -> dict[Setup, list[str]]:
     start = [mpirun, "--allow-run-as-root"]
     pinned = ["-n", "2", "--bind-to", "core"]
     crowded = "-n 8 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1".split()
-    ways = {
-        Way.TWO_RANKS: start + pinned + shared.split(),
-        Way.CROWDED: start + crowded + shared.split(),
+    setups = {
+        Setup.TWO_RANKS: start + pinned + shared.split(),
+        Setup.CROWDED: start + crowded + shared.split(),
     }
-    return ways if tcp is None else {**ways, Way.TCP: start + pinned + tcp.split()}
+    return setups if tcp is None else {**setups, Setup.TCP: start + pinned + tcp.split()}
 
 
 def all_peers(folder: Path) -> list[Peer]:
@@ -55,7 +55,7 @@ def all_peers(folder: Path) -> list[Peer]:
     )
     control = "--mca oob_tcp_if_include lo "
     system = _open_mpi("mpirun", control + "--mca pml ob1 --mca btl self,vader", control + tcp)
-    two_ranks = {Way.TWO_RANKS: system[Way.TWO_RANKS]}
+    two_ranks = {Setup.TWO_RANKS: system[Setup.TWO_RANKS]}
     five = str(folder / "peers/openmpi/bin/mpirun")
     local = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1".split()
     mpich = [str(folder / "peers/mpich/bin/mpiexec.hydra"), *local, "-n", "2", "-bind-to", "core"]
@@ -67,19 +67,19 @@ def all_peers(folder: Path) -> list[Peer]:
     return [
         Peer("Open MPI 4", "system", system),
         Peer("Open MPI 5", "openmpi", _open_mpi(five, "--mca pml ob1 --mca btl self,sm", tcp)),
-        Peer("UCC", "openmpi", {Way.TWO_RANKS: _open_mpi(five, ucc, None)[Way.TWO_RANKS]}),
+        Peer("UCC", "openmpi", {Setup.TWO_RANKS: _open_mpi(five, ucc, None)[Setup.TWO_RANKS]}),
         # MPICH never yields its core, and UCC seldom does.
-        Peer("MPICH", "mpich", {Way.TWO_RANKS: mpich}),
+        Peer("MPICH", "mpich", {Setup.TWO_RANKS: mpich}),
         Peer(
             "Intel MPI",
             "intel",
-            {Way.TWO_RANKS: pinned, Way.CROWDED: intel + yielding},
+            {Setup.TWO_RANKS: pinned, Setup.CROWDED: intel + yielding},
             environment=intel_root,
         ),
         Peer(
             "Intel MPI, tuned",
             "intel",
-            {Way.TWO_RANKS: pinned},
+            {Setup.TWO_RANKS: pinned},
             ["allreduce"],
             least_bytes=4096,
             environment={**intel_root, "I_MPI_ADJUST_ALLREDUCE": "8"},
@@ -95,7 +95,7 @@ def all_peers(folder: Path) -> list[Peer]:
     ]
 
 
-def build_stalls(folder: Path) -> None:
+def install_modules(folder: Path) -> None:
     built = folder / "hccl"
     ready = {
         "system": MODULE,
@@ -105,11 +105,11 @@ def build_stalls(folder: Path) -> None:
     # Intel's package has no headers, and its ABI is MPICH's.
     headers = {"openmpi": "openmpi", "mpich": "mpich", "intel": "mpich"}
     for name in (*ready, *headers):
-        stall = folder / "stalls" / name
-        (stall / "bin").mkdir(parents=True, exist_ok=True)
-        (stall / "lib").mkdir(exist_ok=True)
-        shutil.copy(built / "bin/hccl-perf", stall / "bin")
-        module = stall / "lib" / MODULE
+        prefix = folder / "prefixes" / name
+        (prefix / "bin").mkdir(parents=True, exist_ok=True)
+        (prefix / "lib").mkdir(exist_ok=True)
+        shutil.copy(built / "bin/hccl-perf", prefix / "bin")
+        module = prefix / "lib" / MODULE
         if name in ready:
             shutil.copy(built / "lib" / ready[name], module)
             continue
@@ -125,7 +125,7 @@ def build_stalls(folder: Path) -> None:
 
 
 def run_perf(
-    folder: Path, peer: Peer, way: Way, arguments: Sequence[str], file: Path
+    folder: Path, peer: Peer, setup: Setup, arguments: Sequence[str], file: Path
 ) -> list[dict[str, Any]]:
     """Returns hccl-perf's rows. It fails on any wrong result, of either side."""
     variables = {
@@ -134,11 +134,11 @@ def run_perf(
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": "4000000000",
         "HCCL_SOCKET_IFNAME": "lo",
-        **({"HCCL_TRANSPORT": "tcp"} if way is Way.TCP else {}),
+        **({"HCCL_TRANSPORT": "tcp"} if setup is Setup.TCP else {}),
         **peer.environment,
     }
-    program = folder / "stalls" / peer.stall / "bin/hccl-perf"
-    command = [*peer.launchers[way], str(program), *arguments]
+    program = folder / "prefixes" / peer.prefix / "bin/hccl-perf"
+    command = [*peer.launchers[setup], str(program), *arguments]
     command += ["--compare", "mpi", "--json", str(file), "--force"]
     with file.with_suffix(".txt").open("w") as log:
         subprocess.run(

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from peers import Peer, Way, all_peers, build_stalls, run_perf
-from prices import price_table
-from standings import PLACEMENTS, Curve, Standing, plot, table, table_by_peer
+from overheads import overhead_table
+from peers import Peer, Setup, all_peers, install_modules, run_perf
+from report import PLACEMENTS, Curve, Outcome, plot, table, table_by_peer
 
 
 @dataclass(frozen=True)
 class Race:
     title: str
-    way: Way
+    setup: Setup
     arguments: str
     target: tuple[float, float] | None = None
 
@@ -25,21 +25,25 @@ class Race:
 PRICES = "prices"
 EVERY_SIZE = "-f 2 --between"
 RACES = {
-    "allreduce": Race("Allreduce, 2 ranks", Way.TWO_RANKS, f"allreduce {EVERY_SIZE}", (1.5, 0.95)),
-    "allgather": Race("Allgather, 2 ranks", Way.TWO_RANKS, f"allgather {EVERY_SIZE}", (1.25, 0.95)),
+    "allreduce": Race(
+        "Allreduce, 2 ranks", Setup.TWO_RANKS, f"allreduce {EVERY_SIZE}", (1.5, 0.95)
+    ),
+    "allgather": Race(
+        "Allgather, 2 ranks", Setup.TWO_RANKS, f"allgather {EVERY_SIZE}", (1.25, 0.95)
+    ),
     "reducescatter": Race(
-        "Reduce-scatter, 2 ranks", Way.TWO_RANKS, f"reducescatter {EVERY_SIZE}", (1.25, 0.95)
+        "Reduce-scatter, 2 ranks", Setup.TWO_RANKS, f"reducescatter {EVERY_SIZE}", (1.25, 0.95)
     ),
-    "alltoall": Race("Alltoall, 2 ranks", Way.TWO_RANKS, f"alltoall {EVERY_SIZE}", (1.25, 0.95)),
+    "alltoall": Race("Alltoall, 2 ranks", Setup.TWO_RANKS, f"alltoall {EVERY_SIZE}", (1.25, 0.95)),
     "crowded": Race(
-        "Allreduce, 8 ranks on 2 cores", Way.CROWDED, f"allreduce {EVERY_SIZE}", (1.3, 0.9)
+        "Allreduce, 8 ranks on 2 cores", Setup.CROWDED, f"allreduce {EVERY_SIZE}", (1.3, 0.9)
     ),
-    "tcp": Race("Allreduce over TCP", Way.TCP, f"allreduce {EVERY_SIZE}", (1.25, 0.95)),
-    "broadcast": Race("Broadcast, 2 ranks", Way.TWO_RANKS, "broadcast -f 8"),
+    "tcp": Race("Allreduce over TCP", Setup.TCP, f"allreduce {EVERY_SIZE}", (1.25, 0.95)),
+    "broadcast": Race("Broadcast, 2 ranks", Setup.TWO_RANKS, "broadcast -f 8"),
     "alltoallv": Race(
-        "Alltoallv with Zipf's skew, 2 ranks", Way.TWO_RANKS, "alltoallv --skew 1 -f 8"
+        "Alltoallv with Zipf's skew, 2 ranks", Setup.TWO_RANKS, "alltoallv --skew 1 -f 8"
     ),
-    "sendrecv": Race("Send and receive, 2 ranks", Way.TWO_RANKS, "sendrecv -f 8"),
+    "sendrecv": Race("Send and receive, 2 ranks", Setup.TWO_RANKS, "sendrecv -f 8"),
 }
 
 
@@ -47,20 +51,20 @@ def slug(name: str) -> str:
     return re.sub(r"\W+", "-", name.lower())
 
 
-def run_race(name: str, peers: Sequence[Peer], options: argparse.Namespace) -> Standing:
+def run_race(name: str, peers: Sequence[Peer], options: argparse.Namespace) -> Outcome:
     race = RACES[name]
-    standing = Standing(race.title, race.target)
+    outcome = Outcome(race.title, race.target)
     collective = race.arguments.split()[0]
     for peer in peers:
         least = max(options.least, peer.least_bytes)
         has_collective = peer.collectives is None or collective in peer.collectives
-        if race.way not in peer.launchers or not has_collective or least > options.most:
+        if race.setup not in peer.launchers or not has_collective or least > options.most:
             continue
         print(f"{race.title}: {peer.name}", flush=True)
         arguments = [*race.arguments.split(), "-b", str(least), "-e", str(options.most)]
         file = options.folder / "results" / f"{name}-{slug(peer.name)}.json"
         try:
-            rows = run_perf(options.folder, peer, race.way, arguments, file)
+            rows = run_perf(options.folder, peer, race.setup, arguments, file)
         except subprocess.SubprocessError:
             raise SystemExit(f"race: the run failed; see {file.with_suffix('.txt')}") from None
         for placement in PLACEMENTS:
@@ -70,10 +74,10 @@ def run_race(name: str, peers: Sequence[Peer], options: argparse.Namespace) -> S
             if not curve:
                 continue
             if peer.is_library:
-                standing.libraries.setdefault(placement, {})[peer.name] = curve
+                outcome.libraries.setdefault(placement, {})[peer.name] = curve
             else:
-                standing.bare_loop[placement] = curve
-    return standing
+                outcome.bare_loop[placement] = curve
+    return outcome
 
 
 def main() -> None:
@@ -97,16 +101,16 @@ def main() -> None:
 
     results = options.folder / "results"
     results.mkdir(exist_ok=True)
-    build_stalls(options.folder)
+    install_modules(options.folder)
     peers = [peer for peer in all_peers(options.folder) if chosen.search(peer.name)]
-    standings = {name: run_race(name, peers, options) for name in options.races if name != PRICES}
-    standings = {name: standing for name, standing in standings.items() if standing.libraries}
-    for name, standing in standings.items():
-        plot(standing, results / f"{name}.svg")
-    tables = [table(list(standings.values()))] if standings else []
-    tables += map(table_by_peer, standings.values())
+    outcomes = {name: run_race(name, peers, options) for name in options.races if name != PRICES}
+    outcomes = {name: outcome for name, outcome in outcomes.items() if outcome.libraries}
+    for name, outcome in outcomes.items():
+        plot(outcome, results / f"{name}.svg")
+    tables = [table(list(outcomes.values()))] if outcomes else []
+    tables += map(table_by_peer, outcomes.values())
     if PRICES in options.races:
-        tables.append(price_table(options.folder, options.least, options.most))
+        tables.append(overhead_table(options.folder, options.least, options.most))
     if not tables:
         raise SystemExit("race: no library among those peers runs any of those races")
     text = "\n\n".join(tables)

@@ -1,7 +1,7 @@
 """CUDA tensors. Ranks share GPUs where there are too few.
 
 Without a GPU these skip, unless HCCL_TEST_CUDA_MOCK is the path of the mock of libcuda.so.1 and
-PyTorch has no CUDA. Those that can then run on stand_in.cc.
+PyTorch has no CUDA. Those that can then run on mock_runtime.cc.
 """
 
 import functools
@@ -12,8 +12,8 @@ from datetime import timedelta
 from signal import SIGABRT
 
 import hccl
+import mock_runtime
 import pytest
-import stand_in
 import torch
 import torch.distributed as dist
 from ranks import (
@@ -54,7 +54,7 @@ def on_gpus(ranks, *, timeout=PATIENCE, bind=False, handling=None, **options):
             if handling is not None:
                 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = handling
             if library:
-                stand_in.install(library, rank % 2)
+                mock_runtime.install(library, rank % 2)
             else:
                 torch.cuda.set_device(rank % GPUS)
             device = torch.device("cuda", torch.cuda.current_device()) if bind else None
@@ -64,7 +64,7 @@ def on_gpus(ranks, *, timeout=PATIENCE, bind=False, handling=None, **options):
 
         @functools.wraps(body)
         def test():
-            library = MOCK and stand_in.build(MOCK)
+            library = MOCK and mock_runtime.build(MOCK)
             run_ranks(functools.partial(main, library), ranks, backend=None, **options)
 
         test.__signature__ = inspect.Signature()

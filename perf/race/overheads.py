@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from peers import LONGEST_RUN_S
-from standings import row, size_text
+from report import row, size_text
 
 ROUNDS = 9
 
@@ -35,7 +35,7 @@ VARIANTS = (
 
 def _time(folder: Path, variant: Variant, size: int) -> float:
     programs = folder / "hccl/bin"
-    file = folder / "results/price.json"
+    file = folder / "results/overhead.json"
     calls = min(max((64 << 20) // (size * variant.ranks), 3), 4000)
     command = [programs / "hccl", "run", "-n", variant.ranks, programs / "hccl-perf", "allreduce"]
     command += ["-b", size, "-e", size, "-n", calls, "-d", variant.datatype]
@@ -50,7 +50,7 @@ def _time(folder: Path, variant: Variant, size: int) -> float:
     return float(json.loads(file.read_text())["results"][0]["out_of_place"]["time_us"])
 
 
-def price_table(folder: Path, least: int, most: int) -> str:
+def overhead_table(folder: Path, least: int, most: int) -> str:
     """A type or a mode needs a job of its own, so short jobs take the place of batches."""
     sizes = [size for size in (8, 4 << 10, 64 << 10, 1 << 20, 32 << 20) if least <= size <= most]
     lines = [

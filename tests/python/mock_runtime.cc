@@ -254,7 +254,7 @@ void Replace(int64_t storage, int64_t bytes) {
   impl->set_nbytes(bytes);
 }
 
-TORCH_LIBRARY(stand_in, library) {
+TORCH_LIBRARY(mock_runtime, library) {
   library.def("replace", Replace);
   library.def("start", Start);
   library.def("current", [] { return reinterpret_cast<int64_t>(current); });

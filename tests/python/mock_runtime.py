@@ -1,4 +1,4 @@
-"""Builds stand_in.cc, and puts the part of torch.cuda that the tests use on it."""
+"""Builds mock_runtime.cc, and puts the part of torch.cuda that the tests use on it."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ def build(mock):
     """Returns the library for this PyTorch and the mock at that path."""
     digest = hashlib.sha256(SOURCE.read_bytes() + f"{torch.__file__}{mock}".encode()).hexdigest()
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR", tempfile.gettempdir()))
-    target = folder / f"stand-in-{digest[:20]}.so"
+    target = folder / f"mock-runtime-{digest[:20]}.so"
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
         package = Path(torch.__file__).parent
@@ -33,7 +33,7 @@ def build(mock):
 
 def install(library, device):
     driver = ctypes.CDLL(str(library))
-    native = torch.ops.stand_in
+    native = torch.ops.mock_runtime
     native.start(device)
 
     def call(name, *arguments):
