@@ -1,6 +1,9 @@
 // hcclCommGetCounters.
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
+#include <fstream>
 #include <thread>
 
 #include "support/ranks.h"
@@ -74,12 +77,19 @@ TEST(Counters, CountUnevenBlocks) {
   });
 }
 
+// The third field of a thread's stat is its state, and S means that it sleeps.
+bool Sleeps(pid_t thread) {
+  std::string stat;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), stat);
+  return stat.find(") S ") != std::string::npos;
+}
+
 TEST(Counters, TimeASmallOperationThatWaits) {
-  std::atomic<hcclComm_t> receiver = nullptr;
+  std::atomic<pid_t> receiver = 0;
   RunRanks(3, [&](Rank& self) {
     int value = 0;
     if (self.rank == 0) {
-      receiver = self.comm;
+      receiver = gettid();
       ASSERT_HCCL_OK(
           hcclRecvTagged(&value, 1, hcclInt32, HCCL_ANY_PEER, 7, nullptr, self.comm, nullptr));
       EXPECT_EQ(TrafficOf(self, 1), (Traffic{1, 0, 4}));
@@ -87,8 +97,10 @@ TEST(Counters, TimeASmallOperationThatWaits) {
       EXPECT_EQ(CountersOf(self).worstLatencyNs, CountersOf(self, 1).worstLatencyNs);
       EXPECT_EQ(CountersOf(self, 2).worstLatencyNs, 0U);
     } else if (self.rank == 1) {
-      while (receiver == nullptr) std::this_thread::yield();
-      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      // The message is sent once the receiver has been seen asleep in its call for over 1 ms.
+      for (int in_a_row = 0; in_a_row < 10; in_a_row = Sleeps(receiver) ? in_a_row + 1 : 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
       ASSERT_HCCL_OK(hcclSendTagged(&value, 1, hcclInt32, 0, 7, self.comm, nullptr));
       EXPECT_EQ(TrafficOf(self, 0), (Traffic{1, 4, 0}));
     }

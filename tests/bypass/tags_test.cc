@@ -137,7 +137,12 @@ TEST(Tag, AnyPeerLeavesAMessageToTheReceiveThatNamesItsSender) {
                                     self.comm, stream));
     }
     ASSERT_HCCL_OK(hcclGroupEnd());
-    Pause(20);
+    // This rank's own message is sent only after both of rank 1's have been taken.
+    hcclCounters_t counters = HCCL_COUNTERS_INITIALIZER;
+    while (counters.bytesReceived < sizeof sent && hcclStreamQuery(stream) == hcclInProgress) {
+      ASSERT_HCCL_OK(hcclCommGetCounters(self.comm, 1, &counters));
+      std::this_thread::yield();
+    }
     ASSERT_HCCL_OK(hcclSend(sent.data(), 1, hcclInt, 0, self.comm, nullptr));
     ASSERT_HCCL_OK(hcclStreamSynchronize(stream));
     EXPECT_EQ(got, (std::array{11, 12, 1}));

@@ -112,12 +112,15 @@ TEST_P(Triggers, ShowAFailureInTheDoneWord) {
 }
 
 TEST_P(Triggers, AreDestroyedInTheMiddleOfAWait) {
-  Run(2, [](Rank& self) {
+  std::barrier both_started(2);
+  Run(2, [&](Rank& self) {
     std::vector<int> values(8);
     uint64_t trigger = 0;
     uint64_t done = 0;
+    uint64_t started = 0;
     const uint64_t never = 0;
     hcclGraph_t graph = Captured([&](hcclStream_t stream) {
+      EXPECT_HCCL_OK(hcclStreamWriteValue(stream, &started, 1));
       if (self.rank == 0) {
         EXPECT_HCCL_OK(hcclStreamWaitValue(stream, &never, 1));
       }
@@ -126,7 +129,8 @@ TEST_P(Triggers, AreDestroyedInTheMiddleOfAWait) {
     ASSERT_HCCL_OK(hcclGraphArm(graph, &trigger, &done));
     ASSERT_HCCL_OK(hcclBarrier(self.comm, nullptr));
     Store(trigger, 1);
-    Pause(50);
+    EXPECT_EQ(AwaitWord(started, 1), 1);
+    both_started.arrive_and_wait();
     EXPECT_HCCL_ERROR(hcclGraphDestroy(graph), self.rank == 0 ? hcclAborted : hcclRemoteError,
                       "the wait was cancelled");
     EXPECT_EQ(done, HCCL_VALUE_FAILED);

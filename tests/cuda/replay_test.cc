@@ -164,6 +164,7 @@ TEST(Replays, ReuseTheMemoryOfDestroyedGraphs) {
 }
 
 TEST(Replays, EndAfterAnAbortAndWarnThatTheyHaveOutlivedTheCommunicator) {
+  SKIP_IF_LAUNCHES_BLOCK();
   OnGpus(2, {}, [](Rank& self, Gpu& gpu) {
     constexpr size_t kCount = 1 << 20;
     auto* values = gpu.Allocate<int32_t>(kCount);
@@ -176,14 +177,24 @@ TEST(Replays, EndAfterAnAbortAndWarnThatTheyHaveOutlivedTheCommunicator) {
     });
     ASSERT_HCCL_OK(hcclBarrier(self.comm, nullptr));
     const ScopedLog log;
+    char under_way = 0;
     if (self.rank == 0) {
+      const auto bytes_sent = [&] {
+        hcclCounters_t counters = HCCL_COUNTERS_INITIALIZER;
+        EXPECT_HCCL_OK(hcclCommGetCounters(self.comm, 1, &counters));
+        return counters.bytesSent;
+      };
+      const uint64_t before = bytes_sent();
       replay.Launch(gpu.cuda);
+      // Rank 1 aborts once it hears that the replay is under way.
+      EXPECT_TRUE(BecomesTrue([&] { return bytes_sent() > before; }));
+      EXPECT_HCCL_OK(hcclSend(&under_way, 1, hcclChar, 1, self.comm, nullptr));
       hcclResult_t error = hcclSuccess;
       EXPECT_CUDA_OK(cuStreamSynchronize(gpu.cuda));
       EXPECT_HCCL_OK(hcclCommGetAsyncError(self.comm, &error));
       EXPECT_NE(error, hcclSuccess);
     } else {
-      std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      EXPECT_HCCL_OK(hcclRecv(&under_way, 1, hcclChar, 0, self.comm, nullptr));
     }
     EXPECT_HCCL_OK(hcclCommAbort(self.comm));
     for (int run = 0; run < 3; ++run) replay.Launch(gpu.cuda);

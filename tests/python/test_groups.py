@@ -233,8 +233,11 @@ def test_abort_ends_pending_work(rank, ranks):
 @on_ranks(2)
 def test_destroying_finishes_collectives_and_gives_up_receives(rank, ranks):
     receive = dist.irecv(torch.ones(1), 1) if rank == 0 else None
-    time.sleep(0.2 * rank)
+    if rank == 1:
+        await_signal("destroying")
     dist.all_reduce(tensor := torch.ones(1 << 20), async_op=True)
+    if rank == 0:
+        signal("destroying")
     dist.destroy_process_group()
     assert tensor.unique().tolist() == [2]
     if receive is not None:

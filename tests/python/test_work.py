@@ -1,6 +1,5 @@
 import os
 import threading
-import time
 import weakref
 from datetime import timedelta
 
@@ -152,14 +151,19 @@ def test_tensors_in_library_memory(rank, ranks):
 def test_a_callback_may_wait_for_a_receive_that_it_starts(rank, ranks):
     tensor = torch.full((1,), float(rank))
     if rank == 0:
-        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-        received = future.then(lambda _: dist.irecv(tensor, 1).get_future().wait())
+
+        def receive(_):
+            arrival = dist.irecv(tensor, 1).get_future()
+            signal("posted")
+            arrival.wait()
+
+        received = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(receive)
         signal("chained")
         received.wait()
     else:
         await_signal("chained")
         dist.all_reduce(torch.ones(1))
-        time.sleep(0.1)
+        await_signal("posted")
         dist.send(tensor, 0)
     assert tensor == 1
 
