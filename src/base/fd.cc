@@ -1,8 +1,11 @@
 #include "base/fd.h"
 
 #include <pthread.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include <array>
+#include <cstring>
 #include <vector>
 
 #include "base/mutex.h"
@@ -39,6 +42,16 @@ Registry& TheRegistry() {
   }();
   return *registry;
 }
+
+// A message with room for exactly one descriptor, so that the kernel discards any others.
+struct FdMessage {
+  iovec data;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header = {.msg_iov = &data,
+                   .msg_iovlen = 1,
+                   .msg_control = control.data(),
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
+};
 
 }  // namespace
 
@@ -79,6 +92,34 @@ void Fd::Close() {
   const MutexLock lock(registry.mutex);
   registry.owned[fd] = false;
   close(fd);
+}
+
+ssize_t SendWithFd(int socket, std::span<const char> bytes, int fd) {
+  constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
+  if (fd < 0) return send(socket, bytes.data(), bytes.size(), kFlags);
+  FdMessage message = {{const_cast<char*>(bytes.data()), bytes.size()}};
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  control->cmsg_len = CMSG_LEN(sizeof fd);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(control), &fd, sizeof fd);
+  return sendmsg(socket, &message.header, kFlags);
+}
+
+ssize_t ReceiveWithFd(int socket, std::span<char> bytes, Fd& fd) {
+  FdMessage message = {{bytes.data(), bytes.size()}};
+  ssize_t got = 0;
+  Fd passed = Fd::Receive([&] {
+    got = recvmsg(socket, &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    const cmsghdr* control = got > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
+    int number = -1;
+    if (control != nullptr && control->cmsg_type == SCM_RIGHTS) {
+      std::memcpy(&number, CMSG_DATA(control), sizeof number);
+    }
+    return number;
+  });
+  if (passed.valid()) fd = std::move(passed);
+  return got;
 }
 
 }  // namespace hccl

@@ -2,7 +2,10 @@
 // hide the parent's death from peers.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -31,5 +34,10 @@ class Fd {
   int fd_ = -1;
   uint32_t epoch_ = 0;
 };
+
+// These work like send and recv on a non-blocking stream socket, and also pass a descriptor if it
+// is a Unix socket. The first passes none if `fd` is -1. The second sets `fd` only if one comes.
+ssize_t SendWithFd(int socket, std::span<const char> bytes, int fd);
+ssize_t ReceiveWithFd(int socket, std::span<char> bytes, Fd& fd);
 
 }  // namespace hccl

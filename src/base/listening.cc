@@ -45,12 +45,9 @@ void HoldBackSilentCallers(int socket) {
 
 // Two sockets can be bound to one port until one listens, so each attempt takes a new socket.
 StatusOr<Fd> ListenExactly(const sockaddr* address, socklen_t length, bool dual_stack,
-                           const std::function<void(int)>& prepare, int& error_number) {
+                           int& error_number) {
   error_number = 0;
-  HCCL_ASSIGN_OR_RETURN(Fd listener, Fd::Open("cannot open a socket", [&] {
-                          return socket(address->sa_family,
-                                        SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-                        }));
+  HCCL_ASSIGN_OR_RETURN(Fd listener, OpenSocket(address->sa_family));
   if (address->sa_family != AF_UNIX) {
     SetOption(listener.get(), SOL_SOCKET, SO_REUSEADDR, 1);
     HoldBackSilentCallers(listener.get());
@@ -58,7 +55,6 @@ StatusOr<Fd> ListenExactly(const sockaddr* address, socklen_t length, bool dual_
   if (address->sa_family == AF_INET6) {
     SetOption(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, dual_stack ? 0 : 1);
   }
-  if (prepare) prepare(listener.get());
   if (bind(listener.get(), address, length) == 0 && listen(listener.get(), SOMAXCONN) == 0) {
     return listener;
   }
@@ -68,8 +64,12 @@ StatusOr<Fd> ListenExactly(const sockaddr* address, socklen_t length, bool dual_
 
 }  // namespace
 
-StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice ports, bool dual_stack,
-                      const std::function<void(int)>& prepare) {
+StatusOr<Fd> OpenSocket(int family) {
+  return Fd::Open("cannot open a socket",
+                  [&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice ports, bool dual_stack) {
   sockaddr_storage storage{};
   HCCL_CHECK(length <= sizeof(storage));
   std::memcpy(&storage, address, length);
@@ -77,7 +77,7 @@ StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice port
   in_port_t& port = reinterpret_cast<sockaddr_in*>(&storage)->sin_port;
   int error_number = 0;
   if (address->sa_family == AF_UNIX || port != 0 || ports.first == 0) {
-    return ListenExactly(address, length, dual_stack, prepare, error_number);
+    return ListenExactly(address, length, dual_stack, error_number);
   }
   // From a random start, so that a host's ranks do not all try the same ports.
   uint16_t start = 0;
@@ -85,10 +85,10 @@ StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice port
   const int count = ports.last - ports.first + 1;
   for (int i = 0; i < count; ++i) {
     const auto number = static_cast<uint16_t>(ports.first + (start + i) % count);
-    if (number == ports.spared) continue;
+    if (number == ports.reserved) continue;
     port = htons(number);
     StatusOr<Fd> listener = ListenExactly(reinterpret_cast<sockaddr*>(&storage), length, dual_stack,
-                                          prepare, error_number);
+                                          error_number);
     if (listener.ok() || (error_number != EADDRINUSE && error_number != EACCES)) return listener;
   }
   return Error(

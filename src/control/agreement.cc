@@ -153,13 +153,13 @@ void Agreement::OnLeaderMessage(const Connection::Ptr& connection, Message& mess
   if (message.type == MessageType::kOutcome) {
     callers_.erase(caller);
     if (ballot >= promised_) Conclude(std::string(message.body));
-  } else if (message.type == MessageType::kLeaderHeartbeat && ballot == ballot_ &&
+  } else if (message.type == MessageType::kAlive && ballot == ballot_ &&
              tree_ != nullptr) {
     ticks_ = 0;
     leader_request_.reset();
     tree_->SendHeartbeat();
     RefreshAnswer();
-  } else if (message.type == MessageType::kLeaderHeartbeat) {
+  } else if (message.type == MessageType::kAlive) {
     TellPreempted(connection);
   }
 }
@@ -218,14 +218,14 @@ void Agreement::OnLeaderRequest(const Connection::Ptr& connection, const BallotM
   }
   if (HasLeader() && request.ballot <= ballot_) {
     if (request.ballot == ballot_) Report({request.rank, Answer::State::kOrphaned});
-    return connection->Send(MessageType::kLeaderHeartbeat);
+    return connection->Send(MessageType::kAlive);
   }
   const std::vector<Contact> ranks = options_.list_participants(request.question).expected;
   if (std::none_of(ranks.begin(), ranks.end(),
                    [&](const Contact& each) { return each.rank == own_rank_; })) {
     return;
   }
-  connection->Send(MessageType::kLeaderHeartbeat);
+  connection->Send(MessageType::kAlive);
   ballot_ = std::max(ballot_, request.ballot);
   BecomeLeader(request.question);
 }

@@ -33,7 +33,7 @@ bool BallotTree::CallsDirectly(int rank) const {
 // Children that are not reading are skipped, or heartbeats for a frozen rank would pile up.
 void BallotTree::SendHeartbeat() {
   for (const auto& [connection, branch] : branches_) {
-    if (branch.tries == 0 && connection->flushed()) connection->Send(MessageType::kLeaderHeartbeat);
+    if (branch.tries == 0 && connection->flushed()) connection->Send(MessageType::kAlive);
   }
 }
 

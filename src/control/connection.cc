@@ -17,10 +17,6 @@ constexpr uint32_t kLongestMessage = 1U << 30;
 constexpr size_t kFirstRoom = 64 << 10;
 constexpr std::chrono::milliseconds kBacklogDelay{5};
 
-struct alignas(cmsghdr) FdMessageSpace {
-  std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
-};
-
 // Anyone on the host can bind or dial an abstract name, so its other end must be our own user.
 Status CheckUser(int socket) {
   int family = 0;
@@ -43,11 +39,6 @@ bool SameToken(const Token& a, const Token& b) {
 }
 
 }  // namespace
-
-StatusOr<Fd> OpenSocket(int family) {
-  return Fd::Open("cannot open a socket",
-                  [&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-}
 
 Connection::Ptr Connection::Dial(EventLoop& loop, const Address& address, const Token& token) {
   auto connection = std::make_shared<Connection>(loop);
@@ -151,19 +142,7 @@ void Connection::OnReady() {
 // An error is left for Read to find, after whatever the other end said before it went.
 void Connection::Write() {
   while (socket_.valid() && write_error_ == 0 && written_ < outgoing_.size()) {
-    iovec data = {&outgoing_[written_], outgoing_.size() - written_};
-    msghdr message = {.msg_iov = &data, .msg_iovlen = 1};
-    FdMessageSpace space;
-    if (outgoing_fd_ >= 0) {
-      message.msg_control = space.bytes.data();
-      message.msg_controllen = space.bytes.size();
-      cmsghdr* control = CMSG_FIRSTHDR(&message);
-      control->cmsg_len = CMSG_LEN(sizeof(int));
-      control->cmsg_level = SOL_SOCKET;
-      control->cmsg_type = SCM_RIGHTS;
-      std::memcpy(CMSG_DATA(control), &outgoing_fd_, sizeof(int));
-    }
-    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+    const ssize_t sent = SendWithFd(socket_.get(), std::span(outgoing_).subspan(written_), outgoing_fd_);
     if (sent < 0) {
       if (errno == EAGAIN) return;
       write_error_ = errno;
@@ -180,27 +159,6 @@ void Connection::Write() {
   }
 }
 
-ssize_t Connection::ReceiveSome() {
-  iovec data = {&incoming_[received_], incoming_.size() - received_};
-  FdMessageSpace space;
-  msghdr message = {.msg_iov = &data,
-                    .msg_iovlen = 1,
-                    .msg_control = space.bytes.data(),
-                    .msg_controllen = CMSG_LEN(sizeof(int))};
-  ssize_t got = 0;
-  Fd passed = Fd::Receive([&] {
-    got = recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC);
-    const cmsghdr* control = got > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
-    int fd = -1;
-    if (control != nullptr && control->cmsg_type == SCM_RIGHTS) {
-      std::memcpy(&fd, CMSG_DATA(control), sizeof(int));
-    }
-    return fd;
-  });
-  if (passed.valid()) incoming_fd_ = std::move(passed);
-  return got;
-}
-
 Status Connection::Read() {
   // Once only the caller holds the connection, nobody wants to hear any more of it.
   while (socket_.valid() && weak_from_this().use_count() > 1) {
@@ -211,7 +169,7 @@ Status Connection::Read() {
       HCCL_RETURN_IF_ERROR(Digest());
       continue;
     }
-    const ssize_t got = ReceiveSome();
+    const ssize_t got = ReceiveWithFd(socket_.get(), std::span(incoming_).subspan(received_), incoming_fd_);
     if (got > 0) {
       received_ += got;
     } else if (write_error_ != 0) {

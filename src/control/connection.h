@@ -72,7 +72,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Write();
   Status Read();
   Status Digest();
-  ssize_t ReceiveSome();
   void EndLater(const Status& why);
   void End(const Status& why);
 
@@ -98,8 +97,5 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t body_length_ = 0;
   Fd incoming_fd_;
 };
-
-// Opens a non-blocking stream socket.
-StatusOr<Fd> OpenSocket(int family);
 
 }  // namespace hccl

@@ -1,14 +1,12 @@
 #include "control/event_loop.h"
 
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-#include <array>
 #include <atomic>
 #include <map>
 #include <vector>
 
-#include "base/fd.h"
+#include "base/epoll.h"
 #include "base/mutex.h"
 #include "base/process.h"
 
@@ -38,7 +36,7 @@ struct EventLoop::Core {
     Task task;
   };
 
-  Fd epoll;
+  Epoll epoll;
   Fd wake_fd;
   Mutex mutex;
   std::vector<Task> posted ABSL_GUARDED_BY(mutex);
@@ -106,12 +104,10 @@ struct EventLoop::Core {
   }
 
   void RunOnce() {
-    std::array<epoll_event, 64> events;
-    const int ready =
-        epoll_wait(epoll.get(), events.data(), events.size(), MillisecondsToNextTimer());
-    for (int i = 0; i < ready; ++i) {
+    Epoll::Events events;
+    for (const epoll_event& event : epoll.Wait(events, MillisecondsToNextTimer())) {
       Perform([&] {
-        const auto watcher = watchers.find(uint64_t{events[i].data.u64});  // A copy: it is packed.
+        const auto watcher = watchers.find(uint64_t{event.data.u64});  // A copy: it is packed.
         // A copy, since it may stop its own watch.
         if (watcher != watchers.end()) Task(watcher->second)();
       });
@@ -138,7 +134,7 @@ class EventLoop::Watch {
   Watch(Core& core, int fd, uint64_t id) : core_(core), fd_(fd), id_(id) {}
   Watch(const Watch&) = delete;
   ~Watch() {
-    epoll_ctl(core_.epoll.get(), EPOLL_CTL_DEL, fd_, nullptr);
+    core_.epoll.Unwatch(fd_);
     core_.watchers.erase(id_);
   }
 
@@ -158,16 +154,12 @@ StatusOr<std::shared_ptr<EventLoop>> EventLoop::Get() {
   if (std::shared_ptr<EventLoop> loop = current.loop.lock()) return loop;
 
   const auto core = std::make_shared<Core>();
-  HCCL_ASSIGN_OR_RETURN(core->epoll, Fd::Open("cannot create an epoll set",
-                                              [] { return epoll_create1(EPOLL_CLOEXEC); }));
+  HCCL_RETURN_IF_ERROR(core->epoll.Open());
   HCCL_ASSIGN_OR_RETURN(core->wake_fd, Fd::Open("cannot create an eventfd", [] {
                           return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
                         }));
   // Each write is a new edge, so the wake_fd is never read.
-  epoll_event event = {.events = EPOLLIN | EPOLLET};
-  if (epoll_ctl(core->epoll.get(), EPOLL_CTL_ADD, core->wake_fd.get(), &event) != 0) {
-    return SystemError("cannot watch an eventfd");
-  }
+  HCCL_RETURN_IF_ERROR(core->epoll.Watch(core->wake_fd.get(), {.u64 = 0}, EPOLLIN | EPOLLET));
   const auto loop = std::make_shared<EventLoop>();
   loop->core_ = core;
   HCCL_ASSIGN_OR_RETURN(loop->thread_, StartThread("hccl-control", [core] {
@@ -218,10 +210,7 @@ void EventLoop::AddTimer(Clock::duration delay, std::weak_ptr<void> owner, Task 
 StatusOr<std::shared_ptr<EventLoop::Watch>> EventLoop::WatchEdges(int fd, Task ready) {
   CheckOnLoop();
   const uint64_t id = ++core_->last_id;
-  epoll_event event = {.events = EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, .data = {.u64 = id}};
-  if (epoll_ctl(core_->epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
-    return SystemError("cannot watch a socket");
-  }
+  HCCL_RETURN_IF_ERROR(core_->epoll.Watch(fd, {.u64 = id}, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET));
   core_->watchers[id] = std::move(ready);
   return std::make_shared<Watch>(*core_, fd, id);
 }

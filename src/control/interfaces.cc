@@ -89,11 +89,11 @@ std::string PrefixOf(const Address& address, int64_t length) {
 
 }  // namespace
 
-bool Attachment::SubnetHas(const Address& other) const {
+bool AddressInSubnet::SubnetHas(const Address& other) const {
   return PrefixOf(address, prefix_length) == PrefixOf(other, prefix_length);
 }
 
-std::string Attachment::Subnet() const {
+std::string AddressInSubnet::Subnet() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
   inet_ntop(address.family(), PrefixOf(address, prefix_length).data(), text.data(), text.size());
   return FormatText("%s/%d", text.data(), prefix_length);
@@ -143,14 +143,14 @@ bool IsOwnAddress(const Address& address) {
                      [&](const LocalInterface& each) { return each.address.ip() == address.ip(); });
 }
 
-const Address* AddressToCall(std::span<const Attachment> host, std::span<const Attachment> caller) {
+const Address* AddressToCall(std::span<const AddressInSubnet> host, std::span<const AddressInSubnet> caller) {
   const Address* routed = nullptr;
-  for (const Attachment& candidate : host) {
+  for (const AddressInSubnet& candidate : host) {
     const Address& address = candidate.address;
     bool same_family = false;
     bool near = false;
     bool own = address.IsLoopback();
-    for (const Attachment& each : caller) {
+    for (const AddressInSubnet& each : caller) {
       same_family |= each.address.family() == address.family() && !each.address.IsLoopback();
       near |= each.SubnetHas(address);
       own |= each.address.ip() == address.ip();

@@ -10,7 +10,7 @@
 namespace hccl {
 
 // An address with the length of its network's prefix. It can be sent as it is.
-struct Attachment {
+struct AddressInSubnet {
   Address address;
   int64_t prefix_length = 0;
 
@@ -20,7 +20,7 @@ struct Attachment {
 };
 
 // An interface is listed once for each of its addresses.
-struct LocalInterface : Attachment {
+struct LocalInterface : AddressInSubnet {
   std::string name;
 };
 
@@ -33,6 +33,6 @@ bool IsOwnAddress(const Address& address);
 // Which of a host's addresses, given the best first, another host should call: one in a subnet of
 // the caller's, or else the first. Loopback and an address that both have, as docker0's, lead the
 // caller back to itself. Null if there is no other.
-const Address* AddressToCall(std::span<const Attachment> host, std::span<const Attachment> caller);
+const Address* AddressToCall(std::span<const AddressInSubnet> host, std::span<const AddressInSubnet> caller);
 
 }  // namespace hccl

@@ -85,7 +85,7 @@ bool RunsBesideMpirun() {
   return name_in(kMpirunUri) == name_in("OMPI_MCA_orte_local_daemon_uri");
 }
 
-std::vector<Address> LandmarksOfJob(int family) {
+std::vector<Address> AddressesOnJobNetwork(int family) {
   std::vector<std::string> hosts;
   if (const auto master = EnvironmentValue("MASTER_ADDR")) hosts.push_back(*master);
   if (const auto nodes = EnvironmentValue("SLURM_STEP_NODELIST")) {

@@ -21,6 +21,6 @@ std::vector<Address> AddressesOfMpirun(int family);
 bool RunsBesideMpirun();
 
 // Addresses that are known to be on the job's network. The route to one shows which interface is.
-std::vector<Address> LandmarksOfJob(int family);
+std::vector<Address> AddressesOnJobNetwork(int family);
 
 }  // namespace hccl

@@ -6,8 +6,8 @@
 
 #include "base/process.h"
 #include "control/interfaces.h"
-#include "control/message.h"
 #include "control/own_address.h"
+#include "control/packing.h"
 #include "control/private_file.h"
 
 namespace hccl {
@@ -18,24 +18,23 @@ constexpr size_t kMostAddresses = 32;
 // Below the ports that Linux hands out by itself, which a rank's own calls might take meanwhile.
 constexpr PortChoice kQuietPorts = {20000, 29999};
 
-// What a rank publishes, followed by its Attachments. With none, an error's text follows instead.
-struct Notice {
+// What each rank publishes in the store.
+struct HostRecord {
   uint64_t host = 0;
-  std::array<char, 32> secret{};  // This and the port are only rank 0's.
-  uint32_t port = 0;
-  uint32_t addresses = 0;
-};
-struct Host {
-  Notice notice;
-  std::vector<Attachment> addresses;
+  std::array<char, 32> secret{};  // Only rank 0 sets this and the port.
+  uint16_t port = 0;
+  std::vector<AddressInSubnet> addresses;
+  std::string error;  // This says why the rank has no addresses.
+
+  auto Fields() { return std::tie(host, secret, port, addresses, error); }
 };
 
-StatusOr<std::string> WriteNotice(const Settings& settings, bool first) {
+StatusOr<HostRecord> OwnRecord(const Settings& settings, bool first) {
   HCCL_ASSIGN_OR_RETURN(std::vector<LocalInterface> interfaces, AllowedInterfaces(settings));
   interfaces.resize(std::min(interfaces.size(), kMostAddresses));
-  Notice notice = {.host = HostKey({}), .addresses = static_cast<uint32_t>(interfaces.size())};
+  HostRecord record = {.host = HostKey({}), .addresses = {interfaces.begin(), interfaces.end()}};
   if (first) {
-    if (getentropy(notice.secret.data(), notice.secret.size()) != 0) {
+    if (getentropy(record.secret.data(), record.secret.size()) != 0) {
       return SystemError("getentropy");
     }
     const PortChoice allowed = {settings.first_port, settings.last_port};
@@ -45,40 +44,32 @@ StatusOr<std::string> WriteNotice(const Settings& settings, bool first) {
                               .WithPortChoice(allowed.first != 0 ? allowed : kQuietPorts)
                               .Listen());
     HCCL_ASSIGN_OR_RETURN(const Address bound, Address::OfSocket(trial.get()));
-    notice.port = bound.port();
+    record.port = bound.port();
   }
-  std::string bytes = BytesOf(notice);
-  for (const Attachment& each : interfaces) bytes += BytesOf(each);
-  return bytes;
+  return record;
 }
 
-StatusOr<Host> ReadNotice(KeyValueStore& store, int rank) {
-  HCCL_ASSIGN_OR_RETURN(const std::string copy, store.Read(rank));
-  absl::string_view bytes = copy;
-  Host host = {Take<Notice>(bytes).value_or(Notice{})};
-  if (host.notice.addresses == 0) {
-    return Error(hcclRemoteError, "rank %d cannot start: %s", rank, bytes);
-  }
-  while (const auto each = Take<Attachment>(bytes)) host.addresses.push_back(*each);
-  if (host.addresses.size() != host.notice.addresses) {
-    return Error(hcclInvalidUsage, "the ranks run different builds of hccl");
-  }
-  return host;
+StatusOr<HostRecord> ReadRecord(KeyValueStore& store, int rank) {
+  HCCL_ASSIGN_OR_RETURN(const std::string bytes, store.Read(rank));
+  const std::optional<HostRecord> record = Unpack<HostRecord>(bytes);
+  if (!record) return Error(hcclInvalidUsage, "the ranks run different builds of hccl");
+  if (!record->addresses.empty()) return *record;
+  return Error(hcclRemoteError, "rank %d cannot start: %s", rank, record->error);
 }
 
-// Every rank reads the same notices, and so comes to the same address.
+// Every rank reads the same records, and so comes to the same address.
 StatusOr<StoreRendezvous> Choose(KeyValueStore& store, const Settings& settings) {
-  HCCL_ASSIGN_OR_RETURN(const Host first, ReadNotice(store, 0));
-  StoreRendezvous rendezvous_id = {.secret = first.notice.secret};
+  HCCL_ASSIGN_OR_RETURN(const HostRecord first, ReadRecord(store, 0));
+  StoreRendezvous rendezvous_id = {.secret = first.secret};
   for (int rank = store.ranks() - 1; rank > 0; --rank) {
-    HCCL_ASSIGN_OR_RETURN(const Host other, ReadNotice(store, rank));
-    if (other.notice.host == first.notice.host) continue;
+    HCCL_ASSIGN_OR_RETURN(const HostRecord other, ReadRecord(store, rank));
+    if (other.host == first.host) continue;
     if (const Address* address = AddressToCall(first.addresses, other.addresses)) {
-      rendezvous_id.address = address->WithPort(first.notice.port);
+      rendezvous_id.address = address->WithPort(first.port);
       break;
     }
     std::string tried;
-    for (const Attachment& each : first.addresses) tried += " " + each.address.Host();
+    for (const AddressInSubnet& each : first.addresses) tried += " " + each.address.Host();
     return Error(hcclInvalidUsage, "rank %d can call none of rank 0's addresses:%s; check %s", rank,
                  tried, settings.VariableOf("HCCL_SOCKET_IFNAME"));
   }
@@ -93,9 +84,9 @@ StatusOr<StoreRendezvous> Meet(KeyValueStore& store, const Settings& settings) {
     return *earlier;
   }
   // A rank with a fault of its own takes part all the same, so that nobody waits for it.
-  const StatusOr<std::string> notice = WriteNotice(settings, store.rank() == 0);
+  const StatusOr<HostRecord> record = OwnRecord(settings, store.rank() == 0);
   Status status =
-      store.Exchange(notice.value_or(BytesOf(Notice{}) + std::string(notice.status().message())),
+      store.Exchange(Pack(record.value_or(HostRecord{.error = std::string(record.status().message())})),
                      settings.timeout);
   if (ResultOf(status) == hcclTimeout) {
     status =
@@ -105,7 +96,7 @@ StatusOr<StoreRendezvous> Meet(KeyValueStore& store, const Settings& settings) {
   StatusOr<StoreRendezvous> rendezvous_id = status.ok() ? Choose(store, settings) : status;
   if (status.ok()) store.Release();
   if (rendezvous_id.ok()) WritePrivateFile(file, BytesOf(*rendezvous_id));
-  if (!rendezvous_id.ok() && !notice.ok()) return notice.status();
+  if (!rendezvous_id.ok() && !record.ok()) return record.status();
   return rendezvous_id;
 }
 

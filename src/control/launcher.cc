@@ -229,8 +229,8 @@ class JobFinder {
     if (RunsBesideMpirun()) return RendezvousAddressOnThisHost(PortOfJob(), settings_);
     HCCL_ASSIGN_OR_RETURN(const std::vector<LocalInterface> interfaces,
                           AllowedInterfaces("", settings_.socket_family));
-    const std::vector<Attachment> own(interfaces.begin(), interfaces.end());
-    std::vector<Attachment> theirs;
+    const std::vector<AddressInSubnet> own(interfaces.begin(), interfaces.end());
+    std::vector<AddressInSubnet> theirs;
     theirs.reserve(addresses.size());
     for (const Address& each : addresses) theirs.push_back({each});
     const Address* chosen = AddressToCall(theirs, own);

@@ -38,7 +38,7 @@ enum class MessageType : uint32_t {
   kLeaderRequest,    // BallotMessage.
   kPrepare,          // BallotMessage.
   kAnswer,           // Answer.
-  kLeaderHeartbeat,  // The leader is alive.
+  kAlive,  // The leader's heartbeat. It also acknowledges a kWatch on the tree, and a kStatus.
   kOutcome,
   // With `hccl status`.
   kStatus,  // Its version; in reply, CommunicatorStatus.

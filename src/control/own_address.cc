@@ -66,7 +66,7 @@ StatusOr<Address> InterfaceAddress(const Settings& settings) {
       std::count_if(allowed.begin(), allowed.end(),
                     [](const LocalInterface& each) { return !each.address.IsLoopback(); });
   const LocalInterface* leading =
-      outward > 1 ? LeadingTo(allowed, LandmarksOfJob(settings.socket_family)) : nullptr;
+      outward > 1 ? LeadingTo(allowed, AddressesOnJobNetwork(settings.socket_family)) : nullptr;
   return (leading != nullptr ? *leading : allowed[0])
       .address.WithPortChoice({settings.first_port, settings.last_port});
 }
@@ -75,7 +75,7 @@ StatusOr<Address> ListeningAddress(const Address& rendezvous, const Settings& se
   HCCL_ASSIGN_OR_RETURN(const Address address, ChooseListeningAddress(rendezvous, settings));
   // Rank 0 may not have opened the job's rendezvous yet, or may open it again. A split's
   // rendezvous knows its port.
-  const uint16_t inherited = rendezvous.port_choice().spared;
+  const uint16_t inherited = rendezvous.port_choice().reserved;
   return address.WithPortChoice(
       {settings.first_port, settings.last_port, inherited != 0 ? inherited : rendezvous.port()});
 }

@@ -69,7 +69,7 @@ void Tree::OnMessage(const Connection::Ptr& connection, Message& message) {
     case MessageType::kAttached:
       return handlers_.on_attached();
     case MessageType::kWatch:
-      return connection->Send(MessageType::kLeaderHeartbeat);
+      return connection->Send(MessageType::kAlive);
     case MessageType::kReady:
       found->second.ready = true;
       return GoIfReady();

@@ -32,6 +32,20 @@ struct Greeting {
   int fd = -1;  // On one host, this descriptor is passed to the peer. It is not owned.
 };
 
+// The state of a link that moves its traffic to another path when one fails.
+class Failover {
+ public:
+  // Returns an error that names the failed rails while no path works and the link waits for one.
+  virtual Status outage() const = 0;
+  // Counts the frames that were retransmitted after their path had failed.
+  virtual uint64_t retries() const = 0;
+  // A link that is being probed logs no warnings, because another transport may yet replace it.
+  virtual void SetProbing(bool probing) = 0;
+
+ protected:
+  ~Failover() = default;
+};
+
 // Set-up, which the control plane drives:
 //   dialer:   Open, sends its greeting
 //   answerer: Open, Accept, sends its greeting
@@ -54,14 +68,14 @@ class Link {
   // Returns why the link broke, or that the peer closed it. The latter is a failure only if the
   // caller still needs the link.
   virtual Status health() = 0;
-  // Returns an error that names the failed rails while no path works and the link waits for one.
-  virtual Status outage() const { return OkStatus(); }
-  // A link that is being probed logs no warnings, because another transport may yet replace it.
-  virtual void SetProbing(bool /*probing*/) {}
   // Returns whether everything sent has reached the peer's host, so that closing loses nothing.
   virtual bool Delivered() = 0;
-  // Counts the frames that were retransmitted after their path had failed.
-  virtual uint64_t retries() const { return 0; }
+
+  // Null unless the link has rails.
+  Failover* failover() const { return failover_; }
+
+ protected:
+  Failover* failover_ = nullptr;
 };
 
 // Memory of a GPU, which the CPU cannot touch.
@@ -102,9 +116,8 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual StatusOr<std::unique_ptr<Link>> Open(bool dialer) = 0;
-  // Works like Open, for a transport whose choice of NICs depends on the peer's rank.
-  virtual StatusOr<std::unique_ptr<Link>> OpenTo(int /*peer*/, bool dialer) { return Open(dialer); }
+  // The choice of NICs may depend on the peer's rank.
+  virtual StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) = 0;
 
   // Pushes out the frames and credits that lane calls have batched. Called after every pass of the
   // executor, so it must be cheap when there are none.

@@ -23,7 +23,7 @@ LinkProbe::LinkProbe(Link& link, Lane& lane, size_t slot_bytes, bool dialer,
       dialer_(dialer),
       timeout_(timeout) {
   if (dialer) deadline_ = RunningClock::now() + timeout;
-  link.SetProbing(true);
+  if (link.failover() != nullptr) link.failover()->SetProbing(true);
 }
 
 bool LinkProbe::Step() {
@@ -44,7 +44,7 @@ StatusOr<bool> LinkProbe::Advance() {
   const Status health = link_.health();
   while (frames_ < kProbeFrames && Step()) ++frames_;
   if (frames_ == kProbeFrames) {
-    link_.SetProbing(false);
+    if (link_.failover() != nullptr) link_.failover()->SetProbing(false);
     return true;
   }
   const RunningClock::time_point now = RunningClock::now();
@@ -54,7 +54,7 @@ StatusOr<bool> LinkProbe::Advance() {
   }
   if (!deadline_ || now < *deadline_) return false;
   HCCL_RETURN_IF_ERROR(health);
-  HCCL_RETURN_IF_ERROR(link_.outage());
+  if (link_.failover() != nullptr) HCCL_RETURN_IF_ERROR(link_.failover()->outage());
   return Error(hcclRemoteError, "nothing answered its first message in %g s",
                std::chrono::duration<double>(timeout_).count());
 }

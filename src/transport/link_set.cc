@@ -176,7 +176,7 @@ bool LinkSet::PrepareToSleep(absl::FunctionRef<void(int)> watch) {
 StatusOr<Greeting> LinkSet::Open(int peer, TransportKind kind, bool dialer) {
   Discard(peer);
   HCCL_RETURN_IF_ERROR(Need(kind));
-  HCCL_ASSIGN_OR_RETURN(peers_[peer].link, Find(kind)->OpenTo(peer, dialer));
+  HCCL_ASSIGN_OR_RETURN(peers_[peer].link, Find(kind)->Open(peer, dialer));
   peers_[peer].kind = kind;
   peers_[peer].broken = OkStatus();
   return peers_[peer].link->greeting();

@@ -87,10 +87,10 @@ class LinkSet {
 
   Status Health(int peer);
   Status Outage(int peer) const {
-    return peers_[peer].started ? peers_[peer].link->outage() : OkStatus();
+    return FailoverOf(peer) != nullptr ? FailoverOf(peer)->outage() : OkStatus();
   }
   uint64_t Retries(int peer) const {
-    return peers_[peer].started ? peers_[peer].link->retries() : 0;
+    return FailoverOf(peer) != nullptr ? FailoverOf(peer)->retries() : 0;
   }
   bool Delivered();
 
@@ -115,6 +115,9 @@ class LinkSet {
 
   Lane* LinkLane(int peer, int index) const {
     return lanes_[static_cast<size_t>(peer) * kLanesPerLink + index];
+  }
+  Failover* FailoverOf(int peer) const {
+    return peers_[peer].started ? peers_[peer].link->failover() : nullptr;
   }
   Transport* Find(TransportKind kind) const;
   void Publish(int peer);

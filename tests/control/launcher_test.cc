@@ -219,13 +219,13 @@ TEST(Launcher, WithoutPmixOpenMpiMeetsBesideMpirun) {
 TEST(Launcher, AnotherHostIsCalledWhereTheCallerCanReachIt) {
   const auto choose = [](const Variables& host, const Variables& caller) {
     const auto attach = [](const Variables& names) {
-      std::vector<Attachment> all;
+      std::vector<AddressInSubnet> all;
       for (const std::string& name : names) {
         all.push_back({Address::OfHost(name, AF_UNSPEC)->front(), 20});
       }
       return all;
     };
-    const std::vector<Attachment> theirs = attach(host);
+    const std::vector<AddressInSubnet> theirs = attach(host);
     const Address* chosen = AddressToCall(theirs, attach(caller));
     return chosen != nullptr ? chosen->Host() : "none";
   };

@@ -149,12 +149,12 @@ struct Wire {
   static constexpr LinkShape kShape = {.lanes = 2, .slots = 4, .slot_bytes = 1 << 10};
 
   Wire() {
-    HCCL_CHECK(link->Accept(transport->Open(false).value()->greeting()).ok());
+    HCCL_CHECK(link->Accept(transport->Open(/*peer=*/0, /*dialer=*/false).value()->greeting()).ok());
     HCCL_CHECK(link->Start(std::move(sockets[1])).ok());
   }
 
   std::unique_ptr<Transport> transport = MakeTcpTransport(kShape).value();
-  std::unique_ptr<Link> link = transport->Open(true).value();
+  std::unique_ptr<Link> link = transport->Open(/*peer=*/1, /*dialer=*/true).value();
   std::array<Fd, 2> sockets = SocketPair();
 };
 

@@ -204,8 +204,8 @@ TEST_P(LinkConformance, FramesMayComeBeforeTheAnswererStarts) {
 
 TEST_P(LinkConformance, LinksMayBeDestroyedAtAnyStageWithoutHarmToOthers) {
   ASSERT_OK(Connect());
-  ASSERT_OK(dialer.transport->Open(true).status());
-  ASSERT_OK(answerer.transport->Open(false).status());
+  ASSERT_OK(dialer.transport->Open(/*peer=*/1, /*dialer=*/true).status());
+  ASSERT_OK(answerer.transport->Open(/*peer=*/0, /*dialer=*/false).status());
   ASSERT_OK(AddUnstartedLink().status());
   ASSERT_OK(AddLink());
   ASSERT_TRUE(Send(answerer.lane(0, 2), 1, 5000));
@@ -225,7 +225,7 @@ TEST_P(LinkConformance, LinksMayBeDestroyedAtAnyStageWithoutHarmToOthers) {
 TEST_P(LinkConformance, RefusesAGreetingThatIsNotOne) {
   ASSERT_OK(Connect(kShape, 0));
   for (const char* bytes : {"", "hello"}) {
-    StatusOr<std::unique_ptr<Link>> link = answerer.transport->Open(false);
+    StatusOr<std::unique_ptr<Link>> link = answerer.transport->Open(/*peer=*/0, /*dialer=*/false);
     ASSERT_OK(link.status());
     EXPECT_FALSE((*link)->Accept({.bytes = bytes}).ok());
   }

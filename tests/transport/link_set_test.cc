@@ -12,7 +12,7 @@ class RegistryAlone final : public Transport, public MemoryRegistry {
  public:
   RegistryAlone(std::set<uint64_t>& ids, size_t room) : ids_(ids), room_(room) {}
 
-  StatusOr<std::unique_ptr<Link>> Open(bool /*dialer*/) override { return nullptr; }
+  StatusOr<std::unique_ptr<Link>> Open(int /*peer*/, bool /*dialer*/) override { return nullptr; }
   void Flush() override {}
   bool Poll() override { return false; }
   bool PrepareToSleep() override { return true; }

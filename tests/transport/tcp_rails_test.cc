@@ -146,7 +146,7 @@ TEST_F(TcpRails, ConnectionsThatAreResetAtRandomLoseAndRepeatNothing) {
       resets += connect(sockets[random() % sockets.size()], &nothing, sizeof nothing) == 0 ? 1 : 0;
     }));
   }
-  EXPECT_GT(dialer.links[0]->retries() + answerer.links[0]->retries(), 0U);
+  EXPECT_GT(dialer.links[0]->failover()->retries() + answerer.links[0]->failover()->retries(), 0U);
 }
 
 TEST_F(TcpRails, ASilentRailIsLeftAndUsedAgainWhenItReturns) {
@@ -170,8 +170,8 @@ TEST_F(TcpRails, TheOnlySocketRidesOutAnOutage) {
   Status outage;
   ASSERT_TRUE(traffic->Run(10, [&] {
     EXPECT_EQ(dialer.links[0]->health(), OkStatus());
-    if (dialer.links[0]->outage().ok()) return;
-    outage = dialer.links[0]->outage();
+    if (dialer.links[0]->failover()->outage().ok()) return;
+    outage = dialer.links[0]->failover()->outage();
     Silence(0, false);
   }));
   EXPECT_THAT(std::string(outage.message()), testing::HasSubstr("to rank 1's TCP failed"));
@@ -203,7 +203,7 @@ TEST_F(TcpRails, APeerThatLeavesIsNoFailureOfARail) {
   for (const int rail : {1, 2}) {
     for (const int fd : SocketsOn(rail)) shutdown(fd, SHUT_RDWR);
   }
-  ASSERT_TRUE(dialer.PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return !dialer.links[0]->failover()->outage().ok(); }));
   answerer.links.clear();
   ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
   EXPECT_TRUE(dialer.zero_copy().AllCompleted());

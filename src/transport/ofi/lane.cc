@@ -162,7 +162,7 @@ bool OfiLane::SendAck(Body body) {
 bool OfiLane::Send(Buffer* buffer, Header header, size_t body_bytes) {
   header.link = link_.id_at_peer();
   header.lane = buffer->lane = index_;
-  header.ack = {static_cast<uint32_t>(arrived_), static_cast<uint32_t>(released_)};
+  header.ack = {static_cast<uint32_t>(released_), static_cast<uint32_t>(arrived_)};
   std::memcpy(buffer->message, &header, sizeof header);
   buffer->ack_arrived = arrived_;
   if (!link_.Send(buffer, sizeof header + body_bytes)) return false;
@@ -229,18 +229,17 @@ Status OfiLane::OnMessage(const Header& header, Buffer* buffer, size_t body_byte
   HCCL_RETURN_IF_ERROR(OnAck(header.ack));
   if (is_frame) return OnFrame(header, buffer);
   if (header.body == Body::kQuery) {
-    asked_ =
-        std::max(asked_, reported_arrived_ + std::max(Ahead(header.number, reported_arrived_), 0));
+    asked_ = std::max<int64_t>(asked_, rails::Widen(header.number, reported_arrived_));
     link_.ScheduleFlush();
   }
   buffer->GiveBack();
   return OkStatus();
 }
 
-Status OfiLane::OnAck(Ack ack) {
+Status OfiLane::OnAck(rails::Ack ack) {
   // An ack that was overtaken has older counts, which are ignored.
-  const uint64_t acked = acked_ + std::max(Ahead(ack.arrived, acked_), 0);
-  const uint64_t credited = credited_ + std::max(Ahead(ack.released, credited_), 0);
+  const uint64_t acked = std::max<int64_t>(acked_, rails::Widen(ack.arrived, acked_));
+  const uint64_t credited = std::max<int64_t>(credited_, rails::Widen(ack.released, credited_));
   if (acked > posted_ || credited > acked) {
     return Error(hcclRemoteError, "the peer sent an ack for a frame that it cannot have");
   }
@@ -264,7 +263,7 @@ void OfiLane::AdvanceCompleted() {
 }
 
 Status OfiLane::OnFrame(const Header& header, Buffer* buffer) {
-  const int32_t ahead = Ahead(header.number, released_);
+  const int64_t ahead = rails::Widen(header.number, released_) - static_cast<int64_t>(released_);
   if (ahead >= 0 && released_ + ahead >= reported_released_ + window_) {
     return Error(hcclRemoteError, "the peer sent a frame without credit");
   }

@@ -88,7 +88,7 @@ class OfiLane final : public Lane, public ZeroCopy, private PostedReceives {
   bool SendFrame(Outgoing& entry);
   bool Send(Buffer* buffer, Header header, size_t body_bytes);
   bool Fetch(uint64_t number);
-  Status OnAck(Ack ack);
+  Status OnAck(rails::Ack ack);
   Status OnFrame(const Header& header, Buffer* buffer);
   void AdvanceCompleted();
   void CountArrivedFrames();

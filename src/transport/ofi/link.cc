@@ -260,7 +260,7 @@ void OfiLink::Break(const Status& cause) {
 void OfiLink::Stop(const Status& health) {
   if (broken()) return;
   health_ = health;
-  if (socket_.valid()) transport_.StopWatching(socket_.get());
+  transport_.StopWatching(socket_.get());
   socket_.Close();
 }
 

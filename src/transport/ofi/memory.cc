@@ -5,41 +5,21 @@
 namespace hccl::ofi {
 namespace {
 
-constexpr size_t kLineBytes = 64;
-static_assert(sizeof(Header) <= kLineBytes);
+constexpr size_t kSlabBytes = 1 << 20;
 
 }  // namespace
 
 BufferPool::BufferPool(Endpoint& endpoint, size_t body_bytes, uint64_t access)
-    : endpoint_(endpoint),
-      stride_(kLineBytes + (body_bytes + kLineBytes - 1) / kLineBytes * kLineBytes),
+    : SlabPool(body_bytes, std::clamp<size_t>(kSlabBytes / StrideFor(body_bytes), 2, 256)),
+      endpoint_(endpoint),
       access_(access) {}
 
-Buffer* BufferPool::Take() {
-  // After one failure it does not try to grow again, because that is slow.
-  if (free_.empty() && refusal_.ok()) refusal_ = Grow();
-  if (free_.empty()) return nullptr;
-  Buffer* buffer = free_.back();
-  free_.pop_back();
-  return buffer;
-}
-
-Status BufferPool::Grow() {
-  constexpr size_t kSlabBytes = 1 << 20;
-  const size_t count = std::clamp<size_t>(kSlabBytes / stride_, 2, 256);
-  HCCL_ASSIGN_OR_RETURN(Mapping slab, Mapping::Private(count * stride_));
-  const Registration* registration = nullptr;
+StatusOr<Buffer> BufferPool::Register(std::span<std::byte> slab) {
+  Buffer buffer{.pool = this};
   if (endpoint_.needs_descriptors() || (access_ & FI_REMOTE_READ) != 0) {
-    HCCL_ASSIGN_OR_RETURN(registration, endpoint_.Register({slab.data(), slab.size()}, access_));
+    HCCL_ASSIGN_OR_RETURN(buffer.registration, endpoint_.Register(slab, access_));
   }
-  std::byte* first = slabs_.emplace_back(std::move(slab)).data() + kLineBytes - sizeof(Header);
-  free_.reserve(buffers_.size() + count);
-  for (size_t i = 0; i < count; ++i) {
-    buffers_.push_back(
-        {.message = first + i * stride_, .registration = registration, .pool = this});
-    free_.push_back(&buffers_.back());
-  }
-  return OkStatus();
+  return buffer;
 }
 
 Status Regions::Register(uint64_t id, std::span<std::byte> region) {

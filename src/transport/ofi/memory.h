@@ -1,13 +1,10 @@
 // Memory that the provider may touch: the transport's own buffers, and the user's regions.
 #pragma once
 
-#include <deque>
-#include <vector>
-
-#include "base/mapping.h"
 #include "transport/ofi/endpoint.h"
 #include "transport/ofi/wire.h"
 #include "transport/region_table.h"
+#include "transport/slab_pool.h"
 
 namespace hccl::ofi {
 
@@ -35,30 +32,16 @@ struct Buffer {
 };
 static_assert(offsetof(Buffer, scratch) == 0);
 
-// Buffers of one size. It grows with use and never shrinks. The endpoint must close before it goes.
-class BufferPool {
+// The endpoint must close before the pool is destroyed.
+class BufferPool final : public SlabPool<Buffer, sizeof(Header)> {
  public:
   BufferPool(Endpoint& endpoint, size_t body_bytes, uint64_t access);
-  BufferPool(const BufferPool&) = delete;
-
-  // Null if there is no more memory, and then refusal() says why.
-  Buffer* Take();
-  void GiveBack(Buffer* buffer) { free_.push_back(buffer); }
-  const Status& refusal() const { return refusal_; }
-  bool exhausted() const { return free_.empty() && !refusal_.ok(); }
-
-  size_t taken_bytes() const { return (buffers_.size() - free_.size()) * stride_; }
 
  private:
-  Status Grow();
+  StatusOr<Buffer> Register(std::span<std::byte> slab) override;
 
   Endpoint& endpoint_;
-  const size_t stride_;
   const uint64_t access_;
-  std::vector<Mapping> slabs_;
-  std::deque<Buffer> buffers_;
-  std::vector<Buffer*> free_;  // The last is the likeliest to be in the cache.
-  Status refusal_;
 };
 
 inline void Buffer::GiveBack() { pool->GiveBack(this); }

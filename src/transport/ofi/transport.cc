@@ -1,7 +1,5 @@
 #include "transport/ofi/transport.h"
 
-#include <sys/epoll.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -67,8 +65,7 @@ OfiTransport::OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& 
       receives_wanted_(std::min(kMostReceives, endpoint_->info().rx_attr->size)) {}
 
 Status OfiTransport::Start() {
-  HCCL_ASSIGN_OR_RETURN(epoll_,
-                        Fd::Open("epoll_create1", [] { return epoll_create1(EPOLL_CLOEXEC); }));
+  HCCL_RETURN_IF_ERROR(epoll_.Open());
   HCCL_RETURN_IF_ERROR(timer_.Open());
   HCCL_RETURN_IF_ERROR(Watch(timer_.fd(), kNoLink));
   if (endpoint_->wait_fd() >= 0) HCCL_RETURN_IF_ERROR(Watch(endpoint_->wait_fd(), kNoLink));
@@ -82,7 +79,7 @@ Status OfiTransport::Start() {
   return OkStatus();
 }
 
-StatusOr<std::unique_ptr<Link>> OfiTransport::Open(bool dialer) {
+StatusOr<std::unique_ptr<Link>> OfiTransport::Open(int /*peer*/, bool dialer) {
   HCCL_RETURN_IF_ERROR(failure_);
   uint64_t id = kNoLink;
   while (id == kNoLink || links_.contains(id)) id = RandomNumber();
@@ -278,11 +275,10 @@ void OfiTransport::ScheduleTimedPoll() {
 
 // Returns whether a link broke.
 bool OfiTransport::TakeEvents() {
-  std::array<epoll_event, 64> events;
-  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+  Epoll::Events events;
   bool any_broke = false;
-  for (int i = 0; i < count; ++i) {
-    OfiLink* link = Find(events[i].data.u64);
+  for (const epoll_event& event : epoll_.Wait(events)) {
+    OfiLink* link = Find(event.data.u64);
     if (link == nullptr) continue;
     link->ReadSocket();
     any_broke |= link->broken();
@@ -291,14 +287,6 @@ bool OfiTransport::TakeEvents() {
   }
   return any_broke;
 }
-
-Status OfiTransport::Watch(int fd, uint64_t source) {
-  epoll_event event{.events = EPOLLIN, .data = {.u64 = source}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) return SystemError("epoll_ctl");
-  return OkStatus();
-}
-
-void OfiTransport::StopWatching(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
 void OfiTransport::CloseEndpoint() {
   if (endpoint_->closed()) return;
@@ -329,7 +317,7 @@ void OfiTransport::Stop(const Status& failure) {
   if (!failure_.ok()) return;
   failure_ = failure;
   for (const auto& [id, link] : links_) link->Stop(failure);
-  if (endpoint_->wait_fd() >= 0) StopWatching(endpoint_->wait_fd());
+  StopWatching(endpoint_->wait_fd());
   CloseEndpoint();
   for (const auto& [id, link] : links_) link->ReleaseRegions();
 }

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/epoll.h"
 #include "base/settings.h"
 #include "transport/link.h"
 #include "transport/ofi/memory.h"
@@ -25,11 +26,11 @@ class OfiTransport final : public Transport {
   OfiTransport(const OfiTransport&) = delete;
   ~OfiTransport() override { CloseEndpoint(); }
 
-  StatusOr<std::unique_ptr<Link>> Open(bool dialer) override;
+  StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override;
   void Flush() override;
   bool Poll() override;
   bool PrepareToSleep() override;
-  int wake_fd() const override { return epoll_.get(); }
+  int wake_fd() const override { return epoll_.fd(); }
   MemoryRegistry* registry() override { return &regions_; }
 
   // The rest is for links and lanes.
@@ -55,8 +56,8 @@ class OfiTransport final : public Transport {
   // The provider may have made a connection.
   void NoteConnection() { has_new_connection_ = true; }
   void CountRead() { ++reads_; }
-  Status Watch(int fd, uint64_t source);
-  void StopWatching(int fd);
+  Status Watch(int fd, uint64_t link) { return epoll_.Watch(fd, {.u64 = link}); }
+  void StopWatching(int fd) { epoll_.Unwatch(fd); }
   void Forget(uint64_t link);
   // Ends all access to the user's memory. That takes closing the endpoint, which breaks all links.
   void RevokeMemory() { Stop(revoked_); }
@@ -105,7 +106,7 @@ class OfiTransport final : public Transport {
   TimerFd::Clock::time_point next_descriptor_scan_;
   Status failure_;
 
-  Fd epoll_;
+  Epoll epoll_;
   TimerFd timer_;
   int timed_polls_ = 0;  // Counts the timed polls since the last progress.
   bool got_wakeup_ = false;

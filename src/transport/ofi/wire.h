@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "base/label.h"
+#include "transport/rails/sliding_window.h"
 
 namespace hccl::ofi {
 
@@ -24,12 +25,6 @@ struct GreetingHeader {
   uint32_t needs_wakeup;  // Its provider cannot wake it, so the peer must, by a byte on the socket.
 };
 
-// A cumulative ack for a lane's frames in the other direction.
-struct Ack {
-  uint32_t arrived;  // All earlier frames have arrived, rendezvous reads included.
-  uint32_t released;
-};
-
 enum class Body : uint32_t {
   kNone = 1,
   kQuery,  // Asks for an ack, once the frames before `number` have arrived.
@@ -41,7 +36,7 @@ struct Header {
   uint64_t link;  // The id from the receiver's greeting.
   uint32_t lane;
   Body body;
-  Ack ack;
+  rails::Ack ack;  // It is for the lane's frames in the other direction.
   uint32_t number;  // The frame's sequence number.
   uint32_t size;
   Label label;
@@ -56,10 +51,5 @@ struct Reference {
   uint64_t address;
   uint64_t key;
 };
-
-// How far `number` is ahead of `base`. It is negative if it is behind.
-constexpr int32_t Ahead(uint32_t number, uint64_t base) {
-  return static_cast<int32_t>(number - static_cast<uint32_t>(base));
-}
 
 }  // namespace hccl::ofi

@@ -29,8 +29,6 @@ class HeapAccess {
   ssize_t ReadSocket();
 
  private:
-  bool SendFile(int file) const;
-
   const int socket_;
   std::atomic<bool>& refuses_;
   const std::atomic<bool>& peer_refuses_;

@@ -2,7 +2,6 @@
 // does not depend on the size of /dev/shm. The link's Unix socket wakes a sleeping peer.
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -12,6 +11,7 @@
 #include <deque>
 #include <vector>
 
+#include "base/epoll.h"
 #include "base/mapping.h"
 #include "transport/shm/heap_access.h"
 #include "transport/shm/shm_lane.h"
@@ -46,7 +46,7 @@ class ShmLink;
 // What a transport and its links have in common.
 struct CommonState {
   LinkShape shape;
-  Fd epoll;
+  Epoll epoll;
   std::vector<ShmLink*> started;
   // The links that have updated a lane since the last Flush.
   std::vector<ShmLink*> dirty;
@@ -94,10 +94,7 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
   Status Start(Fd socket) override {
     file_.Close();
     socket_ = std::move(socket);
-    epoll_event event = {.events = EPOLLIN, .data = {.ptr = this}};
-    if (epoll_ctl(common_.epoll.get(), EPOLL_CTL_ADD, socket_.get(), &event) != 0) {
-      return SystemError("cannot watch a link's socket");
-    }
+    HCCL_RETURN_IF_ERROR(common_.epoll.Watch(socket_.get(), {.ptr = this}));
     common_.started.push_back(this);
     common_.dirty.reserve(common_.started.size());
     common_.zero_copy_lanes.reserve(common_.started.size() * lanes_.size());
@@ -159,7 +156,7 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
       common_.zero_copy_lanes.push_back(&lane);
     }
   }
-  void StopWatching() { epoll_ctl(common_.epoll.get(), EPOLL_CTL_DEL, socket_.get(), nullptr); }
+  void StopWatching() { common_.epoll.Unwatch(socket_.get()); }
 
   CommonState& common_;
   const int side_;
@@ -173,9 +170,9 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
 
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(const LinkShape& shape, Fd epoll) : common_{shape, std::move(epoll)} {}
+  ShmTransport(const LinkShape& shape, Epoll epoll) : common_{shape, std::move(epoll)} {}
 
-  StatusOr<std::unique_ptr<Link>> Open(bool dialer) override {
+  StatusOr<std::unique_ptr<Link>> Open(int /*peer*/, bool dialer) override {
     auto link = std::make_unique<ShmLink>(common_, dialer);
     if (dialer) HCCL_RETURN_IF_ERROR(link->CreateSegment());
     return link;
@@ -194,15 +191,15 @@ class ShmTransport final : public Transport {
 
   bool PrepareToSleep() override {
     if (FallBackToCopies({})) return false;
-    std::array<epoll_event, 64> events;
-    const int ready = epoll_wait(common_.epoll.get(), events.data(), events.size(), 0);
-    for (int i = 0; i < ready; ++i) static_cast<ShmLink*>(events[i].data.ptr)->DiscardWakeUps();
+    Epoll::Events events;
+    const std::span ready = common_.epoll.Wait(events);
+    for (const epoll_event& event : ready) static_cast<ShmLink*>(event.data.ptr)->DiscardWakeUps();
     for (ShmLink* link : common_.started) link->AnnounceSleep();
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    return ready < static_cast<int>(events.size());
+    return ready.size() < events.size();
   }
 
-  int wake_fd() const override { return common_.epoll.get(); }
+  int wake_fd() const override { return common_.epoll.fd(); }
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
@@ -240,8 +237,8 @@ class SelfLane final : private ShmLane::Owner {
 }  // namespace
 
 StatusOr<std::unique_ptr<Transport>> MakeShmTransport(const LinkShape& shape) {
-  HCCL_ASSIGN_OR_RETURN(Fd epoll, Fd::Open("cannot create an epoll set",
-                                           [] { return epoll_create1(EPOLL_CLOEXEC); }));
+  Epoll epoll;
+  HCCL_RETURN_IF_ERROR(epoll.Open());
   return std::make_unique<ShmTransport>(shape, std::move(epoll));
 }
 

@@ -1,11 +1,10 @@
 // What the links of one TCP transport share.
 #pragma once
 
-#include <sys/epoll.h>
-
 #include <array>
 #include <vector>
 
+#include "base/epoll.h"
 #include "transport/rails/bond.h"
 #include "transport/tcp/buffer_pool.h"
 
@@ -25,19 +24,15 @@ class EventHandler {
 };
 
 struct CommonState {
-  int Watch(int operation, const Fd& fd, uint32_t events, EventHandler* handler) const {
-    epoll_event event{.events = events, .data = {.ptr = handler}};
-    return epoll_ctl(epoll.get(), operation, fd.get(), &event);
-  }
-  // Closing alone would leave a socket in the set while a child that is being spawned has a copy.
-  void Unwatch(const Fd& fd) const {
-    if (fd.valid()) Watch(EPOLL_CTL_DEL, fd, 0, nullptr);
+  Status Watch(const Fd& fd, EventHandler* handler) { return epoll.Watch(fd.get(), {.ptr = handler}); }
+  Status SetEvents(const Fd& fd, EventHandler* handler, uint32_t events) {
+    return epoll.Watch(fd.get(), {.ptr = handler}, events, EPOLL_CTL_MOD);
   }
 
   LinkShape shape;
   int streams = 1;
   rails::BondContext bonding;
-  Fd epoll;
+  Epoll epoll;
   BufferPool pool;
   std::vector<TcpLink*> links;
   std::vector<TcpLink*> to_flush;

@@ -57,10 +57,8 @@ StatusOr<uint16_t> ConnectionManager::Listen(int interface) {
   socklen_t length = address.length();
   HCCL_ASSIGN_OR_RETURN(Fd socket, ListenOn(address.get(), length, plan.ports));
   BindToInterface(plan.interfaces[interface], socket);
-  if (getsockname(socket.get(), address.get(), &length) != 0 ||
-      common_.Watch(EPOLL_CTL_ADD, socket, EPOLLIN, this) != 0) {
-    return SystemError("watching a listener");
-  }
+  if (getsockname(socket.get(), address.get(), &length) != 0) return SystemError("getsockname");
+  HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
   listener = {std::move(socket), address.port()};
   return listener.port;
 }
@@ -70,10 +68,7 @@ StatusOr<Fd> ConnectionManager::Connect(int interface, const rails::Rail& to) {
   const TcpInterface& from = common_.bonding.plan.interfaces[interface];
   SocketAddress own(from.address, 0);
   SocketAddress peer(to.address, to.port);
-  HCCL_ASSIGN_OR_RETURN(Fd socket, Fd::Open("cannot open a socket", [&] {
-                          return ::socket(own.get()->sa_family,
-                                          SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-                        }));
+  HCCL_ASSIGN_OR_RETURN(Fd socket, OpenSocket(own.get()->sa_family));
   BindToInterface(from, socket);
   // Without this, bind reserves a port for each socket, whatever its destination.
   const int on = 1;
@@ -102,15 +97,13 @@ void ConnectionManager::AcceptAll(Listener& listener) {
       // The listener would stay readable, and keep the thread awake.
       listener.paused = errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS;
       if (!listener.paused) return;
-      common_.Watch(EPOLL_CTL_MOD, listener.socket, 0, this);
+      common_.SetEvents(listener.socket, this, 0).IgnoreError();
       return common_.bonding.timer.FireBy(now + kShortageTime);
     }
     PendingConnection pending{*std::move(socket), now + kHelloTime};
     ReadHello(pending);
     if (!pending.socket.valid() ||
-        common_.Watch(EPOLL_CTL_ADD, pending.socket, EPOLLIN, this) != 0) {
-      continue;
-    }
+        !common_.Watch(pending.socket, this).ok()) continue;
     if (pending_.size() == kMaxPendingConnections) {
       Reject(pending_.front());
       pending_.pop_front();
@@ -139,12 +132,12 @@ void ConnectionManager::ReadHello(PendingConnection& pending) {
   if (pending.hello.kind != RecordKind::kHello || link == common_.links.end())
     return Reject(pending);
   if (pending.received < bytes.size()) return;
-  common_.Unwatch(pending.socket);
+  common_.epoll.Unwatch(pending.socket.get());
   (*link)->AcceptPath(std::exchange(pending.socket, {}), pending.hello);
 }
 
 void ConnectionManager::Reject(PendingConnection& pending) {
-  common_.Unwatch(pending.socket);
+  common_.epoll.Unwatch(pending.socket.get());
   pending.socket.Close();
 }
 
@@ -155,7 +148,7 @@ void ConnectionManager::Tick(rails::Clock::time_point now) {
   if (!pending_.empty()) common_.bonding.timer.FireBy(pending_.front().deadline);
   for (Listener& listener : listeners_) {
     if (std::exchange(listener.paused, false))
-      common_.Watch(EPOLL_CTL_MOD, listener.socket, EPOLLIN, this);
+      common_.SetEvents(listener.socket, this, EPOLLIN).IgnoreError();
   }
 }
 

@@ -56,9 +56,7 @@ Status TcpConnection::Open(Fd socket, bool authenticated) {
   if (setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0) {
     return SystemError("setting TCP_NODELAY");
   }
-  if (common_.Watch(EPOLL_CTL_ADD, socket, EPOLLIN, this) != 0) {
-    return SystemError("watching a TCP socket");
-  }
+  HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
   socket_ = std::move(socket);
   authenticated_ = authenticated;
   writable_ = true;
@@ -72,7 +70,7 @@ void TcpConnection::Close() {
   write_error_ = 0;
   authenticated_ = false;
   silent_since_.reset();
-  common_.Unwatch(socket_);
+  common_.epoll.Unwatch(socket_.get());
   socket_.Close();
 }
 
@@ -138,8 +136,8 @@ std::optional<rails::Clock::duration> TcpConnection::Silence(rails::Clock::time_
 
 void TcpConnection::SetBlocked(bool blocked) {
   if (std::exchange(blocked_, blocked) == blocked) return;
-  if (common_.Watch(EPOLL_CTL_MOD, socket_, blocked ? EPOLLIN | EPOLLOUT : EPOLLIN, this) != 0) {
-    FailWrites(errno);
+  if (!common_.SetEvents(socket_, this, blocked ? EPOLLIN | EPOLLOUT : EPOLLIN).ok()) {
+    FailWrites(ENOMEM);  // Nothing else fails for a socket that is in the set.
   }
 }
 

@@ -51,11 +51,12 @@ TcpLink::TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool
                                                rails::SlotsOfLane(common.shape, plan, index)));
   }
   ConnectionOf(0);
+  failover_ = this;
   common_.links.push_back(this);
 }
 
 TcpLink::~TcpLink() {
-  common_.Unwatch(bond_.socket());
+  common_.epoll.Unwatch(bond_.socket().get());
   std::erase(common_.to_flush, this);
   std::erase(common_.links, this);
 }
@@ -96,8 +97,8 @@ Status TcpLink::Start(Fd socket) {
   if (!health_.ok()) return health_;
   if (!bonded_) {
     HCCL_RETURN_IF_ERROR(connections_[0]->Open(std::exchange(socket, {}), /*authenticated=*/true));
-  } else if (common_.Watch(EPOLL_CTL_ADD, socket, EPOLLIN, this) != 0) {
-    return SystemError("watching a TCP socket");
+  } else {
+    HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
   }
   writable_ = true;
   bond_.Start(std::move(socket));
@@ -229,7 +230,7 @@ void TcpLink::Break(const Status& why) {
   if (!health_.ok()) return;
   health_ = why;
   writable_ = false;
-  common_.Unwatch(bond_.socket());
+  common_.epoll.Unwatch(bond_.socket().get());
   bond_.Stop();
   for (const auto& connection : connections_) {
     if (connection != nullptr) connection->Close();

@@ -20,7 +20,7 @@
 
 namespace hccl::tcp {
 
-class TcpLink final : public Link, public rails::Bond::Delegate, public EventHandler {
+class TcpLink final : public Link, private Failover, public rails::Bond::Delegate, public EventHandler {
  public:
   // The peer must present `secret` on each socket that it dials.
   TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool dialer,
@@ -35,6 +35,7 @@ class TcpLink final : public Link, public rails::Bond::Delegate, public EventHan
   TcpLane& lane(int index) override { return *lanes_[index]; }
   Status health() override;
   Status outage() const override { return bond_.Outage(); }
+  void SetProbing(bool probing) override { bond_.set_quiet(probing); }
   bool Delivered() override;
   uint64_t retries() const override;
 
@@ -47,7 +48,7 @@ class TcpLink final : public Link, public rails::Bond::Delegate, public EventHan
   // Writes the frames that wait, then reads until `satisfied` or until nothing more has come.
   bool ExchangeUntil(absl::FunctionRef<bool()> satisfied);
 
-  // For the streams.
+  // For the connections.
   void QueueAcks(TcpConnection& connection);
   void OnWritten(const RecordHeader& header);
   void OnWritesEnded();

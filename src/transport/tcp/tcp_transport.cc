@@ -1,8 +1,6 @@
 // The TCP transport: an epoll set over its links' sockets.
-#include <sys/epoll.h>
 #include <unistd.h>
 
-#include <array>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -35,20 +33,12 @@ class TcpTransport final : public Transport, public EventHandler {
   }
 
   Status Start() {
-    HCCL_ASSIGN_OR_RETURN(common_.epoll, Fd::Open("creating an epoll set for TCP",
-                                                  [] { return epoll_create1(EPOLL_CLOEXEC); }));
+    HCCL_RETURN_IF_ERROR(common_.epoll.Open());
     HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
-    epoll_event event{.events = EPOLLIN, .data = {.ptr = static_cast<EventHandler*>(this)}};
-    if (epoll_ctl(common_.epoll.get(), EPOLL_CTL_ADD, common_.bonding.timer.fd(), &event) != 0) {
-      return SystemError("watching a timer");
-    }
-    return OkStatus();
+    return common_.epoll.Watch(common_.bonding.timer.fd(), {.ptr = static_cast<EventHandler*>(this)});
   }
 
-  // The dialer is taken to be rank 0, and the answerer rank 1.
-  StatusOr<std::unique_ptr<Link>> Open(bool dialer) override { return OpenTo(dialer, dialer); }
-
-  StatusOr<std::unique_ptr<Link>> OpenTo(int peer, bool dialer) override {
+  StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override {
     const RailPlan& plan = common_.bonding.plan;
     HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, plan, peer));
     Label secret;
@@ -84,7 +74,7 @@ class TcpTransport final : public Transport, public EventHandler {
     return common_.sleeping;
   }
 
-  int wake_fd() const override { return common_.epoll.get(); }
+  int wake_fd() const override { return common_.epoll.fd(); }
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
@@ -99,11 +89,10 @@ class TcpTransport final : public Transport, public EventHandler {
 
   bool ServeSockets() {
     skipped_polls_ = 0;
-    std::array<epoll_event, 64> events;
-    const int ready = epoll_wait(common_.epoll.get(), events.data(), events.size(), 0);
+    Epoll::Events events;
     bool moved = false;
-    for (int i = 0; i < ready; ++i) {
-      moved |= static_cast<EventHandler*>(events[i].data.ptr)->OnEvents(events[i].events);
+    for (const epoll_event& event : common_.epoll.Wait(events)) {
+      moved |= static_cast<EventHandler*>(event.data.ptr)->OnEvents(event.events);
     }
     return moved;
   }

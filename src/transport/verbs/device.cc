@@ -104,15 +104,14 @@ Buffer* Device::TakeReceived(const ibv_wc& completion) {
 
 Status Device::RefillReceiveQueue() {
   constexpr size_t kBatch = 16;
-  BufferPool& pool = common_.receive_pool;
   const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + common_.body_bytes);
   while (wants_receives()) {
-    if (pool.empty()) pool.TryToGrow();
     std::array<ibv_sge, kBatch> pieces;
     std::array<ibv_recv_wr, kBatch> requests;
     ibv_recv_wr* first = nullptr;
-    for (size_t i = 0; i < kBatch && wants_receives() && !pool.empty(); ++i, ++posted_, ++held_) {
-      Buffer* buffer = pool.Take();
+    for (size_t i = 0; i < kBatch && wants_receives(); ++i, ++posted_, ++held_) {
+      Buffer* buffer = common_.receive_pool.Take();
+      if (buffer == nullptr) break;
       buffer->device = index_;
       pieces[i] = {reinterpret_cast<uintptr_t>(buffer->message), message_bytes,
                    buffer->pinned->local_key(index_)};

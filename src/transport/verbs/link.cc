@@ -57,6 +57,7 @@ VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Ch
   for (int index = 0; index < common_.shape.lanes; ++index) {
     lanes_.push_back(std::make_unique<VerbsLane>(*this, common_, index));
   }
+  failover_ = this;
   transport_.Remember(*this);
 }
 

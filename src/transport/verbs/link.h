@@ -15,7 +15,7 @@ namespace hccl::verbs {
 
 class VerbsTransport;
 
-class VerbsLink final : public Link, public rails::Bond::Delegate {
+class VerbsLink final : public Link, private Failover, public rails::Bond::Delegate {
  public:
   static StatusOr<std::unique_ptr<Link>> Open(VerbsTransport& transport, int peer, bool dialer,
                                               rails::Choice choice);

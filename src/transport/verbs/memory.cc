@@ -4,12 +4,6 @@
 #include "base/parse.h"
 
 namespace hccl::verbs {
-namespace {
-
-constexpr size_t kCacheLine = 64;
-constexpr size_t kGrowthStep = 8;
-
-}  // namespace
 
 StatusOr<ibv_pd*> Domains::Add(const Port& port) {
   HCCL_ASSIGN_OR_RETURN(Owned<ibv_pd> domain,
@@ -59,38 +53,9 @@ StatusOr<Pinned> Domains::PinOnEach(
   return pinned;
 }
 
-BufferPool::BufferPool(const Domains& domains, size_t body_bytes)
-    : domains_(domains),
-      stride_(kCacheLine + (body_bytes + kCacheLine - 1) / kCacheLine * kCacheLine) {}
-
-Status BufferPool::GrowTo(size_t count) {
-  if (count <= size()) return OkStatus();
-  const size_t bytes = (count - size()) * stride_;
-  // Pages of its own, because ibv_fork_init hides registered pages from a forked child.
-  HCCL_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(bytes));
-  HCCL_ASSIGN_OR_RETURN(Pinned pinned,
-                        domains_.Pin({mapping.data(), bytes}, IBV_ACCESS_LOCAL_WRITE));
-  slabs_.push_back({std::move(mapping), std::move(pinned)});
-
-  free_.reserve(count);
-  for (size_t offset = kCacheLine - sizeof(Header); offset < bytes; offset += stride_) {
-    buffers_.push_back({slabs_.back().mapping.data() + offset, &slabs_.back().pinned});
-    free_.push_back(&buffers_.back());
-  }
-  return OkStatus();
-}
-
-void BufferPool::TryToGrow() {
-  if (refusal_.ok()) refusal_ = GrowTo(size() + kGrowthStep);
-}
-
-bool SendPool::exhausted() const {
-  return pool_.empty() && (pool_.size() * pool_.stride() >= budget_ || !pool_.refusal().ok());
-}
-
-Buffer* SendPool::Take(bool may_pass_budget) {
-  if (pool_.empty() && (may_pass_budget || !exhausted())) pool_.TryToGrow();
-  return pool_.Take();
+StatusOr<Buffer> BufferPool::Register(std::span<std::byte> slab) {
+  HCCL_ASSIGN_OR_RETURN(Pinned pinned, domains_.Pin(slab, IBV_ACCESS_LOCAL_WRITE));
+  return Buffer{.pinned = &pinned_slabs_.emplace_back(std::move(pinned))};
 }
 
 Status Regions::Register(uint64_t id, std::span<std::byte> region) {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "base/mapping.h"
 #include "transport/region_table.h"
+#include "transport/slab_pool.h"
 #include "transport/verbs/port.h"
 #include "transport/verbs/wire.h"
 
@@ -62,41 +62,16 @@ struct Buffer {
   std::byte* body() const { return message + sizeof(Header); }
 };
 
-// Buffers of one size. It never shrinks.
-class BufferPool {
+class BufferPool final : public SlabPool<Buffer, sizeof(Header)> {
  public:
-  BufferPool(const Domains& domains, size_t body_bytes);
-
-  Status GrowTo(size_t count);
-  // Adds a few buffers. After a refusal it no longer asks the kernel, as that is slow.
-  void TryToGrow();
-  const Status& refusal() const { return refusal_; }
-
-  // Null if none is free. The last one given back is the likeliest to be in the cache.
-  Buffer* Take() {
-    if (free_.empty()) return nullptr;
-    Buffer* buffer = free_.back();
-    free_.pop_back();
-    return buffer;
-  }
-  void GiveBack(Buffer* buffer) { free_.push_back(buffer); }
-
-  bool empty() const { return free_.empty(); }
-  size_t size() const { return buffers_.size(); }
-  size_t stride() const { return stride_; }
+  BufferPool(const Domains& domains, size_t body_bytes)
+      : SlabPool(body_bytes, /*buffers_per_slab=*/8), domains_(domains) {}
 
  private:
-  struct Slab {
-    Mapping mapping;
-    Pinned pinned;
-  };
+  StatusOr<Buffer> Register(std::span<std::byte> slab) override;
 
   const Domains& domains_;
-  size_t stride_;
-  std::deque<Slab> slabs_;
-  std::deque<Buffer> buffers_;
-  std::vector<Buffer*> free_;
-  Status refusal_;
+  std::deque<Pinned> pinned_slabs_;
 };
 
 // Buffers for frames on their way out. It grows with use, up to a budget.
@@ -108,9 +83,9 @@ class SendPool {
   Status GrowTo(size_t count) { return pool_.GrowTo(count); }
   // Returns null if the caller must wait for sends to complete. A lane with no send in flight may
   // exceed the budget, so that peers that are slow to poll cannot hold up the others.
-  Buffer* Take(bool may_pass_budget);
+  Buffer* Take(bool may_pass_budget) { return may_pass_budget || !exhausted() ? pool_.Take() : nullptr; }
   void GiveBack(Buffer* buffer) { pool_.GiveBack(buffer); }
-  bool exhausted() const;
+  bool exhausted() const { return pool_.exhausted() || (pool_.empty() && pool_.taken_bytes() >= budget_); }
 
   // A lane may keep a buffer that it has reserved for as long as it likes.
   void CountReserved(int change) { reserved_ += change; }

@@ -1,7 +1,6 @@
 #include "transport/verbs/transport.h"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 
 #include <algorithm>
 #include <array>
@@ -65,8 +64,7 @@ StatusOr<std::unique_ptr<Transport>> VerbsTransport::Make(const Library& library
 }
 
 Status VerbsTransport::Start(std::vector<Port> ports) {
-  HCCL_ASSIGN_OR_RETURN(epoll_,
-                        Fd::Open("epoll_create1", [] { return epoll_create1(EPOLL_CLOEXEC); }));
+  HCCL_RETURN_IF_ERROR(epoll_.Open());
   HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
   HCCL_RETURN_IF_ERROR(Watch(common_.bonding.timer.fd()));
   for (const Port& port : ports) nics_.push_back(NicOf(port));
@@ -93,7 +91,7 @@ Status VerbsTransport::Start(std::vector<Port> ports) {
   return common_.send_pool.GrowTo(std::max<size_t>(common_.shape.lanes, slots));
 }
 
-StatusOr<std::unique_ptr<Link>> VerbsTransport::OpenTo(int peer, bool dialer) {
+StatusOr<std::unique_ptr<Link>> VerbsTransport::Open(int peer, bool dialer) {
   HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
                         rails::ChooseRails(nics_, common_.bonding.plan, peer));
   return VerbsLink::Open(*this, peer, dialer, std::move(choice));
@@ -174,12 +172,6 @@ bool VerbsTransport::PrepareToSleep() {
   return !TakeCompletions();  // Completions from before the arming raise no event.
 }
 
-Status VerbsTransport::Watch(int fd) {
-  epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) return SystemError("epoll_ctl");
-  return OkStatus();
-}
-
 Status VerbsTransport::WatchSocket(const Fd& socket, VerbsLink& link) {
   HCCL_RETURN_IF_ERROR(Watch(socket.get()));
   by_socket_[socket.get()] = &link;
@@ -187,18 +179,16 @@ Status VerbsTransport::WatchSocket(const Fd& socket, VerbsLink& link) {
 }
 
 void VerbsTransport::StopWatching(const Fd& socket) {
-  if (by_socket_.erase(socket.get()) > 0) {
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
-  }
+  if (by_socket_.erase(socket.get()) > 0) epoll_.Unwatch(socket.get());
 }
 
 bool VerbsTransport::TakeEvents() {
-  std::array<epoll_event, 64> events;
-  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+  Epoll::Events events;
+  const std::span ready = epoll_.Wait(events);
   bool any = false;
   bool fired = false;
-  for (int i = 0; i < count; ++i) {
-    const int fd = events[i].data.fd;
+  for (const epoll_event& event : ready) {
+    const int fd = event.data.fd;
     fired |= fd == common_.bonding.timer.fd();
     if (by_socket_.contains(fd)) {
       any = true;
@@ -212,10 +202,7 @@ bool VerbsTransport::TakeEvents() {
     const auto is_readable = [&](const epoll_event& event) {
       return event.data.fd == each->port().context->async_fd;
     };
-    if (each->unhandled_events.empty() &&
-        std::none_of(events.begin(), events.begin() + std::max(count, 0), is_readable)) {
-      continue;
-    }
+    if (each->unhandled_events.empty() && std::ranges::none_of(ready, is_readable)) continue;
     any = true;
     TakeCompletions(*each);
     TakeDeviceEvents(*each);
@@ -311,9 +298,8 @@ void VerbsTransport::TakeDeviceEvents(Device& device) {
   if (error == 0) return;
   // A device that was removed leaves its descriptor readable, with nothing to read.
   Fail(device, SystemError("cannot read the device's events", error));
-  for (const int fd : {device.port().context->async_fd, device.completions()->channel->fd}) {
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
-  }
+  epoll_.Unwatch(device.port().context->async_fd);
+  epoll_.Unwatch(device.completions()->channel->fd);
 }
 
 void VerbsTransport::HandleEvent(Device& device, Device::Event event) {

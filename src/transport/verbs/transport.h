@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/epoll.h"
 #include "base/hash_map.h"
 #include "base/settings.h"
 #include "transport/link.h"
@@ -20,13 +21,11 @@ class VerbsTransport final : public Transport {
                                                    const Settings& settings,
                                                    const RailPlan& plan = {});
 
-  // The dialer is taken to be rank 0, and the answerer rank 1.
-  StatusOr<std::unique_ptr<Link>> Open(bool dialer) override { return OpenTo(dialer, dialer); }
-  StatusOr<std::unique_ptr<Link>> OpenTo(int peer, bool dialer) override;
+  StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override;
   void Flush() override;
   bool Poll() override;
   bool PrepareToSleep() override;
-  int wake_fd() const override { return epoll_.get(); }
+  int wake_fd() const override { return epoll_.fd(); }
   MemoryRegistry* registry() override { return &common_.regions; }
 
   // The rest is for links.
@@ -52,7 +51,7 @@ class VerbsTransport final : public Transport {
       : common_(library, shape, settings, plan) {}
 
   Status Start(std::vector<Port> ports);
-  Status Watch(int fd);
+  Status Watch(int fd) { return epoll_.Watch(fd, {.fd = fd}); }
   bool EventsAreDue();
   void TakeChannelEvents(Device& device);
   void TakeDeviceEvents(Device& device);
@@ -63,7 +62,7 @@ class VerbsTransport final : public Transport {
   CommonState common_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<rails::Nic> nics_;  // By device.
-  Fd epoll_;
+  Epoll epoll_;
   std::vector<VerbsLink*> links_;
   HashMap<int, VerbsLink*> by_socket_;
   std::vector<VerbsLink*> to_flush_;

@@ -74,13 +74,6 @@ class OfiOnMock : public testing::Test, public LinkPair {
   std::vector<std::byte> destination = std::vector<std::byte>(kBytes);
 };
 
-TEST(OfiWire, NumbersCompareAcrossTheirWrap) {
-  constexpr uint64_t kWrap = uint64_t{1} << 32;
-  EXPECT_EQ(Ahead(2, kWrap - 3), 5);
-  EXPECT_EQ(Ahead(UINT32_MAX, kWrap + 1), -2);
-  EXPECT_EQ(Ahead(7, 5 * kWrap + 7), 0);
-}
-
 TEST_F(OfiOnMock, PutsOvertakingFramesInOrderAndRetriesRefusedOnes) {
   ASSERT_OK(Connect());
   constexpr int kFrames = 400;
@@ -234,12 +227,12 @@ TEST_F(OfiOnMock, RefusesAPeerOfAnotherProviderOrShape) {
   ASSERT_OK(Connect({}, 0));
   const auto accept = [&](void (*change)(GreetingHeader&), size_t address_bytes = 8) {
     GreetingHeader theirs;
-    std::string bytes = (*dialer.transport->Open(true))->greeting().bytes;
+    std::string bytes = (*dialer.transport->Open(/*peer=*/1, /*dialer=*/true))->greeting().bytes;
     std::memcpy(&theirs, bytes.data(), sizeof theirs);
     change(theirs);
     std::memcpy(bytes.data(), &theirs, sizeof theirs);
     bytes.resize(sizeof theirs + address_bytes);
-    return (*answerer.transport->Open(false))->Accept({bytes}).ToString();
+    return (*answerer.transport->Open(/*peer=*/0, /*dialer=*/false))->Accept({bytes}).ToString();
   };
   EXPECT_THAT(accept([](GreetingHeader& i) { i.provider = {"cxi"}; }),
               HasSubstr("efa, and the peer cxi"));

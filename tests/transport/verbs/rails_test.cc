@@ -141,7 +141,7 @@ TEST_F(VerbsRails, TimeForWhichTheProcessIsStoppedIsNoPartOfAnOutage) {
   ASSERT_OK(Connect(RailDevices(1, 1)));
   ASSERT_TRUE(traffic->Run(10));
   mock::Cut(0, /*down=*/true);
-  ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->outage().ok(); }));
+  ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->failover()->outage().ok(); }));
   // No thread reads the clock meanwhile, which is all that shows of a stop.
   std::this_thread::sleep_for(std::chrono::milliseconds(1100));
   mock::Mend(0);
@@ -164,7 +164,7 @@ TEST_F(VerbsRails, ARailThatDropsOnlyLargePacketsIsNotUsed) {
   ASSERT_OK(Connect(devices));
   EXPECT_TRUE(AwaitWarning("the rail from d1:1 to rank 1's a1:1 is not used"));
   EXPECT_TRUE(traffic->Run(50));
-  EXPECT_EQ(dialer.links[0]->retries() + answerer.links[0]->retries(), 0U);
+  EXPECT_EQ(dialer.links[0]->failover()->retries() + answerer.links[0]->failover()->retries(), 0U);
 }
 
 TEST_F(VerbsRails, IfTheOnlyRailDropsLargePacketsTheLinkGivesUp) {
@@ -205,7 +205,7 @@ TEST_F(VerbsRails, ARailThatDiesIsNamedAndUsedAgainWhenItReturns) {
   }
   ASSERT_TRUE(ComesIntoUse(1));
   EXPECT_TRUE(AwaitWarning("rank 1: the rail from a1:1 to rank 0's d1:1 works again"));
-  EXPECT_GT(dialer.links[0]->retries() + answerer.links[0]->retries(), 0U);
+  EXPECT_GT(dialer.links[0]->failover()->retries() + answerer.links[0]->failover()->retries(), 0U);
 }
 
 TEST_F(VerbsRails, CutsAtRandomLoseAndRepeatNothing) {
@@ -227,7 +227,7 @@ TEST_F(VerbsRails, CutsAtRandomLoseAndRepeatNothing) {
       ++cuts;
     }));
   }
-  EXPECT_GT(dialer.links[0]->retries() + answerer.links[0]->retries(), 0U);
+  EXPECT_GT(dialer.links[0]->failover()->retries() + answerer.links[0]->failover()->retries(), 0U);
 }
 
 TEST_F(VerbsRails, ADeviceThatFailsForGoodLeavesTheOthersWorking) {
@@ -284,7 +284,7 @@ TEST_F(VerbsRails, WithNoPathLeftEvenAnEndThatOnlyWaitsNamesTheRailsAndThePeer) 
 TEST_F(VerbsRails, TheEndThatIsSecondToGiveUpNamesTheRailToo) {
   ASSERT_OK(Connect(RailDevices(1, 1)));
   mock::Cut(0, /*down=*/true);
-  ASSERT_TRUE(PumpUntil([&] { return !answerer.links[0]->outage().ok(); }));
+  ASSERT_TRUE(PumpUntil([&] { return !answerer.links[0]->failover()->outage().ok(); }));
   const auto later = std::chrono::steady_clock::now() + std::chrono::milliseconds(600);
   PumpUntil([&] { return std::chrono::steady_clock::now() > later; });
   dialer.links.clear();

@@ -369,7 +369,7 @@ TEST_F(Verbs, AFatalEventWakesTheSleeperAndBreaksEveryLink) {
   mock::Raise(kDialer, IBV_EVENT_DEVICE_FATAL);
   EXPECT_TRUE(Readable(dialer.transport->wake_fd(), {}));
   for (const auto& link : dialer.links) EXPECT_EQ(ResultOf(link->health()), hcclSystemError);
-  EXPECT_FALSE(dialer.transport->Open(true).ok());
+  EXPECT_FALSE(dialer.transport->Open(/*peer=*/1, /*dialer=*/true).ok());
   EXPECT_TRUE(dialer.FallAsleep());
 }
 
