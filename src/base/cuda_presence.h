@@ -1,7 +1,8 @@
 // Whether this process has loaded CUDA's driver, and so may pass pointers that the CPU cannot read.
 //
-// The loader announces no new library, and to ask it would slow a small call. So the answer is
-// kept, and is doubted again whenever a plan is compiled and at each tick of a watchdog.
+// The loader does not announce new libraries, and asking it would slow a small call. So the answer
+// is cached, and a negative one is checked again whenever a plan is compiled and at each tick of a
+// watchdog.
 #pragma once
 
 #include <atomic>

@@ -23,7 +23,8 @@ class Epoll {
   int fd() const { return set_.get(); }
 
   // With EPOLL_CTL_MOD, it changes the events of a descriptor that is in the set.
-  Status Watch(int fd, epoll_data_t data, uint32_t events = EPOLLIN, int operation = EPOLL_CTL_ADD) {
+  Status Watch(int fd, epoll_data_t data, uint32_t events = EPOLLIN,
+               int operation = EPOLL_CTL_ADD) {
     epoll_event event = {.events = events, .data = data};
     if (epoll_ctl(set_.get(), operation, fd, &event) == 0) return OkStatus();
     return SystemError("cannot watch a descriptor");

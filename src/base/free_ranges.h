@@ -46,7 +46,7 @@ class FreeRanges {
   }
 
  private:
-  // If memory runs out half way, the range is only never taken.
+  // If memory runs out between these two, the range leaks, but nothing is corrupted.
   void Insert(uint64_t start, uint64_t length) {
     lengths_.emplace(start, length);
     by_length_.emplace(length, start);

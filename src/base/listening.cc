@@ -18,8 +18,8 @@ void SetOption(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof(value));
 }
 
-// Silent callers stay half-open, and when they fill that queue, others get in by SYN cookies. So
-// without cookies it is better to accept them.
+// Keeps connections that have sent nothing half-open. If they fill the SYN queue, other callers
+// still get in by SYN cookies, so this does nothing where cookies are disabled.
 void HoldBackSilentCallers(int socket) {
   int cookies = 0;
   std::ifstream("/proc/sys/net/ipv4/tcp_syncookies") >> cookies;
@@ -69,7 +69,8 @@ StatusOr<Fd> OpenSocket(int family) {
                   [&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice ports, bool dual_stack) {
+StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice ports,
+                      bool dual_stack) {
   sockaddr_storage storage{};
   HCCL_CHECK(length <= sizeof(storage));
   std::memcpy(&storage, address, length);
@@ -87,8 +88,8 @@ StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice port
     const auto number = static_cast<uint16_t>(ports.first + (start + i) % count);
     if (number == ports.reserved) continue;
     port = htons(number);
-    StatusOr<Fd> listener = ListenExactly(reinterpret_cast<sockaddr*>(&storage), length, dual_stack,
-                                          error_number);
+    StatusOr<Fd> listener =
+        ListenExactly(reinterpret_cast<sockaddr*>(&storage), length, dual_stack, error_number);
     if (listener.ok() || (error_number != EADDRINUSE && error_number != EACCES)) return listener;
   }
   return Error(
@@ -102,7 +103,7 @@ StatusOr<Fd> AcceptCaller(int listener) {
   StatusOr<Fd> caller = Fd::Open("cannot accept a connection", [&] {
     return accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   });
-  // It has inherited the listener's filter, and from here on it needs its ACKs.
+  // The socket has inherited the listener's filter, which would drop the ACKs that it now needs.
   if (caller.ok()) SetOption(caller->get(), SOL_SOCKET, SO_DETACH_FILTER, 0);
   return caller;
 }

@@ -12,7 +12,8 @@ namespace {
 
 std::atomic<LogLevel> threshold{LogLevel::kWarn};
 
-// A pipe that nobody reads must not hold up the control thread, or else this rank seems frozen.
+// A full pipe must not block the control thread, because the other ranks would take this one for
+// frozen.
 bool HasRoomForLine() {
   constexpr int kPatienceMs = 500;
   static std::atomic<bool> was_full{false};

@@ -15,10 +15,10 @@ class Mapping {
 
   // Zeroed and page-aligned. Pages take memory once they are touched.
   static StatusOr<Mapping> Private(size_t bytes);
-  // A forked child inherits neither of these.
+  // A forked child inherits neither of these two kinds of mapping.
   static StatusOr<Mapping> Shared(int file, size_t bytes);
   static StatusOr<Mapping> ReadOnly(int file, size_t bytes);
-  // Shared, with a forked child too.
+  // Works like Shared, but a forked child inherits the mapping.
   static StatusOr<Mapping> Inherited(int file, size_t bytes, uint64_t offset);
 
   std::byte* data() const { return memory_.get(); }

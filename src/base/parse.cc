@@ -53,8 +53,8 @@ std::string Plain(absl::string_view text) {
       text, {{"\u00a0", " "}, {"\u2009", " "}, {"\u202f", " "}, {"\u00b5", "u"}, {"\u03bc", "u"}});
 }
 
-// Bits in the unit that follows a bandwidth's prefix, or 0 if that is in doubt. A lone letter
-// counts only if the case around it shows that the writer minded case.
+// Bits in the unit that follows a bandwidth's prefix, or 0 if that is in doubt. A lone "b" or "B"
+// counts only if the letters around it show that the text is case-sensitive.
 int BitsIn(absl::string_view unit, bool prefix_is_cased) {
   const std::string lower = absl::AsciiStrToLower(unit);
   for (const char* per_second : {"/s", "ps", "/sec", "/second"}) {

@@ -88,7 +88,8 @@ T& PerThread() {
   return seen.value != nullptr && seen.epoch == ForkEpoch() ? *seen.value : Instance::Replace();
 }
 
-// Threads that are started meanwhile inherit it.
+// Blocks all signals on this thread for a scope. Threads that are started meanwhile inherit the
+// mask.
 class SignalsBlocked {
  public:
   SignalsBlocked();

@@ -76,7 +76,8 @@ Status PortRange(absl::string_view text, Settings& into) {
   if (ends.size() != 2) {
     return Error(hcclInvalidArgument, "\"%s\" is not a range such as 40000-40999", text);
   }
-  // Both or neither, since start-up goes on with bad settings until it can report them.
+  // It sets both ports or neither, since start-up goes on with bad settings until it can report
+  // them.
   HCCL_ASSIGN_OR_RETURN(const int64_t first, ParseInteger(ends[0], 1, 65535));
   HCCL_ASSIGN_OR_RETURN(into.last_port, ParseInteger(ends[1], first, 65535));
   into.first_port = static_cast<uint16_t>(first);

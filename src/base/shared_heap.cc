@@ -130,7 +130,8 @@ void SharedHeap::Release(const Block& block) {
   arenas_.erase(arena);
 }
 
-// The sets of blocks take turns, so that a call costs the same however many there are.
+// Each call checks only the next two sets of blocks, so that its cost does not grow with their
+// number.
 void SharedHeap::ReleaseSomeInherited() {
   for (int turn = 0; turn < 2 && !inherited_.empty(); ++turn) {
     auto next = inherited_.upper_bound(last_checked_);

@@ -10,7 +10,7 @@ namespace hccl {
 
 class SharedLibrary {
  public:
-  // The error is the loader's own sentence.
+  // The error has the message of dlerror.
   static StatusOr<SharedLibrary> Open(const char* file, int flags = RTLD_LOCAL) {
     if (void* handle = dlopen(file, RTLD_NOW | flags)) return SharedLibrary(handle);
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it by thread.

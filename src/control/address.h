@@ -21,7 +21,7 @@ class Address {
   Address() = default;
   Address(const sockaddr* address, socklen_t length);
 
-  // With an empty name, binding makes one up.
+  // With an empty name, the kernel chooses one when the socket is bound.
   static Address Unix(absl::string_view name);
   // All of a host's addresses, the likeliest first, with no port.
   static StatusOr<std::vector<Address>> OfHost(const std::string& host, int family);
@@ -38,9 +38,10 @@ class Address {
 
   Address WithPort(uint16_t port) const;
   Address WithAnyPort() const { return WithPort(0); }
-  // What "any port" may be.
+  // Restricts the ports that Listen may choose if the address has none.
   Address WithPortChoice(PortChoice ports) const;
-  // For a host whose peers may know it by other addresses, of `family` or of any.
+  // Makes Listen use all interfaces of `family`, or of both families, because peers may know this
+  // host by other addresses.
   Address OnAllInterfaces(int family) const;
 
   const PortChoice& port_choice() const { return ports_; }

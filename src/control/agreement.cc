@@ -153,8 +153,7 @@ void Agreement::OnLeaderMessage(const Connection::Ptr& connection, Message& mess
   if (message.type == MessageType::kOutcome) {
     callers_.erase(caller);
     if (ballot >= promised_) Conclude(std::string(message.body));
-  } else if (message.type == MessageType::kAlive && ballot == ballot_ &&
-             tree_ != nullptr) {
+  } else if (message.type == MessageType::kAlive && ballot == ballot_ && tree_ != nullptr) {
     ticks_ = 0;
     leader_request_.reset();
     tree_->SendHeartbeat();

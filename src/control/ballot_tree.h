@@ -44,7 +44,7 @@ struct BallotMessage {
 struct Answer {
   enum class State : uint8_t {
     kSilent,
-    kGone,  // Its host says that nothing listens there. A slow rank never seems so.
+    kGone,  // Its host refuses the connection. That never happens to a rank that is only slow.
     kPresent,
     kDecided,    // The statement is an earlier outcome.
     kOrphaned,   // The rank has lost its parent, and must be called again.
@@ -53,7 +53,8 @@ struct Answer {
   int32_t rank = -1;
   State state = State::kSilent;
   std::string statement;
-  bool unreachable = false;  // It is silent, and so has its host been for the link timeout.
+  // The rank is silent, and its host has not answered for the link timeout.
+  bool unreachable = false;
   // The leader notes here when the answer came, from the start of its ballot. It is not sent.
   std::chrono::milliseconds recorded{0};
 

@@ -13,7 +13,7 @@ namespace hccl {
 namespace {
 
 constexpr uint32_t kLongestMessage = 1U << 30;
-// A body gets room as it arrives, not as it is announced.
+// A body's buffer grows as its bytes arrive, so that a false length costs no memory.
 constexpr size_t kFirstRoom = 64 << 10;
 constexpr std::chrono::milliseconds kBacklogDelay{5};
 
@@ -139,10 +139,11 @@ void Connection::OnReady() {
   if (!status.ok()) End(status);
 }
 
-// An error is left for Read to find, after whatever the other end said before it went.
+// Read reports a write error, after it has delivered the messages that the other end had sent.
 void Connection::Write() {
   while (socket_.valid() && write_error_ == 0 && written_ < outgoing_.size()) {
-    const ssize_t sent = SendWithFd(socket_.get(), std::span(outgoing_).subspan(written_), outgoing_fd_);
+    const ssize_t sent =
+        SendWithFd(socket_.get(), std::span(outgoing_).subspan(written_), outgoing_fd_);
     if (sent < 0) {
       if (errno == EAGAIN) return;
       write_error_ = errno;
@@ -160,7 +161,7 @@ void Connection::Write() {
 }
 
 Status Connection::Read() {
-  // Once only the caller holds the connection, nobody wants to hear any more of it.
+  // Reading stops if the owner has dropped the connection, so that only this callback holds it.
   while (socket_.valid() && weak_from_this().use_count() > 1) {
     if (stage_ == Stage::kBody && received_ == incoming_.size() && received_ < body_length_) {
       incoming_.resize(std::min(body_length_, std::max(2 * received_, kFirstRoom)));
@@ -169,7 +170,8 @@ Status Connection::Read() {
       HCCL_RETURN_IF_ERROR(Digest());
       continue;
     }
-    const ssize_t got = ReceiveWithFd(socket_.get(), std::span(incoming_).subspan(received_), incoming_fd_);
+    const ssize_t got =
+        ReceiveWithFd(socket_.get(), std::span(incoming_).subspan(received_), incoming_fd_);
     if (got > 0) {
       received_ += got;
     } else if (write_error_ != 0) {
@@ -185,7 +187,7 @@ Status Connection::Read() {
   return OkStatus();
 }
 
-// Acts on a complete stage, and begins the next.
+// Handles the token, header or body that has just been read, and prepares to read what follows.
 Status Connection::Digest() {
   const std::string complete = std::exchange(incoming_, std::string(sizeof(Header), '\0'));
   absl::string_view bytes = complete;
@@ -205,7 +207,7 @@ Status Connection::Digest() {
     }
     case Stage::kBody: {
       Message message = {incoming_type_, bytes, std::move(incoming_fd_)};
-      // A copy, since the handler may replace itself.
+      // The handler is copied, since it may replace itself.
       if (const MessageHandler handler = on_message_) handler(shared_from_this(), message);
     }
   }

@@ -15,7 +15,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   using Ptr = std::shared_ptr<Connection>;
   using MessageHandler = std::function<void(const Ptr&, Message&)>;
-  // Called at most once, and never from within a call of the owner's.
+  // This is called at most once, and never while the owner is in a method of the connection.
   using EndHandler = std::function<void(const Ptr&, const Status& why)>;
 
   // What the end of a connection says about the other process.
@@ -23,7 +23,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     kClosed,       // It may have died, or only hung up.
     kRefused,      // It no longer listens.
     kUnreachable,  // Its host does not answer.
-    kUnknown,      // The fault is here.
+    kUnknown,      // The failure is in this process.
   };
 
   // A dying process closes a connection once, and an unrelated process that has taken its port

@@ -7,7 +7,7 @@
 namespace hccl {
 namespace {
 
-// Probes are looked at often while they are young. Each pause is twice the last, up to 13 ms.
+// New probes are polled often, and the pause then doubles until it is 13 ms.
 constexpr std::chrono::microseconds kFirstProbePause{100};
 constexpr int kProbePauseDoublings = 7;
 // One broken NIC touches every peer, so the later fallbacks are logged only as information.
@@ -15,8 +15,9 @@ constexpr int kMostFallbackWarnings = 8;
 
 TransportKind FirstOf(uint8_t kinds) { return static_cast<TransportKind>(std::countr_zero(kinds)); }
 
-// Only frames show whether these reach the peer. The others use the path of the offer itself. The
-// last allowed transport is not probed, since nothing could take its place.
+// Only sending a frame shows whether verbs or libfabric reaches the peer. Shared memory and TCP use
+// the connection that carried the offer. The last allowed transport is not probed, since nothing
+// could take its place.
 bool NeedsProbe(TransportKind kind, uint8_t allowed) {
   return (kind == TransportKind::kVerbs || kind == TransportKind::kOfi) && allowed >= 2 * Bit(kind);
 }
@@ -62,7 +63,7 @@ void Connector::OnOffer(const Connection::Ptr& connection, Message& message, int
   const LinkOffer offer = Take<LinkOffer>(body).value_or(LinkOffer{.rank = -1});
   const int peer = offer.rank;
   if (peer < 0 || peer >= ranks || peer == rank_ || offer.kind > TransportKind::kTcp) return;
-  // This end may know better than the peer why their last link failed.
+  // A probe that has failed is noticed first, since this end may know the better reason.
   if (probing_.contains(peer)) AdvanceProbes();
   // The peer has dropped that offer, or has lost its end of the link.
   if (linked_.contains(peer)) return;
@@ -198,7 +199,7 @@ bool Connector::Stage(int peer, absl::FunctionRef<Status(LinkSet&)> stage) {
 void Connector::GiveUp(int peer, const Status& why, bool own_fault) {
   Pending& pending = pending_.at(peer);
   const Attempt attempt = pending.attempt.value();
-  // A bad setting is the user's to mend.
+  // A bad setting is reported to the user, and causes no fallback.
   if ((pending.Left() & ~Bit(attempt.kind)) == 0 || ResultOf(why) == hcclAborted ||
       ResultOf(why) == hcclInvalidArgument) {
     return Report(peer, why, own_fault);

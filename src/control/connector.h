@@ -34,7 +34,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
   void OnOffer(const Connection::Ptr& connection, Message& message, int ranks);
 
  private:
-  // The try of one transport.
+  // One attempt to link over one transport.
   struct Attempt {
     Connection::Ptr connection;  // Null while the link is being probed.
     TransportKind kind;
@@ -76,7 +76,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
   std::set<int> linked_;
   std::set<int> probing_;
   int probe_rounds_ = 0;      // Since the last probe began.
-  uint64_t probe_timer_ = 0;  // The number of the only timer that counts.
+  uint64_t probe_timer_ = 0;  // Timers with an earlier number are ignored.
   int warnings_ = 0;
 };
 

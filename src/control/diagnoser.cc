@@ -19,7 +19,7 @@ void Diagnoser::Open(Symptom symptom) {
   FailureAgreement().Start(Pack(symptom_));
 }
 
-// The report is taken once, since later calls are no part of what went wrong.
+// The report is taken only once, since calls that are made later did not cause the failure.
 void Diagnoser::Note(const Symptom& symptom) {
   if (symptom.kind > symptom_.kind) symptom_ = symptom;
   if (symptom.kind == Symptom::Kind::kLoss)

@@ -28,7 +28,8 @@ class Diagnoser {
   // Pauses this rank's work and keeps the symptom for its report, but starts no agreement.
   void Note(const Symptom& symptom);
   bool opened() const { return symptom_.kind != Symptom::Kind::kNone; }
-  // Has the stalled ranks log who holds them up, unless they have since this stall began.
+  // Makes the stalled ranks log which rank they wait for, unless they have already done so for this
+  // stall.
   void Warn(const Symptom& stall, EventLoop::Clock::duration stalled);
   void GatherStatus(std::function<void(const Answers&)> done);
 

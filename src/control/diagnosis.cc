@@ -52,7 +52,7 @@ class Analysis {
       return std::nullopt;
     }
     if (!dead_.empty()) {
-      // A message names only a few, so those that were waited for come first.
+      // An error message names only a few ranks, so those that others waited for come first.
       Ranks named = dead_;
       std::stable_partition(named.begin(), named.end(),
                             [&](int rank) { return Has(symptom_.peers, rank); });
@@ -169,8 +169,8 @@ class Analysis {
     const Ranks first = {pairs.begin()->first, pairs.begin()->second};
     Ranks dropped;
     while (!pairs.empty()) {
-      // The rank with the most broken paths goes first, and of several the highest. So where two
-      // hosts are cut off from each other, all the ranks that go are on the same one.
+      // The rank with the most broken paths is dropped first, and in a tie the highest. So if two
+      // hosts are cut off from each other, all the dropped ranks are on the same host.
       std::map<int, int> counts;
       for (const auto& [low, high] : pairs) {
         ++counts[low];

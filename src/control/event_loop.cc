@@ -108,7 +108,7 @@ struct EventLoop::Core {
     for (const epoll_event& event : epoll.Wait(events, MillisecondsToNextTimer())) {
       Perform([&] {
         const auto watcher = watchers.find(uint64_t{event.data.u64});  // A copy: it is packed.
-        // A copy, since it may stop its own watch.
+        // The callback is copied, since it may end its own watch.
         if (watcher != watchers.end()) Task(watcher->second)();
       });
     }
@@ -210,7 +210,8 @@ void EventLoop::AddTimer(Clock::duration delay, std::weak_ptr<void> owner, Task 
 StatusOr<std::shared_ptr<EventLoop::Watch>> EventLoop::WatchEdges(int fd, Task ready) {
   CheckOnLoop();
   const uint64_t id = ++core_->last_id;
-  HCCL_RETURN_IF_ERROR(core_->epoll.Watch(fd, {.u64 = id}, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET));
+  HCCL_RETURN_IF_ERROR(
+      core_->epoll.Watch(fd, {.u64 = id}, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET));
   core_->watchers[id] = std::move(ready);
   return std::make_shared<Watch>(*core_, fd, id);
 }

@@ -1,5 +1,5 @@
-// The control thread: one for the process, asleep unless a socket, a timer or a task wants it. All
-// of the control plane's state belongs to it.
+// The process's one control thread. It sleeps until a socket, a timer or a task needs it, and only
+// it touches the control plane's state.
 #pragma once
 
 #include <chrono>

@@ -143,7 +143,8 @@ bool IsOwnAddress(const Address& address) {
                      [&](const LocalInterface& each) { return each.address.ip() == address.ip(); });
 }
 
-const Address* AddressToCall(std::span<const AddressInSubnet> host, std::span<const AddressInSubnet> caller) {
+const Address* AddressToCall(std::span<const AddressInSubnet> host,
+                             std::span<const AddressInSubnet> caller) {
   const Address* routed = nullptr;
   for (const AddressInSubnet& candidate : host) {
     const Address& address = candidate.address;

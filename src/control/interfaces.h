@@ -24,7 +24,8 @@ struct LocalInterface : AddressInSubnet {
   std::string name;
 };
 
-// Those that are up and pass the filter, the best first. There is at least one.
+// Returns the interfaces that are up and pass the filter, the best first. It fails if there is
+// none.
 StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const Settings& settings);
 StatusOr<std::vector<LocalInterface>> AllowedInterfaces(const std::string& filter, int family);
 
@@ -33,6 +34,7 @@ bool IsOwnAddress(const Address& address);
 // Which of a host's addresses, given the best first, another host should call: one in a subnet of
 // the caller's, or else the first. Loopback and an address that both have, as docker0's, lead the
 // caller back to itself. Null if there is no other.
-const Address* AddressToCall(std::span<const AddressInSubnet> host, std::span<const AddressInSubnet> caller);
+const Address* AddressToCall(std::span<const AddressInSubnet> host,
+                             std::span<const AddressInSubnet> caller);
 
 }  // namespace hccl

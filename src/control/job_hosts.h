@@ -9,7 +9,8 @@
 
 namespace hccl {
 
-// Of "gpu[07-09,12],login1", gpu07 and login1.
+// Returns the first and last hosts of a list. For "gpu[07-09,12],login1", they are gpu07 and
+// login1.
 std::string FirstSlurmHost(absl::string_view list);
 std::string LastSlurmHost(absl::string_view list);
 
@@ -20,7 +21,8 @@ std::optional<std::string> AddressOfSlurmNode(const std::string& node);
 std::vector<Address> AddressesOfMpirun(int family);
 bool RunsBesideMpirun();
 
-// Addresses that are known to be on the job's network. The route to one shows which interface is.
+// Returns addresses that are known to be on the job's network. The route to one of them shows which
+// local interface is on it too.
 std::vector<Address> AddressesOnJobNetwork(int family);
 
 }  // namespace hccl

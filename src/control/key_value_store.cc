@@ -15,7 +15,8 @@ namespace store_rendezvous {
 namespace {
 
 constexpr size_t kMostAddresses = 32;
-// Below the ports that Linux hands out by itself, which a rank's own calls might take meanwhile.
+// These are below Linux's ephemeral ports, one of which an outgoing connection might take before
+// the rendezvous opens.
 constexpr PortChoice kQuietPorts = {20000, 29999};
 
 // What each rank publishes in the store.
@@ -83,11 +84,11 @@ StatusOr<StoreRendezvous> Meet(KeyValueStore& store, const Settings& settings) {
     store.Release();
     return *earlier;
   }
-  // A rank with a fault of its own takes part all the same, so that nobody waits for it.
+  // A rank that has failed still publishes its error, so that the others do not wait for it.
   const StatusOr<HostRecord> record = OwnRecord(settings, store.rank() == 0);
-  Status status =
-      store.Exchange(Pack(record.value_or(HostRecord{.error = std::string(record.status().message())})),
-                     settings.timeout);
+  Status status = store.Exchange(
+      Pack(record.value_or(HostRecord{.error = std::string(record.status().message())})),
+      settings.timeout);
   if (ResultOf(status) == hcclTimeout) {
     status =
         Error(hcclTimeout, "not all ranks called hcclCommInitFromEnv within %g s (HCCL_TIMEOUT)",

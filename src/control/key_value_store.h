@@ -27,7 +27,8 @@ class KeyValueStore {
 };
 
 struct StoreRendezvous {
-  // Rank 0's, on a network that it shares with another host of the job. A job on one host has none.
+  // This is rank 0's address on a network that it shares with another host. It is not set for a job
+  // on one host.
   std::optional<Address> address;
   std::array<char, 32> secret{};
 };

@@ -10,7 +10,8 @@
 namespace hccl {
 namespace {
 
-// Where the ancestry cannot tell which is the innermost, the first is.
+// If the process's ancestry does not show which launcher is the innermost, the first in this list
+// is used.
 std::vector<Launcher> KnownLaunchers() {
   using Kind = Launcher::Kind;
   return {

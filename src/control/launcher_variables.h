@@ -19,7 +19,7 @@ struct Launcher {
   const char* name;
   // Of each of these lists, the first variable that is set counts.
   Names rank;
-  Names also_set;  // Without one of these, if there are any, it is not this launcher.
+  Names also_set;  // Unless this is empty, one of these variables must also be set.
   Names ranks;
   Names local_ranks;
   Names identity;  // Together they tell one job from another, and are the same on all ranks.
@@ -34,12 +34,12 @@ struct Launcher {
   VariablesOrigin Origin() const;
 };
 
-// The innermost, since launchers start each other and their variables are inherited. It is nothing
-// for a process that shows no sign of one, and an error for one that shows only part of a job,
-// or two jobs of which either may be meant.
+// Returns the innermost launcher, since launchers start each other and their variables are
+// inherited. Returns nullopt if there is no sign of a launcher, and an error if the variables
+// describe only part of a job, or either of two jobs.
 StatusOr<std::optional<Launcher>> FindLauncher();
 
-// How an error about a launcher's variables ends.
+// This remedy ends each error about a launcher's variables.
 inline constexpr char kHowToDescribeAJob[] =
     "set HCCL_RANK, HCCL_NRANKS and HCCL_COMM_ID, or to run alone HCCL_RANK=0 and HCCL_NRANKS=1";
 

@@ -6,7 +6,7 @@
 namespace hccl {
 namespace {
 
-// It leaves a host time for a delayed acknowledgement, and a lease room for several.
+// The period is longer than TCP's delayed ack, and several heartbeats fit in one lease.
 constexpr std::chrono::milliseconds kHeartbeatPeriod = kLeaseTime / 4;
 // Dying processes may stand still for seconds, while they dump core or free their memory.
 constexpr size_t kMostWatches = 16;
@@ -52,7 +52,7 @@ void Lease::Tick() {
       Beat(distance);
     }
   }
-  // A frozen rank cannot speak for those behind it.
+  // A frozen rank cannot report on the ranks after it in the ring, so they are watched directly.
   WatchAtLeast(all_frozen ? kMostWatches : 1);
   Publish();
 }
@@ -96,8 +96,9 @@ void Lease::Beat(int distance) {
                          BytesOf(Heartbeat{peers_.generation, now, peers_.rank, watch.fenced}));
 }
 
-// A host's acknowledgement keeps a lease alive, since a frozen rank goes nowhere. Once the lease
-// has expired, only the rank's own reply can say that it has not gone on meanwhile.
+// A TCP ack from the rank's host renews the lease, since a frozen rank cannot join another
+// communicator. Once the lease has expired, only a reply from the rank itself shows that it has not
+// done so.
 void Lease::Expire() {
   const Time now = Now();
   if (now - renewed_ > kLeaseTime) horizon_ = 0;
@@ -179,7 +180,7 @@ void Lease::Fence(const std::set<int>& ranks) {
   if (left_ || retired_) return;
   to_fence_.insert(ranks.begin(), ranks.end());
   Expire();
-  // At once, since this process may exit before the next heartbeat.
+  // The fence is sent at once, since this process may exit before the next heartbeat.
   for (const auto& [distance, watch] : watches_) {
     if (watch.connection != nullptr && IsToBeFenced(distance)) Beat(distance);
   }
@@ -215,8 +216,9 @@ void Lease::Answer(const Connection::Ptr& connection, const Heartbeat& heartbeat
                    BytesOf(Reply{heartbeat.sent, has_gone_on ? -1 : Covered(), retired_}));
 }
 
-// A loss of cover goes round the ring at once, and so does its full return. Smaller gains wait for
-// the next heartbeat, since passing each on would take a quadratic number of messages.
+// A drop in the number of covered ranks is sent round the ring at once, and so is a return to all
+// of them. Smaller increases wait for the next heartbeat, since passing each on would take a
+// quadratic number of messages.
 void Lease::Publish() {
   const int covered = Covered();
   const int before = std::exchange(published_, covered);
@@ -226,7 +228,7 @@ void Lease::Publish() {
   }
 }
 
-// A rank that stays keeps its cover, which the next communicator inherits.
+// Ranks that stay remain covered, and the next communicator's lease starts from that.
 void Lease::Retire(const std::set<int>& left_out) {
   retired_ = true;
   Expire();

@@ -24,11 +24,12 @@ inline constexpr std::chrono::milliseconds kLeaseTime{1000};
 
 class Lease : public std::enable_shared_from_this<Lease> {
  public:
-  // Since boot. Unlike the event loop's clock, it counts stops, and also a suspended host's sleep.
+  // The time since boot. Unlike the event loop's clock, it counts stops, and also a suspended
+  // host's sleep.
   using Time = std::chrono::nanoseconds;
   static Time Now();
 
-  // `on_fenced` is called if another rank has given this one up.
+  // `on_fenced` is called if another rank has dropped this one.
   Lease(EventLoop& loop, const Peers& peers, std::chrono::milliseconds link_timeout,
         std::function<void()> on_fenced)
       : loop_(loop), peers_(peers), link_timeout_(link_timeout), on_fenced_(std::move(on_fenced)) {}
@@ -60,7 +61,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
     int32_t fences = 0;
   };
   struct Reply {
-    Time sent{};  // That of the caller's last heartbeat.
+    Time sent{};  // It echoes the time in the caller's last heartbeat.
     // How many of the next ranks the sender covers. -1 if it has gone on itself.
     int32_t covered = 0;
     int32_t retired = 0;  // The sender has learned of the next communicator.
@@ -107,7 +108,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // Ranks are named by their distance along the ring.
   std::map<int, Watch> watches_;  // The next live rank, and those behind it while it is frozen.
   std::map<int, bool> ended_;     // The value says whether the end was witnessed.
-  int horizon_ = 0;               // The ranks up to here were covered at `renewed_`.
+  int horizon_ = 0;               // Ranks up to this distance were covered at `renewed_`.
   Time renewed_{};
   std::set<int> to_fence_;  // This and the next are by rank.
   std::set<int> fenced_;

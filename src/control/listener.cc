@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::chrono::seconds kProofDeadline{10};
 constexpr std::chrono::seconds kSweepPeriod{1};
-// Strangers may hold this many descriptors, and no more.
+// Unauthenticated callers may hold at most this many descriptors.
 constexpr size_t kMostWaiters = 128;
 // Accepting in rounds lets the loop do its other work during a flood.
 constexpr int kAcceptsInARound = 16;
@@ -37,7 +37,7 @@ Opening PeekAtOpening(int socket) {
                                                                         : Opening::kEnded;
 }
 
-// Empty for a caller that has no business here.
+// Returns the caller's IP address or process id, or an empty string for another user's process.
 std::string SourceOf(int socket, int family) {
   if (family != AF_UNIX) return std::string(Address::OfPeer(socket).value_or(Address()).ip());
   ucred peer{};
@@ -84,7 +84,7 @@ void Listener::AcceptSome() {
     self.will_accept_ = false;
     self.AcceptSome();
   }));
-  will_accept_ = true;  // Only now, in case there was no memory for the task.
+  will_accept_ = true;  // This comes last, because Post may throw std::bad_alloc.
 }
 
 void Listener::AddWaiter(Fd socket) {
@@ -123,7 +123,8 @@ void Listener::Answer(Fd socket) {
   SweepLater();
 }
 
-// A peer sends its token in one piece, and has few calls under way at a time.
+// A real peer sends its token in one piece, and opens few connections at once. So this prefers a
+// caller that has sent part of a token, and then one whose source has many connections.
 Listener::Waiters::iterator Listener::LeastLikelyPeer() {
   std::map<std::string, int> calls;
   for (const auto& [id, waiter] : waiters_) ++calls[waiter.source];

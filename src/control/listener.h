@@ -54,8 +54,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   std::shared_ptr<EventLoop::Watch> watch_;
   Waiters waiters_;
   uint64_t last_id_ = 0;
-  // With their deadlines. A wrong token ends one at its first read, so strangers do not gather
-  // here.
+  // These connections have until their deadlines to send a message. A wrong token ends one at once.
   std::map<Connection::Ptr, EventLoop::Clock::time_point> answered_;
   std::optional<EventLoop::Clock::time_point> short_since_;
   bool will_accept_ = false;

@@ -71,7 +71,8 @@ Status Member::Listen(const Address& address) {
   }
   contact_.network = listeners_[0]->address();
   contact_.local = listeners_[1]->address();
-  // A rank with no descriptor left for the rendezvous can still decline, by giving up these.
+  // This finds out now whether a descriptor is left for the rendezvous. If not, the rank closes its
+  // listeners, and uses one of their descriptors to decline.
   return OpenSocket(address.family()).status();
 }
 
@@ -302,7 +303,8 @@ void Member::Raise(Symptom symptom) {
   Hear(symptom);
 }
 
-// Ranks that have not met cannot run a diagnosis, so the first cause spreads along the tree.
+// Before the ranks know each other they cannot run a diagnosis, so the first error is passed along
+// the tree.
 void Member::Hear(const Symptom& symptom) {
   if (!error_.ok()) return;
   if (registrant_ == nullptr || !peers_.contacts.empty() || diagnoser_.opened()) {
@@ -318,7 +320,8 @@ void Member::OnStartUpFailure(const Status& error) {
   }
 }
 
-// What was under way may be half done, so this rank withdraws altogether.
+// The task that ran out of memory may have left its state half updated, so this rank leaves the
+// communicator.
 void Member::OnOutOfMemory() {
   const Status error = Error(hcclSystemError, "rank %d is out of memory", peers_.rank);
   reconfigurer_->Cancel(error);
@@ -334,7 +337,8 @@ void Member::Conclude(const Diagnosis& diagnosis) {
   failed_.insert(diagnosis.failed.begin(), diagnosis.failed.end());
   if (!failed_.empty()) lease_->Fence(failed_);
   if (!error_.ok()) return;
-  // Finding a failure takes up to a timeout, which is no sign that the communicator was of use.
+  // The time that it took to detect the failure does not count as time for which the communicator
+  // worked.
   const auto age =
       EventLoop::Clock::now() - begun_ - identity_.link_timeout -
       (diagnosis.result == hcclTimeout ? identity_.timeout : std::chrono::milliseconds(0));

@@ -39,7 +39,7 @@ class Member : public std::enable_shared_from_this<Member> {
   std::vector<std::string> TakePeerInfos() { return std::move(peer_infos_); }
   // Call this before AdoptMembership, if no rank can have dropped this one by `time`.
   void StartLeaseAt(Lease::Time time) { lease_start_ = time; }
-  // `predecessor` is kept, to tell the membership to those who have missed it.
+  // `predecessor` is kept, so that it can send the membership to ranks that have missed it.
   void AdoptMembership(const Membership& membership, std::shared_ptr<Member> predecessor);
   // This is a barrier over all ranks. `data_plane` is null if the ranks only exchange peer info.
   void Start(DataPlane* data_plane, const std::string& name, Done done);
@@ -61,16 +61,16 @@ class Member : public std::enable_shared_from_this<Member> {
   void Fail(const Status& error);
   void Raise(Symptom symptom);
   void Conclude(const Diagnosis& diagnosis);
-  // `owner` has the same ranks, and this fails with it. So one diagnosis serves both.
+  // Passes lost peers on to `owner`, which has the same ranks and fails together with this member.
+  // One diagnosis then serves both.
   void LeaveLossesTo(Member& owner) { owner_ = owner.weak_from_this(); }
 
   void Reconfigure(JoinRequest request, Reconfigurer::Done done);
-  // For ranks that have failed in a communicator that was meant to replace this one.
+  // Records a rank that has failed in a communicator that was meant to replace this one.
   void NoteFailed(int rank) { failed_.insert(rank); }
   // Not OK once this rank has aborted the communicator, even if that was not its first error.
   const Status& aborted() const { return aborted_; }
-  // Whether its only error is that a rank is already replacing it, which that rank's program asked
-  // for.
+  // Whether the communicator ended only because some rank's program asked to abort or replace it.
   bool ended_on_request() const { return ended_on_request_; }
   // Whether another rank has dropped this one while it was frozen. See control/lease.h.
   bool is_fenced() const { return is_fenced_; }

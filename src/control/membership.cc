@@ -79,7 +79,8 @@ class MembershipBuilder {
     if (reconfiguration_.way == Way::kShrink) return Build({});
     const StatusOr<JointQuorum> quorum = CountVotes();
     if (!quorum.ok()) {
-      // Late ranks yield after the deadline, and the witness of an end reports after the end.
+      // The leader waits a little longer, because a late rank yields only after the deadline, and
+      // the report that a process has ended takes time to arrive.
       if (elapsed < std::max(deadline, last_end_) + kPatience) return std::nullopt;
       return Membership{.error = EncodeError(quorum.status())};
     }
@@ -106,9 +107,9 @@ class MembershipBuilder {
     return is_futile ? peers_.futile_recoveries + 1 : 0;
   }
 
-  // Drops the suspect of a failure that keeps coming back, or else ends the loop. That waits for
-  // all ranks, since the one at fault names no suspect, and one that does not call is dropped
-  // anyway.
+  // If the same failure keeps coming back, its suspect is dropped. With no suspect, recovery is
+  // refused, but only once all ranks have answered: the rank at fault names no suspect, and a rank
+  // that does not answer is dropped anyway.
   Status CheckProgress() {
     const bool all_have_called =
         std::distance(requests_.begin(), requests_.lower_bound(ranks_)) == ranks_;

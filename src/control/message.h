@@ -18,9 +18,8 @@ namespace hccl {
 enum class MessageType : uint32_t {
   // With the rendezvous.
   kRegister,  // RendezvousKey; Registration; the rank's peer info.
-  // RendezvousKey; Registration; an encoded error. The rank cannot take part. From the rendezvous,
-  // it
-  // carries the sealed key, for a caller that lacks it.
+  // RendezvousKey; Registration; an encoded error. The rank cannot take part. In a reply from the
+  // rendezvous, the body is the sealed key, for a caller that lacks the key.
   kDecline,
   kParent,    // Contact. Whom to attach to, or rank -1 for the rendezvous itself.
   kAttached,  // Also from the parent, as the answer to kAttach.
@@ -30,14 +29,14 @@ enum class MessageType : uint32_t {
   kTable,      // The size of a row; the rows, each a Contact and peer info.
   kReady,      // The sender's subtree has set up.
   kGo,         // Everyone has.
-  kSymptom,    // Cause.
+  kSymptom,    // Symptom.
   kDiagnosis,  // Diagnosis.
-  kLeave,      // The ranks that have left. The end of this connection is no death.
+  kLeave,      // The ranks that have left. The close that follows does not mean a death.
   kDeparted,   // The first ranks that the sender knows to have left.
   // In an agreement.
-  kLeaderRequest,    // BallotMessage.
-  kPrepare,          // BallotMessage.
-  kAnswer,           // Answer.
+  kLeaderRequest,  // BallotMessage.
+  kPrepare,        // BallotMessage.
+  kAnswer,         // Answer.
   kAlive,  // The leader's heartbeat. It also acknowledges a kWatch on the tree, and a kStatus.
   kOutcome,
   // With `hccl status`.

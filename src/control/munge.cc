@@ -16,7 +16,7 @@ namespace hccl {
 namespace munge {
 namespace {
 
-// The part of the library's ABI that is used here.
+// These declare the part of MUNGE's ABI that hccl uses.
 constexpr int kSocketOption = 8;
 constexpr int kUidRestrictionOption = 9;
 constexpr int kExpired = 15;
@@ -93,7 +93,8 @@ StatusOr<std::string> DecodeWithMunge(const std::string& credential) {
   const int result =
       client.decode(credential.c_str(), client.context.get(), &payload, &length, &author, nullptr);
   const std::unique_ptr<void, void (*)(void*)> owned(payload, std::free);
-  // All ranks of a host decode one credential, and some come late. It is genuine all the same.
+  // A replayed or expired credential is accepted, because all ranks of a host decode the same one,
+  // and some start late.
   if (result != 0 && (result < munge::kExpired || result > munge::kReplayed)) {
     return Error(hcclSystemError, "MUNGE: %s", client.error_string(result));
   }

@@ -12,9 +12,10 @@ namespace hccl {
 // Until a recovered communicator has started, its ranks also need a quorum of the last one that
 // did, which this describes. See control/quorum.h.
 struct JointQuorum {
-  int32_t absent = 0;  // Ranks of that one that might go on by themselves.
+  // This counts the earlier communicator's ranks that might go on by themselves.
+  int32_t absent = 0;
   bool loses_ties = false;
-  std::vector<int32_t> newcomers;  // Ranks of this one that were spares there.
+  std::vector<int32_t> newcomers;  // These ranks were spares of the earlier communicator.
 
   bool IsNewcomer(int rank) const {
     return std::count(newcomers.begin(), newcomers.end(), rank) > 0;

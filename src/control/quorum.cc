@@ -16,7 +16,7 @@ StatusOr<JointQuorum> CheckQuorum(std::span<const Vote> votes, bool one_gave_up,
       std::find_if(votes.begin(), votes.end(), [](Vote vote) { return vote != Vote::kAbstained; });
   const bool wins_ties =
       !earlier.loses_ties && (one_gave_up || (lowest != votes.end() && *lowest == Vote::kFor));
-  // Newcomers need no quorum of their own if nobody else can be left.
+  // Former spares need no quorum of their own if no other rank can still be running.
   const bool unopposed = against == 0 && lowest != votes.end();
   if (unopposed || in_favour > against || (in_favour == against && wins_ties)) {
     return JointQuorum{.absent = against, .loses_ties = against > 0 && !wins_ties};

@@ -6,7 +6,7 @@ namespace hccl {
 namespace {
 
 constexpr size_t kAgreementsKept = 16;
-// The news of the next communicator may arrive just after the last one has gone.
+// A spare may learn of the next communicator just after the last rank of the old one has closed.
 constexpr std::chrono::milliseconds kWaitForNews{300};
 
 Reconfiguration ReconfigurationIn(const std::string& question) {
@@ -62,7 +62,8 @@ Agreement* Reconfigurer::AgreementFor(const Topic& topic) {
   }
   const auto agreement = std::make_shared<Agreement>(loop_, topic, peers_.rank, OptionsFor(topic));
   agreements_[topic] = agreement;
-  // A rank that was cut off may try again and again. It must not find the others gone.
+  // A rank that was cut off may retry many times, and must get an answer each time, or it would
+  // take the others for dead.
   if (final_outcome_ && EndsCommunicator(topic)) agreement->Conclude(*final_outcome_);
   return agreement.get();
 }

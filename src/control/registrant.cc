@@ -9,7 +9,7 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kLongestRetryDelay{100};
-// The rendezvous knows who is missing, so its deadline should come first.
+// The rendezvous should time out before this rank does, because it can name the missing ranks.
 constexpr milliseconds kRendezvousHeadStart{500};
 // How long a rank that cannot take part tries to say so.
 constexpr milliseconds kDeclineDeadline{2000};
@@ -66,7 +66,7 @@ void Registrant::OnMessage(const Connection::Ptr& connection, Message& message) 
   absl::string_view body = message.body;
   // The rendezvous declines a caller who lacks the key, and says how to get it.
   if (message.type == MessageType::kDecline) return OnSealedKey(body);
-  if (AwaitsKey()) return;  // Whoever answers so has not proved to be this user.
+  if (AwaitsKey()) return;  // The server has not yet proved that it is this user's.
   if (message.type == MessageType::kParent) {
     registered_ = true;
     const Contact parent = Take<Contact>(body).value_or(Contact{});

@@ -22,7 +22,8 @@ struct Identity {
 class Registrant : public std::enable_shared_from_this<Registrant> {
  public:
   struct Handlers {
-    // Whom to attach to. The first rank to arrive has no parent, and is given the table instead.
+    // This names the rank's parent in the tree. The first rank to arrive has none, and gets the
+    // table of all ranks instead.
     std::function<void(const Contact&)> on_parent;
     std::function<void(absl::string_view)> on_table;
     std::function<void(const Status&)> fail;

@@ -146,7 +146,8 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     if (connection != top_) clients_.erase(connection);
     if (++attached_ < first_.ranks) return;
 
-    // No rank may hear of success while the address is taken: its next rendezvous may be there too.
+    // The listener closes before any rank succeeds, because the job's next rendezvous may use the
+    // same address.
     dispatcher_.reset();
     std::string table = BytesOf<uint64_t>(rows_.begin()->second.size());
     for (const auto& [rank, row] : rows_) table += row;
@@ -166,7 +167,8 @@ class Rendezvous : public std::enable_shared_from_this<Rendezvous> {
     for (int rank = 0; rank < first_.ranks && missing.size() < 8; ++rank) {
       if (!rows_.contains(rank)) missing.push_back(rank);
     }
-    // All have come, so one is frozen, and its neighbours in the tree are about to say which.
+    // If all ranks have registered, one must be frozen. Its neighbours in the tree are about to
+    // name it.
     if (missing.empty() && !std::exchange(expired_, true)) {
       return loop_->After(kWaitForNeighbours, IfAlive(this, &Rendezvous::Expire));
     }
@@ -213,7 +215,7 @@ void Dispatcher::OnArrival(const Connection::Ptr& connection, Message& message) 
   }
 }
 
-// It is not known whose callers were turned away, so every rendezvous on this listener fails.
+// The listener cannot tell which rendezvous its rejected callers wanted, so all of them fail.
 void Dispatcher::GiveUp(const Status& why) {
   const Status error = WithContext(why, "the rendezvous");
   Directory& directory = PerProcess<Directory>();

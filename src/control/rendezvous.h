@@ -13,13 +13,14 @@
 
 namespace hccl {
 
-// Opens one on a free port of `address`, with a new key. All that wait on one address share a
+// Opens a rendezvous on a free port of `address`, with a new key. All on one address share a
 // listener, since a unique id may be used at any later time or never.
 StatusOr<RendezvousId> OpenRendezvous(const Address& address);
-// Opens one exactly as given. A caller who lacks its key is sent `sealed_key`, if there is one.
+// Opens a rendezvous with exactly this id. A caller who lacks its key is sent `sealed_key`, if
+// there is one.
 Status OpenRendezvous(const RendezvousId& rendezvous_id, const std::string& sealed_key);
 
-// Gives up a rendezvous of this process's that nobody is going to be told of.
+// Closes a rendezvous of this process whose id will never be handed out.
 void CloseRendezvous(const RendezvousId& rendezvous_id);
 
 // A rank that cannot even connect, as when it has no descriptor left, calls this on the control

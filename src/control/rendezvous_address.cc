@@ -68,8 +68,8 @@ StatusOr<Address> RendezvousAddressOnThisHost(uint16_t port, const Settings& set
                               : address.WithPort(port).OnAllInterfaces(settings.socket_family);
 }
 
-// What a host makes of its own name says little about what others do: it may get 127.0.1.1, or
-// nothing, or all of its addresses.
+// A host may resolve its own name differently from other hosts: to 127.0.1.1, to nothing, or to all
+// of its addresses.
 StatusOr<Address> ResolveRendezvousAddress(const HostAndPort& place, bool opens,
                                            const Settings& settings) {
   const std::string& host = place.host;

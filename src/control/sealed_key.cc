@@ -22,7 +22,7 @@ struct SealedContent {
 constexpr char kKeyFilePrefix[] = ".hccl-key-";
 constexpr std::chrono::hours kLongestStartUp{24};
 
-// The name is new, so no host of a network file system remembers that there is no such file.
+// The name is random, so that no NFS client has cached the file's absence.
 std::string KeyFileIn(const std::string& folder, uint64_t name) {
   return FormatText("%s/%s%016x", folder, kKeyFilePrefix, name);
 }

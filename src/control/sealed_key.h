@@ -18,7 +18,7 @@ class SealedKey {
   // Removes the files, so it must last until the rendezvous is over.
   ~SealedKey();
 
-  // What anybody may be told.
+  // These bytes may be sent to any caller.
   const std::string& bytes() const { return bytes_; }
 
  private:

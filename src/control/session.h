@@ -15,7 +15,8 @@ class Session {
   Session(std::shared_ptr<EventLoop> loop, const Identity& identity);
   ~Session() { Leave(); }
 
-  // Leaves in good order. After it, the data plane is not called again, nor may anything else be.
+  // Tells the other ranks that this one leaves. The data plane is not called again, and no other
+  // method may be called afterwards.
   void Leave();
 
   // Start-up fails as soon as `cancelled` gives an error.

@@ -11,7 +11,7 @@
 namespace hccl {
 namespace {
 
-// The kernel vouches for the user at both ends, so this token need not be secret.
+// The kernel checks the user at both ends, so this token need not be secret.
 constexpr Token kPublicToken = {0x737574617473};  // "status"
 // A rank that is frozen does not even acknowledge.
 constexpr std::chrono::milliseconds kWaitForAck{500};

@@ -29,7 +29,7 @@ struct CommunicatorStatus {
 
 class StatusServer : public std::enable_shared_from_this<StatusServer> {
  public:
-  // A job goes on without one, so this cannot fail.
+  // A job can run without a status server, so a failure to listen is only logged.
   static std::shared_ptr<StatusServer> Open(EventLoop& loop, uint64_t id, const std::string& name,
                                             const Peers& peers, Diagnoser& diagnoser);
   StatusServer(uint64_t id, std::string name, const Peers& peers, Diagnoser& diagnoser)

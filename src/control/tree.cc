@@ -85,8 +85,8 @@ void Tree::OnMessage(const Connection::Ptr& connection, Message& message) {
   }
 }
 
-// Only the first are passed on, which costs one message a rank. It tells everybody that ranks have
-// begun to leave, even if this one dies before its own leave message.
+// Only the first departures are forwarded, which costs one message for each rank. So all ranks
+// learn that some have begun to leave, even if this one dies before its own leave message.
 void Tree::NoteDepartures(const Message& message) {
   const auto ranks = Unpack<std::vector<int32_t>>(message.body).value_or(std::vector<int32_t>{});
   if (departed_.empty() && !ranks.empty()) Tell(MessageType::kDeparted, message.body);
@@ -182,7 +182,7 @@ void Tree::TellChildren(MessageType type, absl::string_view body) {
   }
 }
 
-// It passes on who has left before, so that those who stay can tell leavers from the dead.
+// The message also lists the ranks that left earlier, so that the others do not take them for dead.
 std::string Tree::LeaveMessage() const {
   std::vector<int32_t> ranks = departed();
   ranks.push_back(own_.rank);

@@ -10,7 +10,8 @@
 
 namespace hccl {
 
-// A `Buffer` has a pointer `message`. Its header comes first, and then its body begins a cache line.
+// A `Buffer` has a pointer `message`. Its header comes first, and then its body begins a cache
+// line.
 template <typename Buffer, size_t kHeaderBytes>
 class SlabPool {
  public:
@@ -26,7 +27,8 @@ class SlabPool {
 
   Status GrowTo(size_t count) {
     if (count <= size()) return OkStatus();
-    // A slab has pages of its own, because ibv_fork_init hides registered pages from a forked child.
+    // A slab has pages of its own, because ibv_fork_init hides registered pages from a forked
+    // child.
     HCCL_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private((count - size()) * stride_));
     free_.reserve(count);
     const Mapping& slab = slabs_.emplace_back(std::move(mapping));

@@ -149,7 +149,8 @@ struct Wire {
   static constexpr LinkShape kShape = {.lanes = 2, .slots = 4, .slot_bytes = 1 << 10};
 
   Wire() {
-    HCCL_CHECK(link->Accept(transport->Open(/*peer=*/0, /*dialer=*/false).value()->greeting()).ok());
+    HCCL_CHECK(
+        link->Accept(transport->Open(/*peer=*/0, /*dialer=*/false).value()->greeting()).ok());
     HCCL_CHECK(link->Start(std::move(sockets[1])).ok());
   }
 

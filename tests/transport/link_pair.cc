@@ -181,9 +181,11 @@ Status LinkPair::AddLink() {
 
 StatusOr<Fd> LinkPair::AddUnstartedLink() {
   HCCL_ASSIGN_OR_RETURN(auto sockets, ConnectedSockets(kind_.socket, kind_.socket_buffer_bytes));
-  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Link> dialed, dialer.transport->Open(/*peer=*/1, /*dialer=*/true));
+  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Link> dialed,
+                        dialer.transport->Open(/*peer=*/1, /*dialer=*/true));
   const Greeting first = dialed->greeting();
-  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Link> answered, answerer.transport->Open(/*peer=*/0, /*dialer=*/false));
+  HCCL_ASSIGN_OR_RETURN(std::unique_ptr<Link> answered,
+                        answerer.transport->Open(/*peer=*/0, /*dialer=*/false));
   HCCL_RETURN_IF_ERROR(answered->Accept(first));
   HCCL_RETURN_IF_ERROR(dialed->Accept(answered->greeting()));
   HCCL_RETURN_IF_ERROR(dialed->Start(std::move(sockets[0])));

@@ -196,7 +196,8 @@ TEST_F(TcpWire, IsNotDeliveredWhileThePeersSocketIsFull) {
 
 TEST_F(TcpWire, RefusesAnotherShape) {
   const auto other = *MakeTcpTransport({.lanes = 2, .slots = 4, .slot_bytes = 64 << 10});
-  const Status status = (*other->Open(/*peer=*/0, /*dialer=*/false))->Accept(dialer.links[0]->greeting());
+  const Status status =
+      (*other->Open(/*peer=*/0, /*dialer=*/false))->Accept(dialer.links[0]->greeting());
   EXPECT_EQ(ResultOf(status), hcclInvalidUsage);
   EXPECT_THAT(std::string(status.message()), AllOf(HasSubstr("8 slots"), HasSubstr("4 slots")));
 }

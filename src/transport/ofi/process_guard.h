@@ -13,9 +13,8 @@
 
 namespace hccl::ofi {
 
-// For calls that use libfabric's tables of the whole process. Once the process's exit has reached
-// the destructors of shared libraries, among them libfabric's, other threads wait here for it to
-// end.
+// Hold this during calls that use libfabric's process-wide tables. Once exit() has begun to destroy
+// shared libraries, libfabric among them, other threads block here until the process ends.
 std::unique_lock<std::recursive_mutex> LockLibrary();
 
 // Blocks signals, which new threads inherit, and then puts the handlers and the CPU mask back as

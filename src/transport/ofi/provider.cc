@@ -62,7 +62,8 @@ std::string DeviceOf(const fi_info& info) {
 // Returns why the entry cannot be used, or an empty string if it can.
 std::string RejectionReason(const fi_info& info, const Settings& settings,
                             const ProviderFilter& filter) {
-  // It sends one packet at most, though it states the limit of RMA. Its device is also in "efa".
+  // This provider sends at most one packet, although it reports RMA's larger limit. The "efa"
+  // provider serves the same device.
   if (info.fabric_attr->name != nullptr && std::strcmp(info.fabric_attr->name, "efa-direct") == 0) {
     return "the fabric efa-direct cannot carry a frame";
   }
@@ -124,7 +125,7 @@ Status NoProvider(const ProviderFilter& filter, const std::string& why) {
 
 StatusOr<ProviderFilter> RequestedProviders(const Settings& settings, const std::string& sysfs) {
   if ((settings.transports & Bit(TransportKind::kOfi)) != 0) return ProviderFilter{};
-  // A list of providers to avoid asks for none.
+  // An exclusion list is not a request for libfabric.
   const std::optional<std::string> named = EnvironmentValue("FI_PROVIDER");
   if (named && !absl::StartsWith(*named, "^")) return ProviderFilter{.other_hosts = true};
   if (AnyPathMatches(sysfs + "/bus/pci/drivers/efa/*:*")) return ProviderFilter{"efa", true};
@@ -142,13 +143,13 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
                  FI_MAJOR(loaded), FI_MINOR(loaded), FI_MAJOR(kOldestVersion),
                  FI_MINOR(kOldestVersion));
   }
-  // No later than the header, whose structures the provider fills.
+  // The version must not be later than the header's, because the provider fills its structures.
   const uint32_t version =
       std::min<uint32_t>(loaded, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
   const ProcessGuard guard;
   HCCL_RETURN_IF_ERROR(guard.CheckNotExiting());
-  // On a kernel that needs help with a fork, efa aborts a process that forks unless it is told of
-  // that as it starts. It refuses to be told so together with huge pages.
+  // On a kernel without fork support for pinned pages, efa aborts a process that forks, unless fork
+  // safety was turned on at its start. It does not allow that together with huge pages.
   std::optional<ScopedVariable> fork_safe;
   static bool started = false;
   if (!std::exchange(started, true) && !EnvironmentValue("FI_EFA_USE_HUGE_PAGE") &&

@@ -163,7 +163,7 @@ bool OfiTransport::Poll() {
   return moved;
 }
 
-// It looks at every descriptor of the process, so connections that come together share one look.
+// The scan visits every descriptor of the process, so it runs at most once in each period.
 void OfiTransport::SetCloseOnExecIfDue() {
   constexpr std::chrono::milliseconds kPeriod{50};
   if (TimerFd::Clock::now() < next_descriptor_scan_) return;

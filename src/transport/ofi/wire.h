@@ -36,7 +36,7 @@ struct Header {
   uint64_t link;  // The id from the receiver's greeting.
   uint32_t lane;
   Body body;
-  rails::Ack ack;  // It is for the lane's frames in the other direction.
+  rails::Ack ack;   // It is for the lane's frames in the other direction.
   uint32_t number;  // The frame's sequence number.
   uint32_t size;
   Label label;

@@ -24,7 +24,9 @@ class EventHandler {
 };
 
 struct CommonState {
-  Status Watch(const Fd& fd, EventHandler* handler) { return epoll.Watch(fd.get(), {.ptr = handler}); }
+  Status Watch(const Fd& fd, EventHandler* handler) {
+    return epoll.Watch(fd.get(), {.ptr = handler});
+  }
   Status SetEvents(const Fd& fd, EventHandler* handler, uint32_t events) {
     return epoll.Watch(fd.get(), {.ptr = handler}, events, EPOLL_CTL_MOD);
   }

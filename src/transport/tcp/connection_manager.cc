@@ -102,8 +102,7 @@ void ConnectionManager::AcceptAll(Listener& listener) {
     }
     PendingConnection pending{*std::move(socket), now + kHelloTime};
     ReadHello(pending);
-    if (!pending.socket.valid() ||
-        !common_.Watch(pending.socket, this).ok()) continue;
+    if (!pending.socket.valid() || !common_.Watch(pending.socket, this).ok()) continue;
     if (pending_.size() == kMaxPendingConnections) {
       Reject(pending_.front());
       pending_.pop_front();

@@ -20,7 +20,10 @@
 
 namespace hccl::tcp {
 
-class TcpLink final : public Link, private Failover, public rails::Bond::Delegate, public EventHandler {
+class TcpLink final : public Link,
+                      private Failover,
+                      public rails::Bond::Delegate,
+                      public EventHandler {
  public:
   // The peer must present `secret` on each socket that it dials.
   TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool dialer,

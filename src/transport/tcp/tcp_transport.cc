@@ -35,7 +35,8 @@ class TcpTransport final : public Transport, public EventHandler {
   Status Start() {
     HCCL_RETURN_IF_ERROR(common_.epoll.Open());
     HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
-    return common_.epoll.Watch(common_.bonding.timer.fd(), {.ptr = static_cast<EventHandler*>(this)});
+    return common_.epoll.Watch(common_.bonding.timer.fd(),
+                               {.ptr = static_cast<EventHandler*>(this)});
   }
 
   StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override {

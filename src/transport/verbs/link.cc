@@ -36,7 +36,7 @@ bool IsRequestError(ibv_wc_status status) {
 StatusOr<std::unique_ptr<Link>> VerbsLink::Open(VerbsTransport& transport, int peer, bool dialer,
                                                 rails::Choice choice) {
   std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, std::move(choice)));
-  // If the peer has one rail too, there is nothing to find out, and the greetings make the path.
+  // If both ends have one rail, there is only one possible path, and the greetings set it up.
   if (link->devices_.size() == 1) {
     HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), link->name_));
     link->params_.private_data = std::bit_cast<rails::PrivateData>(link->paths_[0]->endpoint());
@@ -333,7 +333,8 @@ void VerbsLink::OnPortDown(const Device& device, const Status& cause) {
 Status VerbsLink::CreatePath(int path, int rail) {
   Device& device = DeviceOn(rail);
   HCCL_RETURN_IF_ERROR(device.failure());
-  // A first path on the only rail is tried even so, and then has the link's timeout to come up.
+  // Before the peer's greeting, a port that is down is tried anyway, so that it has the link's
+  // timeout to come up.
   const Status usable = Refresh(common_.library, device.port());
   if (!bond_.peer_rails().empty()) HCCL_RETURN_IF_ERROR(usable);
   paths_.resize(std::max<size_t>(paths_.size(), path + 1));

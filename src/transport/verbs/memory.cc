@@ -70,7 +70,8 @@ Status Regions::Register(uint64_t id, std::span<std::byte> region) {
 }
 
 Status Regions::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
-  // Peers cannot write it even so, as only loopback queue pairs take WRITEs.
+  // Despite REMOTE_WRITE, peers cannot write this memory, because only loopback queue pairs accept
+  // WRITEs.
   constexpr unsigned kAccess =
       IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   StatusOr<Pinned> pinned = domains_.PinDmaBuf(region, kAccess);

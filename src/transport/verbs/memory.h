@@ -83,9 +83,13 @@ class SendPool {
   Status GrowTo(size_t count) { return pool_.GrowTo(count); }
   // Returns null if the caller must wait for sends to complete. A lane with no send in flight may
   // exceed the budget, so that peers that are slow to poll cannot hold up the others.
-  Buffer* Take(bool may_pass_budget) { return may_pass_budget || !exhausted() ? pool_.Take() : nullptr; }
+  Buffer* Take(bool may_pass_budget) {
+    return may_pass_budget || !exhausted() ? pool_.Take() : nullptr;
+  }
   void GiveBack(Buffer* buffer) { pool_.GiveBack(buffer); }
-  bool exhausted() const { return pool_.exhausted() || (pool_.empty() && pool_.taken_bytes() >= budget_); }
+  bool exhausted() const {
+    return pool_.exhausted() || (pool_.empty() && pool_.taken_bytes() >= budget_);
+  }
 
   // A lane may keep a buffer that it has reserved for as long as it likes.
   void CountReserved(int change) { reserved_ += change; }

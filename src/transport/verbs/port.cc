@@ -30,8 +30,8 @@ std::optional<ibv_gid_entry> ReadGid(const Library& library, const Port& port, i
   return entry;
 }
 
-// How likely an address is to reach other hosts. Every interface has a link-local one, so the
-// others are those that somebody meant to be used.
+// How likely an address is to reach other hosts. Every interface has a link-local address, so any
+// other was configured on purpose, and is preferred.
 int AddressScope(const ibv_gid& gid) {
   const in6_addr address = AsAddress(gid);
   if (IN6_IS_ADDR_V4MAPPED(&address)) return gid.raw[12] == 169 && gid.raw[13] == 254 ? 1 : 3;

@@ -171,8 +171,8 @@ void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
     }
   };
   for (size_t i = 0; i < peers.size(); ++i) {
-    auto& ends =
-        links.emplace_back(std::array{*transports[0]->Open(/*peer=*/1, /*dialer=*/true), *transports[1]->Open(/*peer=*/0, /*dialer=*/false)});
+    auto& ends = links.emplace_back(std::array{*transports[0]->Open(/*peer=*/1, /*dialer=*/true),
+                                               *transports[1]->Open(/*peer=*/0, /*dialer=*/false)});
     Must(ends[1]->Accept(ends[0]->greeting()));
     Must(ends[0]->Accept(ends[1]->greeting()));
     std::array<Fd, 2> sockets = SocketPair();
