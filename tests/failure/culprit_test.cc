@@ -172,9 +172,10 @@ TEST(Culprit, FrozenDuringStartUp) {
       // The last to come finds the frozen rank registered, and attached.
       const int last = 3;
       if (me.rank == last) {
-        Sleep(1s);
+        me.AwaitBlocked({0, 1, 2, 4});
         kill(me.PidOf(frozen), SIGSTOP);
       }
+      me.WillBlock();
       const hcclResult_t result = me.TryJoin();
       if (me.rank == frozen) return;
       EXPECT_TRUE(Failed(result, hcclTimeout, {"for " + Named(frozen) + Whereabouts(me, frozen)}));

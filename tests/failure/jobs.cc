@@ -25,6 +25,7 @@ struct Board {
   struct RankSlot {
     std::atomic<pid_t> pid;
     std::atomic<int> barriers;
+    std::atomic<bool> will_block;
     std::atomic<bool> meant_to_die;
     std::atomic<bool> ended;
     std::atomic<bool> thawed;
@@ -205,6 +206,22 @@ void Rank::Barrier() {
   for (int peer = 0; peer < ranks; ++peer) {
     Await([&] { return board_.slots[peer].barriers >= barrier; });
   }
+}
+
+void Rank::WillBlock() { board_.slots[rank].will_block = true; }
+
+void Rank::AwaitBlocked(const std::vector<int>& peers) const {
+  std::vector<pid_t> processes;
+  for (const int peer : peers) {
+    Await([&] { return board_.slots[peer].will_block || board_.slots[peer].ended; });
+    processes.push_back(PidOf(peer));
+  }
+  Await([&] { return AreIdle(processes); });
+}
+
+void Rank::ArriveInOrder(const std::vector<int>& order) {
+  AwaitBlocked({order.begin(), std::ranges::find(order, rank)});
+  WillBlock();
 }
 
 pid_t Rank::PidOf(int peer) const {

@@ -83,6 +83,12 @@ class Rank {
 
   // A barrier that does not use the library, nor wait for ranks that have ended.
   void Barrier();
+  // A rank calls the first just before a call of the library. The second returns once these peers
+  // have done so, and have come as far as they can by themselves or have ended.
+  void WillBlock();
+  void AwaitBlocked(const std::vector<int>& peers) const;
+  // Returns once the ranks before this one in `order` are blocked, and then calls WillBlock.
+  void ArriveInOrder(const std::vector<int>& order);
   pid_t PidOf(int peer) const;
   void LeaveBarriers();
   [[noreturn]] void Die();

@@ -50,17 +50,16 @@ TEST(AfterAFailure, ASplitDoesNotWaitForTheDead) {
     me.Join();
     if (me.rank == 2) {
       // It takes part in the split's two exchanges, and dies before it joins the new communicator.
-
       const int32_t choice[2] = {0, 2};
       int32_t choices[6];
       EXPECT_TRUE(Ok(hcclAllGather(choice, choices, sizeof(choice), hcclUint8, me.comm, nullptr)));
       RendezvousId meetings[3];
       EXPECT_TRUE(Ok(hcclAllGather(&meetings[2], meetings, sizeof(RendezvousId), hcclUint8, me.comm,
                                    nullptr)));
-
-      Sleep(200ms);
+      me.AwaitBlocked({0, 1});
       me.Die();
     }
+    me.WillBlock();
     hcclComm_t part = nullptr;
     hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
     config.timeoutMs = 3'600'000;
@@ -127,12 +126,13 @@ TEST(AnUnreadMessage, DoesNotHoldUpOtherTrafficOnASmallSocket) {
       int32_t small = 7 * me.rank;
       if (me.rank == 0) {
         EXPECT_TRUE(Ok(hcclSend(large.data(), kLarge, hcclInt32, 1, me.comm, me.stream)));
-        Sleep(50ms);
+        me.AwaitBlocked({1});
         EXPECT_TRUE(Ok(hcclRecv(&small, 1, hcclInt32, 1, me.comm, nullptr)));
         EXPECT_TRUE(Ok(hcclBroadcast(&small, &small, 1, hcclInt32, 0, me.comm, nullptr)));
         EXPECT_TRUE(Ok(hcclBarrier(other, nullptr)));
         EXPECT_TRUE(Ok(hcclStreamSynchronize(me.stream)));
       } else {
+        me.WillBlock();
         EXPECT_TRUE(Ok(hcclSend(&small, 1, hcclInt32, 0, me.comm, nullptr)));
         EXPECT_TRUE(Ok(hcclBarrier(other, nullptr)));
         small = 0;

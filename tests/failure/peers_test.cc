@@ -47,9 +47,10 @@ TEST(Death, WakesRanksThatSleepInACall) {
     jobs.Start({3, way}, [](Rank& me) {
       me.JoinAndSum();
       if (me.rank == 1) {
-        Sleep(100ms);
+        me.AwaitBlocked({0, 2});
         me.Die();
       }
+      me.WillBlock();
       ExpectDeathOf(1, me.Sum(), me);
     });
   }
@@ -140,7 +141,8 @@ TEST(Leaving, AfterTheLastCollectiveIsNoError) {
         } else {
           const int root = round % me.ranks;
           std::vector<int32_t> values(count, me.rank);
-          if (me.rank != root && round >= 8) Sleep(30ms);
+          if (me.rank != root && round >= 8) me.AwaitBlocked({root});
+          me.WillBlock();
           EXPECT_TRUE(Ok(me.Finish(hcclBroadcast(values.data(), values.data(), count, hcclInt32,
                                                  root, me.comm, me.stream))));
           EXPECT_TRUE(values == std::vector<int32_t>(count, root));
@@ -242,13 +244,11 @@ TEST(Stall, OfTheCallerItselfIsNoError) {
       me.Join();
       // With the link made, a query sends rank 0's frame. Rank 1's comes while it is away.
       ASSERT_TRUE(Ok(hcclBarrier(me.comm, nullptr)));
-      if (me.rank == 1) Sleep(300ms);
+      if (me.rank == 1) me.Barrier();
       ASSERT_TRUE(Ok(hcclBarrier(me.comm, me.stream)));
       if (me.rank == 0) {
-        for (int query = 0; query < 3; ++query) {
-          hcclStreamQuery(me.stream);
-          Sleep(5ms);
-        }
+        EXPECT_EQ(hcclStreamQuery(me.stream), hcclInProgress);
+        me.Barrier();
         Sleep(2200ms);
       }
       EXPECT_TRUE(Ok(hcclStreamSynchronize(me.stream)));

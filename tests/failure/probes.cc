@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <thread>
 
@@ -114,6 +115,28 @@ bool IsStopped(pid_t pid) {
   std::string stat;
   std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat);
   return stat.find(") T ") != std::string::npos;
+}
+
+bool AreIdle(const std::vector<pid_t>& processes) {
+  bool asleep = true;
+  const auto context_switches = [&] {
+    std::string counts;
+    for (const pid_t process : processes) {
+      std::error_code gone;
+      std::filesystem::directory_iterator task("/proc/" + std::to_string(process) + "/task", gone);
+      for (; task != std::filesystem::directory_iterator(); task.increment(gone)) {
+        std::ifstream status(task->path() / "status");
+        for (std::string line; std::getline(status, line);) {
+          if (line.starts_with("State:")) asleep &= line[7] == 'S' || line[7] == 'Z';
+          if (line.find("ctxt_switches") != std::string::npos) counts += line;
+        }
+      }
+    }
+    return counts;
+  };
+  // A thread that ran between the two readings is awake, or has switched once more.
+  const std::string before = context_switches();
+  return context_switches() == before && asleep;
 }
 
 bool Hosts::ArePossible() {

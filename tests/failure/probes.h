@@ -16,6 +16,9 @@ std::set<int> Descriptors();
 std::set<int> Threads();
 int Mappings();
 bool IsStopped(pid_t pid);
+// Whether, at one moment, every thread of these processes slept or had ended. None of them then had
+// a message to handle, however slow the host is.
+bool AreIdle(const std::vector<pid_t>& processes);
 // Links by their traces: a mapping of shared memory, or a TCP connection that has carried `bytes`.
 int SharedSegments();
 int BusyTcpSockets(uint64_t bytes);

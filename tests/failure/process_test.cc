@@ -7,7 +7,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <ctime>
 #include <thread>
 
 #include "failure/jobs.h"
@@ -208,23 +210,32 @@ TEST(Affinity, IsKeptAndLibraryThreadsStayInside) {
   }
 }
 
-// Rank 0 waits in a call for as long as rank 1 is idle.
+double CpuSecondsOf(pid_t process) {
+  clockid_t clock{};
+  timespec used{};
+  EXPECT_TRUE(clock_getcpuclockid(process, &clock) == 0 && clock_gettime(clock, &used) == 0);
+  return static_cast<double>(used.tv_sec) + 1e-9 * static_cast<double>(used.tv_nsec);
+}
+
+// Rank 0 waits in a call for as long as rank 1 is idle. Its spinning ends before the measurement.
 TEST(Cpu, IdleAndWaitingRanksUseUnderTwoPercent) {
   Jobs jobs;
   for (const Way& way : AllWays()) {
     jobs.Start({2, way}, [&](Rank& me) {
       me.JoinAndSum();
-      const auto start = std::chrono::steady_clock::now();
-      const clock_t used_before = clock();
-      if (me.rank == 1) Sleep(2s);
+      me.ArriveInOrder({0, 1});
+      if (me.rank == 1) {
+        const std::array before = {CpuSecondsOf(me.PidOf(0)), CpuSecondsOf(me.PidOf(1))};
+        Sleep(2s);
+        for (const int rank : {0, 1}) {
+          const double percent = 100 * (CpuSecondsOf(me.PidOf(rank)) - before[rank]) / 2;
+          std::printf("%s %s %s, %s: %.2f%% of a core\n", way.transport, way.mode,
+                      way.on_stream ? "stream" : "blocking", rank == 0 ? "waiting" : "idle",
+                      percent);
+          EXPECT_LT(percent, 2);
+        }
+      }
       EXPECT_TRUE(Ok(me.Sum()));
-      const std::chrono::duration<double> wall = std::chrono::steady_clock::now() - start;
-      const double percent =
-          100.0 * static_cast<double>(clock() - used_before) / CLOCKS_PER_SEC / wall.count();
-      std::printf("%s %s %s, %s: %.2f%% of a core\n", way.transport, way.mode,
-                  way.on_stream ? "stream" : "blocking", me.rank == 0 ? "waiting" : "idle",
-                  percent);
-      EXPECT_LT(percent, 2);
     });
   }
 }

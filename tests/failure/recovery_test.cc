@@ -66,9 +66,10 @@ TEST(Shrink, FailsAlikeIfAnotherRankDiesAndThenWorks) {
     EXPECT_EQ(me.Sum(), hcclRemoteError);
     me.Barrier();
     if (me.rank == 0) {
-      Sleep(200ms);
+      me.AwaitBlocked({1, 2, 3, 5});
       me.Die();
     }
+    me.WillBlock();
     EXPECT_TRUE(Failed(me.Shrink({4}), hcclRemoteError, {"rank 0 has failed"}));
     EXPECT_THAT(me.FailedRanks(), testing::ElementsAre(0, 4));
     ASSERT_TRUE(Ok(me.Shrink(me.FailedRanks())));
@@ -120,9 +121,10 @@ TEST(Shrink, OfAHealthyCommunicatorEndsIfThatBreaks) {
   Jobs().Start({3}, [](Rank& me) {
     me.JoinAndSum();
     if (me.rank == 0) {
+      me.WillBlock();
       EXPECT_EQ(me.Shrink({2}, HCCL_SHRINK_DEFAULT), hcclRemoteError);
     } else if (me.rank == 2) {
-      Sleep(200ms);
+      me.AwaitBlocked({0});
       hcclCommAbort(me.comm);
     }
     me.Barrier();
@@ -211,7 +213,7 @@ TEST(Spares, EndWithTheJobAndMayDieUnnoticed) {
     ASSERT_EQ(me.JoinWithSpares(2), me.rank < 2);
     if (me.rank >= 2) return;
     me.Barrier();
-    Sleep(300ms);
+    Sleep(300ms);  // Long enough for the death to fail the job, if it wrongly would.
     EXPECT_TRUE(Ok(me.Sum()));
     me.Leave();
   });

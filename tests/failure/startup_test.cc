@@ -43,7 +43,9 @@ void ExpectAllFail(const Variables& variables, hcclResult_t own, hcclResult_t ot
       launched ? ActAsLaunched(me, name) : void(me.Id());
       if (me.rank == odd) SetVariables(variables);
       me.Barrier();
-      if ((me.rank == odd) != comes_first) Sleep(100ms);
+      if (me.rank != odd && comes_first) me.AwaitBlocked({odd});
+      if (me.rank == odd && !comes_first) me.AwaitBlocked({1, 2 - odd, 3});
+      me.WillBlock();
       const hcclResult_t result = launched ? hcclCommInitFromEnv(&me.comm) : me.TryJoin();
       EXPECT_TRUE(Failed(result, me.rank == odd ? own : others, phrases));
       EXPECT_TRUE(Failed(result, result, {Named(odd)}));
@@ -99,7 +101,7 @@ TEST(StartUp, RankCountsMustAgree) {
       jobs.Start({4, {}, std::to_string(claimed) + (comes_first ? " first" : "")}, [&](Rank& me) {
         const hcclUniqueId id = me.Id();
         me.Barrier();
-        Sleep(me.rank == 1 ? (comes_first ? 0ms : 100ms) : 50ms * (1 + me.rank));
+        me.ArriveInOrder({comes_first ? 1 : 0, comes_first ? 0 : 1, 2, 3});
         EXPECT_TRUE(Failed(hcclCommInitRank(&me.comm, me.rank == 1 ? claimed : 4, id, me.rank),
                            hcclInvalidUsage, {"rank 1 expects " + std::to_string(claimed)}));
       });
@@ -144,12 +146,11 @@ TEST(StartUp, ADeathFailsAll) {
     jobs.Start({5, {}, Named(victim) + " dies"}, [&](Rank& me) {
       me.Id();
       me.Barrier();
-      Sleep(me.rank == 4 ? 1300ms : 30ms * me.rank);
-      const std::jthread killer([&] {
-        if (me.rank != victim) return;
-        Sleep(1s);
-        me.Die();
-      });
+      me.ArriveInOrder({0, 1, 2, 3, 4});
+      if (me.rank == 4) {
+        me.Kill({victim});
+        me.AwaitBlocked({0, 1, 2, 3});
+      }
       // Rank 0 takes the rendezvous with it.
       EXPECT_TRUE(
           Failed(me.TryJoin(), hcclRemoteError, {victim != 0 ? Named(victim) + " died" : ""}));
@@ -277,7 +278,7 @@ TEST(Launchers, EachOnesVariablesBringRanksTogether) {
     jobs.Start({3, {}, variables.back()}, [&](Rank& me) {
       variables[0] += std::to_string(me.rank);
       SetVariables(variables);
-      if (me.rank == 0) Sleep(50ms);
+      me.ArriveInOrder({1, 2, 0});
       for (int round = 0; round < 6; ++round) {
         JoinFromEnvironmentAndSum(me);
         if (round % 2 == 0) me.Leave();
@@ -301,7 +302,7 @@ TEST(Launchers, AJobCanTryAgainAfterAFailure) {
     if (me.rank == 1) setenv("HCCL_ENGINES", "none", 1);
     me.Barrier();
     // Rank 1 is back before the first rendezvous is over.
-    if (me.rank == 2) Sleep(200ms);
+    me.ArriveInOrder({0, 1, 2});
     EXPECT_NE(hcclCommInitFromEnv(&me.comm), hcclSuccess);
     unsetenv("HCCL_ENGINES");
     JoinFromEnvironmentAndSum(me);

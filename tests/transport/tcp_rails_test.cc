@@ -4,8 +4,10 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <optional>
 
+#include "base/log.h"
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
 #include "transport/route.h"
@@ -125,12 +127,15 @@ class TcpRails : public testing::Test, public LinkPair {
 };
 
 TEST_F(TcpRails, LargeFramesAreStripedByTheRailsSpeeds) {
+  SetLogLevel(LogLevel::kInfo);
   ASSERT_OK(Create(OnRails({100, 300}, 2), kLinks));
-  ASSERT_TRUE(AwaitSockets(1, 4) && AwaitSockets(2, 4));
+  // Each end logs its four paths as they come up. From then on, timing has no part in the striping.
+  ASSERT_TRUE(PumpUntil([&] { return std::ranges::count(Warnings(), '\n') >= 8; }));
+  SetLogLevel(LogLevel::kWarn);
   ASSERT_TRUE(traffic.emplace(*this, kLinks, 1).Run(200));
   EXPECT_NEAR(BytesOn(2) / BytesOn(1), 3, 0.3);
   EXPECT_LT(BytesOn(0), 100);
-  EXPECT_EQ(Warnings(), "");
+  EXPECT_THAT(Warnings(), testing::MatchesRegex("([^\n]* works\n){8}"));
 }
 
 TEST_F(TcpRails, ConnectionsThatAreResetAtRandomLoseAndRepeatNothing) {

@@ -219,16 +219,22 @@ TEST(SystemLibfabric, ItsSettingsAreInTheEnvironmentOnlyForAWhile) {
 [[noreturn]] void ExitWhileAnotherThreadIsInLibfabric() {
   static std::atomic<int> stage{0};
   std::atexit([] {
-    if (stage != 2) _exit(1);
+    if (stage != 3) _exit(1);
     std::thread([] { _exit(MakeOn("tcp;ofi_rxm", {}).ok() ? 2 : 0); }).join();
   });
   std::thread([] {
     const ProcessGuard guard;
     stage = 1;
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    stage = 2;
+    // The main thread has called exit(), and now sleeps on the guard.
+    Eventually([] {
+      std::string stat;
+      return stage == 2 && std::getline(std::ifstream("/proc/self/stat"), stat) &&
+             stat.find(") S ") != std::string::npos;
+    });
+    stage = 3;
   }).detach();
   while (stage == 0) std::this_thread::yield();
+  stage = 2;
   std::exit(3);
 }
 
