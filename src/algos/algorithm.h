@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "algos/names.h"
-#include "algos/traffic.h"
 #include "ir/collective.h"
 #include "ir/schedule.h"
 #include "topology/fabric.h"
@@ -34,29 +33,14 @@ struct Group {
   }
 };
 
-// An algorithm's price on one host, in closed form, so that ranks can compare algorithms without
-// building them.
-struct Cost {
-  int64_t rounds = 0;    // Messages that must follow one another.
-  int64_t messages = 0;  // The most that one rank sends, or receives.
-  int64_t bytes = 0;     // The same in bytes.
-  // Of the bytes received, those that are reduced. Only a collective that reduces pays for them.
-  int64_t reduced_bytes = 0;
-  int64_t partial_bytes = 0;  // Of those, the partial results, counted in the call's type.
-  int64_t staged_bytes = 0;   // Copied besides, to pack and unpack messages.
-  int64_t widest = 1;         // As in Schedule::Divide.
-};
-
 // The networks on which an algorithm is worth considering. It is right on any.
 enum class Suits : uint8_t { kAny, kTiers, kGrids };
 
+// Its cost is derived from the schedules that it builds.
 struct Algorithm {
   const char* name;
   Kind kind;
   void (*build)(Schedule& schedule, const Collective& call, const Group& group);
-  Cost (*cost)(int64_t ranks, int64_t block_bytes);  // Null unless it suits any network.
-  // Its load on the links of the meter's fabric, which has at least two ranks.
-  Traffic (*traffic)(Meter& meter);
   // Each element is reduced on one rank, from the raw inputs in rank order. So it is reproducible,
   // and no partial results are sent.
   bool folds_in_rank_order = false;

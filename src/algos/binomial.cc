@@ -31,29 +31,12 @@ void Reduce(Schedule& s, const Collective& call, const Group& group) {
   ReduceUp(s, BinomialTree(group, call.root), s.Input(), s.Output());
 }
 
-// The root's children that are no leaves: those at 2, 4, 8 and so on, with a rank behind them.
-int64_t InnerChildren(int64_t n) { return n < 4 ? 0 : FloorLog2(n - 2); }
-
-Cost BinomialCost(int64_t n, int64_t bytes) {
-  return {FloorLog2(n), CeilLog2(n), CeilLog2(n) * bytes, CeilLog2(n) * bytes,
-          InnerChildren(n) * bytes};
-}
-
-Traffic BinomialTraffic(Meter& meter) {
-  const int root = meter.order()[0];
-  const auto parent_of = [&](const Group& group) { return BinomialTree(group, root).parent; };
-  const int64_t inner = InnerChildren(meter.ranks());
-  const Phase phase = AlongTree(meter, parent_of).Of({CeilLog2(meter.ranks()) - inner, inner, 0});
-  return {.division = {.pipelined = true}, .strands = {{phase}}, .flow = Flow::kForward};
-}
-
 }  // namespace
 }  // namespace binomial
 
 std::vector<Algorithm> BinomialAlgorithms() {
   using namespace binomial;
-  return {{"binomial", Kind::kBroadcast, Broadcast, BinomialCost, BinomialTraffic},
-          {"binomial", Kind::kReduce, Reduce, BinomialCost, BinomialTraffic}};
+  return {{"binomial", Kind::kBroadcast, Broadcast}, {"binomial", Kind::kReduce, Reduce}};
 }
 
 }  // namespace hccl

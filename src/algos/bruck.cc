@@ -47,47 +47,12 @@ void AllGather(Schedule& s, const Collective& /*call*/, const Group& group) {
   if (me > 0) s.Copy(run.Blocks(n - me, me), s.Output().Blocks(0, me));
 }
 
-// How many distances below n have the bit `hop` set.
-int64_t BlocksMaking(int64_t hop, int64_t n) {
-  return n / (2 * hop) * hop + std::max<int64_t>(n % (2 * hop) - hop, 0);
-}
-
-int64_t BlockHops(int64_t n) {
-  int64_t hops = 0;
-  for (int64_t hop = 1; hop < n; hop *= 2) hops += BlocksMaking(hop, n);
-  return hops;
-}
-
-Cost AllToAllCost(int64_t n, int64_t bytes) {
-  return {CeilLog2(n), CeilLog2(n), BlockHops(n) * bytes, 0, 0, (BlockHops(n) + n - 1) * bytes,
-          n / 2};
-}
-
-Cost AllGatherCost(int64_t n, int64_t bytes) {
-  return {CeilLog2(n), CeilLog2(n), (n - 1) * bytes, 0, 0, n * bytes, n / 2};
-}
-
-template <Kind kKind>
-Traffic BruckTraffic(Meter& meter) {
-  const int n = meter.ranks();
-  std::vector<Phase> rounds;
-  for (int hop = 1; hop < n; hop *= 2) {
-    const int64_t blocks =
-        kKind == Kind::kAllGather ? std::min(hop, n - hop) : BlocksMaking(hop, n);
-    for (int rank = 0; rank < n; ++rank) meter.Add(rank, (rank + hop) % n, blocks);
-    rounds.push_back(meter.Take());
-    rounds.back().unfused = true;
-  }
-  return {.division = {1, n / 2}, .strands = {rounds}};
-}
-
 }  // namespace
 }  // namespace bruck
 
 std::vector<Algorithm> BruckAlgorithms() {
   using namespace bruck;
-  return {{"bruck", Kind::kAllToAll, AllToAll, AllToAllCost, BruckTraffic<Kind::kAllToAll>},
-          {"bruck", Kind::kAllGather, AllGather, AllGatherCost, BruckTraffic<Kind::kAllGather>}};
+  return {{"bruck", Kind::kAllToAll, AllToAll}, {"bruck", Kind::kAllGather, AllGather}};
 }
 
 }  // namespace hccl

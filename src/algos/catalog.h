@@ -1,8 +1,6 @@
 // Each family of algorithms lives in one file, and lists itself through a function named here.
 #pragma once
 
-#include <bit>
-#include <cstdint>
 #include <vector>
 
 #include "algos/algorithm.h"
@@ -27,7 +25,7 @@ namespace hccl {
 HCCL_ALGORITHM_FAMILIES(HCCL_DECLARE_FAMILY)
 #undef HCCL_DECLARE_FAMILY
 
-inline int64_t CeilLog2(int64_t n) { return static_cast<int64_t>(std::bit_width<uint64_t>(n - 1)); }
-inline int64_t FloorLog2(int64_t n) { return CeilLog2(n + 1) - 1; }
+// For Algorithm::folds_in_rank_order.
+inline constexpr bool kFoldsInRankOrder = true;
 
 }  // namespace hccl

@@ -4,6 +4,7 @@
 
 #include "algos/catalog.h"
 #include "algos/phases.h"
+#include "base/status.h"
 
 namespace hccl {
 namespace {
@@ -118,38 +119,11 @@ void Gather(Schedule& s, const Collective& call, const Group& group) {
   }
 }
 
-void SendRecv(Schedule& s, const Collective& call, const Group& /*group*/) {
+// A send and its receive are separate calls, each with a plan of its own.
+void SendOrReceive(Schedule& s, const Collective& call, const Group& /*group*/) {
+  HCCL_CHECK(call.to == kNoRank || call.from == kNoRank);
   if (call.to != kNoRank) s.Send(call.to, s.Input());
-  s.BeginSubgraph(0);
   if (call.from != kNoRank) s.Receive(call.from, s.Output());
-}
-
-Cost AllReduceCost(int64_t n, int64_t bytes) {
-  return {2, 2 * (n - 1), 2 * (bytes - bytes / n), bytes - bytes / n};
-}
-Cost BlockEachCost(int64_t n, int64_t bytes) {
-  return {1, n - 1, (n - 1) * bytes, (n - 1) * bytes};
-}
-Cost OneBlockCost(int64_t /*n*/, int64_t bytes) { return {1, 1, bytes}; }
-
-Traffic AllReduceTraffic(Meter& meter) {
-  const Phase exchange = meter.AllPairs();
-  return {.division = {meter.ranks()}, .strands = {{exchange, exchange.Of(kAllResults)}}};
-}
-
-template <bool kOutwards>
-Traffic RootTraffic(Meter& meter) {
-  const int root = meter.order()[0];
-  for (const int rank : meter.order().subspan(1)) {
-    kOutwards ? meter.Add(root, rank) : meter.Add(rank, root);
-  }
-  const Phase phase = kOutwards ? meter.FarthestFirst(meter.Take(), false) : meter.Take();
-  return {.strands = {{phase}}, .flow = Flow::kForward};
-}
-
-Traffic ShiftTraffic(Meter& meter) {
-  for (int rank = 0; rank < meter.ranks(); ++rank) meter.Add(rank, (rank + 1) % meter.ranks());
-  return {.strands = {{meter.Take()}}, .flow = Flow::kForward};
 }
 
 }  // namespace
@@ -157,18 +131,16 @@ Traffic ShiftTraffic(Meter& meter) {
 
 std::vector<Algorithm> DirectAlgorithms() {
   using namespace direct;
-  constexpr bool kInRankOrder = true;
-  return {
-      {"direct", Kind::kAllReduce, AllReduce, AllReduceCost, AllReduceTraffic, kInRankOrder},
-      {"direct", Kind::kReduceScatter, ReduceScatter, BlockEachCost, AllPairsTraffic, kInRankOrder},
-      {"direct", Kind::kReduce, Reduce, BlockEachCost, RootTraffic<false>, kInRankOrder},
-      {"direct", Kind::kAllGather, AllGather, BlockEachCost, AllPairsTraffic},
-      {"direct", Kind::kAllToAll, AllToAll, BlockEachCost, AllPairsTraffic},
-      {"direct", Kind::kAllToAllV, AllToAll, BlockEachCost, AllPairsTraffic},
-      {"direct", Kind::kBroadcast, Broadcast, BlockEachCost, RootTraffic<true>},
-      {"direct", Kind::kGather, Gather, BlockEachCost, RootTraffic<false>},
-      {"direct", Kind::kScatter, Scatter, BlockEachCost, RootTraffic<true>},
-      {"direct", Kind::kSendRecv, SendRecv, OneBlockCost, ShiftTraffic}};
+  return {{"direct", Kind::kAllReduce, AllReduce, kFoldsInRankOrder},
+          {"direct", Kind::kReduceScatter, ReduceScatter, kFoldsInRankOrder},
+          {"direct", Kind::kReduce, Reduce, kFoldsInRankOrder},
+          {"direct", Kind::kAllGather, AllGather},
+          {"direct", Kind::kAllToAll, AllToAll},
+          {"direct", Kind::kAllToAllV, AllToAll},
+          {"direct", Kind::kBroadcast, Broadcast},
+          {"direct", Kind::kGather, Gather},
+          {"direct", Kind::kScatter, Scatter},
+          {"direct", Kind::kSendRecv, SendOrReceive}};
 }
 
 }  // namespace hccl

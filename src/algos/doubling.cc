@@ -1,5 +1,7 @@
 // Recursive doubling and halving-doubling: partners at distances 1, 2, 4, ... in a hypercube.
 // Ranks beyond a power of two hand their input to a neighbour, and get the result back from it.
+#include <bit>
+
 #include "algos/catalog.h"
 #include "algos/phases.h"
 
@@ -7,9 +9,14 @@ namespace hccl {
 namespace doubling {
 namespace {
 
-// A group whose size is a power of two. Its first `pairs` members stand for two ranks each.
-struct Cube : Group {
+// A power of two of a group's ranks. Its first `pairs` members stand for two ranks each.
+struct Cube {
+  const Group& group;
+  int me = 0;
   int pairs = 0;
+
+  int size() const { return group.size() - pairs; }
+  int At(int member) const { return group.At(member + std::min(member, pairs)); }
 };
 
 // Reduces `mine` over a cube, into the output.
@@ -52,7 +59,7 @@ void HalvingDoubling(Schedule& s, const Cube& cube, Chunks sum) {
   }
 }
 
-int CubeSize(int64_t ranks) { return 1 << FloorLog2(ranks); }
+int CubeSize(int ranks) { return static_cast<int>(std::bit_floor<unsigned>(ranks)); }
 
 // The first positions pair up, and only the even one of each pair joins the cube.
 void OnAnySize(Schedule& s, const Group& group, CubeAllReduce all_reduce) {
@@ -63,14 +70,12 @@ void OnAnySize(Schedule& s, const Group& group, CubeAllReduce all_reduce) {
     s.Receive(neighbour, s.Output());
     return;
   }
-  std::vector<int> members;
-  for (int i = 0; i < group.size(); i += i < paired ? 2 : 1) members.push_back(group.At(i));
   if (group.me < paired) {
-    const Chunks sum = ReduceWithPartner(s, {group}, 1, s.Input(), s.Partial(s.Input()));
-    all_reduce(s, {{members, group.me / 2}, paired / 2}, sum);
+    const Chunks sum = ReduceWithPartner(s, {group, group.me}, 1, s.Input(), s.Partial(s.Input()));
+    all_reduce(s, {group, group.me / 2, paired / 2}, sum);
     s.Send(neighbour, s.Output());
   } else {
-    all_reduce(s, {{members, group.me - paired / 2}, paired / 2}, s.Input());
+    all_reduce(s, {group, group.me - paired / 2, paired / 2}, s.Input());
   }
 }
 
@@ -79,55 +84,11 @@ void DoublingAllReduce(Schedule& s, const Collective& /*call*/, const Group& gro
 }
 
 // In chunks. A rank outside the cube sends all of them.
-int WidestMessage(int64_t ranks) { return CubeSize(ranks) / (ranks == CubeSize(ranks) ? 2 : 1); }
+int WidestMessage(int ranks) { return CubeSize(ranks) / (ranks == CubeSize(ranks) ? 2 : 1); }
 
 void HalvingDoublingAllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
   s.Divide(CubeSize(group.size()), WidestMessage(group.size()));
   OnAnySize(s, group, HalvingDoubling);
-}
-
-// A member that stands for a pair sends partial results from the start.
-Cost WithPairs(int64_t n, int64_t bytes, const Cost& cube) {
-  if (n == CubeSize(n)) return cube;
-  return {cube.rounds + 2, cube.messages + 1, cube.bytes + bytes, cube.reduced_bytes + bytes,
-          cube.reduced_bytes};
-}
-
-Cost DoublingCost(int64_t n, int64_t bytes) {
-  const int64_t rounds = FloorLog2(n);
-  return WithPairs(n, bytes,
-                   {rounds, rounds, rounds * bytes, rounds * bytes, (rounds - 1) * bytes});
-}
-
-Cost HalvingDoublingCost(int64_t n, int64_t bytes) {
-  const int64_t halved = bytes - bytes / CubeSize(n);
-  Cost cost = WithPairs(
-      n, bytes, {2 * FloorLog2(n), 2 * FloorLog2(n), 2 * halved, halved, halved - bytes / 2});
-  cost.widest = WidestMessage(n);
-  return cost;
-}
-
-template <bool kHalves>
-Traffic CubeTraffic(Meter& meter) {
-  const std::span<const int> order = meter.order();
-  const int cube = CubeSize(meter.ranks());
-  const int pairs = meter.ranks() - cube;
-  const int parts = kHalves ? cube : 1;
-  const auto member = [&](int i) { return order[i + std::min(i, pairs)]; };
-  std::vector<Phase> phases;
-  for (int i = 0; i < pairs; ++i) meter.Add(order[2 * i + 1], member(i), parts);
-  if (pairs > 0) phases.push_back(meter.Take());
-  for (int distance = 1; distance < cube; distance *= 2) {
-    for (int i = 0; i < cube; ++i) {
-      meter.Add(member(i), member(i ^ distance), kHalves ? cube / distance / 2 : 1);
-    }
-    phases.push_back(phases.empty() ? meter.Take() : meter.Take().Of(kAllPartials));
-    phases.back().unfused = kHalves;
-  }
-  const std::vector<Phase> back = ResultsBack(phases);
-  phases.insert(phases.end(), kHalves ? back.begin() : back.end() - (pairs > 0 ? 1 : 0),
-                back.end());
-  return {.division = {parts, kHalves ? WidestMessage(meter.ranks()) : 1}, .strands = {phases}};
 }
 
 }  // namespace
@@ -135,11 +96,9 @@ Traffic CubeTraffic(Meter& meter) {
 
 std::vector<Algorithm> DoublingAlgorithms() {
   using namespace doubling;
-  return {
-      {"recursive-doubling", Kind::kAllReduce, DoublingAllReduce, DoublingCost, CubeTraffic<false>},
-      {"recursive-doubling", Kind::kBarrier, DoublingAllReduce, DoublingCost, CubeTraffic<false>},
-      {"halving-doubling", Kind::kAllReduce, HalvingDoublingAllReduce, HalvingDoublingCost,
-       CubeTraffic<true>}};
+  return {{"recursive-doubling", Kind::kAllReduce, DoublingAllReduce},
+          {"recursive-doubling", Kind::kBarrier, DoublingAllReduce},
+          {"halving-doubling", Kind::kAllReduce, HalvingDoublingAllReduce}};
 }
 
 }  // namespace hccl

@@ -254,63 +254,13 @@ void Broadcast(Schedule& s, const Collective& call, const Group& group) {
   Stages(s, group, fabric->narrow_hierarchy(), fabric->PositionOf(call.root)).Broadcast();
 }
 
-template <bool kFromRoot>
-Traffic StagesTraffic(Meter& meter) {
-  const Hierarchy& tree = meter.fabric().narrow_hierarchy();
-  const Pieces pieces(tree, meter.ranks(), kFromRoot ? 0 : kNoRank);
-  std::vector<int64_t> owned(meter.ranks(), 1);
-  std::vector<Phase> phases;
-  for (int level = 0; level < tree.levels(); ++level) {
-    int64_t most_owned = 0;
-    const auto measure = [&](const auto& messages_of) {
-      for (int position = 0; position < meter.ranks(); ++position) {
-        const int64_t messages = messages_of(position, tree.MembersAround(level, position).size);
-        if (messages <= 0) continue;
-        meter.AddAlike(meter.order()[position], PeerAt(meter.fabric(), tree, level, position),
-                       messages * pieces.Width(level), messages);
-      }
-      Phase phase = meter.Take();
-      phase.lane_frames = most_owned;
-      return phase;
-    };
-    const auto kept = [&](int position) {
-      const Interval members = tree.MembersAround(level, position);
-      const int hands = pieces.Hands(members.size);
-      const bool skipped = tree.GroupOf(level - 1, position) == pieces.Skipped(level, members);
-      return skipped ? 0 : (owned[position] * pieces.Cuts(level) + hands - 1) / hands;
-    };
-    const auto has_root = [&](int at, int position) {
-      return kFromRoot && tree.GroupOf(at, position) == 0;
-    };
-    const Phase up = measure([&](int position, int members) {
-      most_owned = std::max(most_owned, kept(position));
-      if (!kFromRoot) return kept(position) * (members - 1);
-      if (members == 1 || !has_root(level - 1, position)) return int64_t{0};
-      return owned[position] * pieces.Cuts(level) - kept(position);
-    });
-    Phase down = measure([&](int position, int members) {
-      const bool skips = has_root(level, position) && !has_root(level - 1, position);
-      return kept(position) * (members - (skips ? 2 : 1));
-    });
-    // Of two members, the one with the root sends both ways' pieces at once.
-    if (kFromRoot && level + 1 == tree.levels() && tree.MostMembers(level) == 2)
-      down.latency_ps = 0;
-    phases.insert(phases.begin() + level,
-                  {level > 0 ? up.Of(kAllPartials) : up, down.Of(kAllResults)});
-    for (int position = 0; position < meter.ranks(); ++position) owned[position] = kept(position);
-  }
-  return {pieces.division(), {phases}, Flow::kForward};
-}
-
 }  // namespace
 }  // namespace hierarchical
 
 std::vector<Algorithm> HierarchicalAlgorithms() {
   using namespace hierarchical;
-  return {{"hierarchical", Kind::kAllReduce, AllReduce, nullptr, StagesTraffic<false>, false,
-           Suits::kTiers},
-          {"hierarchical", Kind::kBroadcast, Broadcast, nullptr, StagesTraffic<true>, false,
-           Suits::kTiers}};
+  return {{"hierarchical", Kind::kAllReduce, AllReduce, false, Suits::kTiers},
+          {"hierarchical", Kind::kBroadcast, Broadcast, false, Suits::kTiers}};
 }
 
 }  // namespace hccl

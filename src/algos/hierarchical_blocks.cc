@@ -281,61 +281,14 @@ void AllToAll(Schedule& s, const Collective& /*call*/, const Group& group) {
   CopyBlocks(s, held.From(held.sources(), 0), outputs);
 }
 
-// A phase for each level. With `widest`, a rank's blocks are those of all in its member, in
-// parcels.
-std::vector<Phase> ByLevel(Meter& meter, const Hierarchy& tree, int widest = 0) {
-  const Group group = {meter.order()};
-  const Owners owners(group, tree);
-  std::vector<int64_t> owned(meter.ranks(), meter.ranks());
-  std::vector<Phase> phases;
-  for (int level = 0; level < tree.levels(); ++level) {
-    int64_t lane_frames = 1;
-    for (int position = 0; position < meter.ranks(); ++position) {
-      const int members = tree.MembersAround(level, position).size;
-      int64_t blocks = owned[position] = (owned[position] - 1) / members + 1;
-      if (members == 1) continue;
-      if (widest > 0)
-        blocks *= owners.PositionsIn(level - 1, tree.GroupOf(level - 1, position)).size;
-      const int64_t frames = (blocks - 1) / std::max(widest, 1) + 1;
-      meter.AddAlike(meter.order()[position], PeerAt(meter.fabric(), tree, level, position),
-                     blocks * (members - 1), frames * (members - 1));
-      lane_frames = std::max(lane_frames, frames);
-    }
-    phases.push_back(level > 0 ? meter.Take().Of(kAllPartials) : meter.Take());
-    phases.back().lane_frames = lane_frames;
-  }
-  return phases;
-}
-
-template <bool kDownwards>
-Traffic TreesTraffic(Meter& meter) {
-  const Hierarchy& tree = meter.fabric().narrow_hierarchy();
-  std::vector<Phase> phases = ByLevel(meter, tree);
-  if (kDownwards) std::reverse(phases.begin(), phases.end());
-  return {TreesDivision(tree),
-          {phases},
-          Flow::kForward,
-          meter.ranks() / tree.MostMembers(0),
-          kDownwards ? tree.MostMembers(tree.levels() - 1) : 0};
-}
-
-Traffic AllToAllTraffic(Meter& meter) {
-  const Hierarchy& tree = meter.fabric().hierarchy();
-  const int widest = WidestParcel(tree, meter.ranks());
-  return {{1, widest, 1}, {ByLevel(meter, tree, widest)}, Flow::kFirstPhaseAhead};
-}
-
 }  // namespace
 }  // namespace hierarchical_blocks
 
 std::vector<Algorithm> HierarchicalBlockAlgorithms() {
   using namespace hierarchical_blocks;
-  return {
-      {"hierarchical", Kind::kReduceScatter, ReduceScatter, nullptr, TreesTraffic<false>, false,
-       Suits::kTiers},
-      {"hierarchical", Kind::kAllGather, AllGather, nullptr, TreesTraffic<true>, false,
-       Suits::kTiers},
-      {"hierarchical", Kind::kAllToAll, AllToAll, nullptr, AllToAllTraffic, false, Suits::kTiers}};
+  return {{"hierarchical", Kind::kReduceScatter, ReduceScatter, false, Suits::kTiers},
+          {"hierarchical", Kind::kAllGather, AllGather, false, Suits::kTiers},
+          {"hierarchical", Kind::kAllToAll, AllToAll, false, Suits::kTiers}};
 }
 
 }  // namespace hccl

@@ -12,16 +12,13 @@ void AllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
   DirectReduceScatter(s, group, all_of_it, s.Output());
 }
 
-Cost OneShotCost(int64_t n, int64_t bytes) { return {1, n - 1, (n - 1) * bytes, (n - 1) * bytes}; }
-
 }  // namespace
 }  // namespace one_shot
 
 std::vector<Algorithm> OneShotAlgorithms() {
   using namespace one_shot;
-  return {{"oneshot", Kind::kAllReduce, AllReduce, OneShotCost, AllPairsTraffic,
-           /*folds_in_rank_order=*/true},
-          {"oneshot", Kind::kBarrier, AllReduce, OneShotCost, AllPairsTraffic}};
+  return {{"oneshot", Kind::kAllReduce, AllReduce, kFoldsInRankOrder},
+          {"oneshot", Kind::kBarrier, AllReduce}};
 }
 
 }  // namespace hccl

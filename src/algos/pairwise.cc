@@ -19,25 +19,12 @@ void AllToAll(Schedule& s, const Collective& /*call*/, const Group& group) {
   }
 }
 
-Cost PairwiseCost(int64_t n, int64_t bytes) { return {n - 1, n - 1, (n - 1) * bytes}; }
-
-// A round ends when its last slice has arrived, and goes at the pace of the farthest pair.
-Traffic PairwiseTraffic(Meter& meter) {
-  Phase rounds = meter.AllPairs();
-  rounds.steps = rounds.fan;
-  rounds.step_cost = std::max(rounds.step_cost / rounds.steps,
-                              meter.Add(meter.order().front(), meter.order().back()).cost);
-  rounds.step_message_ps /= rounds.steps;
-  return {.strands = {{rounds}}};
-}
-
 }  // namespace
 }  // namespace pairwise
 
 std::vector<Algorithm> PairwiseAlgorithms() {
   using namespace pairwise;
-  return {{"pairwise", Kind::kAllToAll, AllToAll, PairwiseCost, PairwiseTraffic},
-          {"pairwise", Kind::kAllToAllV, AllToAll, PairwiseCost, PairwiseTraffic}};
+  return {{"pairwise", Kind::kAllToAll, AllToAll}, {"pairwise", Kind::kAllToAllV, AllToAll}};
 }
 
 }  // namespace hccl

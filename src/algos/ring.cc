@@ -92,56 +92,19 @@ void Reduce(Schedule& s, const Collective& call, const Group& ring) {
   }
 }
 
-template <int kWays>
-Cost AllReduceCost(int64_t n, int64_t bytes) {
-  return {2 * (n - 1), 2 * (n - 1) * kWays, 2 * (bytes - bytes / n), bytes - bytes / n,
-          bytes - 2 * bytes / n};
-}
-
-template <int kWays>
-Cost PhaseCost(int64_t n, int64_t bytes) {
-  return {n - 1, (n - 1) * kWays, (n - 1) * bytes, (n - 1) * bytes, (n - 2) * bytes};
-}
-
-Cost ChainCost(int64_t n, int64_t bytes) { return {n - 1, 1, bytes, bytes, n > 2 ? bytes : 0}; }
-
-template <int kWays, bool kAllReduce>
-Traffic RingTraffic(Meter& meter) {
-  const int n = meter.ranks();
-  for (int position = 0; position < n; ++position) {
-    const int rank = meter.order()[position];
-    const int next = meter.order()[(position + 1) % n];
-    meter.Add(rank, next);
-    if (kWays == 2) meter.Add(next, rank);
-  }
-  const Meter::Hop mean = meter.MeanHop();
-  const int steps = (kAllReduce ? 2 : 1) * (n - 1);
-  Phase phase = meter.Take().Repeated(steps).AlongPath(steps, mean * steps);
-  phase.contents = {.inputs = 1, .partials = n - 2, .results = steps - (n - 1)};
-  return {.division = {kWays * (kAllReduce ? n : 1)}, .strands = {{phase}}};
-}
-
-Traffic ChainTraffic(Meter& meter) {
-  Meter::Hop path;
-  for (int i = 1; i < meter.ranks(); ++i) path += meter.Add(meter.order()[i - 1], meter.order()[i]);
-  Phase phase = meter.Take().AlongPath(meter.ranks() - 1, path);
-  if (meter.ranks() > 2) phase.contents = kAllPartials;
-  return {.division = {.pipelined = true}, .strands = {{phase}}, .flow = Flow::kForward};
-}
-
 }  // namespace
 }  // namespace ring
 
 std::vector<Algorithm> RingAlgorithms() {
   using namespace ring;
-  return {{"ring", Kind::kAllReduce, AllReduce<1>, AllReduceCost<1>, RingTraffic<1, true>},
-          {"ring", Kind::kReduceScatter, ReduceScatter<1>, PhaseCost<1>, RingTraffic<1, false>},
-          {"ring", Kind::kAllGather, AllGather<1>, PhaseCost<1>, RingTraffic<1, false>},
-          {"ring", Kind::kBroadcast, Broadcast, ChainCost, ChainTraffic},
-          {"ring", Kind::kReduce, Reduce, ChainCost, ChainTraffic},
-          {"biring", Kind::kAllReduce, AllReduce<2>, AllReduceCost<2>, RingTraffic<2, true>},
-          {"biring", Kind::kReduceScatter, ReduceScatter<2>, PhaseCost<2>, RingTraffic<2, false>},
-          {"biring", Kind::kAllGather, AllGather<2>, PhaseCost<2>, RingTraffic<2, false>}};
+  return {{"ring", Kind::kAllReduce, AllReduce<1>},
+          {"ring", Kind::kReduceScatter, ReduceScatter<1>},
+          {"ring", Kind::kAllGather, AllGather<1>},
+          {"ring", Kind::kBroadcast, Broadcast},
+          {"ring", Kind::kReduce, Reduce},
+          {"biring", Kind::kAllReduce, AllReduce<2>},
+          {"biring", Kind::kReduceScatter, ReduceScatter<2>},
+          {"biring", Kind::kAllGather, AllGather<2>}};
 }
 
 }  // namespace hccl

@@ -20,11 +20,4 @@ inline int After(const Interval& members, int member, int step) {
   return members.begin + (member - members.begin + step + members.size) % members.size;
 }
 
-// For the meter: a rank that `position` meets at `level`.
-inline int PeerAt(const Fabric& fabric, const Hierarchy& tree, int level, int position) {
-  int group = After(tree.MembersAround(level, position), tree.GroupOf(level - 1, position), 1);
-  while (--level >= 0) group = tree.Members(level)[group].begin;
-  return fabric.order()[group];
-}
-
 }  // namespace hccl

@@ -291,80 +291,15 @@ void InShares(Schedule& s, const Collective& call, const Group& group) {
   }
 }
 
-// A step in which a pair of shares sends each neighbour along the axis one chunk.
-Phase NeighbourStep(Meter& meter, int axis) {
-  const Box& box = meter.fabric().box();
-  const int extent = box.axes()[axis].extent;
-  for (const int rank : meter.order()) {
-    const int next = box.CoordinateOf(rank, axis) + 1;
-    if (next == extent && !box.axes()[axis].wraps) continue;
-    meter.Add(rank, box.Along(rank, axis, next % extent));
-    meter.Add(box.Along(rank, axis, next % extent), rank);
-  }
-  Phase step = meter.Take();
-  step.fan = 1;
-  return step;
-}
-
-// In a line, both shares of a pair use both directions. The parcels of an alltoall get fewer with
-// each step, so the mean stands for them.
-Phase AlongAxis(Kind kind, const Box::Axis& axis, const Phase& step, int64_t cells) {
-  if (kind != Kind::kAllToAll) {
-    Phase phase = step.Widened(cells * (axis.wraps ? 1 : 2)).Repeated(axis.extent - 1);
-    // Only the links at the ends are used in every step.
-    for (Wide& chunks : phase.chunks)
-      chunks = axis.wraps ? chunks : chunks * axis.extent / (2 * axis.extent - 2);
-    return phase;
-  }
-  const int64_t across = int64_t{axis.extent} * axis.extent / 4 * (axis.wraps ? 1 : 2);
-  Phase phase = step.Repeated(Reach(axis)).Widened(cells * across, Reach(axis));
-  if (!axis.wraps) {
-    for (Wide& chunks : phase.chunks)
-      chunks = chunks * axis.extent * (axis.extent + 1) / (3 * across);
-  }
-  return phase;
-}
-
-template <Kind kKind>
-Traffic TorusTraffic(Meter& meter) {
-  const Box& box = meter.fabric().box();
-  std::vector<Phase> steps(AxesOf(box));
-  for (int axis = 0; axis < AxesOf(box); ++axis) steps[axis] = NeighbourStep(meter, axis);
-  Traffic traffic = {DivisionFor(kKind, box)};
-  for (const int first : PairsFor(kKind, box)) {
-    std::vector<Phase> phases;
-    for (int turn = 0, cells = box.size(); turn < AxesOf(box); ++turn) {
-      const int axis = (first + turn) % AxesOf(box);
-      cells = (kKind == Kind::kAllToAll ? box.size() : cells) / box.axes()[axis].extent;
-      phases.push_back(AlongAxis(kKind, box.axes()[axis], steps[axis], cells));
-      phases.back().contents = turn > 0 ? kAllPartials : Contents{1, box.axes()[axis].extent - 2};
-    }
-    const std::vector<Phase> back = ResultsBack(phases);
-    if (kKind == Kind::kAllReduce) phases.insert(phases.end(), back.begin(), back.end());
-    if (kKind == Kind::kAllGather) phases = back;
-    if (AxesOf(box) > 2 && kKind != Kind::kAllToAll) {
-      phases[0].ends_era = kKind != Kind::kAllGather;
-      phases[phases.size() - 2].ends_era = kKind != Kind::kReduceScatter;
-    }
-    traffic.strands.push_back(phases);
-  }
-  return traffic;
-}
-
-template <Kind kKind, void (Share::*kRun)()>
-Algorithm OnTorus() {
-  return {"torus", kKind, InShares<kRun>, nullptr, TorusTraffic<kKind>, false, Suits::kGrids};
-}
-
 }  // namespace
 }  // namespace torus
 
 std::vector<Algorithm> TorusAlgorithms() {
   using namespace torus;
-  return {OnTorus<Kind::kAllReduce, &Share::AllReduce>(),
-          OnTorus<Kind::kReduceScatter, &Share::ReduceScatter>(),
-          OnTorus<Kind::kAllGather, &Share::AllGather>(),
-          OnTorus<Kind::kAllToAll, &Share::AllToAll>()};
+  return {{"torus", Kind::kAllReduce, InShares<&Share::AllReduce>, false, Suits::kGrids},
+          {"torus", Kind::kReduceScatter, InShares<&Share::ReduceScatter>, false, Suits::kGrids},
+          {"torus", Kind::kAllGather, InShares<&Share::AllGather>, false, Suits::kGrids},
+          {"torus", Kind::kAllToAll, InShares<&Share::AllToAll>, false, Suits::kGrids}};
 }
 
 }  // namespace hccl

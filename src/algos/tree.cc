@@ -33,28 +33,6 @@ void BroadcastDown(Schedule& s, const TreeNode& node, const Chunks& data) {
   }
 }
 
-Phase AlongTree(Meter& meter, absl::FunctionRef<int(const Group&)> parent_of, bool upwards) {
-  std::vector<int> parent(meter.ranks());
-  std::vector<Meter::Hop> hop(meter.ranks());
-  for (int position = 0; position < meter.ranks(); ++position) {
-    const int rank = meter.order()[position];
-    parent[rank] = parent_of({meter.order(), position});
-    if (parent[rank] == kNoRank) continue;
-    hop[rank] = upwards ? meter.Add(rank, parent[rank]) : meter.Add(parent[rank], rank);
-  }
-  Meter::Hop slowest;
-  int depth = 1;
-  for (int leaf = 0; leaf < meter.ranks(); ++leaf) {
-    Meter::Hop path;
-    int hops = 0;
-    for (int rank = leaf; parent[rank] != kNoRank; rank = parent[rank], ++hops) path += hop[rank];
-    slowest = {std::max(slowest.latency_ps, path.latency_ps), std::max(slowest.cost, path.cost),
-               std::max(slowest.message_ps, path.message_ps)};
-    depth = std::max(depth, hops);
-  }
-  return meter.Read().AlongPath(depth, slowest);
-}
-
 namespace tree {
 namespace {
 
@@ -67,7 +45,8 @@ TreeNode InOrderTree(const Group& group, int turn) {
   const int bit = me & -me;
 
   TreeNode node;
-  if (me != 1 << FloorLog2(n)) {
+  // The root is the largest power of two.
+  if (me != bit || 2 * me <= n) {
     const bool is_left_child = (me & 2 * bit) == 0 && me + bit <= n;
     node.parent = rank_of(is_left_child ? me + bit : me - bit);
   }
@@ -90,34 +69,12 @@ void AllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
   }
 }
 
-Cost TreeCost(int64_t n, int64_t bytes) {
-  const int64_t halves = std::min<int64_t>(n, 4);
-  const auto from_children = [&](int64_t most) { return std::min<int64_t>(most, 2) * bytes / 2; };
-  return {2 * FloorLog2(n), halves, halves * bytes / 2, from_children(n - 1),
-          from_children(n / 4 + (n > 5 ? 1 : 0))};
-}
-
-Traffic TreeTraffic(Meter& meter) {
-  Phase all;
-  for (const bool upwards : {true, false}) {
-    for (int half = 0; half < 2; ++half) {
-      const auto parent_of = [&](const Group& group) { return InOrderTree(group, half).parent; };
-      all = AlongTree(meter, parent_of, upwards);
-    }
-  }
-  all.steps *= 2;
-  all.fan = 2;
-  all.step_cost *= 2;
-  all.contents = meter.ranks() > 3 ? Contents{0, 1, 1} : Contents{1, 0, 1};
-  return {.division = {.parts = 2, .pipelined = true}, .strands = {{all}}, .flow = Flow::kForward};
-}
-
 }  // namespace
 }  // namespace tree
 
 std::vector<Algorithm> TreeAlgorithms() {
   using namespace tree;
-  return {{"tree", Kind::kAllReduce, AllReduce, TreeCost, TreeTraffic}};
+  return {{"tree", Kind::kAllReduce, AllReduce}};
 }
 
 }  // namespace hccl

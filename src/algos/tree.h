@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "algos/algorithm.h"
 
 namespace hccl {
@@ -22,10 +21,5 @@ struct TreeNode {
 void ReduceUp(Schedule& s, const TreeNode& node, const Chunks& mine, const Chunks& result);
 // Everyone's `data` becomes the root's.
 void BroadcastDown(Schedule& s, const TreeNode& node, const Chunks& data);
-
-// One chunk from the root to all the leaves, or the other way. The meter keeps its load, so that of
-// several trees adds up.
-Phase AlongTree(Meter& meter, absl::FunctionRef<int(const Group& group)> parent_of,
-                bool upwards = false);
 
 }  // namespace hccl

@@ -1,6 +1,7 @@
 #include "cli/call.h"
 
 #include "cli/options.h"
+#include "compiler/compile.h"
 
 namespace hccl {
 namespace {
@@ -44,10 +45,7 @@ StatusOr<Collective> ParseCall(const CallOptions& options, int rank, int ranks) 
     return DoesNotApply("--in-place", call.kind);
   }
   if (HasRoot(call.kind) && rank != call.root) call.in_place = false;  // It has only one buffer.
-  if (call.kind == Kind::kSendRecv) {
-    call.to = (rank + 1) % ranks;
-    call.from = (rank + ranks - 1) % ranks;
-  }
+  call = CallsOfRank(call, rank, ranks).front();
   HCCL_ASSIGN_OR_RETURN(call.count, ParseCount(options.bytes, call, ranks));
   return call;
 }

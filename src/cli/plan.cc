@@ -28,9 +28,9 @@ Choice Explain(const Algorithm& chosen, bool named, const Collective& call,
   });
 
   const std::string& name = network.description.name;
-  const std::string place = profile.plain_host ? "one host"
-                            : name.empty()     ? "hosts on one switch"
-                                               : name;
+  const std::string place = profile.links->on_cpus() ? "one host"
+                            : name.empty()           ? "hosts on one switch"
+                                                     : name;
   if (named || profile.algorithm == chosen.name) {
     choice.reason = absl::StrFormat("%s asks for it; the cost model's times on %s are",
                                     named ? "--algo" : "HCCL_ALGO", place);
@@ -38,7 +38,7 @@ Choice Explain(const Algorithm& chosen, bool named, const Collective& call,
     choice.reason = absl::StrFormat("it has the cost model's least time on %s", place);
   } else {
     choice.reason = absl::StrFormat(
-        "it is within 1%% of the cost model's least time on %s, with fewer peers at once", place);
+        "it is within 1%% of the cost model's least time on %s, with fewer peers", place);
   }
   return choice;
 }
@@ -59,21 +59,26 @@ StatusOr<int> PlanCommand(const PlanOptions& options) {
 
   const Fabric& fabric = profile.links->fabric();
   const Group group = {fabric.order(), fabric.PositionOf(rank), &fabric};
-  HCCL_ASSIGN_OR_RETURN(const Plan plan, Compile(algorithm, call, group, profile.target));
+  std::vector<Plan> plans;
+  for (const Collective& each : CallsOfRank(call, rank, profile.ranks)) {
+    HCCL_ASSIGN_OR_RETURN(plans.emplace_back(), Compile(algorithm, each, group, profile.target));
+  }
   // Alltoallv has no prediction, because its counts are not known until it runs.
   std::optional<int64_t> predicted_ns;
   if (call.kind != Kind::kAllToAllV) predicted_ns = PredictNanoseconds(algorithm, call, profile);
   if (format == Format::kDot) {
-    absl::PrintF("%s", PlanAsDot(plan, predicted_ns));
+    for (const Plan& plan : plans) absl::PrintF("%s", PlanAsDot(plan, predicted_ns));
     return 0;
   }
   const Choice choice = Explain(algorithm, named, call, network);
   if (format == Format::kJson) {
-    absl::PrintF("%s", ChosenPlanAsJson(plan, predicted_ns, choice));
+    absl::PrintF("%s", ChosenPlanAsJson(plans, predicted_ns, choice));
     return 0;
   }
-  std::string text = PlanAsText(plan, predicted_ns);
-  absl::PrintF("%s", text.insert(Summarize(plan, predicted_ns).size(), ChoiceAsText(choice)));
+  std::string text = PlanAsText(plans[0], predicted_ns);
+  text.insert(Summarize(plans[0], predicted_ns).size(), ChoiceAsText(choice));
+  if (plans.size() > 1) text += "\n" + PlanAsText(plans[1], predicted_ns);
+  absl::PrintF("%s", text);
   return 0;
 }
 

@@ -44,7 +44,7 @@ std::string InFull(const SimReport& report, const SimRow& row, const Forecast& f
   if (load.busiest_link >= 0) {
     line("busiest link",
          absl::StrFormat("%s, in use %.1f%% of the time", routes.NameOf(load.busiest_link),
-                         Percent(load.busiest_ps, forecast.time_ps)));
+                         Percent(static_cast<double>(load.busiest_ps), forecast.time_ps)));
   }
   text += routes.fabric().grid() ? "bytes on all links of each axis\n" : "bytes across each tier\n";
   for (int tier = 0; tier < routes.classes(); ++tier) {
@@ -61,11 +61,11 @@ std::string FieldsOf(const SimReport& report, const SimRow& row, const Forecast&
     tiers[tier] =
         absl::StrFormat("%s: %.0f", JsonString(routes.NameOfClass(tier)), load.bytes[tier]);
   }
-  const std::string busiest =
-      load.busiest_link < 0
-          ? "null"
-          : absl::StrFormat(R"({"name": %s, "busy_us": %.9g})",
-                            JsonString(routes.NameOf(load.busiest_link)), load.busiest_ps / 1e6);
+  const std::string busiest = load.busiest_link < 0
+                                  ? "null"
+                                  : absl::StrFormat(R"({"name": %s, "busy_us": %.9g})",
+                                                    JsonString(routes.NameOf(load.busiest_link)),
+                                                    static_cast<double>(load.busiest_ps) / 1e6);
   return absl::StrFormat(
       R"("bytes": %d, "algorithm": "%s", "chosen": %s, "method": "%s", "time_us": %.9g, )"
       R"("busbw_gbps": %.6g, "bound_us": %.9g, "bytes_per_tier": {%s}, "busiest_link": %s)",

@@ -1,6 +1,6 @@
 hccl_module(compiler USES hccl_algos absl::flat_hash_map)
-file(GLOB passes CONFIGURE_DEPENDS passes/*.cc)
-target_sources(hccl_compiler PRIVATE ${passes})
+file(GLOB sources CONFIGURE_DEPENDS passes/*.cc sim/*.cc)
+target_sources(hccl_compiler PRIVATE ${sources})
 
 file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(list ${lists})

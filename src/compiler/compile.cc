@@ -4,6 +4,15 @@
 
 namespace hccl {
 
+std::vector<Collective> CallsOfRank(const Collective& call, int rank, int ranks) {
+  if (call.kind != Kind::kSendRecv) return {call};
+  std::vector<Collective> calls = {call, call};
+  calls[0].to = (rank + 1) % ranks;
+  calls[1].from = (rank + ranks - 1) % ranks;
+  calls[0].from = calls[1].to = kNoRank;
+  return calls;
+}
+
 StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int ranks,
                        const Target& target) {
   Draft draft = {std::move(schedule), target, {.call = call, .rank = rank, .ranks = ranks}};

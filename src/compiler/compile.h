@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "algos/algorithm.h"
 #include "base/status.h"
@@ -26,6 +27,10 @@ struct Target {
 // nothing that differs between ranks. The slice is 0 if the widest message overflows a slot.
 Slicing SlicingFor(const Collective& call, const Division& division, const Target& target);
 int StripesFor(const Collective& call, const Division& division, const Target& target);
+
+// The calls that a rank makes when tools run `call` on all ranks. For sendrecv they are two, which
+// run side by side: a send to the next rank, and a receive from the previous one.
+std::vector<Collective> CallsOfRank(const Collective& call, int rank, int ranks);
 
 // Fails if one element of each chunk in the algorithm's widest message overflows a slot.
 StatusOr<Plan> Compile(const Algorithm& algorithm, const Collective& call, const Group& group,

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
+
+#include "absl/container/inlined_vector.h"
 
 namespace hccl {
 namespace {
-
-constexpr int64_t kCopyBytePs = 40;
-
-// What reducing a byte costs beyond copying it. Narrow floats are converted both ways.
-int64_t ReduceBytePs(const Collective& call) {
-  if (!Reduces(call.kind)) return 0;
-  if (!IsNarrowFloat(call.type)) return 15;
-  return SizeOf(call.type) == 2 ? 45 : 900;
-}
 
 // On one host, ranks that fit a single entry never need to send partial results of a wider type.
 bool MustFoldInRankOrder(const Collective& call, const Profile& profile) {
@@ -22,34 +16,42 @@ bool MustFoldInRankOrder(const Collective& call, const Profile& profile) {
          (profile.reproducible || (widens && profile.one_host && profile.ranks <= kMaxOperands));
 }
 
-// The cost's bytes, with inputs and partial results in the types in which they travel.
-int64_t WireBytes(const Cost& cost, const Collective& call) {
-  const Contents contents = {cost.reduced_bytes - cost.partial_bytes, cost.partial_bytes,
-                             cost.bytes - cost.reduced_bytes};
-  return static_cast<int64_t>(contents.Bytes(call) / SizeOf(call.type));
+struct Candidate {
+  const Algorithm* algorithm;
+  const Cost* cost;
+  Wide time_ps;
+};
+using Candidates = absl::InlinedVector<Candidate, 8>;
+
+// Has the simulator correct the estimates that may be the least, unless only one may.
+void SettleCloseContest(Candidates& candidates, const Collective& call, const Profile& profile) {
+  // An estimate is seldom off by more than this.
+  const auto is_close = [](Wide time_ps, Wide least_ps) { return time_ps * 5 <= least_ps * 8; };
+  std::ranges::stable_sort(candidates, {}, &Candidate::time_ps);
+  if (candidates.size() < 2 || !is_close(candidates[1].time_ps, candidates[0].time_ps)) return;
+  std::optional<Wide> least_ps;
+  for (Candidate& each : candidates) {
+    if (least_ps && !is_close(each.time_ps, *least_ps)) return;
+    each.time_ps = profile.links->Corrected(*each.algorithm, call, profile.target);
+    least_ps = std::min(each.time_ps, least_ps.value_or(each.time_ps));
+  }
 }
 
-int64_t PredictOnHost(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
-  // Far beyond where the ranking last changes, and low enough that nothing below overflows.
-  const uint64_t most_bytes = (uint64_t{1} << 45) / profile.ranks;
-  const auto bytes = static_cast<int64_t>(std::min(call.count * SizeOf(call.type), most_bytes));
-  const Cost cost = algorithm.cost(profile.ranks, bytes);
-  const int64_t wire_bytes = WireBytes(cost, call);
-  // Rounds beyond the sender's own messages are other ranks' forwarding of the first slice.
-  const int64_t forwarded =
-      std::max(cost.rounds - cost.messages, 0L) *
-      std::min(wire_bytes / cost.messages, static_cast<int64_t>(profile.target.slot_bytes));
-  return cost.rounds * profile.round_ns + cost.messages * profile.message_ns +
-         ((wire_bytes + forwarded) * profile.byte_ps + cost.staged_bytes * kCopyBytePs +
-          cost.reduced_bytes * ReduceBytePs(call)) /
-             1000;
-}
-
-// Across hosts, a rank with many peers pays for each in connections and buffers. That breaks ties.
-Wide Handicapped(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
-  const Wide ns = PredictNanoseconds(algorithm, call, profile);
-  if (profile.plain_host || profile.ranks == 1) return ns;
-  return ns * (6400 + std::min<int64_t>(profile.links->FanOf(algorithm), 64));
+// The algorithms to which there is no objection, with their times.
+Candidates CandidatesFor(const Collective& call, const Profile& profile) {
+  const LinkModel& model = *profile.links;
+  Candidates candidates;
+  for (const Algorithm& algorithm : Algorithms()) {
+    if (algorithm.kind != call.kind || Objection(algorithm, call, profile) != nullptr) continue;
+    const Cost& cost = model.CostOf(algorithm, call);
+    candidates.push_back({&algorithm, &cost, model.Estimate(cost, call, profile.target)});
+  }
+  // Simulating is of no use on links whose figures are only assumed, and it leaves out the work of
+  // a host's cores.
+  if (!model.on_cpus() && model.fabric().HasKnownNetwork() && call.kind != Kind::kAllToAllV) {
+    SettleCloseContest(candidates, call, profile);
+  }
+  return candidates;
 }
 
 }  // namespace
@@ -57,47 +59,48 @@ Wide Handicapped(const Algorithm& algorithm, const Collective& call, const Profi
 int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
                            const Profile& profile) {
   if (profile.ranks == 1) return 0;
-  if (profile.plain_host && algorithm.cost != nullptr)
-    return PredictOnHost(algorithm, call, profile);
-  const Wide ns = profile.links->Picoseconds(algorithm, call, profile.target) / 1000;
-  return static_cast<int64_t>(std::min<Wide>(ns, std::numeric_limits<int64_t>::max()));
+  const LinkModel& model = *profile.links;
+  Wide time_ps = model.Estimate(model.CostOf(algorithm, call), call, profile.target);
+  for (const Candidate& each : CandidatesFor(call, profile)) {
+    if (each.algorithm == &algorithm) time_ps = each.time_ps;
+  }
+  return static_cast<int64_t>(std::min<Wide>(time_ps / 1000, std::numeric_limits<int64_t>::max()));
 }
 
 const char* Objection(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
-  if (algorithm.suits != Suits::kAny &&
-      (profile.plain_host || !IsSuited(algorithm, profile.links->fabric()))) {
+  const LinkModel& model = *profile.links;
+  if (algorithm.suits != Suits::kAny && (model.on_cpus() || !IsSuited(algorithm, model.fabric()))) {
     return algorithm.suits == Suits::kGrids ? "it is for a torus or mesh" : "it is for tiers";
   }
   if (MustFoldInRankOrder(call, profile) && !algorithm.folds_in_rank_order) {
     return profile.reproducible ? "HCCL_REPRODUCIBLE=1 demands rank order"
                                 : "it would send partial results of a wider type";
   }
-  const int64_t widest = algorithm.cost != nullptr ? algorithm.cost(profile.ranks, 0).widest
-                         : profile.ranks > 1 ? profile.links->TrafficOf(algorithm).division.widest
-                                             : 1;
-  const Division division = {.sends_partials = !algorithm.folds_in_rank_order};
-  return widest * division.ElementBytes(call) > profile.target.slot_bytes
+  if (profile.ranks == 1) return nullptr;
+  const Division& division = model.CostOf(algorithm, call).division;
+  return division.widest * division.ElementBytes(call) > profile.target.slot_bytes
              ? "its widest message overflows a slot"
              : nullptr;
 }
 
 const Algorithm& Select(Collective call, const Profile& profile) {
   call.count = SizeClassOf(call.count);
+  absl::InlinedVector<const Algorithm*, 8> all;
   for (const Algorithm& algorithm : Algorithms()) {
-    if (algorithm.kind == call.kind && profile.algorithm == algorithm.name) return algorithm;
+    if (algorithm.kind != call.kind) continue;
+    if (profile.algorithm == algorithm.name) return algorithm;
+    all.push_back(&algorithm);
   }
-  const Algorithm* best = nullptr;
-  Wide best_score = 0;
-  for (const Algorithm& algorithm : Algorithms()) {
-    if (algorithm.kind != call.kind || Objection(algorithm, call, profile) != nullptr) continue;
-    const Wide score = Handicapped(algorithm, call, profile);
-    if (best == nullptr || score < best_score) {
-      best = &algorithm;
-      best_score = score;
-    }
-  }
-  HCCL_CHECK(best != nullptr);
-  return *best;
+  if (all.size() == 1 || profile.ranks == 1) return *all[0];
+  const Candidates candidates = CandidatesFor(call, profile);
+  HCCL_CHECK(!candidates.empty());
+  // Across hosts, a rank with many peers pays for each in connections and buffers. That breaks
+  // ties.
+  const auto score = [&](const Candidate& each) {
+    return each.time_ps *
+           (6400 + (profile.links->on_cpus() ? 0 : std::min<int64_t>(each.cost->peers, 64)));
+  };
+  return *std::ranges::min_element(candidates, {}, score)->algorithm;
 }
 
 }  // namespace hccl

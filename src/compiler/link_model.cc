@@ -1,246 +1,148 @@
 #include "compiler/link_model.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "compiler/sim/simulate.h"
 
 namespace hccl {
 namespace {
 
-using ByClass = std::array<Wide, kMaxTiers + 1>;  // The last stands for the ranks' own work.
+// A correction that changes nothing.
+constexpr Wide kExact = 1 << 16;
 
-// One call's slices on their way through a traffic's phases. Times are picoseconds.
-class Timing {
- public:
-  Timing(const Traffic& traffic, const Collective& call, const Target& target)
-      : traffic_(traffic),
-        slots_(target.slots),
-        stripes_(StripesFor(call, traffic.division, target)) {
-    Division striped = traffic.division;
-    striped.parts *= stripes_;
-    Target roomy = target;
-    roomy.slot_bytes = std::max(target.slot_bytes, striped.widest * striped.ElementBytes(call));
-    const Slicing slicing = SlicingFor(call, striped, roomy);
-    iterations_ = slicing.iterations;
-    window_ = std::min<Wide>(slicing.window, iterations_);
-    // The last iteration may be short, and so may the only one.
-    bytes_ = Wide{call.count} * SizeOf(call.type);
-    chunks_ = iterations_ * striped.parts;
-  }
-
-  Wide Total() const {
-    Wide total = traffic_.strands.size() > 1 && iterations_ > 1 ? Aligned() : 0;
-    ByClass busy{};
-    for (const std::vector<Phase>& strand : traffic_.strands) {
-      total = std::max(total, traffic_.flow == Flow::kForward ? Forward(strand) : InStep(strand));
-      for (const Phase& phase : strand) {
-        Add(busy, phase);
-        total = std::max(total, WaitForCredits(phase) + phase.longest_ps);
-      }
-    }
-    // The busiest links also wait for a batch of each stripe to pass the other tiers.
-    Wide idle = traffic_.strands[0].back().latency_ps;
-    if (traffic_.flow == Flow::kFirstPhaseAhead) {
-      Wide most = 0;
-      for (const Phase& phase : traffic_.strands[0]) {
-        idle += Hold(phase) * window_ * stripes_;
-        most = std::max(most, Hold(phase) * window_ * stripes_);
-      }
-      idle -= most;
-    }
-    return std::max(total, *std::max_element(busy.begin(), busy.end()) + idle);
-  }
-
- private:
-  Wide Time(Wide cost) const {
-    return cost / chunks_ * bytes_ / kCostBytes + cost % chunks_ * bytes_ / chunks_ / kCostBytes;
-  }
-
-  // How long one iteration of one stripe keeps the busiest link of each class.
-  ByClass Busy(const Phase& phase) const {
-    ByClass busy{};
-    for (int i = 0; i < kMaxTiers; ++i) busy[i] = phase.busiest[i] > 0 ? Time(phase.busiest[i]) : 0;
-    busy.back() = phase.busy_ps;
-    return busy;
-  }
-  // For the whole call.
-  void Add(ByClass& busy, const Phase& phase) const {
-    const ByClass its = Busy(phase);
-    for (size_t i = 0; i < busy.size(); ++i) busy[i] += its[i] * stripes_ * iterations_;
-  }
-  Wide Hold(const Phase& phase) const {
-    const ByClass busy = Busy(phase);
-    return *std::max_element(busy.begin(), busy.end());
-  }
-
-  // From a step's start until the first of `turns` iterations has left. A rank sends all of them to
-  // one peer before it turns to the next.
-  Wide Lead(const Phase& phase, Wide turns) const {
-    const Wide wire = Time(phase.step_cost);
-    const Wide one = std::max(wire + phase.step_message_ps / phase.fan,
-                              phase.step_message_ps + wire / phase.fan);
-    if (phase.unfused) return one + (turns - 1) * std::max(wire, phase.step_message_ps);
-    return one + (turns - 1) * (one - one / phase.fan);
-  }
-
-  // A lane gets its slots back after a round trip.
-  Wide WaitForCredits(const Phase& phase) const {
-    const Wide frames = iterations_ * phase.lane_frames;
-    return (frames - 1) / slots_ * (2 * Wide{phase.longest_ps} + Lead(phase, 1) / phase.fan);
-  }
-
-  Wide Batch(std::span<const Phase> phases, Wide turns) const {
-    Wide first = 0;  // When the batch's first iteration, and its last, are through a phase.
-    Wide last = 0;
-    ByClass free{};
-    for (const Phase& phase : phases) {
-      const ByClass busy = Busy(phase);
-      const auto bottleneck = std::max_element(busy.begin(), busy.end()) - busy.begin();
-      const Wide hold = busy[bottleneck] / phase.steps;
-      const Wide lead = Lead(phase, turns);
-      const Wide start = std::max(first, free[bottleneck]) +
-                         (phase.steps - 1) * std::max(turns * hold, lead + phase.latency_ps);
-      free[bottleneck] =
-          std::max({start + turns * hold, last + hold / phase.fan,
-                    start + lead + (phase.unfused ? 0 : (turns - 1) * hold / phase.fan)});
-      first = start + lead + phase.latency_ps;
-      last = free[bottleneck] + phase.latency_ps;
-    }
-    return last;
-  }
-
-  Wide InStep(std::span<const Phase> phases) const {
-    const auto later = [&](Wide turns) {
-      if (turns == 0) return Wide{0};
-      if (traffic_.flow == Flow::kInStep) return Batch(phases, turns);
-      return std::max(Batch(phases.subspan(1), turns), turns * Hold(phases[0]));
-    };
-    Wide queued = 0;  // Behind the other stripes.
-    for (const Phase& phase : phases) {
-      queued = std::max(queued, (stripes_ - 1) * window_ * Hold(phase) / phase.steps);
-    }
-    return queued + Batch(phases, window_) + (iterations_ / window_ - 1) * later(window_) +
-           later(iterations_ % window_);
-  }
-
-  // Each era lasts as long as its slowest strand, or its busiest links.
-  Wide Aligned() const {
-    const size_t phases = traffic_.strands[0].size();
-    Wide total = 0;
-    for (size_t begin = 0, end = 1; end <= phases; ++end) {
-      if (end < phases && !traffic_.strands[0][end - 1].ends_era) continue;
-      Wide era = 0;
-      ByClass busy{};
-      for (const std::vector<Phase>& strand : traffic_.strands) {
-        const auto part = std::span(strand).subspan(begin, end - begin);
-        era = std::max(era, InStep(part));
-        for (const Phase& phase : part) Add(busy, phase);
-      }
-      total += std::max(era, *std::max_element(busy.begin(), busy.end()));
-      begin = end;
-    }
-    return total;
-  }
-
-  // What can be done of an iteration's `work` during a `wait` for the first phase.
-  Wide HeadStart(Wide wait, Wide work) const {
-    return traffic_.one_local_in > 0 ? std::min(wait, work / traffic_.one_local_in) : 0;
-  }
-
-  // Something is the bottleneck and busy throughout: a phase, its lanes, or a class of links. The
-  // first slice has to reach it, and the last to go on from it.
-  Wide Forward(const std::vector<Phase>& phases) const {
-    std::vector<Wide> before = {0};
-    for (const Phase& phase : phases) {
-      before.push_back(before.back() +
-                       phase.steps * (Lead(phase, window_) / traffic_.pieces + phase.latency_ps));
-    }
-    const Wide all = iterations_ * stripes_;
-    Wide total = 0;
-    ByClass busy{};
-    std::array<size_t, kMaxTiers + 1> first_use{};
-    for (size_t i = 0; i < phases.size(); ++i) {
-      const Phase& phase = phases[i];
-      const Wide own = std::min(Hold(phase) * window_, Lead(phase, window_)) / traffic_.pieces;
-      const Wide first_done = phase.steps > 1 ? Hold(phase) : own;
-      total = std::max(
-          {total,
-           before.back() - HeadStart(before[i], Hold(phase)) + all * Hold(phase) - first_done,
-           before.back() + WaitForCredits(phase)});
-      const ByClass its = Busy(phase);
-      for (size_t link_class = 0; link_class < busy.size(); ++link_class) {
-        if (its[link_class] == 0) continue;
-        if (busy[link_class] == 0) first_use[link_class] = i;
-        busy[link_class] += its[link_class];
-        const Wide wait = before[first_use[link_class]];
-        total = std::max(total, wait - HeadStart(wait, busy[link_class]) + all * busy[link_class] +
-                                    phase.latency_ps + before.back() - before[i + 1]);
-      }
-    }
-    return total;
-  }
-
-  const Traffic& traffic_;
-  const Wide slots_;
-  const int stripes_;
-  Wide iterations_;
-  Wide window_;
-  Wide bytes_;   // In a block,
-  Wide chunks_;  // which is cut into so many.
+// A call's block, as it is cut into iterations.
+struct CallSize {
+  uint64_t count;
+  uint64_t full;  // The elements that an iteration can take.
+  uint64_t iterations;
 };
 
-// Widens each phase by as much as its messages' types are wider than the call's.
-Traffic InWireTypes(const Algorithm& algorithm, Traffic traffic, const Collective& call) {
-  traffic.division.sends_partials = !algorithm.folds_in_rank_order;
-  if (PartialBytes(call) == SizeOf(call.type)) return traffic;
-  for (std::vector<Phase>& strand : traffic.strands) {
-    for (Phase& phase : strand) {
-      phase = phase.Widened(static_cast<int64_t>(phase.contents.Bytes(call)),
-                            phase.contents.total() * static_cast<int64_t>(SizeOf(call.type)));
-    }
+CallSize SizeFor(const Cost& cost, const Collective& call, const Target& target, int ranks) {
+  // Far beyond where the ranking last changes, and low enough that no time overflows.
+  const uint64_t count = std::min(call.count, (uint64_t{1} << 48) / ranks);
+  const Division& division = cost.division;
+  const uint64_t slice = target.slot_bytes / (division.widest * division.ElementBytes(call));
+  const uint64_t full = std::max<uint64_t>(slice, 1) * division.parts;
+  return {count, full, count <= full ? 1 : (count - 1) / full + 1};
+}
+
+// A core does one thing at a time, so its messages, bytes, copies and reductions all add up. Only
+// the first iteration has to wait for other ranks.
+Wide OnCpus(const Cost& cost, const Collective& call, const CallSize& size) {
+  constexpr int64_t kCopyBytePs = 40;
+  // Beyond copying it. Narrow floats are converted both ways.
+  const int64_t reduce_byte_ps = !IsNarrowFloat(call.type) ? 15 : SizeOf(call.type) == 2 ? 45 : 900;
+  const Wide work_ps = Wide{size.count} * SizeOf(call.type) *
+                       (cost.staged_chunks * kCopyBytePs + cost.reduced_chunks * reduce_byte_ps) /
+                       cost.division.parts;
+  const Chain& path = cost.critical_path;
+  const Wide wait_ps = path.latency_ps +
+                       std::max<Wide>(path.message_ps - cost.busiest_message_ps, 0) +
+                       Picoseconds(std::max<Wide>(path.wire_time - cost.busiest_wire_time, 0),
+                                   std::min(size.count, size.full));
+  return wait_ps + cost.busiest_message_ps * size.iterations +
+         Picoseconds(cost.busiest_wire_time, size.count) + work_ps;
+}
+
+// Links work beside the ranks, so the slowest of them, of the ranks and of the lanes sets the pace.
+Wide OnLinks(const Cost& cost, const Collective& call, const CallSize& size, const Target& target,
+             bool is_grid) {
+  const Chain& path = cost.critical_path;
+  const uint64_t iterations = size.iterations;
+  const Wide wire_ps = Picoseconds(path.wire_time, (size.count + iterations - 1) / iterations);
+  // A link carries one message while its rank issues the next.
+  const Wide overlap_ps = std::min(path.message_ps, wire_ps) * (path.messages - path.rounds) /
+                          std::max<int64_t>(path.messages, 1);
+  const Wide first_ps = path.message_ps + wire_ps - overlap_ps;
+
+  Wide link_ps = Picoseconds(cost.busiest_wire_time, size.count);
+  const Wide rank_ps = cost.busiest_message_ps * iterations;
+  // A lane gets its slots back after a round trip.
+  const uint64_t stripes = StripesFor(call, cost.division, target);
+  const Wide lane_ps = (Wide{iterations} * cost.lane_frames - 1) / (target.slots * stripes) * 2 *
+                       cost.lane_latency_ps;
+
+  if (!cost.waits_for_replies) {
+    // The first iteration takes the critical path, and the others follow it.
+    const Wide busy_ps = std::max(link_ps, rank_ps);
+    const Wide least_first_ps = (cost.division.pipelined ? busy_ps : link_ps) / iterations;
+    return path.latency_ps + std::max(first_ps, least_first_ps) +
+           std::max(busy_ps - busy_ps / iterations, lane_ps);
   }
-  return traffic;
+  // The iterations of a batch share the path's latency.
+  const uint64_t batches =
+      (iterations - 1) / (SlicingFor(call, cost.division, target).window * stripes) + 1;
+  const Wide path_ps = batches * (path.latency_ps + first_ps) +
+                       (iterations - batches) * std::max(wire_ps, path.message_ps);
+  // Frames that cross a grid from all sides arrive in bursts, which leaves links idle in between.
+  if (is_grid && cost.peers > int64_t{2} * kMaxAxes) link_ps += link_ps / 4;
+  return std::max({path_ps, link_ps + Wide{batches} * cost.lane_latency_ps, rank_ps,
+                   lane_ps + cost.lane_latency_ps});
+}
+
+// Calls with the same key have the same cost.
+auto KeyOf(const Algorithm& algorithm, const Collective& call) {
+  return std::tuple(&algorithm, SizeOf(call.type), ElementBytes(call, Content::kInput),
+                    PartialBytes(call));
 }
 
 }  // namespace
 
-const Traffic& LinkModel::TrafficOf(const Algorithm& algorithm) const {
+const Cost& LinkModel::CostOf(const Algorithm& algorithm, const Collective& call) const {
+  const Key key = KeyOf(algorithm, call);
   const MutexLock lock(mutex_);
-  const auto found = traffic_.find(algorithm.traffic);
-  if (found != traffic_.end()) return found->second;
-  Meter meter(routes_);
-  return traffic_.emplace(algorithm.traffic, algorithm.traffic(meter)).first->second;
+  if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
+  return costs_.emplace(key, DeriveCost(algorithm, call, routes_)).first->second;
 }
 
-int64_t LinkModel::FanOf(const Algorithm& algorithm) const {
-  int64_t fan = 0;
-  for (const Phase& phase : TrafficOf(algorithm).strands[0]) fan = std::max(fan, phase.fan);
-  return fan;
+Wide LinkModel::Estimate(const Cost& cost, const Collective& call, const Target& target) const {
+  const CallSize size = SizeFor(cost, call, target, fabric_.ranks());
+  return on_cpus_ ? OnCpus(cost, call, size)
+                  : OnLinks(cost, call, size, target, fabric_.grid().has_value());
 }
 
-Wide LinkModel::Picoseconds(const Algorithm& algorithm, const Collective& call,
-                            const Target& target) const {
-  return Timing(InWireTypes(algorithm, TrafficOf(algorithm), call), call, target).Total();
+Wide LinkModel::CorrectionAt(const Algorithm& algorithm, const Cost& cost, const Collective& call,
+                             const Target& target) const {
+  constexpr Effort kBrief = {.usual = 10'000, .most = 400'000};
+  // Compiling and running a step takes about as long as eight crossings of a link.
+  if (std::cmp_greater(8 * cost.steps, kBrief.most)) return kExact;
+  const std::pair key(KeyOf(algorithm, call), call.count);
+  const MutexLock lock(mutex_);
+  if (const auto found = corrections_.find(key); found != corrections_.end()) return found->second;
+  const auto replayed = ReplayCall(algorithm, call, routes_, target, kBrief).value_or(std::nullopt);
+  const Wide estimate = std::max<Wide>(Estimate(cost, call, target), 1);
+  return corrections_[key] = replayed ? replayed->time_ps * kExact / estimate : kExact;
 }
 
-Load LinkModel::LoadOf(const Algorithm& algorithm, const Collective& call) const {
-  const Traffic traffic = InWireTypes(algorithm, TrafficOf(algorithm), call);
-  const double chunk_bytes =
-      static_cast<double>(call.count * SizeOf(call.type)) / traffic.division.parts;
-  Load load = {std::vector<double>(routes_.classes())};
-  for (int link_class = 0; link_class < routes_.classes(); ++link_class) {
-    double busy_ps = 0;
-    const Phase* heaviest = traffic.strands[0].data();
-    for (const std::vector<Phase>& strand : traffic.strands) {
-      for (const Phase& phase : strand) {
-        load.bytes[link_class] += static_cast<double>(phase.chunks[link_class]) * chunk_bytes;
-        busy_ps += static_cast<double>(phase.busiest[link_class]) * chunk_bytes / kCostBytes;
-        if (phase.busiest[link_class] > heaviest->busiest[link_class]) heaviest = &phase;
-      }
-    }
-    if (busy_ps <= load.busiest_ps) continue;
-    load.busiest_ps = busy_ps;
-    load.busiest_link = heaviest->busiest_link[link_class];
+Wide LinkModel::Corrected(const Algorithm& algorithm, const Collective& call,
+                          const Target& target) const {
+  const Cost& cost = CostOf(algorithm, call);
+  const auto size_of = [&](const Collective& each) {
+    return SizeFor(cost, each, target, fabric_.ranks());
+  };
+  const Wide estimate = Estimate(cost, call, target);
+  Collective below = CommonPartOf(call, fabric_);
+  // All calls whose bytes hardly count share the correction of an empty one.
+  if (estimate * 15 <= Estimate(cost, below, target) * 16) {
+    return estimate * CorrectionAt(algorithm, cost, below, target) / kExact;
   }
-  return load;
+  const CallSize here = size_of(call);
+  below.count = std::bit_floor(here.count);
+  Collective above = below;
+  above.count *= 2;
+  // The time changes abruptly with the number of iterations, so that says which is nearer if it
+  // can.
+  const auto measure = size_of(below).iterations < size_of(above).iterations ? &CallSize::iterations
+                                                                             : &CallSize::count;
+  const uint64_t way = here.*measure - size_of(below).*measure;
+  Wide correction = CorrectionAt(algorithm, cost, below, target);
+  if (way > 0) {
+    correction += (CorrectionAt(algorithm, cost, above, target) - correction) * way /
+                  (size_of(above).*measure - size_of(below).*measure);
+  }
+  return estimate * correction / kExact;
 }
 
 }  // namespace hccl

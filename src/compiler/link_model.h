@@ -1,44 +1,52 @@
-// Prices an algorithm on a fabric's links, from its traffic, without building any plan.
+// Predicts the time of a call on a communicator's links. One host is a fabric of one tier.
 #pragma once
 
-#include <vector>
+#include <tuple>
 
-#include "algos/algorithm.h"
 #include "base/hash_map.h"
 #include "base/mutex.h"
 #include "compiler/compile.h"
-#include "topology/routes.h"
+#include "compiler/cost.h"
 
 namespace hccl {
-
-// What a call puts on the links.
-struct Load {
-  std::vector<double> bytes;  // By class of link.
-  int busiest_link = -1;
-  double busiest_ps = 0;  // How long that one is in use.
-};
 
 // Any thread may use it. Its fabric must have at least two ranks for anything to be priced.
 class LinkModel {
  public:
-  explicit LinkModel(Fabric fabric) : fabric_(std::move(fabric)), routes_(fabric_) {}
+  // `on_cpus` says that the links stand for a host's memory, so the ranks' own cores move the
+  // bytes.
+  LinkModel(Fabric fabric, bool on_cpus)
+      : fabric_(std::move(fabric)), routes_(fabric_), on_cpus_(on_cpus) {}
 
   const Fabric& fabric() const { return fabric_; }
   const Routes& routes() const { return routes_; }
+  bool on_cpus() const { return on_cpus_; }
 
-  // Worked out on first use, in time that grows with the ranks.
-  const Traffic& TrafficOf(const Algorithm& algorithm) const;
-  // The most messages that a rank has under way in a step.
-  int64_t FanOf(const Algorithm& algorithm) const;
+  // It is derived on first use.
+  const Cost& CostOf(const Algorithm& algorithm, const Collective& call) const;
 
-  Wide Picoseconds(const Algorithm& algorithm, const Collective& call, const Target& target) const;
-  Load LoadOf(const Algorithm& algorithm, const Collective& call) const;
+  // Picoseconds, by a formula.
+  Wide Estimate(const Cost& cost, const Collective& call, const Target& target) const;
+
+  // The estimate, corrected by what the simulator finds at the powers of two around the call's
+  // count. Each of those is simulated on first use, unless that would take more than some
+  // milliseconds.
+  Wide Corrected(const Algorithm& algorithm, const Collective& call, const Target& target) const;
 
  private:
+  // An algorithm, and the bytes of an element: as a result, as an input and as a partial result.
+  using Key = std::tuple<const Algorithm*, size_t, size_t, size_t>;
+
+  // The simulated time over the estimate, in fixed point.
+  Wide CorrectionAt(const Algorithm& algorithm, const Cost& cost, const Collective& call,
+                    const Target& target) const;
+
   const Fabric fabric_;
   const Routes routes_;
+  const bool on_cpus_;
   mutable Mutex mutex_;
-  mutable HashMap<Traffic (*)(Meter&), Traffic> traffic_ ABSL_GUARDED_BY(mutex_);
+  mutable HashMap<Key, Cost> costs_ ABSL_GUARDED_BY(mutex_);
+  mutable HashMap<std::pair<Key, uint64_t>, Wide> corrections_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

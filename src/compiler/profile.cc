@@ -14,11 +14,11 @@ size_t ShmSlotBytes(int ranks) {
   return std::clamp<size_t>(std::bit_floor((size_t{1} << 20) / ranks), 16 << 10, 64 << 10);
 }
 
-// What a transport costs, as in Profile.
+// What a transport costs.
 struct Software {
-  int64_t round_ns;
-  int64_t message_ns;
-  int64_t byte_ps;
+  int64_t round_ns;    // From sending a small frame until the peer acts on it.
+  int64_t message_ns;  // A rank's own work for one message.
+  int64_t byte_ps;     // Picoseconds to move a byte.
 };
 
 Software SoftwareOf(TransportKind transport, bool crowded) {
@@ -30,18 +30,21 @@ Software SoftwareOf(TransportKind transport, bool crowded) {
   return software;
 }
 
-void CompleteLinks(Fabric& fabric, std::optional<TransportKind> slowest, bool crowded) {
+void CompleteLinks(Fabric& fabric, bool one_host, std::optional<TransportKind> slowest,
+                   bool crowded) {
   constexpr int64_t kSwitchPs = 500'000;
   for (int index = 0; index < std::ssize(fabric.tiers()); ++index) {
     const Tier& tier = fabric.tiers()[index];
     LinkSpec& link = fabric.link(index);
     if (link.origin == Origin::kMeasured || (link.origin == Origin::kDescribed && !slowest))
       continue;
+    // Within one of several hosts, the slowest transport is not the one in use.
     const Software software = SoftwareOf(
-        tier.is_host ? TransportKind::kShm : slowest.value_or(TransportKind::kVerbs), crowded);
+        tier.is_host && !one_host ? TransportKind::kShm : slowest.value_or(TransportKind::kVerbs),
+        crowded);
     if (link.origin == Origin::kUnknown) {
       link.bandwidth = 1'000'000'000'000 / software.byte_ps;
-      link.latency_ps = kSwitchPs / (tier.is_host ? 2 : 1);
+      link.latency_ps = kSwitchPs / (tier.is_host || one_host ? 2 : 1);
     }
     // A route meets the transport once, where it starts.
     if (fabric.StartsRoutes(index)) {
@@ -54,7 +57,6 @@ void CompleteLinks(Fabric& fabric, std::optional<TransportKind> slowest, bool cr
 // A lane's frames last for two round trips of the longest route, and each takes far longer on the
 // wire than its message costs. In a torus, most steps move only a fraction of a frame.
 Target NetworkTarget(const Fabric& fabric) {
-  constexpr Wide kSecondPs = 1'000'000'000'000;
   constexpr Wide kLeastSlot = 128 << 10;
   constexpr Wide kMostSlot = 1 << 20;
   constexpr int kMostSlots = 16;
@@ -107,24 +109,15 @@ StatusOr<std::string> ForcedAlgorithm(const Settings& settings) {
 
 StatusOr<Profile> MakeProfile(Fabric fabric, bool one_host, std::optional<TransportKind> slowest,
                               bool crowded, const Settings& settings) {
-  Software software = SoftwareOf(slowest.value_or(TransportKind::kVerbs), crowded);
-  CompleteLinks(fabric, slowest, crowded);
-  if (const LinkSpec& link = fabric.link(0); link.origin == Origin::kMeasured) {
-    software = {link.latency_ps / 1000, link.message_ps / 1000,
-                std::clamp<int64_t>(1'000'000'000'000 / link.bandwidth, 1, 8000)};
-  }
-  Profile profile = {
-      .ranks = fabric.ranks(),
-      .one_host = one_host,
-      .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}
-                                               : NetworkTarget(fabric),
-      .plain_host = one_host && (fabric.tiers()[0].is_host || !fabric.HasKnownNetwork()),
-      .round_ns = software.round_ns,
-      .message_ns = software.message_ns,
-      .byte_ps = software.byte_ps,
-      .reproducible = settings.reproducible};
+  const bool on_cpus = one_host && (fabric.tiers()[0].is_host || !fabric.HasKnownNetwork());
+  CompleteLinks(fabric, one_host, slowest, crowded);
+  Profile profile = {.ranks = fabric.ranks(),
+                     .one_host = one_host,
+                     .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}
+                                                              : NetworkTarget(fabric),
+                     .reproducible = settings.reproducible};
   profile.target.copies_in_cache = slowest == TransportKind::kShm && !crowded;
-  profile.links = std::make_shared<const LinkModel>(std::move(fabric));
+  profile.links = std::make_shared<const LinkModel>(std::move(fabric), on_cpus);
   HCCL_ASSIGN_OR_RETURN(profile.algorithm, ForcedAlgorithm(settings));
   return profile;
 }

@@ -18,12 +18,6 @@ struct Profile {
   bool one_host = true;
   Target target;
   std::shared_ptr<const LinkModel> links;
-  // One host that nobody has described is priced by its ranks' own work, from the figures below,
-  // and not by links.
-  bool plain_host = true;
-  int64_t round_ns = 0;    // From sending a small frame until the peer acts on it.
-  int64_t message_ns = 0;  // A rank's own work for one message.
-  int64_t byte_ps = 0;     // Picoseconds to move a byte.
 
   bool reproducible = false;
   std::string algorithm;  // Forced where it applies, unless empty.

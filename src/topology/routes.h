@@ -42,9 +42,6 @@ class Routes {
   // "rack 0 -> cluster", "(0,1) -> (0,2)".
   std::string NameOf(int link) const;
 
-  // Returns the link of a torus that leads forwards from `node` along `axis`.
-  int LinkAlong(int node, int axis) const { return Number(node, axis, false); }
-
   Path Between(int from, int to) const;
   // Bytes a second that can leave the group in `tier` around `position`, or a rank in tier -1.
   int64_t RateOutOf(int tier, int position) const;

@@ -107,6 +107,13 @@ TEST(Plan, EveryCollectiveInEveryFormat) {
   }
 }
 
+TEST(Plan, ShowsASendAndAReceiveAsTwoPlans) {
+  EXPECT_THAT(OutputOf("$hccl plan sendrecv --ranks 4"),
+              AllOf(HasSubstr("), to rank 1 by direct"), HasSubstr("), from rank 3 by direct"),
+                    Not(HasSubstr("subgraph 1"))));
+  EXPECT_THAT(OutputOf("$hccl plan sendrecv --format json"), HasSubstr("\"receive\": {"));
+}
+
 TEST(Plan, SaysWhy) {
   EXPECT_THAT(OutputOf("HCCL_TOPOLOGY=mtia300 $hccl plan allreduce --bytes 1G"),
               AllOf(HasSubstr("by hierarchical, rank 0 of 64"), HasSubstr("least time on mtia300"),

@@ -102,7 +102,10 @@ TEST(Negotiate, FindsTheSlowestPairOfAnyMixture) {
     ASSERT_EQ(negotiated.ok(), slowest < 4) << attempt;
     if (!negotiated.ok()) continue;
     const auto kind = static_cast<TransportKind>(slowest);
-    EXPECT_EQ(negotiated->profile.round_ns, MakeProfile(1, true, kind, false, {})->round_ns);
+    const auto message_ps = [](const Profile& profile) {
+      return profile.links->fabric().tiers().back().link.message_ps;
+    };
+    EXPECT_EQ(message_ps(negotiated->profile), message_ps(*MakeProfile(1, true, kind, false, {})));
   }
 }
 

@@ -1,2 +1,2 @@
 file(GLOB passes CONFIGURE_DEPENDS passes/*_test.cc)
-hccl_test(compiler_test SOURCES cost_model_test.cc ${passes} USES hccl_compiler)
+hccl_test(compiler_test SOURCES cost_test.cc cost_model_test.cc ${passes} USES hccl_compiler)

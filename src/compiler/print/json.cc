@@ -104,9 +104,10 @@ std::string PlanAsJson(const Plan& plan, std::optional<int64_t> predicted_ns) {
   return WholePlan(plan, predicted_ns).dump(2) + "\n";
 }
 
-std::string ChosenPlanAsJson(const Plan& plan, std::optional<int64_t> predicted_ns,
+std::string ChosenPlanAsJson(std::span<const Plan> plans, std::optional<int64_t> predicted_ns,
                              const Choice& choice) {
-  Json json = WholePlan(plan, predicted_ns);
+  Json json = WholePlan(plans[0], predicted_ns);
+  if (plans.size() > 1) json["receive"] = WholePlan(plans[1], predicted_ns);
   json["why"] = choice.reason;
   for (const auto& [algorithm, ns, objection] : choice.candidates) {
     Json& candidate = json["candidates"].emplace_back(Json::object({{"algorithm", algorithm}}));

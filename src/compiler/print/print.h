@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,8 +27,9 @@ struct Choice {
   std::vector<Candidate> candidates;
 };
 std::string ChoiceAsText(const Choice& choice);
-// The plan, with the choice as one more field.
-std::string ChosenPlanAsJson(const Plan& plan, std::optional<int64_t> predicted_ns,
+// The first plan, with the choice in more fields. A second plan is the receive that goes with a
+// send.
+std::string ChosenPlanAsJson(std::span<const Plan> plans, std::optional<int64_t> predicted_ns,
                              const Choice& choice);
 
 // The lines that head the text and the graph: the call, the slicing, the scratch and the time.

@@ -6,11 +6,9 @@
 namespace hccl {
 namespace {
 
-constexpr double kSecondPs = 1e12;
-
-double FrameBytes(const Plan& plan, const Wqe& entry, uint64_t iteration) {
-  return static_cast<double>(plan.slicing.ExtentOf(entry, iteration, plan.call.count).length *
-                             entry.blocks * ElementBytes(plan.call, plan.Destinations(entry)[0]));
+int64_t FrameBytes(const Plan& plan, const Wqe& entry, uint64_t iteration) {
+  return static_cast<int64_t>(plan.slicing.ExtentOf(entry, iteration, plan.call.count).length *
+                              entry.blocks * ElementBytes(plan.call, plan.Destinations(entry)[0]));
 }
 
 }  // namespace
@@ -20,7 +18,7 @@ Replay::Replay(std::span<const Plan> plans, const Routes& routes, int slots)
   for (const Plan& plan : plans) {
     lane_of_.emplace_back(plan.operands.size(), -1);
     for (const Subgraph& subgraph : plan.subgraphs) {
-      runners_.push_back({plan.rank, subgraph});
+      runners_.push_back({static_cast<int>(lane_of_.size()) - 1, subgraph});
       for (uint32_t i = subgraph.begin; i < subgraph.end; ++i) AddEntry(plan, plan.entries[i]);
     }
   }
@@ -36,13 +34,12 @@ void Replay::AddEntry(const Plan& plan, const Wqe& entry) {
     const bool sends = i >= entry.sources;
     const int number = sends ? LaneFor(plan.rank, peer, operand.channel)
                              : LaneFor(peer, plan.rank, operand.channel);
-    lane_of_[plan.rank][entry.first_operand + i] = number;
+    lane_of_.back()[entry.first_operand + i] = number;
     Lane& lane = lanes_[number];
     (sends ? lane.sender : lane.receiver) = runner;
     if (!sends) continue;
     for (const int link : std::span(links_).subspan(lane.first_link, lane.links)) {
-      bytes_[link] +=
-          static_cast<double>(last) * FrameBytes(plan, entry, 0) + FrameBytes(plan, entry, last);
+      bytes_[link] += Wide{last} * FrameBytes(plan, entry, 0) + FrameBytes(plan, entry, last);
     }
   }
 }
@@ -57,8 +54,8 @@ int Replay::LaneFor(int from, int to, int channel) {
                       .to = to,
                       .first_link = static_cast<uint32_t>(links_.size()),
                       .links = static_cast<uint32_t>(route.links.size()),
-                      .latency_ps = static_cast<double>(route.latency_ps),
-                      .message_ps = static_cast<double>(route.message_ps)});
+                      .latency_ps = route.latency_ps,
+                      .message_ps = route.message_ps});
     links_.insert(links_.end(), route.links.begin(), route.links.end());
   }
   return entry->second;
@@ -68,8 +65,9 @@ Load Replay::load() const {
   Load load = {std::vector<double>(routes_.classes())};
   for (int link = 0; link < routes_.links(); ++link) {
     if (bytes_[link] == 0) continue;
-    if (routes_.Counts(link)) load.bytes[routes_.ClassOf(link)] += bytes_[link];
-    const double busy_ps = bytes_[link] * kSecondPs / static_cast<double>(routes_.RateOf(link));
+    if (routes_.Counts(link))
+      load.bytes[routes_.ClassOf(link)] += static_cast<double>(bytes_[link]);
+    const Wide busy_ps = bytes_[link] * kSecondPs / routes_.RateOf(link);
     if (busy_ps <= load.busiest_ps) continue;
     load.busiest_ps = busy_ps;
     load.busiest_link = link;
@@ -82,19 +80,18 @@ class Replay::Running {
   Running(const Replay& replay, uint64_t skipped)
       : replay_(replay),
         lanes_(replay.lanes_.size(), {0, replay.slots_}),
-        ranks_(replay.plans_.size()) {
+        ranks_(replay.routes_.fabric().ranks()) {
     for (int link = 0; link < replay.routes_.links(); ++link) {
-      links_.push_back(
-          {0, kSecondPs / static_cast<double>(std::max<int64_t>(replay.routes_.RateOf(link), 1)),
-           static_cast<double>(replay.routes_.LatencyOf(link))});
+      links_.push_back({0, WireTime(1, std::max<int64_t>(replay.routes_.RateOf(link), 1)),
+                        replay.routes_.LatencyOf(link)});
     }
-    for (const Plan& plan : replay.plans_) ranks_[plan.rank].signals.resize(plan.signals);
+    for (const Plan& plan : replay.plans_) signals_.emplace_back(plan.signals);
     for (const Runner& runner : replay.runners_) {
       cursors_.push_back({runner.subgraph.begin, skipped, skipped});
     }
   }
 
-  StatusOr<double> Run() {
+  StatusOr<Wide> Run() {
     for (int runner = 0; runner < std::ssize(cursors_); ++runner) Wake(runner);
     while (!events_.empty()) {
       const Event event = events_.top();
@@ -112,12 +109,12 @@ class Replay::Running {
   static constexpr uint32_t kCredit = ~1U;
 
   struct Event {
-    double time;
+    Wide time;
     uint64_t number;  // Keeps simultaneous ones in order.
     int lane;
     uint32_t stage;
-    double bytes;
-    double tail;  // When the frame's last byte gets here.
+    int64_t bytes;
+    Wide tail;  // When the frame's last byte gets here.
 
     bool operator<(const Event& other) const {
       return time > other.time || (time == other.time && number > other.number);
@@ -134,21 +131,20 @@ class Replay::Running {
     int credits;
   };
   struct LinkState {
-    double free;
-    double byte_ps;
-    double latency_ps;
+    Wide free;
+    Wide byte_time;  // See WireTime.
+    Wide latency_ps;
   };
   struct Signal {
     uint64_t raised = 0;
     absl::InlinedVector<int, 2> waiters;
   };
   struct RankState {
-    double sends_from = 0;
-    double receives_from = 0;
-    std::vector<Signal> signals;
+    Wide sends_from = 0;
+    Wide receives_from = 0;
   };
 
-  void Post(double time, int lane, uint32_t stage, double bytes = 0, double tail = 0) {
+  void Post(Wide time, int lane, uint32_t stage, int64_t bytes = 0, Wide tail = 0) {
     events_.push({time, posted_++, lane, stage, bytes, tail});
   }
 
@@ -161,8 +157,8 @@ class Replay::Running {
     }
     if (event.stage < lane.links) return Cross(event.lane, event.stage, event.bytes, event.tail);
     if (event.stage != kDelivery) {
-      double& free = ranks_[lane.to].receives_from;
-      const double start = std::max(now_, free);
+      Wide& free = ranks_[lane.to].receives_from;
+      const Wide start = std::max(now_, free);
       free = start + lane.message_ps;
       if (start > now_) return Post(start, event.lane, kDelivery);
     }
@@ -171,11 +167,11 @@ class Replay::Running {
       Wake(lane.receiver);
   }
 
-  void Cross(int number, uint32_t stage, double bytes, double tail) {
+  void Cross(int number, uint32_t stage, int64_t bytes, Wide tail) {
     const Lane& lane = replay_.lanes_[number];
     LinkState& link = links_[replay_.links_[lane.first_link + stage]];
-    const double start = std::max(now_, link.free);
-    link.free = start + bytes * link.byte_ps;
+    const Wide start = std::max(now_, link.free);
+    link.free = start + Picoseconds(link.byte_time, bytes);
     tail = std::max(tail, link.free) + link.latency_ps;
     Post(stage + 1 == lane.links ? tail : start + link.latency_ps, number, stage + 1, bytes, tail);
   }
@@ -189,8 +185,8 @@ class Replay::Running {
   }
 
   void Advance(int runner) {
-    const auto& [rank, subgraph] = replay_.runners_[runner];
-    const Plan& plan = replay_.plans_[rank];
+    const auto& [number, subgraph] = replay_.runners_[runner];
+    const Plan& plan = replay_.plans_[number];
     Cursor& cursor = cursors_[runner];
     cursor.awaited_lane = -1;
     while (cursor.batch < plan.slicing.iterations) {
@@ -211,9 +207,10 @@ class Replay::Running {
   bool Issue(const Plan& plan, int runner) {
     Cursor& cursor = cursors_[runner];
     const Wqe& entry = plan.entries[cursor.entry];
+    const int number = replay_.runners_[runner].plan;
     RankState& rank = ranks_[plan.rank];
     if (entry.opcode >= Opcode::kSet) {
-      Signal& signal = rank.signals[entry.signal];
+      Signal& signal = signals_[number][entry.signal];
       if (entry.opcode == Opcode::kSet) {
         signal.raised = cursor.iteration + 1;
         woken_.insert(woken_.end(), signal.waiters.begin(), signal.waiters.end());
@@ -222,7 +219,7 @@ class Replay::Running {
       if (signal.raised <= cursor.iteration) signal.waiters.push_back(runner);
       return signal.raised > cursor.iteration;
     }
-    const std::span<const int> lanes(&replay_.lane_of_[plan.rank][entry.first_operand],
+    const std::span<const int> lanes(&replay_.lane_of_[number][entry.first_operand],
                                      entry.sources + entry.destinations);
     for (size_t i = 0; i < lanes.size(); ++i) {
       if (lanes[i] < 0) continue;
@@ -250,15 +247,16 @@ class Replay::Running {
   std::vector<LaneState> lanes_;
   std::vector<LinkState> links_;
   std::vector<RankState> ranks_;
+  std::vector<std::vector<Signal>> signals_;  // By plan.
   std::vector<Cursor> cursors_;
   std::priority_queue<Event> events_;
   std::vector<int> woken_;
   uint64_t posted_ = 0;
   size_t finished_ = 0;
-  double now_ = 0;
-  double end_ = 0;
+  Wide now_ = 0;
+  Wide end_ = 0;
 };
 
-StatusOr<double> Replay::Run(uint64_t skipped) const { return Running(*this, skipped).Run(); }
+StatusOr<Wide> Replay::Run(uint64_t skipped) const { return Running(*this, skipped).Run(); }
 
 }  // namespace hccl

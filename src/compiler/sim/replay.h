@@ -3,24 +3,32 @@
 // A subgraph blocks on each entry as it does in the executor: until its frames have arrived and its
 // lanes have credit. A frame costs its sender and its receiver the route's time for a message. It
 // queues at each link of its route, first come first served, and cuts through to the next. Its
-// credit comes back after the route's latency. Copying and reducing take no time.
+// credit comes back after the route's latency. Copying and reducing take no time. Times are
+// integers, so that all ranks get the same.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "base/hash_map.h"
 #include "base/status.h"
-#include "compiler/link_model.h"
+#include "compiler/cost.h"
 #include "ir/plan.h"
 #include "topology/routes.h"
 
 namespace hccl {
 
+// What a call puts on the links.
+struct Load {
+  std::vector<double> bytes;  // By class of link.
+  int busiest_link = -1;
+  Wide busiest_ps = 0;  // How long that one is in use.
+};
+
 class Replay {
  public:
-  // The plans are by rank, and not of alltoallv. They and the routes must outlive this.
+  // The plans are all ranks', and not of alltoallv. They and the routes must outlive this.
   Replay(std::span<const Plan> plans, const Routes& routes, int slots);
 
   // Of the whole call.
@@ -28,7 +36,7 @@ class Replay {
 
   // Picoseconds until the last rank has finished, if the first `skipped` iterations were not there.
   // Fails if the plans deadlock.
-  StatusOr<double> Run(uint64_t skipped = 0) const;
+  StatusOr<Wide> Run(uint64_t skipped = 0) const;
 
  private:
   class Running;
@@ -41,11 +49,11 @@ class Replay {
     int receiver = -1;
     uint32_t first_link = 0;  // In links_.
     uint32_t links = 0;
-    double latency_ps = 0;
-    double message_ps = 0;
+    int64_t latency_ps = 0;
+    int64_t message_ps = 0;
   };
   struct Runner {
-    int rank;
+    int plan;  // In plans_.
     Subgraph subgraph;
   };
 
@@ -57,10 +65,10 @@ class Replay {
   const int slots_;
   std::vector<Runner> runners_;
   std::vector<Lane> lanes_;
-  absl::flat_hash_map<uint64_t, int> lane_numbers_;
-  std::vector<std::vector<int>> lane_of_;  // By rank and operand.
+  HashMap<uint64_t, int> lane_numbers_;
+  std::vector<std::vector<int>> lane_of_;  // By plan and operand.
   std::vector<int> links_;                 // The lanes' routes, one after another.
-  std::vector<double> bytes_;              // By link.
+  std::vector<Wide> bytes_;                // By link.
 };
 
 }  // namespace hccl

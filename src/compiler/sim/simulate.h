@@ -3,15 +3,17 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "compiler/cost_model.h"
+#include "compiler/sim/replay.h"
 
 namespace hccl {
 
 enum class Method : uint8_t {
   kPlans,         // Every frame of every rank's compiled plan.
   kExtrapolated,  // The same for two shorter runs, and a straight line through them.
-  kCostModel,     // What the selector uses.
+  kCostModel,     // The cost model's formula, without any plan.
 };
 inline constexpr std::array kMethodNames = {"plans", "extrapolated", "model"};
 
@@ -28,6 +30,17 @@ struct Effort {
   uint64_t usual = 6'000'000;
   uint64_t most = 60'000'000;
 };
+
+struct Replayed {
+  Method method;
+  Wide time_ps;
+  Load load;
+};
+
+// Compiles and runs all ranks' plans, unless that would take more than `effort`.
+StatusOr<std::optional<Replayed>> ReplayCall(const Algorithm& algorithm, const Collective& call,
+                                             const Routes& routes, const Target& target,
+                                             const Effort& effort);
 
 // Sendrecv goes to the next rank. Alltoallv cannot be simulated, since it has no size.
 StatusOr<Forecast> Simulate(const Algorithm& algorithm, const Collective& call,

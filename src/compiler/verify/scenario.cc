@@ -25,14 +25,15 @@ std::vector<int> GroupOrder(int ranks, bool shuffled) {
   return order;
 }
 
+// A send and its receive are separate plans, so for sendrecv each even rank sends to the next.
 Collective CallOf(Kind kind, int rank, int ranks, uint64_t count, const Scenario& scenario) {
   if (kind == Kind::kBarrier) return {.kind = kind};
   const bool in_place = scenario.placement == Placement::kInPlace ||
                         (scenario.placement == Placement::kOddRanksInPlace && rank % 2 == 1);
   return {.count = kind == Kind::kAllToAllV ? 0 : count,
           .root = scenario.root,
-          .to = kind == Kind::kSendRecv ? (rank + 1) % ranks : kNoRank,
-          .from = kind == Kind::kSendRecv ? (rank + ranks - 1) % ranks : kNoRank,
+          .to = kind == Kind::kSendRecv && rank % 2 == 0 && rank + 1 < ranks ? rank + 1 : kNoRank,
+          .from = kind == Kind::kSendRecv && rank % 2 == 1 ? rank - 1 : kNoRank,
           .kind = kind,
           .type = scenario.type,
           .op = scenario.op,

@@ -1,1 +1,1 @@
-hccl_test(sim_test SOURCES sim_test.cc USES hccl_sim)
+hccl_test(sim_test SOURCES sim_test.cc USES hccl_compiler)

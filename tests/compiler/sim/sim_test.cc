@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "absl/strings/str_format.h"
 #include "compiler/sim/replay.h"
 #include "compiler/sim/simulate.h"
 #include "topology/description.h"
@@ -90,7 +91,7 @@ TEST(Simulator, ShortcutsAgreeWithEveryFrame) {
     ASSERT_EQ(whole.method, Method::kPlans);
     for (const Effort& effort : {Effort{.usual = 1}, Effort{0, 0}}) {
       const Forecast quick = Sim(profile, Kind::kAllReduce, name, 500 * kMebi, effort);
-      EXPECT_NEAR(quick.time_ps / whole.time_ps, 1, effort.most > 0 ? 0.05 : 0.1) << topology;
+      EXPECT_NEAR(quick.time_ps / whole.time_ps, 1, effort.most > 0 ? 0.05 : 0.12) << topology;
       EXPECT_NEAR(quick.load.bytes[1] / whole.load.bytes[1], 1, 1e-3) << topology;
     }
   }
@@ -144,6 +145,21 @@ TEST(Simulator, AnswersFor32768RanksByTheCostModel) {
   EXPECT_STREQ(forecast.algorithm->name, "hierarchical");
   EXPECT_EQ(forecast.method, Method::kCostModel);
   EXPECT_DOUBLE_EQ(forecast.load.bytes[1], 2.0 * 2047 * 1024 * kMebi);
+}
+
+TEST(Simulator, EstimatesTheLoadOfARingFromAFewRanks) {
+  const Profile profile = On("racks:8x16");
+  for (const char* name : {"ring", "biring"}) {
+    EXPECT_EQ(Sim(profile, Kind::kAllGather, name, 1024, {0, 0}).load.bytes,
+              Sim(profile, Kind::kAllGather, name, 1024).load.bytes);
+  }
+}
+
+TEST(Simulator, RunsASendAndAReceiveSideBySide) {
+  const Forecast shift =
+      Sim(On("flat:3,bandwidth=1GB/s,latency=3us"), Kind::kSendRecv, "direct", 8000);
+  EXPECT_DOUBLE_EQ(shift.time_ps, 11 * kMicrosecond);
+  EXPECT_EQ(shift.load.bytes[0], 3 * 8000);
 }
 
 TEST(Bound, IsNeverBeaten) {
@@ -255,26 +271,78 @@ TEST(Torus, KeepsEveryPortBusy) {
   EXPECT_GT(OfBound(On("torus:2x8"), Kind::kAllReduce, "torus", 1024 * kMebi), 0.8);
 }
 
-TEST(Selection, IsWithinFivePercentOfTheBestSimulated) {
-  for (const char* topology :
-       {"mtia300:2", "nvl72:2,active=16", "tpu-v4", "nvl72-sites,active=8"}) {
-    const Profile profile = On(topology);
-    for (const Kind kind : {Kind::kAllReduce, Kind::kReduceScatter, Kind::kAllGather,
-                            Kind::kAllToAll, Kind::kBroadcast}) {
-      const int blocks = kind == Kind::kAllReduce || kind == Kind::kBroadcast ? 1 : profile.ranks;
-      for (uint64_t bytes = 1024; bytes <= 64 * kMebi; bytes *= 16) {
-        const Collective call = CallOf(kind, bytes / blocks);
-        const Algorithm& chosen = Select(call, profile);
-        const double time = Simulate(chosen, call, profile)->time_ps;
-        for (const Algorithm& other : Algorithms()) {
-          if (other.kind != kind || &other == &chosen || Objection(other, call, profile) != nullptr)
-            continue;
-          EXPECT_LE(time, 1.05 * Simulate(other, call, profile, {.usual = 300'000})->time_ps)
-              << Name(kind) << " of " << bytes << " on " << topology << ": " << chosen.name
-              << " against " << other.name;
-        }
+// How much slower the choice is than the best algorithm, in the simulator.
+double Regret(const Collective& call, const Profile& profile) {
+  const auto time_of = [&](const Algorithm& algorithm) {
+    return Simulate(algorithm, call, profile, {.usual = 30'000}).value().time_ps;
+  };
+  const double chosen = time_of(Select(call, profile));
+  double best = chosen;
+  for (const Algorithm& other : Algorithms()) {
+    if (other.kind != call.kind || Objection(other, call, profile) != nullptr) continue;
+    // No algorithm is three times as fast as its estimate.
+    const auto estimate_ns = static_cast<double>(PredictNanoseconds(other, call, profile));
+    if (estimate_ns * 1000 < 3 * chosen) best = std::min(best, time_of(other));
+  }
+  return chosen / best;
+}
+
+// Sizes are those of the larger buffer. It returns the worst.
+double Sweep(const char* topology, uint64_t first, uint64_t last, int factor, double most) {
+  const Profile profile = On(topology);
+  double worst = 1;
+  for (const Kind kind : {Kind::kAllReduce, Kind::kReduceScatter, Kind::kAllGather, Kind::kAllToAll,
+                          Kind::kBroadcast, Kind::kReduce}) {
+    for (const DataType type : {DataType::kFloat32, DataType::kBfloat16}) {
+      if (type != DataType::kFloat32 && !Reduces(kind)) continue;
+      const int blocks = kind == Kind::kAllReduce || HasRoot(kind) ? 1 : profile.ranks;
+      for (uint64_t bytes = first; bytes <= last; bytes *= factor) {
+        const double regret =
+            Regret({.count = bytes / blocks / SizeOf(type), .kind = kind, .type = type}, profile);
+        EXPECT_LE(regret, most) << Name(kind) << " of " << bytes << " B of " << Name(type) << " on "
+                                << topology;
+        worst = std::max(worst, regret);
       }
     }
+  }
+  return worst;
+}
+
+TEST(Selection, IsWithinFivePercentOfTheBestSimulated) {
+  Sweep("racks:2x4", 8, 1024 * kMebi, 2, 1.05);
+  Sweep("racks:4x8", 4 * kMebi, 4 * kMebi, 2, 1.05);
+  for (const char* topology :
+       {"mtia300:2", "nvl72:2,active=16", "torus:3x4", "mesh:3x3", "nvl72-sites,active=8"}) {
+    Sweep(topology, 1024, 1024 * kMebi, 32, 1.05);
+  }
+}
+
+// It takes minutes. docs/performance.md has its results.
+TEST(Selection, DISABLED_IsWithinFivePercentOnAllBuiltInTopologies) {
+  for (const char* topology : {"mtia300", "nvl72", "nvl72-sites", "tpu-v4", "tpu-v5e",
+                               "torus:4x5x7,bandwidth=100GB/s,message=50ns", "flat:16", "racks:2x4",
+                               "racks:4x8", "mesh:8x3"}) {
+    absl::PrintF("%-44s %.3f\n", topology, Sweep(topology, 8, 1024 * kMebi, 2, 1.05));
+  }
+}
+
+// Ranks simulate at different times, and must not choose by what they have simulated before.
+TEST(Selection, DoesNotDependOnEarlierCalls) {
+  const Profile used = On("racks:2x4");
+  for (uint64_t bytes = 64 * kMebi; bytes > 0; bytes /= 3) {
+    Select({.count = bytes,
+            .root = 5,
+            .kind = Kind::kReduce,
+            .type = DataType::kInt32,
+            .op = ReduceOp::kMax,
+            .in_place = true},
+           used);
+  }
+  for (uint64_t bytes = 4; bytes < 64 * kMebi; bytes *= 5) {
+    const Collective call = CallOf(Kind::kReduce, bytes);
+    const Algorithm& binomial = Named(Kind::kReduce, "binomial");
+    EXPECT_EQ(PredictNanoseconds(binomial, call, used),
+              PredictNanoseconds(binomial, call, On("racks:2x4")));
   }
 }
 

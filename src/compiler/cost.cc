@@ -1,0 +1,422 @@
+// The derivation reads ranks' schedules, adds their messages to the links that they cross, and
+// finds the critical path by following each receive back to its send. Reading every rank of a ring
+// would take quadratic time, so it reads only about as many steps as all ranks of a tree have.
+// Where an algorithm has more, its ranks do much the same, and a typical one stands for those not
+// read.
+#include "compiler/cost.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "compiler/compile.h"
+
+namespace hccl {
+namespace {
+
+constexpr Wide kNever = kSecondPs << 32;
+
+// Where a schedule sends or receives.
+struct Message {
+  bool sends;
+  int peer;
+  int channel;
+  int subgraph;
+  int slowest_link = 0;
+  bool matched = false;  // A receive has been paired with this send.
+  Chain hop;             // This message alone.
+  Chain sent;  // The longest chain that ends with this send, once its subgraph has got here.
+};
+
+// How far the chains have been followed through the messages of one subgraph.
+struct Progress {
+  int begin;
+  int next;
+  int end;
+  bool waits = false;  // For another subgraph's send.
+  Chain received;      // The longest so far that ends with a receive.
+  Chain sent;          // The longest so far that ends with a send.
+  // Of the current round, which is some sends and then some receives.
+  bool is_receiving = false;
+  Wide first_arrival_ps = kNever;
+  Wide receiving_ps = 0;
+  absl::InlinedVector<const Message*, 2> last_sends;  // On each channel and with each latency.
+  absl::InlinedVector<std::pair<int, Wide>, 2> wire_time_by_link;
+};
+
+struct RankMessages {
+  int rank;
+  std::vector<Message> messages;
+  std::vector<Message*> by_lane;  // Sorted by LaneOf, and in order within a lane.
+  std::vector<Progress> subgraphs;
+};
+
+// The links of a tier, or of an axis.
+struct LinkClass {
+  Wide shared_time = 0;                 // The wire time if every rank puts a byte on one of them.
+  std::array<Wide, 2> typical_bytes{};  // Received and sent, on all of them.
+  int typical_link = -1;
+};
+
+std::tuple<bool, int, int> LaneOf(const Message* message) {
+  return {message->sends, message->peer, message->channel};
+}
+
+bool AreAlike(const Message& a, const Message& b) {
+  return a.channel == b.channel && a.hop.latency_ps == b.hop.latency_ps;
+}
+
+template <typename Number>
+void Raise(Number& most, std::type_identity_t<Number> other) {
+  most = std::max(most, other);
+}
+
+void Raise(Chain& longest, const Chain& other) {
+  Raise(longest.rounds, other.rounds);
+  Raise(longest.messages, other.messages);
+  Raise(longest.wire_time, other.wire_time);
+  if (other.empty_ps() <= longest.empty_ps()) return;
+  longest.latency_ps = other.latency_ps;
+  longest.message_ps = other.message_ps;
+}
+
+// The chain of a message whose sender has not been read. That is taken to be as far on as the
+// receiver was when it sent a like message, which in a pipeline was in an earlier stage.
+Chain AssumedChain(const RankMessages& mine, const Message& receive, bool pipelined) {
+  const int latest = pipelined ? receive.subgraph - 1 : receive.subgraph;
+  for (int i = latest; i >= (pipelined ? 0 : latest); --i) {
+    for (const Message* send : mine.subgraphs[i].last_sends) {
+      if (AreAlike(*send, receive)) return send->sent;
+    }
+  }
+  return pipelined ? Chain() : mine.subgraphs[latest].sent;
+}
+
+// A rank issues its messages one at a time, but those on different links travel together.
+void PassSend(Progress& subgraph, Message& send) {
+  auto& last = subgraph.last_sends;
+  if (std::exchange(subgraph.is_receiving, false)) {
+    subgraph.first_arrival_ps = kNever;
+    subgraph.receiving_ps = 0;
+    last.clear();
+  }
+  auto& links = subgraph.wire_time_by_link;
+  auto link = std::ranges::find(links, send.slowest_link, &std::pair<int, Wide>::first);
+  if (link == links.end()) link = links.insert(link, {send.slowest_link, 0});
+  link->second = std::max(link->second, subgraph.received.wire_time) + send.hop.wire_time;
+
+  send.sent = subgraph.sent;
+  Raise(send.sent, subgraph.received);
+  ++send.sent.messages;
+  send.sent.message_ps += send.hop.message_ps;
+  send.sent.wire_time = link->second;
+  Raise(subgraph.sent, send.sent);
+  // If the peers do as this rank does, their first message arrives when its own first does.
+  subgraph.first_arrival_ps =
+      std::min(subgraph.first_arrival_ps, send.sent.empty_ps() + send.hop.latency_ps);
+  last.erase(std::remove_if(last.begin(), last.end(),
+                            [&](const Message* each) { return AreAlike(*each, send); }),
+             last.end());
+  last.push_back(&send);
+  ++subgraph.next;
+}
+
+// `chain` is that of the matching send.
+void PassReceive(Progress& subgraph, const Message& receive, Chain chain) {
+  ++chain.rounds;
+  chain.latency_ps += receive.hop.latency_ps;
+  Raise(chain, receive.hop);
+  // A rank also takes its messages one at a time, from when the first arrives.
+  subgraph.first_arrival_ps = std::min(subgraph.first_arrival_ps, chain.empty_ps());
+  chain.message_ps +=
+      std::max<Wide>(subgraph.first_arrival_ps + subgraph.receiving_ps - chain.empty_ps(), 0);
+  subgraph.receiving_ps += receive.hop.message_ps;
+  subgraph.is_receiving = true;
+  Raise(subgraph.received, chain);
+  ++subgraph.next;
+}
+
+// The position in the middle of its group at every level, which is neither a root nor at the edge
+// of a group.
+int TypicalPosition(const Hierarchy& tree) {
+  int group = 0;
+  for (int level = tree.levels() - 1; level >= 0; --level) {
+    const Interval members = tree.Members(level)[group];
+    group = members.begin + (members.size - 1) / 2;
+  }
+  return group;
+}
+
+class Derivation {
+ public:
+  Derivation(const Algorithm& algorithm, const Collective& call, const Routes& routes)
+      : algorithm_(algorithm),
+        call_(CommonPartOf(call, routes.fabric())),
+        routes_(routes),
+        fabric_(routes.fabric()),
+        enough_for_a_tree_(12 * int64_t{fabric_.ranks()} + 512),
+        unread_(fabric_.ranks()),
+        ranks_(fabric_.ranks()),
+        bytes_(routes.links()),
+        classes_(routes.classes()) {}
+
+  Cost Run() {
+    ReadSample();
+    FindBusiestLink();
+    // So far, each part has had an element, and not each block.
+    cost_.busiest_wire_time /= cost_.division.parts;
+    cost_.critical_path.wire_time /= cost_.division.parts;
+    return cost_;
+  }
+
+ private:
+  void ReadSample() {
+    const std::vector<int>& order = fabric_.order();
+    const int typical = order[TypicalPosition(fabric_.hierarchy())];
+    Survey(typical);
+    // The ranks at the ends of a group have a ring's messages on the links that the group shares.
+    Read(order[0]);
+    for (int tier = 1; tier < std::ssize(fabric_.tiers()); ++tier) {
+      if (!fabric_.tiers()[tier].per_rank) Read(order[fabric_.GroupAround(tier - 1, 0).size - 1]);
+    }
+    // The first ranks and the last have a tree's longest chains.
+    std::vector<int> starts = {order.back(), order[1], typical};
+    for (const int rank : starts) {
+      if (MayRead(rank)) Read(rank);
+    }
+    starts.insert(starts.end(), order.begin(), order.end());
+    for (const int rank : starts) {
+      if (MayRead(rank)) FollowChains(Read(rank));
+    }
+  }
+
+  void FindBusiestLink() {
+    const auto consider = [&](int link, Wide wire_time) {
+      if (wire_time <= cost_.busiest_wire_time) return;
+      cost_.busiest_wire_time = wire_time;
+      cost_.busiest_link = link;
+    };
+    for (int link = 0; link < routes_.links(); ++link) {
+      if (bytes_[link] > 0) consider(link, WireTime(bytes_[link], routes_.RateOf(link)));
+    }
+    if (unread_ == 0) return;
+    for (const LinkClass& each : classes_) {
+      consider(each.typical_link, std::ranges::max(each.typical_bytes) * each.shared_time);
+    }
+  }
+
+  // `is_needed` says that a chain cannot be followed without the rank.
+  bool MayRead(int rank, bool is_needed = false) const {
+    constexpr int64_t kMostSteps = 50'000;
+    const int64_t budget =
+        is_needed ? 2 * enough_for_a_tree_ : std::min(enough_for_a_tree_, kMostSteps);
+    return ranks_[rank] != nullptr || steps_ + last_steps_ <= budget;
+  }
+
+  Schedule ScheduleOf(int rank) const {
+    return ScheduleAt(algorithm_, call_, fabric_, fabric_.PositionOf(rank));
+  }
+
+  // Finds what all ranks would put on each class of links, if they did as this one does.
+  void Survey(int rank) {
+    std::vector<Wide> rates(classes_.size());
+    for (int link = 0; link < routes_.links(); ++link)
+      rates[routes_.ClassOf(link)] += routes_.RateOf(link);
+    const int ranks = fabric_.grid() ? fabric_.grid()->nodes() : fabric_.ranks();
+    for (size_t i = 0; i < rates.size(); ++i) {
+      if (rates[i] > 0) classes_[i].shared_time = WireTime(ranks, rates[i]);
+    }
+    const Schedule schedule = ScheduleOf(rank);
+    const auto count = [&](const Step& /*step*/, const Chunks& lane, bool sends,
+                           const Path& route) {
+      for (const int link : route.links) {
+        LinkClass& its = classes_[routes_.ClassOf(link)];
+        its.typical_bytes[sends] += BytesOf(lane, call_);
+        its.typical_link = link;
+      }
+    };
+    ForEachMessage(schedule, rank, routes_, count);
+    Add(rank, schedule);
+  }
+
+  RankMessages& Read(int rank) {
+    if (ranks_[rank] == nullptr) Add(rank, ScheduleOf(rank));
+    return *ranks_[rank];
+  }
+
+  void Add(int rank, const Schedule& schedule) {
+    last_steps_ = std::ssize(schedule.steps());
+    steps_ += last_steps_;
+    cost_.steps = steps_ + --unread_ * last_steps_;
+    cost_.division = schedule.division();
+    RankMessages& mine = *(ranks_[rank] = std::make_unique<RankMessages>(RankMessages{rank}));
+    mine.messages.reserve(schedule.steps().size());
+    const auto add = [&](const Step& step, const Chunks& lane, bool sends, const Path& route) {
+      AddMessage(mine, step.subgraph, lane, sends, route);
+    };
+    ForEachMessage(schedule, rank, routes_, add);
+    SortByLane(mine);
+    CountLocalWork(schedule);
+  }
+
+  void CountLocalWork(const Schedule& schedule) {
+    int64_t reduced = 0;
+    int64_t staged = 0;
+    for (const Step& step : schedule.steps()) {
+      const Chunks& from = step.sources[0];
+      const Chunks& into = step.destinations[0];
+      if (from.space == Space::kLane || into.space == Space::kLane) continue;
+      if (step.sources.size() > 1) {
+        reduced += (std::ssize(step.sources) - 1) * into.size();
+      } else if (from.space == Space::kScratch || into.space == Space::kScratch) {
+        staged += into.size();
+      }
+    }
+    Raise(cost_.reduced_chunks, reduced);
+    Raise(cost_.staged_chunks, staged);
+  }
+
+  void AddMessage(RankMessages& mine, int subgraph, const Chunks& lane, bool sends,
+                  const Path& route) {
+    const int64_t bytes = BytesOf(lane, call_);
+    Message message = {sends, lane.id, lane.channel, subgraph};
+    message.hop = {1, 1, route.latency_ps, route.message_ps};
+    std::array<int, kMaxTiers> crossings{};
+    std::array<int, kMaxTiers> first_link{};
+    for (const int link : route.links) {
+      // If the peer has been read, its end of the message has been counted.
+      if (ranks_[lane.id] == nullptr) bytes_[link] += bytes;
+      if (crossings[routes_.ClassOf(link)]++ == 0) first_link[routes_.ClassOf(link)] = link;
+    }
+    for (size_t i = 0; i < classes_.size(); ++i) {
+      if (crossings[i] == 0) continue;
+      Wide wire_time = WireTime(1, routes_.RateOf(first_link[i]));
+      // Links that a typical rank uses both ways are taken to be used by all ranks at once.
+      if (classes_[i].typical_bytes[0] > 0 && classes_[i].typical_bytes[1] > 0) {
+        Raise(wire_time, crossings[i] * classes_[i].shared_time);
+      }
+      if (bytes * wire_time <= message.hop.wire_time) continue;
+      message.hop.wire_time = bytes * wire_time;
+      message.slowest_link = first_link[i];
+    }
+    const int index = static_cast<int>(mine.messages.size());
+    if (std::ssize(mine.subgraphs) <= subgraph)
+      mine.subgraphs.resize(subgraph + 1, {index, index, index});
+    ++mine.subgraphs.back().end;
+    mine.messages.push_back(message);
+  }
+
+  // It also counts the rank's peers, messages and frames, which are then in runs.
+  void SortByLane(RankMessages& mine) {
+    for (Message& message : mine.messages) mine.by_lane.push_back(&message);
+    std::ranges::stable_sort(mine.by_lane, {}, LaneOf);
+    std::array<Wide, 2> message_ps{};  // For receiving and for sending.
+    std::array<int64_t, 2> peers{};
+    int64_t frames = 0;
+    const Message* previous = nullptr;
+    for (const Message* message : mine.by_lane) {
+      const bool same_peer = previous != nullptr && previous->sends == message->sends &&
+                             previous->peer == message->peer;
+      frames = same_peer && previous->channel == message->channel ? frames + 1 : 1;
+      previous = message;
+      Raise(cost_.peers, peers[message->sends] += same_peer ? 0 : 1);
+      Raise(cost_.busiest_message_ps, message_ps[message->sends] += message->hop.message_ps);
+      if (frames * message->hop.latency_ps > Wide{cost_.lane_frames} * cost_.lane_latency_ps) {
+        cost_.lane_frames = frames;
+        cost_.lane_latency_ps = static_cast<int64_t>(message->hop.latency_ps);
+      }
+    }
+  }
+
+  // A chain may pass through every rank, so this keeps its own stack of what it has to reach.
+  void FollowChains(RankMessages& start) {
+    struct Goal {
+      RankMessages* rank;
+      Progress* subgraph;
+      int end;
+    };
+    std::vector<Goal> goals;
+    goals.reserve(start.subgraphs.size());
+    for (Progress& subgraph : start.subgraphs) goals.push_back({&start, &subgraph, subgraph.end});
+    std::ranges::reverse(goals);
+    while (!goals.empty()) {
+      const auto [rank, subgraph, end] = goals.back();
+      subgraph->waits = false;
+      if (subgraph->next >= end) {
+        goals.pop_back();
+        continue;
+      }
+      Message& message = rank->messages[subgraph->next];
+      if (message.sends) {
+        PassSend(*subgraph, message);
+        continue;
+      }
+      Message* send = SendFor(rank->rank, message, subgraph->next == subgraph->begin);
+      if (send != nullptr) {
+        RankMessages& sender = *ranks_[message.peer];
+        Progress& theirs = sender.subgraphs[send->subgraph];
+        const int index = static_cast<int>(send - sender.messages.data());
+        // If they wait too, the algorithm deadlocks, which is for the verifier to report.
+        if (theirs.next <= index && !theirs.waits) {
+          subgraph->waits = true;
+          goals.push_back({&sender, &theirs, index + 1});
+          continue;
+        }
+        send->matched = true;
+      }
+      const bool pipelined = cost_.division.pipelined;
+      PassReceive(*subgraph, message,
+                  send != nullptr ? send->sent : AssumedChain(*rank, message, pipelined));
+      Raise(cost_.critical_path, subgraph->received);
+      cost_.waits_for_replies |= subgraph->sent.messages > 0 && !pipelined;
+    }
+  }
+
+  // Returns null if the sender is beyond the budget. That is larger for a subgraph's first message,
+  // about which the receiver's own schedule says nothing.
+  Message* SendFor(int rank, const Message& receive, bool is_first) {
+    if (!MayRead(receive.peer, is_first)) return nullptr;
+    const std::vector<Message*>& theirs = Read(receive.peer).by_lane;
+    const std::tuple lane(true, rank, receive.channel);
+    const auto next = std::ranges::partition_point(theirs, [&](const Message* message) {
+      return LaneOf(message) < lane || (LaneOf(message) == lane && message->matched);
+    });
+    return next != theirs.end() && LaneOf(*next) == lane ? *next : nullptr;
+  }
+
+  const Algorithm& algorithm_;
+  const Collective call_;
+  const Routes& routes_;
+  const Fabric& fabric_;
+  const int64_t enough_for_a_tree_;  // In steps.
+  int64_t steps_ = 0;                // Of all ranks that have been read.
+  int64_t last_steps_ = 0;           // Of the last one, which the next is expected to have too.
+  int unread_;
+  std::vector<std::unique_ptr<RankMessages>> ranks_;  // Null until a rank has been read.
+  std::vector<int64_t> bytes_;                        // By link.
+  std::vector<LinkClass> classes_;
+  Cost cost_;
+};
+
+}  // namespace
+
+Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes) {
+  return Derivation(algorithm, call, routes).Run();
+}
+
+Schedule ScheduleAt(const Algorithm& algorithm, const Collective& call, const Fabric& fabric,
+                    int position) {
+  const Group group = {fabric.order(), position, &fabric};
+  Schedule schedule;
+  for (const Collective& each : CallsOfRank(call, group.rank(), group.size())) {
+    schedule.BeginSubgraph(0);
+    algorithm.build(schedule, each, group);
+  }
+  schedule.division().sends_partials = !algorithm.folds_in_rank_order;
+  return schedule;
+}
+
+}  // namespace hccl

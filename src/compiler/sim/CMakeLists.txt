@@ -1,1 +1,0 @@
-hccl_module(sim USES hccl_compiler)
