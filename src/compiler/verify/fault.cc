@@ -26,7 +26,7 @@ bool DropDependency(Plan& /*plan*/, Wqe& entry) {
   return true;
 }
 
-// Reads another block of the input, or else another part, or else the output.
+// Reads another block of the input, or else another part, or else the output, which a send lacks.
 bool ReadWrongChunk(Plan& plan, Wqe& entry) {
   const std::span sources = std::span(plan.operands).subspan(entry.first_operand, entry.sources);
   const auto source = std::find_if(sources.begin(), sources.end(), [](const Operand& operand) {
@@ -40,7 +40,7 @@ bool ReadWrongChunk(Plan& plan, Wqe& entry) {
     source->index = (source->index + 1) % block_choices;
   } else if (part_choices > 1) {
     entry.part = (entry.part + 1) % part_choices;
-  } else if (blocks.output > 0 && !plan.call.in_place) {
+  } else if ((blocks.output > 0 && !plan.call.in_place) || plan.call.kind == Kind::kSendRecv) {
     source->space = Space::kOutput;
   } else {
     return false;
