@@ -19,7 +19,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
 foreach(folder src/base src/ir src/topology src/algos src/compiler src/transport src/offload/kernels
-               src/offload src/control src/comm src/cuda src/api src/chart src/cli nccl perf)
+               src/offload src/scheduler src/control src/comm src/cuda src/api src/chart src/cli nccl perf)
   add_subdirectory(${folder})
 endforeach()
 

@@ -11,13 +11,13 @@ Status CheckPair(DataType type, ReduceOp op) {
 }
 
 [[gnu::noinline]] Status FindScalar(Communicator& communicator, int op, DataType type,
-                                    Scalar& scalar) {
-  HCCL_ASSIGN_OR_RETURN(scalar, communicator.scalars().Find(op, type));
+                                    Launch& launch) {
+  HCCL_ASSIGN_OR_RETURN(launch.extra, communicator.scalars().Find(op, type));
   return OkStatus();
 }
 
 Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collective,
-                 Scalar& scalar) {
+                 Launch& launch) {
   const auto value = static_cast<int>(op);
   if (value >= hcclSum && value <= hcclAvg) {
     collective.op = static_cast<ReduceOp>(value);
@@ -25,7 +25,7 @@ Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collect
     collective.op = static_cast<ReduceOp>(value - hcclBand + hcclAvg + 1);
   } else if (value >= Scalars::kFirstOp) {
     collective.op = ReduceOp::kPreMulSum;
-    HCCL_RETURN_IF_ERROR(FindScalar(communicator, value, collective.type, scalar));
+    HCCL_RETURN_IF_ERROR(FindScalar(communicator, value, collective.type, launch));
   } else {
     return Error(hcclInvalidArgument, "%d is not an operation", int{value});
   }
@@ -38,12 +38,11 @@ template <typename Fill>
 hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType_t type,
                      hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
   return EnterInGroup(function, [&] {
-    return SubmitCall(comm, stream,
-                      [&](Communicator& communicator, Launch& launch, Submitter*& /*submitter*/) {
-                        Collective collective = {.count = count, .kind = kind};
-                        HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
-                        return fill(communicator, collective, launch);
-                      });
+    return SubmitCall(comm, stream, [&](Communicator& communicator, StreamRequest& request) {
+      Collective collective = {.count = count, .kind = kind};
+      HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
+      return fill(communicator, collective, request.launch);
+    });
   });
 }
 
@@ -53,8 +52,7 @@ hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* inpu
   return Enqueue(function, kind, count, type, comm, stream,
                  [&](Communicator& communicator, Collective& collective, Launch& launch) {
                    if (Reduces(kind)) {
-                     HCCL_RETURN_IF_ERROR(ConvertOp(op, communicator, collective,
-                                                    std::get<Scalar>(launch.operation)));
+                     HCCL_RETURN_IF_ERROR(ConvertOp(op, communicator, collective, launch));
                    }
                    if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", communicator));
                    collective.root = root;
@@ -62,23 +60,23 @@ hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* inpu
                  });
 }
 
-Status SetRoute(int tag, PointToPoint message, Launch& launch) {
+Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Launch& launch) {
   if (tag < 0) return Error(hcclInvalidArgument, "the tag is negative, at %d", int{tag});
-  launch.route = MessageRoute(tag);
-  launch.operation = message;
+  launch.op = {.route = MessageRoute(tag), .peer = peer, .index = tag, .type = type};
   return OkStatus();
 }
 
 hcclResult_t EnqueueSend(const char* function, const void* buffer, size_t count,
                          hcclDataType_t type, int peer, int tag, hcclComm_t comm,
                          hcclStream_t stream) {
-  return Enqueue(function, Kind::kSendRecv, count, type, comm, stream,
-                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   HCCL_RETURN_IF_ERROR(SetRoute(tag, {peer, nullptr}, launch));
-                   HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
-                   collective.to = peer;
-                   return communicator.FillLaunch(collective, buffer, nullptr, launch);
-                 });
+  return Enqueue(
+      function, Kind::kSendRecv, count, type, comm, stream,
+      [&](Communicator& communicator, Collective& collective, Launch& launch) {
+        HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kSend, peer, tag, launch));
+        HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
+        collective.to = peer;
+        return communicator.FillLaunch(collective, buffer, nullptr, launch);
+      });
 }
 
 hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
@@ -87,12 +85,13 @@ hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hc
   return Enqueue(
       function, Kind::kSendRecv, count, type, comm, stream,
       [&](Communicator& communicator, Collective& collective, Launch& launch) {
-        HCCL_RETURN_IF_ERROR(
-            SetRoute(tag, {from_any ? PointToPoint::kAnyPeer : peer, source}, launch));
+        HCCL_RETURN_IF_ERROR(DescribeMessage(
+            OpDescriptor::Type::kReceive, from_any ? OpDescriptor::kAnyPeer : peer, tag, launch));
         if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
         if (source != nullptr) HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
         collective.from = from_any ? communicator.rank() : peer;
         HCCL_RETURN_IF_ERROR(communicator.FillLaunch(collective, nullptr, buffer, launch));
+        if (source != nullptr && from_any) launch.extra = SourceRank{source};
         if (source != nullptr && !from_any) *source = peer;
         return OkStatus();
       });

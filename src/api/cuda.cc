@@ -28,17 +28,13 @@ Status StreamFromCuda(hcclStream_t* stream, CUstream_st* cuda_stream, unsigned f
 }  // namespace
 
 Status CheckHostMemory(const Launch& launch) {
-  std::array<const void*, 6> pointers = {launch.input, launch.output};
-  if (const auto* scalar = std::get_if<Scalar>(&launch.operation)) pointers[2] = scalar->address;
-  if (launch.blocks != nullptr && launch.blocks->dynamic) {
-    pointers[3] = launch.blocks->dynamic->send_counts;
-    pointers[4] = launch.blocks->dynamic->send_offsets;
-    pointers[5] = launch.blocks->dynamic->receive_counts;
-  }
-  const auto found = std::ranges::find_if(pointers, cuda::IsDeviceMemory);
-  if (found == pointers.end()) return OkStatus();
+  const void* found = nullptr;
+  ForEachRegion(launch, [&](const Region& region) {
+    if (found == nullptr && cuda::IsDeviceMemory(region.start)) found = region.start;
+  });
+  if (found == nullptr) return OkStatus();
   return Error(hcclInvalidArgument,
-               "%p is device memory, which needs a stream from hcclStreamFromCuda", *found);
+               "%p is device memory, which needs a stream from hcclStreamFromCuda", found);
 }
 
 bool SweepAllStreams() {
@@ -51,12 +47,6 @@ Status ReturnErrorOf(Communicator& communicator, Status error) {
   if (!error.ok() && ResultOf(error) == ResultOf(communicator.error()))
     cuda::MarkErrorRead(communicator);
   return error;
-}
-
-Status SubmitOnDevice(Communicator& communicator, Submitter& submitter, Stream& stream,
-                      Launch& launch) {
-  Stream::Request request = {&submitter, &stream, std::move(launch), &communicator};
-  return Stream::SubmitTogether({&request, 1});
 }
 
 }  // namespace hccl

@@ -2,7 +2,7 @@
 
 #include "api/submit.h"
 #include "base/mutex.h"
-#include "comm/device_queue.h"
+#include "cuda/device_queue.h"
 
 namespace hccl {
 namespace {

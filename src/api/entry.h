@@ -5,8 +5,8 @@
 
 #include "api/handle_table.h"
 #include "comm/communicator.h"
-#include "comm/stream.h"
 #include "hccl/hccl.h"
+#include "scheduler/stream.h"
 
 namespace hccl {
 

@@ -6,7 +6,8 @@
 #include "api/submit.h"
 #include "base/log.h"
 #include "base/released_memory.h"
-#include "comm/capture_ledger.h"
+#include "scheduler/capture_ledger.h"
+#include "scheduler/scheduler.h"
 
 namespace hccl {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::chrono::milliseconds kLookPeriod{1};
 
 // No peer's result depends on these, unless they have begun to take its data.
 bool OnlyWaitsForPeer(const Launch& launch) {
-  return std::holds_alternative<SignalWait>(launch.operation) || launch.IsReceive();
+  return launch.op.type == OpDescriptor::Type::kSignalWait || launch.op.IsReceive();
 }
 
 // The work that a communicator had when the exit began. Other threads may go on submitting, and
@@ -44,7 +45,7 @@ class Backlog {
   };
 
   explicit Backlog(Communicator& communicator) : communicator_(communicator) {
-    communicator.ForEachPending([&](const Launch& launch, Worker::Stage /*stage*/) {
+    communicator.workers().ForEachPending([&](const Launch& launch, Runner::Stage /*stage*/) {
       uint64_t& last = last_after_[launch.completions];
       last = std::max<uint64_t>(last, launch.after);
     });
@@ -55,14 +56,14 @@ class Backlog {
     has_graph_runs_ = has_graph_runs_ && communicator_.submitter().ledger()->HasPendingLaunch();
     state.has_graph_runs |= has_graph_runs_;
     state.pending |= has_graph_runs_;
-    communicator_.ForEachPending([&](const Launch& launch, Worker::Stage stage) {
-      const bool running = stage != Worker::Stage::kQueued;
+    communicator_.workers().ForEachPending([&](const Launch& launch, Runner::Stage stage) {
+      const bool running = stage != Runner::Stage::kQueued;
       if (running) state.running.insert(launch.completions);
       state.blocks_gpu |= running && launch.gate != nullptr && !launch.gate->captured;
       const auto last = last_after_.find(launch.completions);
       if (last == last_after_.end() || launch.after > last->second) return;
       state.pending = true;
-      if (stage != Worker::Stage::kMovingData && OnlyWaitsForPeer(launch)) return;
+      if (stage != Runner::Stage::kMovingData && OnlyWaitsForPeer(launch)) return;
       state.needed.insert(launch.completions);
       launch.completions->set_timeout_paused(false);  // The timeout must bound the wait.
     });
@@ -122,14 +123,18 @@ void FinishPendingWork(const std::vector<Communicators::Pin>& communicators,
   }
 }
 
-void Stop(Worker& sequencer) { sequencer.Fail(Error(hcclAborted, "the process is exiting")); }
+void Stop(Scheduler& scheduler) { scheduler.Fail(Error(hcclAborted, "the process is exiting")); }
 
 // Locals of main are gone by now. To go on would send whatever has taken their place.
 void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communicators,
                                 const ReleasedMemory& released) {
   const auto is_released = [&](const void* address) { return released.Has(address); };
-  for (const std::shared_ptr<Worker>& sequencer : AllSequencers()) {
-    if (sequencer->UsesMemory(is_released)) Stop(*sequencer);
+  for (const std::shared_ptr<Scheduler>& scheduler : Scheduler::All()) {
+    bool uses = false;
+    scheduler->ForEachPending([&](const Launch& launch, Runner::Stage /*stage*/) {
+      uses = uses || UsesMemory(launch, is_released);
+    });
+    if (uses) Stop(*scheduler);
   }
   for (const Communicators::Pin& each : communicators) {
     each->AbortIfUsing(is_released,
@@ -142,8 +147,10 @@ void AbortUsersOfReleasedMemory(const std::vector<Communicators::Pin>& communica
 // call can never go on, so whatever waited for its worker or its launch would wait in vain.
 bool HasInterruptedACall(const std::vector<Communicators::Pin>& communicators) {
   const auto is_held = [](const auto& each) { return each->IsHeldByThisThread(); };
-  return IsThisThreadWaiting() || std::ranges::any_of(communicators, is_held) ||
-         std::ranges::any_of(AllSequencers(), is_held);
+  return IsThisThreadWaiting() || std::ranges::any_of(Scheduler::All(), is_held) ||
+         std::ranges::any_of(communicators, [&](const Communicators::Pin& each) {
+           return std::ranges::any_of(each->workers(), is_held);
+         });
 }
 
 }  // namespace
@@ -152,6 +159,9 @@ void LeaveAtExit(int status) try {
   static constinit std::atomic<bool> begun = false;
   if (begun.exchange(true)) return;
   status &= 0xff;  // The parent is told no more of it.
+  if (PerProcess<Communicators>().IsEmpty() && !Scheduler::AnyExists()) {
+    return cuda::ReleaseStreamsAtExit();
+  }
   // This comes first, before an allocation of ours reuses a freed buffer.
   std::optional<ReleasedMemory> released;
   if (status == 0) released.emplace();
@@ -170,8 +180,8 @@ void LeaveAtExit(int status) try {
       if (each->HasPendingWork()) each->Abort("exited with operations pending");
     }
   }
-  // The words that sequencers watch, and the code of their callbacks, are about to go.
-  for (const std::shared_ptr<Worker>& sequencer : AllSequencers()) Stop(*sequencer);
+  // The words that schedulers watch, and the code of their callbacks, are about to go.
+  for (const std::shared_ptr<Scheduler>& scheduler : Scheduler::All()) Stop(*scheduler);
   const RunningClock::time_point now = RunningClock::now();
   for (const Communicators::Pin& each : communicators) {
     each->AnnounceLeave(now + (status == 0 ? each->timeout() : kGracePeriod));

@@ -1,7 +1,7 @@
 #include "absl/strings/ascii.h"
 #include "api/submit.h"
-#include "comm/captured_graph.h"
 #include "compiler/print/graph.h"
+#include "scheduler/captured_graph.h"
 
 namespace hccl {
 namespace {
@@ -24,8 +24,10 @@ StatusOr<std::string> Print(const Graph& graph, absl::string_view format) {
   std::deque<Plan> plans;
   for (const Graph::Node& node : graph.nodes()) {
     Plan* plan = node.launch.plan != nullptr ? &plans.emplace_back(*node.launch.plan) : nullptr;
-    if (plan != nullptr) plan->SetCount(node.launch.count);
-    calls.push_back({Describe(node.launch), plan, node.after});
+    if (plan != nullptr) plan->SetCount(node.launch.op.count);
+    const Command* command = node.launch.command();
+    calls.push_back(
+        {command != nullptr ? command->Describe() : Describe(node.launch.op), plan, node.after});
   }
   const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(format));
   if (name == "text") return GraphAsText(calls);
@@ -47,6 +49,9 @@ hcclResult_t hcclStreamBeginCapture(hcclStream_t stream) {
   return Enter(__func__, [&] {
     Streams::Pin pin;
     HCCL_RETURN_IF_ERROR(UseForCapture(stream, pin));
+    if (pin->device() != nullptr) {
+      return Error(hcclInvalidUsage, "a CUDA stream is captured by cudaStreamBeginCapture");
+    }
     return pin->BeginCapture();
   });
 }

@@ -18,17 +18,6 @@ Status CallGroup::End() {
   return std::exchange(open_, nullptr)->Submit();
 }
 
-[[gnu::noinline]] void CallGroup::Add(Communicators::Pin& communicator, Submitter& submitter,
-                                      Streams::Pin stream, Launch& launch) {
-  Communicator* const its_communicator = communicator.get();
-  Stream* const its_stream = stream.get();
-  if (communicators_.empty() || communicators_.back().get() != its_communicator) {
-    communicators_.push_back(std::move(communicator));
-  }
-  if (stream) streams_.push_back(std::move(stream));
-  requests_.emplace_back(&submitter, its_stream, std::move(launch), its_communicator);
-}
-
 bool CallGroup::Uses(const Communicator& communicator) const {
   return std::any_of(communicators_.begin(), communicators_.end(),
                      [&](const Communicators::Pin& pin) { return pin.get() == &communicator; });

@@ -17,9 +17,14 @@ class CallGroup {
   static void Start();
   static Status End();
 
-  // It takes the launch, and the communicator's pin if it needs it.
-  void Add(Communicators::Pin& communicator, Submitter& submitter, Streams::Pin stream,
-           Launch& launch);
+  // It takes the request, and the pins that it needs.
+  void Add(StreamRequest& request, Communicators::Pin& communicator, Streams::Pin& stream) {
+    if (communicators_.empty() || communicators_.back().get() != request.communicator) {
+      communicators_.push_back(std::move(communicator));
+    }
+    if (stream) streams_.push_back(std::move(stream));
+    requests_.push_back(std::move(request));
+  }
   // The start-ups of a group run side by side, so that one thread can make several ranks. Those of
   // one `sequence` run in order, since other ranks match them by their order.
   void Add(uint64_t sequence, std::function<Status()> start_up) {
@@ -39,7 +44,7 @@ class CallGroup {
   Status error_;
   std::vector<Communicators::Pin> communicators_;
   std::vector<Streams::Pin> streams_;
-  std::vector<Stream::Request> requests_;
+  std::vector<StreamRequest> requests_;
   std::map<uint64_t, std::vector<std::function<Status()>>> start_ups_;
 };
 

@@ -90,6 +90,10 @@ class HandleTable {
     return IsHandle(handle) && (handle & kOriginMask) != Origin();
   }
 
+  bool IsEmpty() {
+    const MutexLock lock(mutex_);
+    return vacant_.size() == used_;
+  }
   std::vector<Pin> UseAll() {
     std::vector<Pin> pins;
     for (uint64_t index = 0; index < kCapacity && Find(index) != nullptr; ++index) {

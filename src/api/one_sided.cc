@@ -3,6 +3,8 @@
 namespace hccl {
 namespace {
 
+using Type = OpDescriptor::Type;
+
 Status CheckSignal(int index, int context, unsigned flags) {
   if (index < 0 || index >= Windows::kSignals) {
     return Error(hcclInvalidArgument, "sigIdx is %d, but must be from 0 to %d", index,
@@ -24,44 +26,42 @@ struct Transfer {
   size_t offset;
 };
 
-Status Resolve(const Transfer& transfer, Windows& windows, Access& access, Launch& launch) {
+Status Resolve(const Transfer& transfer, Windows& windows, Launch& launch) {
   DataType type{};
   HCCL_RETURN_IF_ERROR(Convert(transfer.type, type));
-  if (__builtin_mul_overflow(transfer.count, SizeOf(type), &access.bytes)) {
+  if (__builtin_mul_overflow(transfer.count, SizeOf(type), &launch.op.count)) {
     return Error(hcclInvalidArgument, "a count of %d exceeds every window", transfer.count);
   }
   if (transfer.count > 0) HCCL_RETURN_IF_ERROR(NotNull(transfer.local, "localbuff"));
-  access.offset = transfer.offset;
+  launch.op.offset = transfer.offset;
   launch.input = static_cast<const std::byte*>(transfer.local);
   launch.output = const_cast<std::byte*>(launch.input);
-  return windows.Resolve(ValueOf(transfer.window), access);
+  return windows.Resolve(ValueOf(transfer.window), launch.op);
 }
 
-Status SubmitAccess(Access access, const Transfer* transfer, hcclComm_t comm, hcclStream_t stream) {
-  return SubmitCall(comm, stream,
-                    [&](Communicator& communicator, Launch& launch, Submitter*& where) {
-                      Windows& windows = communicator.windows();
-                      HCCL_RETURN_IF_ERROR(CheckRank(access.peer, "peer", communicator));
-                      HCCL_ASSIGN_OR_RETURN(where, windows.submitter());
-                      if (transfer != nullptr)
-                        HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, access, launch));
-                      if (access.type == Access::Type::kPut) windows.NoteWrite(access.peer);
-                      launch.operation = access;
-                      return OkStatus();
-                    });
+Status SubmitOneSided(const OpDescriptor& op, const Transfer* transfer, hcclComm_t comm,
+                      hcclStream_t stream) {
+  return SubmitCall(comm, stream, [&](Communicator& communicator, StreamRequest& request) {
+    Windows& windows = communicator.windows();
+    HCCL_RETURN_IF_ERROR(CheckRank(op.peer, "peer", communicator));
+    HCCL_ASSIGN_OR_RETURN(request.submitter, windows.submitter());
+    request.launch.op = op;
+    if (transfer != nullptr) HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, request.launch));
+    if (op.type == Type::kPut || op.type == Type::kSignal) windows.NoteWrite(op.peer);
+    return OkStatus();
+  });
+}
+
+OpDescriptor AccessOf(Type type, int peer, int signal = OpDescriptor::kNoSignal) {
+  return {.offset = 0, .peer = peer, .index = signal, .type = type};
 }
 
 Status SubmitWait(const hcclWaitSignalDesc_t& wait, hcclComm_t comm, hcclStream_t stream) {
-  return SubmitCall(
-      comm, stream, [&](Communicator& communicator, Launch& launch, Submitter*& where) {
-        HCCL_RETURN_IF_ERROR(CheckRank(wait.peer, "peer", communicator));
-        HCCL_RETURN_IF_ERROR(CheckSignal(wait.sigIdx, wait.ctx, 0));
-        if (wait.opCnt < 0)
-          return Error(hcclInvalidArgument, "opCnt is negative, at %d", wait.opCnt);
-        HCCL_ASSIGN_OR_RETURN(where, communicator.windows().submitter());
-        launch.operation = SignalWait{wait.peer, wait.sigIdx, static_cast<uint64_t>(wait.opCnt)};
-        return OkStatus();
-      });
+  HCCL_RETURN_IF_ERROR(CheckSignal(wait.sigIdx, wait.ctx, 0));
+  if (wait.opCnt < 0) return Error(hcclInvalidArgument, "opCnt is negative, at %d", wait.opCnt);
+  OpDescriptor op = AccessOf(Type::kSignalWait, wait.peer, wait.sigIdx);
+  op.count = wait.opCnt;
+  return SubmitOneSided(op, nullptr, comm, stream);
 }
 
 // Makes the calls of `body` a group.
@@ -121,7 +121,7 @@ hcclResult_t hcclPut(const void* localbuff, size_t count, hcclDataType_t datatyp
                      hcclStream_t stream) {
   return EnterInGroup(__func__, [&] {
     const Transfer transfer = {localbuff, count, datatype, peerWin, peerWinOffset};
-    return SubmitAccess({Access::Type::kPut, peer}, &transfer, comm, stream);
+    return SubmitOneSided(AccessOf(Type::kPut, peer), &transfer, comm, stream);
   });
 }
 
@@ -130,7 +130,7 @@ hcclResult_t hcclGet(void* localbuff, size_t count, hcclDataType_t datatype, int
                      hcclStream_t stream) {
   return EnterInGroup(__func__, [&] {
     const Transfer transfer = {localbuff, count, datatype, peerWin, peerWinOffset};
-    return SubmitAccess({Access::Type::kGet, peer}, &transfer, comm, stream);
+    return SubmitOneSided(AccessOf(Type::kGet, peer), &transfer, comm, stream);
   });
 }
 
@@ -140,8 +140,7 @@ hcclResult_t hcclPutSignal(const void* localbuff, size_t count, hcclDataType_t d
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(CheckSignal(sigIdx, ctx, flags));
     const Transfer transfer = {localbuff, count, datatype, peerWin, peerWinOffset};
-    return SubmitAccess({.type = Access::Type::kPut, .peer = peer, .signal = sigIdx}, &transfer,
-                        comm, stream);
+    return SubmitOneSided(AccessOf(Type::kPut, peer, sigIdx), &transfer, comm, stream);
   });
 }
 
@@ -149,8 +148,7 @@ hcclResult_t hcclSignal(int peer, int sigIdx, int ctx, unsigned int flags, hcclC
                         hcclStream_t stream) {
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(CheckSignal(sigIdx, ctx, flags));
-    return SubmitAccess({.type = Access::Type::kPut, .peer = peer, .signal = sigIdx}, nullptr, comm,
-                        stream);
+    return SubmitOneSided(AccessOf(Type::kSignal, peer, sigIdx), nullptr, comm, stream);
   });
 }
 
@@ -170,7 +168,7 @@ hcclResult_t hcclWaitSignal(int nDesc, const hcclWaitSignalDesc_t* signalDescs, 
 hcclResult_t hcclFlush(int peer, hcclComm_t comm, hcclStream_t stream) {
   return EnterInGroup(__func__, [&] {
     const auto flush = [&](int one) {
-      return SubmitAccess({Access::Type::kFlush, one}, nullptr, comm, stream);
+      return SubmitOneSided(AccessOf(Type::kFlush, one), nullptr, comm, stream);
     };
     if (peer != HCCL_ALL_PEERS) return flush(peer);
     Communicators::Pin communicator;

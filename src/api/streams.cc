@@ -1,20 +1,21 @@
 #include "api/exit.h"
 #include "api/submit.h"
+#include "scheduler/stream_commands.h"
 
 namespace hccl {
 namespace {
 
-Status SubmitLocal(hcclStream_t stream, const Operation& operation) {
+Status SubmitCommand(hcclStream_t stream,
+                     absl::FunctionRef<std::shared_ptr<Command>(std::chrono::milliseconds)> make) {
   HCCL_RETURN_IF_ERROR(RefuseInGroup());
-  Launch launch = {.operation = operation};
   if (stream == nullptr) {
     Stream own;
-    HCCL_RETURN_IF_ERROR(own.SubmitLocal(launch));
+    HCCL_RETURN_IF_ERROR(own.SubmitCommand(make));
     return own.Synchronize();
   }
   Streams::Pin pin;
   HCCL_RETURN_IF_ERROR(Use(stream, pin));
-  return pin->SubmitLocal(launch);
+  return pin->SubmitCommand(make);
 }
 
 }  // namespace
@@ -80,14 +81,15 @@ hcclResult_t hcclStreamDestroy(hcclStream_t stream) {
 hcclResult_t hcclStreamWaitValue(hcclStream_t stream, const uint64_t* word, uint64_t value) {
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(CheckWord(word, "word"));
-    return SubmitLocal(stream, ValueWait{word, value});
+    return SubmitCommand(
+        stream, [&](auto timeout) { return std::make_shared<ValueWait>(word, value, timeout); });
   });
 }
 
 hcclResult_t hcclStreamWriteValue(hcclStream_t stream, uint64_t* word, uint64_t value) {
   return EnterInGroup(__func__, [&] {
     HCCL_RETURN_IF_ERROR(CheckWord(word, "word"));
-    return SubmitLocal(stream, ValueWrite{word, value});
+    return SubmitCommand(stream, [&](auto) { return std::make_shared<ValueWrite>(word, value); });
   });
 }
 
@@ -95,6 +97,7 @@ hcclResult_t hcclStreamAddCallback(hcclStream_t stream, hcclStreamCallback_t cal
                                    void* userData) {
   return EnterInGroup(__func__, [&] {
     if (callback == nullptr) return Error(hcclInvalidArgument, "callback is NULL");
-    return SubmitLocal(stream, Callback{callback, userData});
+    return SubmitCommand(stream,
+                         [&](auto) { return std::make_shared<Callback>(callback, userData); });
   });
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "api/group.h"
-#include "comm/blocking_call.h"
 #include "cuda/entry.h"
+#include "scheduler/stream.h"
 
 namespace hccl {
 
@@ -13,22 +13,17 @@ inline Status CheckRank(int rank, const char* role, const Communicator& communic
                communicator.ranks() - 1);
 }
 
-// For a process that uses CUDA: an engine would crash on device memory without a CUDA stream.
-Status CheckHostMemory(const Launch& launch);
-Status SubmitOnDevice(Communicator& communicator, Submitter& submitter, Stream& stream,
-                      Launch& launch);
 // Stream::SweepDevice on all streams. Returns whether all are idle.
 bool SweepAllStreams();
 
 // For a call that returns `error`. If that is the communicator's, the program has now read it.
 [[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
 
-// The rest of SubmitCall, where there is a stream or the buffers may be a device's.
-Status SubmitToStream(Communicators::Pin& communicator, Submitter& submitter, hcclStream_t stream,
-                      Launch& launch);
+// For a process that uses CUDA: an engine would crash on device memory without a CUDA stream.
+Status CheckHostMemory(const Launch& launch);
 
-// `fill(communicator, launch, submitter)` checks the arguments and fills in the launch. It may also
-// point to a submitter other than the communicator's own.
+// `fill(communicator, request)` checks the arguments and fills in the request's launch. It may also
+// point the request to a submitter other than the communicator's own.
 template <typename Fill>
 Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
   Communicators::Pin communicator;
@@ -36,20 +31,25 @@ Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
   if (communicator->failed()) [[unlikely]]
     return ReturnErrorOf(*communicator, communicator->error());
 
-  Launch launch;
-  Submitter* submitter = &communicator->submitter();
-  HCCL_RETURN_IF_ERROR(fill(*communicator, launch, submitter));
-  CallGroup* group = CallGroup::Open();
+  StreamRequest request = {.submitter = &communicator->submitter(), .communicator = &*communicator};
+  HCCL_RETURN_IF_ERROR(fill(*communicator, request));
   // Unlike in NCCL, a null stream means that the call blocks.
-  if (stream != nullptr || MayHaveCudaDriver()) {
-    return SubmitToStream(communicator, *submitter, stream, launch);
+  Streams::Pin stream_pin;
+  if (stream != nullptr) {
+    HCCL_RETURN_IF_ERROR(Use(stream, stream_pin));
+    request.stream = &*stream_pin;
   }
-  if (group != nullptr) {
-    group->Add(communicator, *submitter, {}, launch);
+  const bool on_device = stream != nullptr && request.stream->device() != nullptr;
+  if (MayHaveDeviceDriver() && !on_device) [[unlikely]]
+    HCCL_RETURN_IF_ERROR(CheckHostMemory(request.launch));
+
+  if (CallGroup* group = CallGroup::Open()) {
+    group->Add(request, communicator, stream_pin);
     return OkStatus();
   }
-  Status status = RunBlocking(*submitter, launch);
-  return status.ok() ? OkStatus() : ReturnErrorOf(*communicator, std::move(status));
+  Status status =
+      stream != nullptr ? request.stream->Submit(request) : Stream::RunBlocking(request);
+  return status.ok() || on_device ? status : ReturnErrorOf(*communicator, std::move(status));
 }
 
 // A group's calls have no order, so the calls that order a stream's work are refused in one.

@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include "ir/plan.h"
+
 namespace hccl {
 namespace {
 
@@ -85,7 +87,7 @@ Status ReadSpans(RankTrace& trace) {
     }
     if (event.type == TraceEvent::Type::kOperation && WaitsForAll(event.operation)) {
       trace.spans.push_back(
-          {{event.operation.place, event.operation.number}, event.begin, event.end});
+          {{event.operation.route, event.operation.number}, event.begin, event.end});
     }
     return OkStatus();
   }));

@@ -1,1 +1,1 @@
-hccl_module(comm USES hccl_compiler hccl_control hccl_offload hccl_topology)
+hccl_module(comm USES hccl_compiler hccl_control hccl_scheduler hccl_topology)

@@ -3,18 +3,18 @@
 
 #include <vector>
 
-#include "comm/blocking_call.h"
 #include "comm/communicator.h"
+#include "scheduler/stream.h"
 
 namespace hccl {
 
 template <typename T>
 StatusOr<std::vector<T>> AllGather(Communicator& communicator, const T& mine) {
   std::vector<T> all(communicator.ranks());
-  Launch launch;
+  StreamRequest request = {.submitter = &communicator.submitter()};
   Collective call = {.count = sizeof(T), .kind = Kind::kAllGather, .type = DataType::kUint8};
-  HCCL_RETURN_IF_ERROR(communicator.FillLaunch(call, &mine, all.data(), launch));
-  HCCL_RETURN_IF_ERROR(RunBlocking(communicator.submitter(), launch));
+  HCCL_RETURN_IF_ERROR(communicator.FillLaunch(call, &mine, all.data(), request.launch));
+  HCCL_RETURN_IF_ERROR(Stream::RunBlocking(request));
   return all;
 }
 

@@ -73,7 +73,7 @@ bool Collide(std::vector<Range>& ranges) {
 }
 
 [[gnu::noinline]] Status CheckEachBlock(const Collective& call, const BlockArrays& input,
-                                        const BlockArrays& output, const BlockTable& table) {
+                                        const BlockArrays& output, const BlockLayout& table) {
   auto& ranges = PerThread<std::vector<Range>>();
   ranges.clear();
   const auto add = [&](const void* buffer, const std::vector<Extent>& extents, bool written) {
@@ -92,6 +92,29 @@ bool Collide(std::vector<Range>& ranges) {
 }
 
 }  // namespace
+
+BlockLayout& AttachBlocks(Launch& launch) {
+  struct Pool {
+    std::vector<std::shared_ptr<BlockLayout>> layouts;
+    size_t next = 0;
+  };
+  constexpr size_t kMostTries = 16;
+  auto& [layouts, next] = PerThread<Pool>();
+  // Launches end in about the order of their calls, so the search starts after the last one taken.
+  size_t tries = std::min(layouts.size(), kMostTries);
+  for (; tries > 0; --tries) {
+    if (++next >= layouts.size()) next = 0;
+    if (layouts[next].use_count() == 1) break;
+  }
+  if (tries == 0) {
+    layouts.push_back(std::make_shared<BlockLayout>());
+    next = layouts.size() - 1;
+  }
+  // Taking a reference orders this thread after the one that dropped the last.
+  BlockLayout& layout = *launch.extra.emplace<std::shared_ptr<BlockLayout>>(layouts[next]);
+  layout.dynamic.reset();
+  return layout;
+}
 
 Status TooManyBytes(uint64_t count) {
   return Error(hcclInvalidArgument, "a count of %d exceeds 2^56 bytes over all ranks", count);
@@ -112,7 +135,7 @@ Status NotInPlace(BlockCounts blocks) {
 
 [[gnu::flatten]] Status CheckBlocks(Collective& call, const BlockArrays& input,
                                     const BlockArrays& output, int rank, int ranks,
-                                    BlockTable& table) {
+                                    BlockLayout& table) {
   Hull read;
   Hull written;
   uint64_t longest = 0;

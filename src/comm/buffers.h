@@ -56,9 +56,12 @@ struct BlockArrays {
   const size_t* offsets;
 };
 
+// Gives the launch a layout to fill in. It is one that the thread has used before, if one is free.
+BlockLayout& AttachBlocks(Launch& launch);
+
 // Sets call.in_place, and fills the table.
 Status CheckBlocks(Collective& call, const BlockArrays& input, const BlockArrays& output, int rank,
-                   int ranks, BlockTable& table);
+                   int ranks, BlockLayout& table);
 
 // For an alltoallv whose counts are read when it runs. It is never in place.
 Status CheckDynamicBlocks(const Collective& call, const void* input, const void* output,

@@ -1,8 +1,7 @@
-// One rank of a communicator. It joins the parts: a session on the control plane, a worker with its
-// links, an engine, and a cache of plans.
+// One rank of a communicator. It joins the parts: a session on the control plane, a set of workers
+// with their links, and a cache of plans.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -17,16 +16,13 @@
 #include "comm/plan_cache.h"
 #include "comm/registrations.h"
 #include "comm/scalars.h"
-#include "comm/submitter.h"
 #include "comm/watchdog.h"
 #include "comm/windows.h"
 #include "control/session.h"
+#include "offload/worker_set.h"
+#include "scheduler/submitter.h"
 
 namespace hccl {
-
-namespace cuda {
-class PeerPath;
-}
 
 // What an hcclConfig_t says.
 struct Config {
@@ -66,6 +62,8 @@ class Communicator final : private DataPlane {
   const Address& address() const { return address_; }
   MaySpin may_spin() const { return submitter_.may_spin(); }
   Session& session() const { return *session_; }
+  const WorkerSet& workers() const { return workers_; }
+  // It submits to the first worker, which runs collectives and messages.
   Submitter& submitter() { return submitter_; }
   PlanCache& plans() { return plans_; }
   Windows& windows() { return windows_; }
@@ -73,8 +71,8 @@ class Communicator final : private DataPlane {
   Observer& observer() { return observer_; }
   Scalars& scalars() { return scalars_; }
   Registrations& registrations() { return registrations_; }
-  // Null unless its GPUs are connected. Only a call that all ranks make together sets it.
-  std::shared_ptr<cuda::PeerPath>& peer_path() { return peer_path_; }
+  // What the layer above keeps for the communicator's devices. It ends with the communicator.
+  std::shared_ptr<void>& device_state() { return device_state_; }
   // The result of an aborting shrink that broke while it started. A retry goes on from there.
   struct Successor {
     std::mutex mutex;  // Held throughout a recovery or a shrink.
@@ -87,7 +85,8 @@ class Communicator final : private DataPlane {
     HCCL_RETURN_IF_ERROR(CheckBuffers(call, input, output, rank_, ranks()));
     launch.input = static_cast<const std::byte*>(input);
     launch.output = static_cast<std::byte*>(output);
-    launch.count = call.count;
+    launch.op.count = call.count;
+    launch.op.signature = LabelOf(call, 0).signature;
     return plans_.Find(call, launch.plan);
   }
   Status FillLaunch(Collective& call, const BlockArrays& input, const BlockArrays& output,
@@ -98,14 +97,16 @@ class Communicator final : private DataPlane {
   // These are called after hcclMemAlloc has made a block, and before hcclMemFree removes it.
   void RegisterAllocation(std::span<std::byte> allocation);
   Status DeregisterAllocation(std::span<std::byte> allocation);
-  // The twin carries one-sided operations. The two fail together and end together.
-  void AdoptTwin(std::unique_ptr<Communicator> twin);
+  // Adds a worker, which no call may use until every rank has returned from StartWorker.
+  std::unique_ptr<Submitter> AddWorker();
+  Status StartWorker(Submitter& submitter);
+
   std::chrono::milliseconds timeout() const { return watchdog_.timeout(); }
-  void SetTimeout(std::chrono::milliseconds timeout);
+  void SetTimeout(std::chrono::milliseconds timeout) { watchdog_.set_timeout(timeout); }
 
   // The first error. After one, nothing more can be done.
-  Status error() const { return worker_->error(); }
-  bool failed() const { return worker_->failed(); }
+  Status error() const { return workers_.latch()->error(); }
+  bool failed() const { return workers_.latch()->failed(); }
 
   // Waits until no launch is pending and peers have all that was sent. Returns the error of those
   // launches, or of a mismatch that no call has noticed.
@@ -114,27 +115,25 @@ class Communicator final : private DataPlane {
   void Abort(const char* what);
   // Aborts it, with a warning, if a pending launch has a buffer at such an address.
   void AbortIfUsing(absl::FunctionRef<bool(const void*)> matches, const char* what);
-  // Whether this thread holds any of its workers.
-  bool IsHeldByThisThread() const;
   bool HasPendingWork();
-  // It visits one-sided operations too.
-  void ForEachPending(absl::FunctionRef<void(const Launch&, Worker::Stage)> visit);
   // For the exit of the process. Once peers have all that was sent, it logs a mismatch that no call
   // has noticed, tells them that this rank is leaving on purpose, and fails what is still pending.
   void AnnounceLeave(Worker::Clock::time_point deadline);
 
  private:
-  void WithLinks(absl::FunctionRef<void(LinkSet&)> use) override { worker_->WithLinks(use); }
+  int worker_count() const override { return workers_.size(); }
+  void WithLinks(int worker, absl::FunctionRef<void(LinkSet&)> use) override {
+    workers_[worker].WithLinks(use);
+  }
   Status CompareCall(int peer, const Label& call) override;
   RankReport ReportState(const Label* call) override;
-  void Pause() override { worker_->Pause(); }
+  void Pause() override;
   void Fail(const Diagnosis& diagnosis) override;
   void Tick() override { watchdog_.Tick(session_->member()); }
 
   std::shared_ptr<Worker> MakeWorker();
-  Status SetUp();
+  Status SetUp(Submitter& submitter);
   void AwaitDelivery(Worker::Clock::time_point deadline);
-  BlockTable::Handle BorrowTable();
 
   const int rank_;
   const Settings settings_;
@@ -144,23 +143,16 @@ class Communicator final : private DataPlane {
 
   PlanCache plans_;
   Scalars scalars_;
-  Mutex tables_mutex_;
-  std::vector<std::unique_ptr<BlockTable>> tables_ ABSL_GUARDED_BY(tables_mutex_);
-  size_t next_table_ ABSL_GUARDED_BY(tables_mutex_) = 0;
 
   const std::unique_ptr<Session> session_;
-  const std::shared_ptr<Worker> worker_;
-  Observer observer_;
+  WorkerSet workers_;
   Submitter submitter_;
+  Observer observer_;
   Registrations registrations_;
   Watchdog watchdog_;
   Windows windows_{*this};
-  std::shared_ptr<cuda::PeerPath> peer_path_;
+  std::shared_ptr<void> device_state_;
   Successor successor_;
-
-  std::unique_ptr<Communicator> own_twin_;
-  std::atomic<Communicator*> twin_{nullptr};  // The same object, for any thread to read.
-  Communicator* fails_with_ = nullptr;        // The other twin. Only the control thread uses it.
 };
 
 }  // namespace hccl

@@ -50,8 +50,8 @@ std::string JsonOf(const Recorder::Record& record, int64_t now) {
   return "{" + fields + "}";
 }
 
-std::string JsonOf(const Worker::History::Pending& pending, int64_t now) {
-  std::string fields = FormatText(R"(%s, "state": "%s")", FieldsOf(pending.operation),
+std::string JsonOf(const Worker::Pending& pending, int64_t now) {
+  std::string fields = FormatText(R"(%s, "state": "%s")", FieldsOf(pending.op),
                                   pending.running ? "running" : "queued");
   if (pending.began != 0) {
     AppendText(&fields, R"(, "began_ns_ago": %d)", now - pending.began);
@@ -65,95 +65,104 @@ std::string JsonOf(const Worker::History::Pending& pending, int64_t now) {
 
 }  // namespace
 
-Observer::Observer(Worker& worker, const Settings& settings, const Subject& subject,
-                   const Topology& topology)
-    : worker_(worker),
-      settings_(settings),
+Observer::Observer(const Settings& settings, const Subject& subject, const Topology& topology)
+    : settings_(settings),
       subject_(subject),
-      host_(topology.LocationOf(subject.rank).host_name.data()) {
-  worker_.OpenRecorder(subject.ranks);
-}
+      host_(topology.LocationOf(subject.rank).host_name.data()) {}
 
 Observer::~Observer() {
-  if (trace_ == nullptr) return;
-  worker_.WithRecorder([](Recorder& recorder) { recorder.TraceTo(nullptr); });
+  for (const Watched& each : watched_) {
+    each.worker->WithRecorder([](Recorder& recorder) { recorder.TraceTo(nullptr); });
+  }
   OnExit();
 }
 
-Status Observer::Start(uint64_t id) {
-  id_ = id;
+// It returns a copy, so that the lock is never held while a file or a worker is waited for.
+std::vector<Observer::Watched> Observer::AllWatched() {
+  const MutexLock lock(mutex_);
+  return watched_;
+}
+
+void Observer::Watch(Worker& worker, uint64_t id) {
+  const std::vector<Watched> earlier = AllWatched();
+  if (std::ranges::count(earlier, &worker, &Watched::worker) > 0) return;
+  Watched added = {&worker, id ^ earlier.size(), /*one_sided=*/!earlier.empty()};
   // A folder that cannot be written is reported now, and not when it is needed.
   if (!settings_.recorder.empty()) {
     const StatusOr<RecordFolder> folder = RunFileTask(kFilePatience, [path = settings_.recorder] {
       return RecordFolder::Open("HCCL_RECORDER", path);
     });
-    if (folder.ok()) record_folder_ = *folder;
+    if (folder.ok()) added.record_folder = *folder;
     WarnOfLostRecord(folder.status());
   }
   if (!settings_.trace.empty()) {
-    if (const Status status = StartTrace(); !status.ok()) TraceWriter::WarnOfEnd(status);
+    if (const Status status = StartTrace(added); !status.ok()) TraceWriter::WarnOfEnd(status);
   }
-  started_.store(true);
-  return OkStatus();
+  {
+    const MutexLock lock(mutex_);
+    watched_.push_back(added);
+  }
+  if (added.trace == nullptr) return;
+  worker.WithRecorder([&](Recorder& recorder) { recorder.TraceTo(&added.trace->buffer()); });
 }
 
-Status Observer::StartTrace() {
-  TraceHeader header = {.communicator = id_, .rank = subject_.rank, .ranks = subject_.ranks};
+Status Observer::StartTrace(Watched& watched) {
+  TraceHeader header = {.communicator = watched.id, .rank = subject_.rank, .ranks = subject_.ranks};
   host_.copy(header.host.data(), header.host.size() - 1);
-  const auto start = [header, path = settings_.trace, stem = FileStem(),
+  const auto start = [header, path = settings_.trace, stem = FileStem(watched),
                       name = subject_.name]() -> StatusOr<std::unique_ptr<TraceWriter>> {
     HCCL_ASSIGN_OR_RETURN(const auto folder, RecordFolder::Open("HCCL_TRACE", path));
     HCCL_ASSIGN_OR_RETURN(RecordFolder::File file, folder.Create(stem, kTraceExtension));
     return TraceWriter::Start(std::move(file), header, name);
   };
-  HCCL_ASSIGN_OR_RETURN(trace_, RunFileTask(kFilePatience, start));
-  worker_.WithRecorder([this](Recorder& recorder) { recorder.TraceTo(&trace_->buffer()); });
+  HCCL_ASSIGN_OR_RETURN(watched.trace, RunFileTask(kFilePatience, start));
   return OkStatus();
-}
-
-void Observer::Include(Observer& twin) {
-  twin.is_twin_.store(true);
-  twin_.store(&twin);
 }
 
 // The file is written before callers see the error, since they may well exit at once.
 void Observer::OnFailure(const Status& error) try {
-  if (!started_.load() || std::exchange(has_failed_, true)) return;
-  if (!record_folder_) return LogTail();
-  WarnOfLostRecord(WriteRecord(error));
+  if (std::exchange(has_failed_, true)) return;
+  for (const Watched& each : AllWatched()) {
+    each.record_folder ? WarnOfLostRecord(WriteRecord(each, error)) : LogTail(*each.worker);
+  }
 } catch (const std::bad_alloc&) {
   // The failure itself has yet to reach the callers, and matters more than its record.
 }
 
 void Observer::OnExit() try {
-  if (trace_ == nullptr) return;
-  const Status status = RunFileTask(kFilePatience, [trace = trace_] {
-    trace->Stop();
-    return OkStatus();
-  });
-  if (!status.ok()) TraceWriter::WarnOfEnd(status);
+  for (const Watched& each : AllWatched()) {
+    if (each.trace == nullptr) continue;
+    const Status status = RunFileTask(kFilePatience, [trace = each.trace] {
+      trace->Stop();
+      return OkStatus();
+    });
+    if (!status.ok()) TraceWriter::WarnOfEnd(status);
+  }
 } catch (const std::bad_alloc&) {
   // The writer's destructor stops it too.
 }
 
 Counters Observer::Count(std::optional<int> peer) {
-  Observer* twin = twin_.load();
-  Counters sum = twin != nullptr ? twin->Count(peer) : Counters{};
-  worker_.WithRecorder([&](Recorder& recorder) {
-    const Counters own = peer ? recorder.link(*peer) : recorder.Total();
-    sum.operations += own.operations;
-    sum.bytes_sent += own.bytes_sent;
-    sum.bytes_received += own.bytes_received;
-    sum.retries += own.retries;
-    sum.worst_latency = std::max(sum.worst_latency, own.worst_latency);
-  });
+  Counters sum;
+  for (const Watched& each : AllWatched()) {
+    each.worker->WithRecorder([&](Recorder& recorder) {
+      const Counters own = peer ? recorder.link(*peer) : recorder.Total();
+      sum.operations += own.operations;
+      sum.bytes_sent += own.bytes_sent;
+      sum.bytes_received += own.bytes_received;
+      sum.retries += own.retries;
+      sum.worst_latency = std::max(sum.worst_latency, own.worst_latency);
+    });
+  }
   return sum;
 }
 
-std::string Observer::FileStem() const { return FormatText("%08x-rank%d", id_, subject_.rank); }
+std::string Observer::FileStem(const Watched& watched) const {
+  return FormatText("%08x-rank%d", watched.id, subject_.rank);
+}
 
-Status Observer::WriteRecord(const Status& error) {
-  const Worker::History history = worker_.ReadHistory();
+Status Observer::WriteRecord(const Watched& watched, const Status& error) {
+  const Worker::Snapshot history = watched.worker->TakeSnapshot();
   const int64_t now = SteadyNanoseconds();
   const std::chrono::duration<double> wall = std::chrono::system_clock::now().time_since_epoch();
   std::vector<std::string> finished;
@@ -164,7 +173,7 @@ Status Observer::WriteRecord(const Status& error) {
   for (const Recorder::Record& each : history.finished) finished.push_back(JsonOf(each, now));
   for (const auto& each : history.pending) pending.push_back(JsonOf(each, now));
   Counters total;
-  worker_.WithRecorder([&](Recorder& recorder) {
+  watched.worker->WithRecorder([&](Recorder& recorder) {
     total = recorder.Total();
     for (int peer = 0; peer < subject_.ranks; ++peer) {
       const Counters& link = recorder.link(peer);
@@ -191,13 +200,14 @@ Status Observer::WriteRecord(const Status& error) {
   "links": %s
 }
 )",
-      kRecordVersion, id_, JsonString(subject_.name), is_twin_.load() ? "true" : "false",
+      kRecordVersion, watched.id, JsonString(subject_.name), watched.one_sided ? "true" : "false",
       subject_.rank, subject_.ranks, JsonString(host_), getpid(), wall.count(),
       JsonString(error.message()), JsonLines(pending), history.left_out, JsonLines(finished),
       FieldsOf(total), JsonLines(links));
   return RunFileTask(
       kRecordPatience,
-      [folder = *record_folder_, stem = FileStem(), text, rank = subject_.rank]() -> Status {
+      [folder = *watched.record_folder, stem = FileStem(watched), text,
+       rank = subject_.rank]() -> Status {
         HCCL_ASSIGN_OR_RETURN(const RecordFolder::File file, folder.Create(stem, ".json"));
         HCCL_RETURN_IF_ERROR(file.Begin(text));
         Log(LogLevel::kInfo, "rank %d wrote its last operations to %s", rank, file.path);
@@ -205,18 +215,17 @@ Status Observer::WriteRecord(const Status& error) {
       });
 }
 
-void Observer::LogTail() {
+void Observer::LogTail(Worker& worker) const {
   if (!Logs(LogLevel::kInfo)) return;
-  const Worker::History history = worker_.ReadHistory();
+  const Worker::Snapshot history = worker.TakeSnapshot();
   const size_t shown = std::min(history.finished.size(), kOperationsLogged);
   std::string lines;
   for (const Recorder::Record& record : std::span(history.finished).last(shown)) {
     lines += "\n  finished " + DescribeInFull(record.operation);
   }
   for (size_t i = 0; i < std::min(history.pending.size(), kOperationsLogged); ++i) {
-    const Worker::History::Pending& pending = history.pending[i];
-    lines +=
-        (pending.running ? "\n  running  " : "\n  queued   ") + DescribeInFull(pending.operation);
+    const Worker::Pending& pending = history.pending[i];
+    lines += (pending.running ? "\n  running  " : "\n  queued   ") + DescribeInFull(pending.op);
     if (!pending.entry.empty()) lines += ", at " + pending.entry;
     if (!pending.peers.empty()) {
       lines += ", waiting for rank " + absl::StrJoin(pending.peers, " and rank ");

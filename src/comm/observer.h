@@ -1,7 +1,6 @@
 // What a communicator shows of its work: counters, the flight recorder's file, and its trace.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,15 +22,12 @@ class Observer {
     std::string name;
   };
 
-  Observer(Worker& worker, const Settings& settings, const Subject& subject,
-           const Topology& topology);
+  Observer(const Settings& settings, const Subject& subject, const Topology& topology);
   ~Observer();
 
-  // It must be called before any launch. `id` is the communicator's, and the same on all ranks. A
-  // file that cannot be written is a warning, here and later.
-  Status Start(uint64_t id);
-  // The twin's work counts as this communicator's. The twin ends first.
-  void Include(Observer& twin);
+  // It must be called before the worker's first launch. `id` is the communicator's, and the same on
+  // all ranks. A file that cannot be written is a warning, here and later.
+  void Watch(Worker& worker, uint64_t id);
   // The control thread calls it, before the pending launches are failed.
   void OnFailure(const Status& error);
   // The process is exiting, and this object will not be destroyed.
@@ -41,23 +37,27 @@ class Observer {
   Counters Count(std::optional<int> peer);
 
  private:
-  std::string FileStem() const;
-  Status StartTrace();
-  Status WriteRecord(const Status& error);
-  void LogTail();
+  // Each worker has files of its own, under an id of its own.
+  struct Watched {
+    Worker* worker;
+    uint64_t id;
+    bool one_sided;
+    std::optional<RecordFolder> record_folder;
+    std::shared_ptr<TraceWriter> trace;
+  };
 
-  Worker& worker_;
+  std::vector<Watched> AllWatched();
+  std::string FileStem(const Watched& watched) const;
+  Status StartTrace(Watched& watched);
+  Status WriteRecord(const Watched& watched, const Status& error);
+  void LogTail(Worker& worker) const;
+
   const Settings& settings_;
   const Subject subject_;
   const std::string host_;
-  std::atomic<Observer*> twin_{nullptr};
-  std::atomic<bool> is_twin_{false};
-  // These are written before started_ is set.
-  uint64_t id_ = 0;
-  std::optional<RecordFolder> record_folder_;
-  std::shared_ptr<TraceWriter> trace_;
-  std::atomic<bool> started_{false};
   bool has_failed_ = false;  // Only the control thread uses it.
+  Mutex mutex_;
+  std::vector<Watched> watched_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace hccl

@@ -2,7 +2,7 @@
 
 #include <sched.h>
 
-#include "base/cuda_presence.h"
+#include "base/device_presence.h"
 #include "base/log.h"
 
 namespace hccl {
@@ -27,7 +27,7 @@ namespace hccl {
 }
 
 StatusOr<std::shared_ptr<const PreparedPlan>> PlanCache::Make(const Collective& call) const {
-  LookForCudaDriverAgain();
+  LookForDeviceDriverAgain();
   HCCL_ASSIGN_OR_RETURN(Plan plan, Compile(Select(call, profile_), call, group_, profile_.target));
   if (Logs(LogLevel::kTrace)) {
     Log(LogLevel::kTrace, "rank %d compiled %s with %s, into %d entries", group_.rank(),

@@ -14,7 +14,7 @@ uint64_t NewRegistrationId() {
 
 void Registrations::Extend(Worker& worker) {
   const MutexLock lock(mutex_);
-  workers_.push_back(&worker);
+  if (std::ranges::count(workers_, &worker) == 0) workers_.push_back(&worker);
   for (auto& [id, region] : regions_) {
     if (region.lease == nullptr) Grant(id, region).IgnoreError();
   }

@@ -19,14 +19,12 @@ inline bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) 
 
 class Registrations {
  public:
-  explicit Registrations(Worker& worker) : workers_{&worker} {}
-
-  // Gives another worker the same regions, as far as it can take them.
+  // Gives a worker the regions, those that exist and later ones, as far as it can take them.
   void Extend(Worker& worker);
 
   // The id is never 0, and never given out again.
   StatusOr<uint64_t> Add(std::span<std::byte> region);
-  // Registers a device's memory for GPUDirect RDMA. Only the first worker gets it.
+  // Registers a device's memory for RDMA. Only the first worker gets it.
   StatusOr<uint64_t> AddOnDevice(const DeviceRegion& region);
   // Null unless such a region holds all of `bytes`. It cannot be removed while the lease lasts.
   std::shared_ptr<const void> LeaseOnDevice(std::span<const std::byte> bytes);

@@ -8,14 +8,14 @@
 #include <set>
 
 #include "control/member.h"
-#include "offload/worker.h"
+#include "offload/worker_set.h"
 
 namespace hccl {
 
 class Watchdog {
  public:
-  Watchdog(Worker& worker, int rank, const Settings& settings)
-      : worker_(worker),
+  Watchdog(const WorkerSet& workers, int rank, const Settings& settings)
+      : workers_(workers),
         rank_(rank),
         timeout_(settings.timeout),
         link_timeout_(settings.link_timeout) {}
@@ -27,19 +27,24 @@ class Watchdog {
   void set_timeout(std::chrono::milliseconds timeout) { timeout_.store(timeout); }
 
  private:
-  void ServeLinks();
-  std::set<int> WatchPaths(Prober& prober, std::span<const Worker::Stall> stalls,
-                           Worker::Clock::time_point now);
-  bool IsStillStalled(const Worker::Stall& stall, Worker::Clock::time_point now);
-  Symptom SymptomOf(const Worker::Stall& stall) const;
-  std::optional<Symptom> BrokenLink(const Worker::Stall& stall, bool cut_off, const Prober& prober);
+  struct Stall : Worker::Pending {
+    Worker* worker;
+  };
 
-  Worker& worker_;
+  std::vector<Stall> FindStalls(Worker::Clock::time_point now);
+  std::set<int> WatchPaths(Prober& prober, std::span<const Stall> stalls,
+                           Worker::Clock::time_point now);
+  static bool IsStillStalled(const Stall& stall, Worker::Clock::time_point now);
+  Symptom SymptomOf(const Stall& stall) const;
+  std::optional<Symptom> BrokenLink(const Stall& stall, bool cut_off, const Prober& prober);
+
+  const WorkerSet& workers_;
   const int rank_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::chrono::milliseconds link_timeout_;
   Worker::Clock::time_point next_probe_;
-  std::map<int, Worker::Clock::time_point> outages_;  // By peer, with when each was first seen.
+  // When each link that has no path was first seen so, by peer and worker.
+  std::map<std::pair<int, const Worker*>, Worker::Clock::time_point> outages_;
   int broken_ticks_ = 0;
   bool warned_ = false;
 };

@@ -3,8 +3,7 @@
 #include <thread>
 
 #include "comm/all_gather.h"
-#include "comm/exposed_memory.h"
-#include "comm/startup.h"
+#include "scheduler/exposed_memory.h"
 
 namespace hccl {
 namespace {
@@ -29,34 +28,31 @@ Windows::~Windows() {
   for (const auto& [id, window] : windows_) ExposedMemory::Get().Remove(id);
 }
 
-Status Windows::MakeTwin() {
+Status Windows::StartWorker() {
   if (communicator_.submitter().mode() == Mode::kHost) {
     return Error(hcclInvalidUsage,
                  "windows need an engine to serve them, and HCCL_MODE=host has none");
   }
   HCCL_ASSIGN_OR_RETURN(const auto send, PlanForBytes(communicator_, &Collective::to));
   HCCL_ASSIGN_OR_RETURN(const auto receive, PlanForBytes(communicator_, &Collective::from));
-  HCCL_ASSIGN_OR_RETURN(
-      std::unique_ptr<Communicator> twin,
-      Split(communicator_, 0, communicator_.rank(), communicator_.ConfigToInherit()));
-  Submitter& submitter = twin->submitter();
-  submitter.worker()->WithWindowTable([&](WindowTable& window_table) {
+  written_ = std::vector<std::atomic<bool>>(communicator_.ranks());
+  if (owned_submitter_ == nullptr) owned_submitter_ = communicator_.AddWorker();
+  HCCL_RETURN_IF_ERROR(communicator_.StartWorker(*owned_submitter_));
+  static_cast<Worker&>(*owned_submitter_->runner()).WithWindowTable([&](WindowTable& window_table) {
     window_table.send = send;
     window_table.receive = receive;
   });
-  communicator_.AdoptTwin(std::move(twin));
-  written_ = std::vector<std::atomic<bool>>(communicator_.ranks());
-  submitter_.store(&submitter);
+  submitter_.store(owned_submitter_.get());
   return OkStatus();
 }
 
 StatusOr<uint64_t> Windows::Add(std::span<std::byte> memory) {
   static std::atomic<uint64_t> last_id{0};
   const MutexLock adding(adding_);
-  if (submitter_.load() == nullptr) HCCL_RETURN_IF_ERROR(MakeTwin());
+  if (submitter_.load() == nullptr) HCCL_RETURN_IF_ERROR(StartWorker());
   // Without a registration, verbs copies.
   Window window = {{next_index_++}, memory, communicator_.registrations().Add(memory).value_or(0)};
-  submitter_.load()->worker()->WithWindowTable(
+  worker().WithWindowTable(
       [&](WindowTable& window_table) { window_table.windows[window.index] = {memory}; });
   // No rank returns, and so none makes an access, before all have opened the window.
   StatusOr<std::vector<uint64_t>> sizes = AllGather<uint64_t>(communicator_, memory.size());
@@ -84,12 +80,12 @@ Status Windows::Remove(uint64_t id) {
   return OkStatus();
 }
 
-void Windows::Release(std::span<std::byte> memory) {
+void Windows::Release(std::optional<std::span<std::byte>> memory) {
   std::vector<int> overlapping;
   {
     const MutexLock lock(mutex_);
     for (const auto& [id, window] : windows_) {
-      if (Overlap(window.memory, memory)) overlapping.push_back(window.index);
+      if (!memory || Overlap(window.memory, *memory)) overlapping.push_back(window.index);
     }
   }
   for (const int index : overlapping) Close(index);
@@ -106,12 +102,11 @@ void Windows::Deregister(uint64_t registration) {
 
 // The watchdog bounds the wait: an access that stalls fails the worker.
 void Windows::Close(int index) {
-  Worker& worker = *submitter_.load()->worker();
   for (bool in_use = true;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
-    worker.WithWindowTable([&](WindowTable& window_table) {
+    worker().WithWindowTable([&](WindowTable& window_table) {
       WindowTable::Window& window = window_table.windows[index];
       window.open = false;
-      in_use = window.users > 0 && worker.error().ok();
+      in_use = window.users > 0 && !communicator_.failed();
       if (!in_use) window_table.windows.erase(index);
     });
     if (!in_use) return;
@@ -132,17 +127,17 @@ StatusOr<Windows::Target> Windows::Find(uint64_t id) {
   return static_cast<const Target&>(found->second);
 }
 
-Status Windows::Resolve(uint64_t id, Access& access) {
+Status Windows::Resolve(uint64_t id, OpDescriptor& access) {
   const MutexLock lock(mutex_);
   const auto found = windows_.find(id);
   return found != windows_.end() ? found->second.Resolve(access) : UnknownWindow();
 }
 
-Status Windows::Target::Resolve(Access& access) const {
+Status Windows::Target::Resolve(OpDescriptor& access) const {
   const uint64_t size = sizes[access.peer];
-  if (access.offset > size || access.bytes > size - access.offset) {
+  if (access.offset > size || access.count > size - access.offset) {
     return Error(hcclInvalidArgument, "%d bytes at offset %d lie outside rank %d's window of %d",
-                 access.bytes, access.offset, access.peer, size);
+                 access.count, access.offset, access.peer, size);
   }
   access.window = index;
   return OkStatus();

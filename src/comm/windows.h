@@ -1,7 +1,7 @@
 // A communicator's windows.
 //
-// One-sided operations run on a twin of the communicator, made with its first window. An engine has
-// to listen on the twin's links at all times, and would otherwise be woken by every collective.
+// One-sided operations have a worker of their own, which is made with the first window. An engine
+// has to listen on its links at all times, and would otherwise be woken by every collective.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "comm/submitter.h"
+#include "scheduler/submitter.h"
 
 namespace hccl {
 
@@ -26,7 +26,7 @@ class Windows {
     std::vector<uint64_t> sizes;  // By rank.
 
     // Checks that the access lies within its peer's window, and names that window in it.
-    Status Resolve(Access& access) const;
+    Status Resolve(OpDescriptor& access) const;
   };
 
   explicit Windows(Communicator& communicator) : communicator_(communicator) {}
@@ -36,13 +36,13 @@ class Windows {
   StatusOr<uint64_t> Add(std::span<std::byte> memory);
   // These two wait for the accesses that have begun, and refuse later ones.
   Status Remove(uint64_t id);
-  void Release(std::span<std::byte> memory);
+  void Release(std::optional<std::span<std::byte>> memory);  // Those that overlap it, or else all.
 
   // Where one-sided operations are submitted.
   StatusOr<Submitter*> submitter();
   StatusOr<Target> Find(uint64_t id);
   // Does what Find and Target::Resolve do, without copying the target.
-  Status Resolve(uint64_t id, Access& access);
+  Status Resolve(uint64_t id, OpDescriptor& access);
   // Notes a put or signal to the peer. A flush of all peers goes to those.
   void NoteWrite(int peer) { written_[peer].store(true); }
   bool WasWritten(int peer) const { return written_[peer].load(); }
@@ -53,7 +53,8 @@ class Windows {
     uint64_t registration;  // 0 if there is none.
   };
 
-  Status MakeTwin();
+  Status StartWorker() ABSL_EXCLUSIVE_LOCKS_REQUIRED(adding_);
+  Worker& worker() const { return static_cast<Worker&>(*submitter_.load()->runner()); }
   void Close(int index);
   void Deregister(uint64_t registration);
 
@@ -61,7 +62,8 @@ class Windows {
   Mutex adding_;
   int next_index_ ABSL_GUARDED_BY(adding_) = 0;
   std::vector<std::atomic<bool>> written_;  // Sized before submitter_ is set.
-  std::atomic<Submitter*> submitter_{nullptr};
+  std::unique_ptr<Submitter> owned_submitter_ ABSL_GUARDED_BY(adding_);
+  std::atomic<Submitter*> submitter_{nullptr};  // It is set once the worker has started.
   Mutex mutex_;
   std::map<uint64_t, Window> windows_ ABSL_GUARDED_BY(mutex_);
 };

@@ -27,7 +27,8 @@ bool NeedsProbe(TransportKind kind, uint8_t allowed) {
 Connector::Pending& Connector::PendingFor(int peer) {
   Pending& pending = pending_[peer];
   if (pending.allowed == 0) {
-    data_plane_.WithLinks([&](LinkSet& links) { pending.allowed = links.TransportsTo(peer); });
+    data_plane_.WithLinks(worker_,
+                          [&](LinkSet& links) { pending.allowed = links.TransportsTo(peer); });
   }
   return pending;
 }
@@ -54,7 +55,8 @@ void Connector::Offer(int peer) {
   const Connection::Ptr connection = Connection::Dial(
       loop_, kind == TransportKind::kShm ? contact.local : contact.network, contact.token);
   connection->Send(MessageType::kLinkOffer,
-                   BytesOf(LinkOffer{rank_, kind, pending.refusals}) + mine.bytes, mine.fd);
+                   BytesOf(LinkOffer{rank_, worker_, kind, pending.refusals}) + mine.bytes,
+                   mine.fd);
   Follow(peer, {connection, kind, /*dialer=*/true});
 }
 
@@ -141,7 +143,7 @@ void Connector::Start(int peer) {
   Fd socket = std::exchange(attempt.connection, nullptr)->Detach();
   const bool probed = NeedsProbe(attempt.kind, pending.allowed);
   Status status;
-  data_plane_.WithLinks([&](LinkSet& links) {
+  data_plane_.WithLinks(worker_, [&](LinkSet& links) {
     status = probed ? links.StartProbe(peer, std::move(socket), attempt.dialer)
                     : links.Start(peer, std::move(socket));
   });
@@ -158,7 +160,7 @@ void Connector::Start(int peer) {
 
 void Connector::AdvanceProbes() {
   std::map<int, Status> outcomes;
-  data_plane_.WithLinks([&](LinkSet& links) {
+  data_plane_.WithLinks(worker_, [&](LinkSet& links) {
     links.Poll();
     for (const int peer : probing_) {
       const StatusOr<bool> passed = links.AdvanceProbe(peer);
@@ -191,7 +193,7 @@ void Connector::Finish(int peer) {
 
 bool Connector::Stage(int peer, absl::FunctionRef<Status(LinkSet&)> stage) {
   Status status;
-  data_plane_.WithLinks([&](LinkSet& links) { status = stage(links); });
+  data_plane_.WithLinks(worker_, [&](LinkSet& links) { status = stage(links); });
   if (!status.ok()) GiveUp(peer, status, /*own_fault=*/true);
   return status.ok();
 }
@@ -226,7 +228,7 @@ void Connector::Report(int peer, const Status& why, bool own_fault) {
   EndAttempt(peer);
   // The peer may have finished and left, or failed for a cause that is on its way here. So this
   // only marks the link, and the watchdog judges it if an operation goes on waiting.
-  data_plane_.WithLinks([&](LinkSet& links) {
+  data_plane_.WithLinks(worker_, [&](LinkSet& links) {
     links.MarkBroken(peer,
                      WithContext(error, FormatText("cannot connect over %s", Name(attempt.kind))));
   });
@@ -236,7 +238,7 @@ void Connector::EndAttempt(int peer) {
   const Attempt attempt = std::exchange(pending_.at(peer).attempt, std::nullopt).value();
   if (attempt.connection != nullptr) attempt.connection->Detach();
   probing_.erase(peer);
-  data_plane_.WithLinks([&](LinkSet& links) { links.Discard(peer); });
+  data_plane_.WithLinks(worker_, [&](LinkSet& links) { links.Discard(peer); });
 }
 
 }  // namespace hccl

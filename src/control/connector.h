@@ -1,5 +1,5 @@
-// Makes links on first use, with no help from either application thread. It lives on the event
-// loop. If two ranks dial each other at once, the lower rank's offer stands.
+// Makes one worker's links on first use, with no help from either application thread. It lives on
+// the event loop. If two ranks dial each other at once, the lower rank's offer stands.
 //
 // A pair tries its transports in order of preference, each on a new connection. Every offer, answer
 // and refusal says which transports its sender knows to be unusable. That set only grows, so the
@@ -19,6 +19,7 @@ namespace hccl {
 
 struct LinkOffer {
   int32_t rank = 0;
+  int32_t worker = 0;
   TransportKind kind = TransportKind::kShm;
   LinkRefusals refusals;
 };
@@ -26,9 +27,13 @@ struct LinkOffer {
 class Connector : public std::enable_shared_from_this<Connector> {
  public:
   // `fail` is told of this rank's own failures.
-  Connector(EventLoop& loop, int rank, DataPlane& data_plane,
+  Connector(EventLoop& loop, int rank, DataPlane& data_plane, int worker,
             std::function<void(const Status&)> fail)
-      : loop_(loop), rank_(rank), data_plane_(data_plane), fail_(std::move(fail)) {}
+      : loop_(loop),
+        rank_(rank),
+        data_plane_(data_plane),
+        worker_(worker),
+        fail_(std::move(fail)) {}
 
   void Dial(const Contact& peer);
   void OnOffer(const Connection::Ptr& connection, Message& message, int ranks);
@@ -71,6 +76,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
   EventLoop& loop_;
   const int rank_;
   DataPlane& data_plane_;
+  const int worker_;
   const std::function<void(const Status&)> fail_;
   std::map<int, Pending> pending_;
   std::set<int> linked_;

@@ -11,7 +11,9 @@ namespace hccl {
 
 class DataPlane {
  public:
-  virtual void WithLinks(absl::FunctionRef<void(LinkSet&)> use) = 0;
+  // Each worker has links of its own, to the same worker of its peers.
+  virtual int worker_count() const = 0;
+  virtual void WithLinks(int worker, absl::FunctionRef<void(LinkSet&)> use) = 0;
   // Returns an error if this rank's collective of the same number differed from `peer`'s.
   virtual Status CompareCall(int peer, const Label& call) = 0;
   // Reports this rank's operations and, unless `call` is null, its own call with that number.

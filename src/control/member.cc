@@ -158,10 +158,6 @@ void Member::Start(DataPlane* data_plane, const std::string& name, Done done) {
     if (data_plane != nullptr) data_plane->Fail(Diagnosis::Of(error_));
     return FinishStage(error_);
   }
-  if (data_plane != nullptr) {
-    connector_ =
-        std::make_shared<Connector>(loop_, peers_.rank, *data_plane, IfAlive(this, &Member::Fail));
-  }
   const auto expire = [](Member& self) {
     if (!self.done_) return;
     const Status late = Error(hcclTimeout, "start-up has waited %g s",
@@ -184,7 +180,7 @@ void Member::OnGo() {
 }
 
 void Member::Tick() {
-  if (data_plane_ == nullptr || diagnoser_.opened() || !error_.ok()) return;
+  if (!IsRunning() || diagnoser_.opened()) return;
   loop_.After(kTickPeriod, IfAlive(this, &Member::Tick));
   data_plane_->Tick();
 }
@@ -214,12 +210,12 @@ void Member::OnCaller(const Connection::Ptr& connection, Message& message) {
     case MessageType::kLeaderRequest:
       return OnAgreementMessage(connection, message);
     case MessageType::kProbe:
-      if (const std::optional<Probe> probe = Take<Probe>(body); probe && connector_ != nullptr) {
+      if (const std::optional<Probe> probe = Take<Probe>(body); probe && IsRunning()) {
         Fail(data_plane_->CompareCall(probe->rank, probe->call));
       }
       return;
     case MessageType::kLinkOffer:
-      if (const std::shared_ptr<Connector> connector = connector_) {
+      if (const auto connector = ConnectorOf(Take<LinkOffer>(body).value_or(LinkOffer()).worker)) {
         connector->OnOffer(connection, message, static_cast<int>(peers_.contacts.size()));
       }
       return;
@@ -251,8 +247,19 @@ void Member::OnTreeMessage(Message& message) {
   if (message.type == MessageType::kSymptom && symptom) Hear(*symptom);
 }
 
-void Member::Connect(int peer) {
-  if (const std::shared_ptr<Connector> connector = connector_) {
+// Returns null if no link of that worker is to be made.
+std::shared_ptr<Connector> Member::ConnectorOf(int worker) {
+  if (!IsRunning() || worker < 0 || worker >= data_plane_->worker_count()) return nullptr;
+  std::shared_ptr<Connector>& connector = connectors_[worker];
+  if (connector == nullptr) {
+    connector = std::make_shared<Connector>(loop_, peers_.rank, *data_plane_, worker,
+                                            IfAlive(this, &Member::Fail));
+  }
+  return connector;
+}
+
+void Member::Connect(int worker, int peer) {
+  if (const std::shared_ptr<Connector> connector = ConnectorOf(worker)) {
     connector->Dial(peers_.contacts[peer]);
   }
 }
@@ -295,9 +302,6 @@ void Member::Raise(Symptom symptom) {
   if (!error_.ok()) return;
   // A rank that has announced its leave, as at exit, takes part in no agreement.
   if (left_) return Conclude(Diagnosis::Of(DecodeError(symptom.error)));
-  if (const auto owner = owner_.lock(); owner != nullptr && symptom.kind == Symptom::Kind::kLoss) {
-    return owner->Raise(std::move(symptom));
-  }
   symptom.rank = peers_.rank;
   if (!diagnoser_.opened()) tree_->Tell(MessageType::kSymptom, Pack(symptom));
   Hear(symptom);
@@ -352,7 +356,7 @@ void Member::Conclude(const Diagnosis& diagnosis) {
   error_ = own.error();
   reconfigurer_->NoteFailure(error_);
   if (registrant_ != nullptr) std::exchange(registrant_, nullptr)->Announce(error_);
-  connector_.reset();
+  connectors_.clear();
   if (data_plane_ != nullptr) data_plane_->Fail(own);
   FinishStage(error_);
 }
@@ -376,7 +380,7 @@ void Member::AnnounceLeave() {
 
 void Member::Leave() {
   data_plane_ = nullptr;
-  connector_.reset();
+  connectors_.clear();
   status_server_.reset();
   prober_->Clear();
   AnnounceLeave();

@@ -50,7 +50,7 @@ class Member : public std::enable_shared_from_this<Member> {
   std::vector<int32_t> failed() const { return {failed_.begin(), failed_.end()}; }
   const std::set<int>& out_of_reach() const { return tree_->out_of_reach(); }
 
-  void Connect(int peer);
+  void Connect(int worker, int peer);
   Prober& prober() { return *prober_; }
   void Warn(const Symptom& stall, EventLoop::Clock::duration stalled) {
     diagnoser_.Warn(stall, stalled);
@@ -61,9 +61,6 @@ class Member : public std::enable_shared_from_this<Member> {
   void Fail(const Status& error);
   void Raise(Symptom symptom);
   void Conclude(const Diagnosis& diagnosis);
-  // Passes lost peers on to `owner`, which has the same ranks and fails together with this member.
-  // One diagnosis then serves both.
-  void LeaveLossesTo(Member& owner) { owner_ = owner.weak_from_this(); }
 
   void Reconfigure(JoinRequest request, Reconfigurer::Done done);
   // Records a rank that has failed in a communicator that was meant to replace this one.
@@ -85,6 +82,8 @@ class Member : public std::enable_shared_from_this<Member> {
  private:
   void OnCaller(const Connection::Ptr& connection, Message& message);
   void OnAgreementMessage(const Connection::Ptr& connection, Message& message);
+  bool IsRunning() const { return data_plane_ != nullptr && error_.ok(); }
+  std::shared_ptr<Connector> ConnectorOf(int worker);
   void OnTreeMessage(Message& message);
   void OnTable(absl::string_view table);
   void OnLateTable();
@@ -112,10 +111,9 @@ class Member : public std::enable_shared_from_this<Member> {
   std::shared_ptr<Reconfigurer> reconfigurer_;
   std::shared_ptr<Lease> lease_;
   std::shared_ptr<Prober> prober_;
-  std::shared_ptr<Connector> connector_;
+  std::map<int, std::shared_ptr<Connector>> connectors_;  // By worker.
   std::shared_ptr<StatusServer> status_server_;
   std::shared_ptr<Member> predecessor_;
-  std::weak_ptr<Member> owner_;
   std::set<Connection::Ptr> watchers_;
   DataPlane* data_plane_ = nullptr;
   std::string name_;

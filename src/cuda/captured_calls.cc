@@ -3,21 +3,22 @@
 #include <map>
 
 #include "base/process.h"
-#include "comm/capture_ledger.h"
+#include "scheduler/capture_ledger.h"
 
 namespace hccl::cuda {
 namespace {
 
 struct CaptureCounts {
-  std::mutex mutex;
-  std::map<std::pair<CUcontext, uint64_t>, size_t> by_context;  // With the context's id.
+  Mutex mutex;
+  std::map<std::pair<CUcontext, uint64_t>, size_t> by_context
+      ABSL_GUARDED_BY(mutex);  // With the context's id.
 };
 
 }  // namespace
 
 std::vector<ContextRef> CapturedCalls::Contexts() {
   CaptureCounts& counts = PerProcess<CaptureCounts>();
-  const std::lock_guard lock(counts.mutex);
+  const MutexLock lock(counts.mutex);
   std::vector<ContextRef> contexts;
   for (const auto& [owner, count] : counts.by_context) {
     if (count > 0) contexts.push_back({owner.first, owner.second});
@@ -28,7 +29,7 @@ std::vector<ContextRef> CapturedCalls::Contexts() {
 CapturedCalls::CapturedCalls(std::unique_ptr<StagingArena> arena, ContextRef owner)
     : owner_(owner), arena_(std::move(arena)) {
   CaptureCounts& counts = PerProcess<CaptureCounts>();
-  const std::lock_guard lock(counts.mutex);
+  const MutexLock lock(counts.mutex);
   ++counts.by_context[{owner_.context, owner_.id}];
 }
 
@@ -38,9 +39,7 @@ StatusOr<std::shared_ptr<CapturedCalls>> CapturedCalls::AttachTo(CUgraph graph, 
                         StagingArena::Make(heap, /*captured=*/true));
   HCCL_ASSIGN_OR_RETURN(const ContextRef owner, ContextRef::Current());
   const auto captured_calls = std::make_shared<CapturedCalls>(std::move(arena), owner);
-  HCCL_ASSIGN_OR_RETURN(captured_calls->sequencer_, SequencerFor(mode));
-  Launch launch = {.operation = Watching{captured_calls.get()}};
-  HCCL_RETURN_IF_ERROR(captured_calls->poll_stream_.Submit(*captured_calls->sequencer_, launch));
+  HCCL_RETURN_IF_ERROR(captured_calls->StartPolling(mode));
 
   using Share = std::shared_ptr<CapturedCalls>;
   auto share = std::make_unique<Share>(captured_calls);
@@ -56,45 +55,35 @@ StatusOr<std::shared_ptr<CapturedCalls>> CapturedCalls::AttachTo(CUgraph graph, 
 }
 
 CapturedCalls::~CapturedCalls() {
-  closing_.store(true);
-  if (sequencer_ != nullptr) sequencer_->worker()->HandOver();
-  poll_stream_.Drain().IgnoreError();
+  StopPolling().IgnoreError();
   // Only a replay that died with its context leaves launches waiting.
   arena_->Break(Error(hcclAborted, "its CUDA graph was destroyed"));
-  WaitUntil([&] { return completions_->finished() >= submitted_; },
-            {.spins = false, .event = &completions_->advanced()});
-  completions_->TakeError().IgnoreError();
+  AwaitLaunches().IgnoreError();
   CaptureCounts& counts = PerProcess<CaptureCounts>();
-  const std::lock_guard lock(counts.mutex);
+  const MutexLock lock(counts.mutex);
   --counts.by_context[{owner_.context, owner_.id}];
 }
 
-Status CapturedCalls::Add(uint64_t group, StreamRequest& request, FailureTracker& tracker) {
+Status CapturedCalls::Add(uint64_t group, StreamRequest& request, StreamGate& gate) {
   Launch& launch = request.launch;
   Submitter& submitter = *std::exchange(request.submitter, nullptr);
-  if (launch.IsCollective() || std::holds_alternative<PointToPoint>(launch.operation)) {
-    HCCL_ASSIGN_OR_RETURN(launch.route, submitter.ledger()->NextRoute(launch));
-  }
-  const std::lock_guard lock(mutex_);
-  Call& call = calls_.emplace_back();
-  call.group = group;
-  call.worker = submitter.worker();
-  call.tracker = &tracker;
-  call.launch = std::move(launch);
-  call.launch.KeepBlocksIn(call.table);
+  if (launch.plan != nullptr) HCCL_RETURN_IF_ERROR(submitter.ledger()->AssignRoute(launch.op));
+  const MutexLock lock(mutex_);
+  calls_.push_back({group, submitter.runner(), &gate, std::move(launch)});
   return OkStatus();
 }
 
 Progress CapturedCalls::Poll() {
-  if (closing_.load()) return Progress::kDone;
+  if (stopping()) return Progress::kDone;
   uint64_t* const word = arena_->progress();
   if (next_ == end_ && __atomic_load_n(word, __ATOMIC_RELAXED) == 0) return Progress::kBlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (next_ == end_) {
     // The word is read and cleared atomically, because the stream does not wait for a group whose
     // launches have all failed.
     const uint64_t group = __atomic_exchange_n(word, 0, __ATOMIC_ACQUIRE);
-    before_group_ = submitted_;
+    // A group follows the earlier ones, so that it never sends a failed call's undefined output.
+    StartGroup();
     next_ = std::ranges::lower_bound(calls_, group, {}, &Call::group) - calls_.begin();
     end_ = std::ranges::upper_bound(calls_, group, {}, &Call::group) - calls_.begin();
   }
@@ -104,24 +93,14 @@ Progress CapturedCalls::Poll() {
 
 // Returns false if the doorbell is full.
 bool CapturedCalls::Submit(const Call& call) {
-  if (const Status error = call.worker->error(); !error.ok()) call.tracker->WarnOfReplay(error);
-  if (call.launch.gate->failed()) return true;
-  Launch launch = call.launch.ForReplay();
-  launch.completions = completions_.get();
-  // The launch depends on the earlier groups, so that it never sends a failed call's undefined
-  // output.
-  launch.after = before_group_;
-  launch.for_engine = true;
-  const bool accepted = call.worker->TrySubmit(launch);
-  if (accepted) ++submitted_;
-  call.worker->Wake(/*engine=*/true);
-  call.worker->FailIfBroken();
-  return accepted;
+  if (const Status error = call.worker->error(); !error.ok())
+    call.gate->tracker->WarnOfReplay(error);
+  return call.gate->failed() || TrySubmit(*call.worker, call.launch);
 }
 
 void CapturedCalls::Abandon() {
-  const std::lock_guard lock(mutex_);
-  for (const Call& call : calls_) call.launch.gate->Fail();
+  const MutexLock lock(mutex_);
+  for (const Call& call : calls_) call.gate->Fail();
 }
 
 // The waits run on threads, because CUDA can neither query a whole context nor synchronize it with

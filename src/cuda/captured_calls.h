@@ -1,17 +1,17 @@
 // The calls that one CUDA capture has taken from one stream. A replay writes each group's number to
-// a word as it gets there, and a sequencer that watches the word submits the group's launches.
+// a word as it gets there, and a scheduler that watches the word submits the group's launches.
 #pragma once
 
 #include <deque>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "cuda/staging_arena.h"
-#include "offload/watcher.h"
+#include "scheduler/poller.h"
 
 namespace hccl::cuda {
 
-class CapturedCalls final : private Watcher {
+class CapturedCalls final : private Poller {
  public:
   // It lasts as long as `graph`, the graphs made from it, and their launches.
   static StatusOr<std::shared_ptr<CapturedCalls>> AttachTo(CUgraph graph, HostHeap heap, Mode mode);
@@ -23,18 +23,17 @@ class CapturedCalls final : private Watcher {
   CapturedCalls(std::unique_ptr<StagingArena> arena, ContextRef owner);
   // The driver runs it on a thread that all of its callbacks share. So it calls no CUDA, and waits
   // only for a pass of the engines, which never wait for CUDA.
-  ~CapturedCalls();
+  ~CapturedCalls() override;
 
   StagingArena& arena() { return *arena_; }
   // Takes the launch, which has its gate. Groups come in order.
-  Status Add(uint64_t group, StreamRequest& request, FailureTracker& tracker);
+  Status Add(uint64_t group, StreamRequest& request, StreamGate& gate);
 
  private:
   struct Call {
     uint64_t group;
-    std::shared_ptr<Worker> worker;
-    FailureTracker* tracker;
-    BlockTable table;
+    std::shared_ptr<Runner> worker;
+    StreamGate* gate;
     Launch launch;
   };
 
@@ -44,19 +43,12 @@ class CapturedCalls final : private Watcher {
 
   const ContextRef owner_;
   const std::unique_ptr<StagingArena> arena_;
-  std::mutex mutex_;
-  std::deque<Call> calls_;  // Guarded by mutex_.
-  std::atomic<bool> closing_{false};
+  Mutex mutex_;
+  std::deque<Call> calls_ ABSL_GUARDED_BY(mutex_);
 
-  // Only the sequencer's thread uses these.
-  const CompletionCounter::Handle completions_ = CompletionCounter::Take();
-  uint64_t submitted_ = completions_->finished();
-  uint64_t before_group_ = 0;
-  size_t next_ = 0;  // The calls from here to end_ are due.
+  // The calls from next_ to end_ are due. Only Poll uses these.
+  size_t next_ = 0;
   size_t end_ = 0;
-
-  std::shared_ptr<Submitter> sequencer_;
-  Stream poll_stream_;  // The launch that calls Poll runs on it.
 };
 
 }  // namespace hccl::cuda

@@ -33,8 +33,8 @@ struct Offer {
 };
 
 struct Modules {
-  std::mutex mutex;
-  std::map<uint64_t, CUfunction> by_context;
+  Mutex mutex;
+  std::map<uint64_t, CUfunction> by_context ABSL_GUARDED_BY(mutex);
 };
 
 // The kernel is loaded at start-up, because loading may synchronize the whole device.
@@ -42,7 +42,7 @@ StatusOr<CUfunction> LoadKernel(CUcontext context) {
   if (FoldKernelImage() == nullptr) return Error(hcclInvalidUsage, "hccl was built without nvcc");
   HCCL_ASSIGN_OR_RETURN(const uint64_t id, IdOf(context));
   Modules& modules = PerProcess<Modules>();
-  const std::lock_guard lock(modules.mutex);
+  const MutexLock lock(modules.mutex);
   if (const auto found = modules.by_context.find(id); found != modules.by_context.end())
     return found->second;
   CUmodule module = nullptr;
@@ -93,9 +93,9 @@ class PeerPathSetup {
     RunDeferredFrees(cuda_.context());
     HCCL_ASSIGN_OR_RETURN(clear, AllSucceeded(path_->buffers.Open(infos)));
     if (!clear) return OkStatus();
-    communicator_.peer_path() = path_;
+    communicator_.device_state() = path_;
     const StatusOr<bool> works = TryOut(offer.choice);
-    if (!works.value_or(false)) communicator_.peer_path().reset();
+    if (!works.value_or(false)) communicator_.device_state().reset();
     return works.status();
   }
 
@@ -158,7 +158,7 @@ class PeerPathSetup {
   }
 
   Status Run(Collective call) {
-    Stream::Request request = {&communicator_.submitter(), &stream_, {}, &communicator_};
+    StreamRequest request = {{}, &communicator_.submitter(), &stream_, &communicator_};
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the GPU's alone.
     auto* memory = reinterpret_cast<std::byte*>(trial_);
     HCCL_RETURN_IF_ERROR(
@@ -241,7 +241,7 @@ Status FreeUnusedBuffers(Communicator& communicator, Stream& stream) {
 Status ConnectOrFree(Communicator& communicator, Stream& stream) {
   std::optional<PeerPathSetup> setup(std::in_place, communicator, stream);
   HCCL_RETURN_IF_ERROR(setup->Connect());
-  const bool gave_up = setup->any_allocated() && communicator.peer_path() == nullptr;
+  const bool gave_up = setup->any_allocated() && communicator.device_state() == nullptr;
   setup.reset();  // It holds the buffers.
   return gave_up ? FreeUnusedBuffers(communicator, stream) : OkStatus();
 }
@@ -249,7 +249,7 @@ Status ConnectOrFree(Communicator& communicator, Stream& stream) {
 }  // namespace
 
 Status ConnectGpus(Communicator& communicator, Stream& stream) {
-  if (communicator.ranks() == 1 || communicator.peer_path() != nullptr) return OkStatus();
+  if (communicator.ranks() == 1 || communicator.device_state() != nullptr) return OkStatus();
   if (communicator.on_one_host() && communicator.ranks() <= PeerPath::kMostRanks) {
     Status status = stream.SynchronizeForReuse();
     const bool unusable = !status.ok();

@@ -20,7 +20,7 @@ bool FreeOnceIdle(ContextRef owner, const std::shared_ptr<StagingArena>& arena) 
 
 StatusOr<std::unique_ptr<DeviceStream>> WrapStream(CUstream_st* stream, HostHeap heap, bool holds) {
   HCCL_RETURN_IF_ERROR(LoadDriver());
-  cuda_presence.store(CudaPresence::kPresent);
+  device_presence.store(DevicePresence::kPresent);
   internal::in_use.store(true, std::memory_order_release);
   return CudaStream::Make(stream, heap, holds);
 }
@@ -124,14 +124,15 @@ StatusOr<bool> CudaStream::IsIdle() {
 bool CudaStream::Sweep() {
   if (!arena_->Sweep()) return true;
   if (ContextRef::Of(context()) != owner_) {
-    Break(Error(hcclUnhandledCudaError, "the stream's CUDA context has failed or was reset"));
+    arena_->Break(
+        Error(hcclUnhandledCudaError, "the stream's CUDA context has failed or was reset"));
     return false;
   }
   // A kernel's fault shows on every stream of its context, and the program's own may be gone.
   const Scope scope(context());
   const CUresult result = driver().cuStreamQuery(side_);
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
-    Break(Check("cuStreamQuery", result));
+    arena_->Break(Check("cuStreamQuery", result));
   return false;
 }
 

@@ -28,7 +28,9 @@ class CudaStream final : public DeviceStream {
   bool Sweep() override;
   bool HasUnreadError() override { return failures_->HasUnread(); }
   Status MarkErrorsRead() override { return failures_->MarkRead(); }
-  void Break(const Status& why) override { arena_->Break(why); }
+  void OnError(const Status& error) override {
+    if (ResultOf(error) == hcclUnhandledCudaError) arena_->Break(error);
+  }
 
   ContextRef owner() const { return owner_; }
   CUcontext context() const { return owner_.context; }

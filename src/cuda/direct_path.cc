@@ -9,20 +9,19 @@ namespace hccl::cuda {
 namespace {
 
 bool HasOnlyVerbsLinks(const Communicator& communicator, const Launch& launch) {
-  const auto* message = std::get_if<PointToPoint>(&launch.operation);
   return std::ranges::all_of(launch.plan->lanes, [&](const PreparedPlan::LaneUse& lane) {
-    const int peer = message != nullptr ? message->peer : lane.peer;
-    return peer != PointToPoint::kAnyPeer && peer != communicator.rank() &&
+    const int peer = launch.op.IsMessage() ? launch.op.peer : lane.peer;
+    return peer != OpDescriptor::kAnyPeer && peer != communicator.rank() &&
            communicator.TransportTo(peer) == TransportKind::kVerbs;
   });
 }
 
 // Each frame is one range of a buffer, and no range is overwritten once it has its data. So it can
 // be sent zero-copy until the run ends, and a local copy can be made before the run begins.
-bool OnlyMovesOnce(const Plan& plan) {
+bool OnlyMovesOnce(const PreparedPlan& plan) {
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   const bool overwrites_input = plan.call.in_place && blocks.input > 1 && blocks.output > 1;
-  if (plan.scratch_units > 0 || overwrites_input) return false;
+  if (plan.scratch_units > 0 || !plan.local_lanes.empty() || overwrites_input) return false;
   std::vector<bool> written(size_t{plan.slicing.parts} * blocks.output);
   for (const Wqe& entry : plan.entries) {
     if (entry.computes || entry.blocks > 1) return false;
@@ -45,8 +44,8 @@ std::span<std::byte> BytesOfBlocks(const Launch& launch, Space space, size_t fir
   const Collective call = launch.call();
   uint64_t from = first * call.count;
   uint64_t to = end * call.count;
-  if (launch.blocks != nullptr) {
-    const auto& extents = space == Space::kInput ? launch.blocks->input : launch.blocks->output;
+  if (launch.blocks() != nullptr) {
+    const auto& extents = space == Space::kInput ? launch.blocks()->input : launch.blocks()->output;
     from = UINT64_MAX;
     to = 0;
     for (const Extent& block : std::span(extents).subspan(first, end - first)) {
@@ -62,7 +61,7 @@ std::span<std::byte> BytesOfBlocks(const Launch& launch, Space space, size_t fir
 
 class DirectPathOp final : public StreamOp {
  public:
-  DirectPathOp(const Launch& launch, Gate::Leases leases) {
+  DirectPathOp(const Launch& launch, StreamGate::Leases leases) {
     gate.on_device = true;
     gate.leases = std::move(leases);
     const Plan& plan = *launch.plan;
@@ -98,7 +97,7 @@ class DirectPathOp final : public StreamOp {
 }  // namespace
 
 std::unique_ptr<StreamOp> DirectOpFor(Communicator& communicator, const Launch& launch) {
-  const Plan& plan = *launch.plan;
+  const PreparedPlan& plan = *launch.plan;
   if (!communicator.settings().gpudirect || !HasOnlyVerbsLinks(communicator, launch) ||
       !OnlyMovesOnce(plan)) {
     return nullptr;
@@ -106,7 +105,7 @@ std::unique_ptr<StreamOp> DirectOpFor(Communicator& communicator, const Launch& 
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   const std::array buffers = {BytesOfBlocks(launch, Space::kInput, 0, blocks.input),
                               BytesOfBlocks(launch, Space::kOutput, 0, blocks.output)};
-  Gate::Leases leases;
+  StreamGate::Leases leases;
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].empty()) continue;
     leases[i] = communicator.registrations().LeaseOnDevice(buffers[i]);

@@ -50,7 +50,7 @@ struct Remains {
 }  // namespace
 
 std::function<void(SweepStreams)> PrepareToFree(Communicator& communicator) {
-  const std::shared_ptr<PeerPath>& path = communicator.peer_path();
+  const std::shared_ptr<PeerPath> path = PeerPathOf(communicator);
   if (path == nullptr) return nullptr;
   Remains remains = {path, path->buffers.Exports(), {}, !communicator.error().ok()};
   for (const auto& each : remains.exports) remains.owners.push_back(each.lock()->owner);

@@ -6,9 +6,9 @@
 #include <functional>
 #include <optional>
 
-#include "base/cuda_presence.h"
+#include "base/device_presence.h"
 #include "comm/registrations.h"
-#include "comm/stream.h"
+#include "scheduler/stream.h"
 
 struct CUstream_st;
 
@@ -24,7 +24,7 @@ inline bool InUse() { return internal::in_use.load(std::memory_order_acquire); }
 
 // Returns whether the host cannot access this memory. It neither loads nor initialises the driver.
 inline bool IsDeviceMemory(const void* pointer) {
-  return pointer != nullptr && MayHaveCudaDriver() && internal::IsOnlyOnDevice(pointer);
+  return pointer != nullptr && MayHaveDeviceDriver() && internal::IsOnlyOnDevice(pointer);
 }
 inline Status RefuseDeviceMemory(const void* pointer, const char* what) {
   if (!IsDeviceMemory(pointer)) return OkStatus();

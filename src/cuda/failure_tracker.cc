@@ -2,13 +2,13 @@
 
 #include <cstdlib>
 #include <map>
-#include <mutex>
 
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "comm/communicator.h"
-#include "comm/stream.h"
 #include "cuda/entry.h"
+#include "scheduler/stream.h"
 
 namespace hccl::cuda {
 
@@ -28,8 +28,8 @@ struct Failure {
   std::shared_ptr<const StreamFailures> stream;
   bool captured = false;
   bool holds = false;
-  bool held = false;     // Its stream is still blocked, so nothing has used its output.
-  Gate* gate = nullptr;  // Null once the gate is gone.
+  bool held = false;           // Its stream is still blocked, so nothing has used its output.
+  StreamGate* gate = nullptr;  // Null once the gate is gone.
   uint64_t at = 0;
   Status cause;
 };
@@ -45,16 +45,17 @@ struct ContextFailures {
 namespace {
 
 struct AllFailures {
-  std::mutex mutex;
+  Mutex mutex;
   std::atomic<bool> any{false};  // Set before a failed call's stream goes on, and never cleared.
-  uint64_t clock = 1;
-  bool exiting = false;
-  std::map<uint64_t, ContextFailures> by_context;
-  std::map<std::weak_ptr<Worker>, std::shared_ptr<CommunicatorFailures>, std::owner_less<>>
-      by_worker;
+  uint64_t clock ABSL_GUARDED_BY(mutex) = 1;
+  bool exiting ABSL_GUARDED_BY(mutex) = false;
+  std::map<uint64_t, ContextFailures> by_context ABSL_GUARDED_BY(mutex);
+  std::map<std::weak_ptr<Runner>, std::shared_ptr<CommunicatorFailures>, std::owner_less<>>
+      by_worker ABSL_GUARDED_BY(mutex);
 
-  const std::shared_ptr<CommunicatorFailures>& Of(Communicator& communicator) {
-    const std::shared_ptr<Worker>& worker = communicator.submitter().worker();
+  const std::shared_ptr<CommunicatorFailures>& Of(Communicator& communicator)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const std::shared_ptr<Runner>& worker = communicator.submitter().runner();
     if (const auto found = by_worker.find(worker); found != by_worker.end()) return found->second;
     std::erase_if(by_worker, [](const auto& each) { return each.first.expired(); });
     auto made = std::make_shared<CommunicatorFailures>();
@@ -66,7 +67,7 @@ struct AllFailures {
 
 ContextFailures& FailuresOfContext(uint64_t id) {
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   return all.by_context[id];
 }
 
@@ -96,7 +97,8 @@ void Release(Failure& failure) {
 }
 
 // The error of a replay that has failed since `read_at`.
-Status FailedReplay(AllFailures& all, ContextFailures& context, uint64_t read_at) {
+Status FailedReplay(AllFailures& all, ContextFailures& context, uint64_t read_at)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(all.mutex) {
   Status first;
   for (Failure& failure : context.unread) {
     if (!failure.captured || failure.held) continue;
@@ -114,9 +116,9 @@ Status Acknowledge(Communicator& communicator, bool releases, bool ends) {
   if (!InUse()) return OkStatus();
   const bool failed = !communicator.error().ok();
   // The error shows just before the pending launches fail. This waits until they all have.
-  communicator.submitter().worker()->FailIfBroken();
+  communicator.workers().FailIfBroken();
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   CommunicatorFailures& state = *all.Of(communicator);
   const bool was_read = state.read_at != 0;
   Status unread;
@@ -142,8 +144,8 @@ void MarkErrorRead(Communicator& communicator) {
 
 void UpdateTimeout(Communicator& communicator) {
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
-  const auto found = all.by_worker.find(communicator.submitter().worker());
+  const MutexLock lock(all.mutex);
+  const auto found = all.by_worker.find(communicator.submitter().runner());
   if (found != all.by_worker.end()) found->second->timeout.store(communicator.timeout());
 }
 
@@ -158,7 +160,7 @@ Status ReleaseStreamsForGood(Communicator& communicator) {
 // The errors stay unread, so the calls behind them fail and send nothing.
 void ReleaseStreamsAtExit() {
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   all.exiting = true;
   for (auto& [id, context] : all.by_context) {
     for (Failure& failure : context.unread) Release(failure);
@@ -167,7 +169,7 @@ void ReleaseStreamsAtExit() {
 
 bool HasBlockedStream(uint64_t context_id) {
   const ContextFailures& context = FailuresOfContext(context_id);
-  const std::lock_guard lock(PerProcess<AllFailures>().mutex);
+  const MutexLock lock(PerProcess<AllFailures>().mutex);
   return context.pending_calls.load() > 0 || std::ranges::any_of(context.unread, &Failure::held);
 }
 
@@ -175,7 +177,7 @@ StreamFailures::StreamFailures(uint64_t context_id, bool holds)
     : context_(FailuresOfContext(context_id)), holds_(holds) {}
 
 bool StreamFailures::HasUnread() const {
-  const std::lock_guard lock(PerProcess<AllFailures>().mutex);
+  const MutexLock lock(PerProcess<AllFailures>().mutex);
   return std::ranges::any_of(context_.unread, [&](const Failure& failure) {
     return failure.stream.get() == this && !failure.captured;
   });
@@ -184,7 +186,7 @@ bool StreamFailures::HasUnread() const {
 Status StreamFailures::MarkRead() {
   AllFailures& all = PerProcess<AllFailures>();
   if (!all.any.load()) return OkStatus();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   context_.unread.remove_if([&](const Failure& failure) {
     return failure.stream.get() == this && !failure.captured && !failure.held;
   });
@@ -193,16 +195,16 @@ Status StreamFailures::MarkRead() {
   return error;
 }
 
-FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
+FailureTracker::FailureTracker(StreamGate& gate, const StreamRequest& request,
                                std::shared_ptr<StreamFailures> stream, bool captured,
                                std::chrono::milliseconds stream_timeout)
     : gate_(gate),
-      worker_(*request.submitter->worker()),
+      runner_(*request.submitter->runner()),
       completions_(request.stream->completions()),
       stream_(std::move(stream)),
       stream_timeout_(stream_timeout) {
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   if (request.communicator != nullptr) communicator_ = all.Of(*request.communicator);
   made_at_ = all.clock;
   // Only a communicator can release a stream, so a word or a callback never holds it.
@@ -210,7 +212,7 @@ FailureTracker::FailureTracker(Gate& gate, const StreamRequest& request,
   record_.push_back({communicator_, stream_, captured, holds, /*held=*/false, &gate});
   pending_ = !captured;
   if (pending_) ++stream_->context_.pending_calls;
-  gate.observer = this;
+  gate.tracker = this;
   gate.captured = captured;
   gate.has_peers = communicator_ != nullptr;
 }
@@ -224,7 +226,7 @@ void FailureTracker::NoLongerPending() {
 FailureTracker::~FailureTracker() {
   NoLongerPending();
   if (!gate_.failed()) return;
-  const std::lock_guard lock(PerProcess<AllFailures>().mutex);
+  const MutexLock lock(PerProcess<AllFailures>().mutex);
   for (Failure& failure : stream_->context_.unread) {
     if (failure.gate == &gate_) failure.gate = nullptr;
   }
@@ -232,7 +234,7 @@ FailureTracker::~FailureTracker() {
 
 void FailureTracker::OnFailure() {
   AllFailures& all = PerProcess<AllFailures>();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   ContextFailures& context = stream_->context_;
   Failure& failure = record_.front();
   NoLongerPending();
@@ -240,7 +242,7 @@ void FailureTracker::OnFailure() {
   if (communicator_ == nullptr && completions_.has_error()) return gate_.Open();
 
   failure.at = ++all.clock;
-  failure.cause = worker_.error();
+  failure.cause = runner_.error();
   if (failure.cause.ok()) failure.cause = Error(hcclAborted, "its launch was cancelled");
   const bool held = failure.holds && communicator_->released_at == 0 && !all.exiting;
   failure.held = held;
@@ -269,7 +271,7 @@ void FailureTracker::OnFailure() {
 Status FailureTracker::EarlierFailure() const {
   AllFailures& all = PerProcess<AllFailures>();
   if (!all.any.load()) return OkStatus();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   ContextFailures& context = stream_->context_;
   HCCL_RETURN_IF_ERROR(FailedReplay(all, context, stream_->read_at_));
   if (!gate_.captured) {
@@ -290,7 +292,7 @@ std::chrono::milliseconds FailureTracker::timeout() const {
 }
 
 void FailureTracker::WarnOfReplay(const Status& cause) {
-  const std::lock_guard lock(PerProcess<AllFailures>().mutex);
+  const MutexLock lock(PerProcess<AllFailures>().mutex);
   const bool held = stream_->holds_ && communicator_->released_at == 0;
   if (held || std::exchange(communicator_->logged_replay, true)) return;
   if (!stream_->holds_ && !Logs(LogLevel::kWarn)) return;

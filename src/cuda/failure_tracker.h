@@ -9,7 +9,8 @@
 #include <list>
 #include <memory>
 
-#include "comm/device_stream.h"
+#include "cuda/stream_gate.h"
+#include "scheduler/device_stream.h"
 
 namespace hccl::cuda {
 
@@ -37,27 +38,32 @@ class StreamFailures {
 };
 
 // Applies those rules to one launch. It must be destroyed before its gate.
-class FailureTracker final : private Gate::Observer {
+class FailureTracker {
  public:
-  FailureTracker(Gate& gate, const StreamRequest& request, std::shared_ptr<StreamFailures> stream,
-                 bool captured, std::chrono::milliseconds stream_timeout);
+  FailureTracker(StreamGate& gate, const StreamRequest& request,
+                 std::shared_ptr<StreamFailures> stream, bool captured,
+                 std::chrono::milliseconds stream_timeout);
   FailureTracker(const FailureTracker&) = delete;
   ~FailureTracker();
 
   // Logs, once for each communicator, that a graph was launched after its failure or its end.
   void WarnOfReplay(const Status& cause);
 
- private:
-  void OnSuccess() override { NoLongerPending(); }
-  void OnFailure() override;
-  Status EarlierFailure() const override;
-  std::chrono::milliseconds timeout() const override;
-  void NoLongerPending();
+  // The gate calls these.
 
-  Gate& gate_;
+  void NoLongerPending();
+  // It opens the gate, now or once the stream is released.
+  void OnFailure();
+  // An unread error of work that may have written this launch's input.
+  Status EarlierFailure() const;
+  // How long the stream may take to reach the launch.
+  std::chrono::milliseconds timeout() const;
+
+ private:
+  StreamGate& gate_;
   // These are read only when the launch fails, and outlive that. A replay has another counter, and
   // never reads this one.
-  const Worker& worker_;
+  const Runner& runner_;
   const CompletionCounter& completions_;
   const std::shared_ptr<StreamFailures> stream_;
   // It applies to a launch without a communicator.

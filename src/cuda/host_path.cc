@@ -23,18 +23,18 @@ bool Stores(const Plan& plan) {
 
 HostPathOp::HostPathOp(const Launch& launch)
     : StreamOp(launch),
-      slicing_(launch.plan->SlicingFor(launch.count)),
+      slicing_(launch.plan->SlicingFor(launch.op.count)),
       element_bytes_(SizeOf(launch.plan->call.type)),
-      longest_(launch.blocks != nullptr ? launch.blocks->longest : launch.count) {
+      longest_(launch.blocks() != nullptr ? launch.blocks()->longest : launch.op.count) {
   const Plan& plan = *launch.plan;
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
   input_ = {const_cast<std::byte*>(launch.input), static_cast<uint64_t>(blocks.input)};
   output_ = {launch.output, static_cast<uint64_t>(blocks.output)};
   input_.moves = blocks.input > 0 && !plan.entries.empty();
   output_.moves = blocks.output > 0 && Stores(plan);
-  if (launch.blocks != nullptr) {
-    input_.extents = launch.blocks->input;
-    output_.extents = launch.blocks->output;
+  if (launch.blocks() != nullptr) {
+    input_.extents = launch.blocks()->input;
+    output_.extents = launch.blocks()->output;
   }
   if (plan.call.in_place && blocks.input > 0 && blocks.output > 0)
     aliasing_ = AliasingOf(blocks, plan.rank);

@@ -55,10 +55,10 @@ GetAttributes PointerQuery() {
   query = FindInLoadedDriver();
   if (query != nullptr) {
     known.store(query);
-    cuda_presence.store(CudaPresence::kPresent);
+    device_presence.store(DevicePresence::kPresent);
   } else {
-    CudaPresence unknown = CudaPresence::kUnknown;
-    cuda_presence.compare_exchange_strong(unknown, CudaPresence::kAbsent);
+    DevicePresence unknown = DevicePresence::kUnknown;
+    device_presence.compare_exchange_strong(unknown, DevicePresence::kAbsent);
   }
   return query;
 }

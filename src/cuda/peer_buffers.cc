@@ -1,9 +1,9 @@
 #include "cuda/peer_buffers.h"
 
 #include <map>
-#include <mutex>
 #include <random>
 
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl::cuda {
@@ -22,8 +22,8 @@ struct PeerBuffers::Allocation {
   // A process cannot open its own handles, so its ranks find each other's memory here.
   struct Registry {
     const uint64_t process = uint64_t{std::random_device()()} << 32 | std::random_device()();
-    std::mutex mutex;
-    std::map<CUdeviceptr, std::weak_ptr<Allocation>> by_address;
+    Mutex mutex;
+    std::map<CUdeviceptr, std::weak_ptr<Allocation>> by_address ABSL_GUARDED_BY(mutex);
   };
 
   Allocation(ContextRef owner, CUdeviceptr address) {
@@ -61,7 +61,7 @@ Status PeerBuffers::Allocate(size_t spare, BufferInfo& info) {
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuMemAlloc, &info.address, kBytes + spare));
   allocations_.push_back(std::make_shared<Allocation>(owner_, info.address));
   {
-    const std::lock_guard lock(registry.mutex);
+    const MutexLock lock(registry.mutex);
     std::erase_if(registry.by_address, [](const auto& each) { return each.second.expired(); });
     registry.by_address[info.address] = allocations_.back();
   }
@@ -88,7 +88,7 @@ Status PeerBuffers::Open(const std::vector<BufferInfo>& infos) {
     const CUresult enabled = driver().cuCtxEnablePeerAccess(info.context, 0);
     if (enabled != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
       HCCL_RETURN_IF_ERROR(Check("cuCtxEnablePeerAccess", enabled));
-    const std::lock_guard lock(registry.mutex);
+    const MutexLock lock(registry.mutex);
     if (allocations_.emplace_back(registry.by_address[info.address].lock()) == nullptr) {
       return Error(hcclRemoteError, "a rank has given up its buffer");
     }

@@ -32,8 +32,7 @@ class PeerPathOp final : public StreamOp {
       : path_(std::move(path)),
         plan_(std::move(plan)),
         buffers_{AddressOf(launch.input), AddressOf(launch.output)},
-        scalar_(std::get<Scalar>(launch.operation)) {
-    gate.between_gpus = true;
+        scalar_(launch.scalar() != nullptr ? *launch.scalar() : Scalar()) {
     gate.segments.count =
         plan_->prepared.slicing.iterations * plan_->steps.size() + kClosingBarriers;
   }
@@ -41,7 +40,8 @@ class PeerPathOp final : public StreamOp {
   void Place(std::byte* /*staging*/, Launch& launch) override {
     launch.plan = {plan_, &plan_->pacer};
     launch.input = launch.output = nullptr;
-    launch.operation = Scalar{};
+    launch.extra = {};
+    launch.op.signature |= kBetweenDevices;
     launch.gate = &gate;
   }
 
@@ -149,7 +149,7 @@ StatusOr<std::unique_ptr<StreamOp>> PeerPath::OpFor(const Launch& launch) {
     return Error(hcclInvalidUsage,
                  "the stream is not of the GPU that hcclCommConnectGpus connected");
   }
-  const void* scalar = std::get<Scalar>(launch.operation).address;
+  const void* scalar = launch.scalar() != nullptr ? launch.scalar()->address : nullptr;
   if (scalar != nullptr && MemoryTypeOf(scalar) == MemoryType::kPageable) {
     return Error(hcclInvalidArgument,
                  "the scalar is in pageable host memory, which a GPU cannot read; use "
@@ -160,7 +160,7 @@ StatusOr<std::unique_ptr<StreamOp>> PeerPath::OpFor(const Launch& launch) {
 }
 
 StatusOr<std::shared_ptr<const PeerPlan>> PeerPath::PlanFor(const Collective& call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (plans_.size() == kPlansKept) plans_.clear();
   std::shared_ptr<const PeerPlan>& plan =
       plans_[{call.count, LabelOf(call, 0).signature, call.in_place}];

@@ -4,8 +4,9 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
+#include "comm/communicator.h"
 #include "cuda/peer_buffers.h"
 #include "cuda/peer_plan.h"
 #include "cuda/stream_op.h"
@@ -45,9 +46,16 @@ class PeerPath : public std::enable_shared_from_this<PeerPath> {
   StatusOr<std::shared_ptr<const PeerPlan>> PlanFor(const Collective& call);
 
   const Plan barrier_;
-  std::mutex mutex_;
-  // By count, signature and whether in place. Guarded by mutex_.
-  std::map<std::tuple<uint64_t, uint32_t, bool>, std::shared_ptr<const PeerPlan>> plans_;
+  Mutex mutex_;
+  // By count, signature and whether in place.
+  std::map<std::tuple<uint64_t, uint32_t, bool>, std::shared_ptr<const PeerPlan>> plans_
+      ABSL_GUARDED_BY(mutex_);
 };
+
+// It is null unless the communicator's GPUs are connected. Only a call that all ranks make together
+// sets it.
+inline std::shared_ptr<PeerPath> PeerPathOf(Communicator& communicator) {
+  return std::static_pointer_cast<PeerPath>(communicator.device_state());
+}
 
 }  // namespace hccl::cuda

@@ -1,7 +1,6 @@
 #include "cuda/pinned.h"
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "base/parse.h"
 #include "base/process.h"
 #include "cuda/failure_tracker.h"
@@ -16,14 +15,14 @@ struct Deferred {
 };
 
 struct DeferredFrees {
-  std::mutex mutex;
-  std::vector<std::unique_ptr<PinnedMemory>> spares;
-  std::vector<Deferred> frees;
+  Mutex mutex;
+  std::vector<std::unique_ptr<PinnedMemory>> spares ABSL_GUARDED_BY(mutex);
+  std::vector<Deferred> frees ABSL_GUARDED_BY(mutex);
 };
 
 Pinned TakeSpare(size_t bytes, ContextRef owner) {
   DeferredFrees& pending = PerProcess<DeferredFrees>();
-  const std::lock_guard lock(pending.mutex);
+  const MutexLock lock(pending.mutex);
   const auto found = std::ranges::find_if(pending.spares, [&](const auto& each) {
     return each->bytes.size() == bytes && each->owner == owner;
   });
@@ -45,7 +44,7 @@ std::vector<T> TakeIf(std::vector<T>& from, Predicate taken) {
 
 void PinnedMemory::Spare::operator()(PinnedMemory* memory) const {
   DeferredFrees& pending = PerProcess<DeferredFrees>();
-  const std::lock_guard lock(pending.mutex);
+  const MutexLock lock(pending.mutex);
   pending.spares.emplace_back(memory);
 }
 
@@ -87,7 +86,7 @@ Status RequirePinned(const void* pointer, size_t bytes, const char* what) {
 
 void FreeLater(ContextRef owner, std::function<void()> free) {
   DeferredFrees& pending = PerProcess<DeferredFrees>();
-  const std::lock_guard lock(pending.mutex);
+  const MutexLock lock(pending.mutex);
   pending.frees.push_back({owner, std::move(free)});
 }
 
@@ -96,12 +95,12 @@ bool RunDeferredFrees(CUcontext context) {
   const ContextRef now = ContextRef::Of(context);
   if (HasBlockedStream(now.id)) return false;
   DeferredFrees& pending = PerProcess<DeferredFrees>();
-  std::unique_lock lock(pending.mutex);
+  MutexLock lock(pending.mutex);
   const auto spares =
       TakeIf(pending.spares, [&](const auto& each) { return each->owner.context == context; });
   const auto frees =
       TakeIf(pending.frees, [&](const auto& each) { return each.owner.context == context; });
-  lock.unlock();
+  lock.Unlock();
   for (const auto& spare : spares) {
     if (spare->owner == now) driver().cuMemHostUnregister(spare->bytes.data());
     spare->heap.free(spare->bytes.data()).IgnoreError();

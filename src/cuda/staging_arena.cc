@@ -36,9 +36,9 @@ StatusOr<StagingArena::WordsAddress> StagingArena::TakeWords() {
     HCCL_ASSIGN_OR_RETURN(
         Pinned added, Pin(pages_.empty() ? kLeastPinned : 2 * pages_.back()->bytes.size(), heap_));
     const PinnedMemory& page = *pages_.emplace_back(std::move(added));
-    for (size_t offset = 0; offset < page.bytes.size(); offset += sizeof(Gate::Words)) {
+    for (size_t offset = 0; offset < page.bytes.size(); offset += sizeof(StreamGate::Words)) {
       free_words_.push_back(
-          {reinterpret_cast<Gate::Words*>(&page.bytes[offset]), page.on_device + offset});
+          {reinterpret_cast<StreamGate::Words*>(&page.bytes[offset]), page.on_device + offset});
     }
   }
   const WordsAddress address = free_words_.back();

@@ -36,7 +36,7 @@ class StagingArena {
 
  private:
   struct WordsAddress {
-    Gate::Words* words;
+    StreamGate::Words* words;
     CUdeviceptr on_device;
   };
   struct Entry {

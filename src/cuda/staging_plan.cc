@@ -63,7 +63,7 @@ StatusOr<StagingPlan::StreamPart*> StagingPlan::PartOf(const StreamRequest& requ
 
 // A rank's nth collective on a communicator shares its phase with those of the other ranks.
 size_t StagingPlan::PhaseOf(const StreamRequest& request) {
-  if (!request.launch.IsCollective()) return kLastPhase;
+  if (!request.launch.op.IsCollective()) return kLastPhase;
   const auto id = request.communicator->session().CommunicatorId();
   auto phase = std::ranges::find_if(phases_, [&](const auto& each) {
     return each.first == id && std::ranges::count(each.second, request.communicator) == 0;
@@ -105,9 +105,8 @@ void StagingPlan::OrderPhases() {
 }
 
 size_t StagingPlan::CountEarlierMessages(const StreamRequest& request) {
-  if (!std::holds_alternative<PointToPoint>(request.launch.operation)) return 0;
-  const Collective& call = request.launch.plan->call;
-  return messages_[{request.communicator, call.to, call.from, request.launch.route}]++;
+  const OpDescriptor& op = request.launch.op;
+  return op.IsMessage() ? messages_[{request.communicator, op.type, op.peer, op.route}]++ : 0;
 }
 
 // The last phase has memory to itself, because its copies start first. The other phases run one
@@ -154,7 +153,7 @@ Status StagingPlan::Commit(absl::FunctionRef<Status()> submit) {
   for (const Call& call : calls_) {
     const CudaStream::GroupTarget& target = call.part->target;
     if (target.captured_calls != nullptr)
-      failure_.Update(target.captured_calls->Add(target.group, *call.request, *call.op->tracker));
+      failure_.Update(target.captured_calls->Add(target.group, *call.request, call.op->gate));
   }
   if (failure_.ok()) failure_ = submit();
   return failure_;
@@ -242,8 +241,8 @@ Status StagingPlan::EnqueueInputs(const Call& call, uint64_t first, uint64_t end
   for (uint64_t segment = first; segment < end; ++segment) {
     HCCL_RETURN_IF_ERROR(op.Before(segment, on));
     HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuStreamWriteValue64, on,
-                                   op.words_on_device + offsetof(Gate::Words, reached), segment + 1,
-                                   0));
+                                   op.words_on_device + offsetof(StreamGate::Words, reached),
+                                   segment + 1, 0));
   }
   return OkStatus();
 }
@@ -254,7 +253,7 @@ Status StagingPlan::EnqueueWait(Call& call) {
   const CudaStream& stream = *call.part->stream;
   StreamOp& op = *call.op;
   const Gate::Segments& segments = op.gate.segments;
-  const CUdeviceptr passed = op.words_on_device + offsetof(Gate::Words, passed);
+  const CUdeviceptr passed = op.words_on_device + offsetof(StreamGate::Words, passed);
   const uint64_t segment = call.passed++;
   const Scope scope(stream.context());
   HCCL_RETURN_IF_ERROR(SwitchTo(*call.part));

@@ -68,8 +68,8 @@ class StagingPlan {
   std::vector<Call> calls_;  // Prepare sorts them by phase.
   // For each phase, its communicator's id and the ranks that have joined it.
   std::vector<std::pair<uint64_t, std::vector<const Communicator*>>> phases_;
-  // By communicator, receiver, sender and route.
-  std::map<std::tuple<const Communicator*, int, int, Route>, size_t> messages_;
+  // By communicator, direction, peer and route.
+  std::map<std::tuple<const Communicator*, OpDescriptor::Type, int, Route>, size_t> messages_;
   std::map<cuuint64_t, const CudaStream*> last_in_capture_;
   bool committed_ = false;
   bool enqueued_ = false;

@@ -1,8 +1,8 @@
 #include "cuda/staging_pool.h"
 
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/process.h"
 
 namespace hccl::cuda {
@@ -21,8 +21,8 @@ struct StagingBlock {
 };
 
 struct StagingPool {
-  std::mutex mutex;
-  std::vector<StagingBlock> blocks;
+  Mutex mutex;
+  std::vector<StagingBlock> blocks ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -31,7 +31,7 @@ StatusOr<std::byte*> AcquireStaging(ProgressWord stream, uint64_t group, size_t 
                                     HostHeap heap) {
   HCCL_ASSIGN_OR_RETURN(const ContextRef owner, ContextRef::Current());
   StagingPool& pool = PerProcess<StagingPool>();
-  std::unique_lock lock(pool.mutex);
+  MutexLock lock(pool.mutex);
   const auto cost = [&](const StagingBlock& block) {
     return std::pair(block.user != stream, block.memory->bytes.size());
   };
@@ -41,9 +41,9 @@ StatusOr<std::byte*> AcquireStaging(ProgressWord stream, uint64_t group, size_t 
     if (block.IsFreeFor(stream) && (best == nullptr || cost(block) < cost(*best))) best = &block;
   }
   if (best == nullptr) {
-    lock.unlock();
+    lock.Unlock();
     HCCL_ASSIGN_OR_RETURN(Pinned added, Pin(bytes, heap));
-    lock.lock();
+    lock.Lock();
     best = &pool.blocks.emplace_back(StagingBlock{std::move(added), stream, group});
   }
   best->user = stream;
@@ -53,13 +53,13 @@ StatusOr<std::byte*> AcquireStaging(ProgressWord stream, uint64_t group, size_t 
 
 void ReserveStaging(ProgressWord stream) {
   StagingPool& pool = PerProcess<StagingPool>();
-  const std::lock_guard lock(pool.mutex);
+  const MutexLock lock(pool.mutex);
   for (StagingBlock& block : pool.blocks) block.reserved |= block.user == stream;
 }
 
 void ReleaseStaging(ProgressWord stream) {
   StagingPool& pool = PerProcess<StagingPool>();
-  const std::lock_guard lock(pool.mutex);
+  const MutexLock lock(pool.mutex);
   std::erase_if(pool.blocks, [&](const StagingBlock& block) { return block.user == stream; });
 }
 

@@ -9,11 +9,6 @@
 namespace hccl::cuda {
 namespace {
 
-bool RunsFixedPlan(const Launch& launch) {
-  return (launch.IsCollective() || std::holds_alternative<PointToPoint>(launch.operation)) &&
-         (launch.blocks == nullptr || !launch.blocks->dynamic);
-}
-
 bool HasElements(const std::vector<Extent>& blocks) {
   return std::ranges::any_of(blocks, [](const Extent& block) { return block.length > 0; });
 }
@@ -22,11 +17,11 @@ bool HasElements(const std::vector<Extent>& blocks) {
 StatusOr<bool> HasBufferOnGpu(const Launch& launch) {
   const Plan& plan = *launch.plan;
   const BlockCounts blocks = BlocksOf(plan.call, plan.rank, plan.ranks);
-  const BlockLayout* layout = launch.blocks.get();
+  const BlockLayout* layout = launch.blocks();
   const bool reads =
-      layout != nullptr ? HasElements(layout->input) : launch.count * blocks.input > 0;
+      layout != nullptr ? HasElements(layout->input) : launch.op.count * blocks.input > 0;
   const bool writes =
-      layout != nullptr ? HasElements(layout->output) : launch.count * blocks.output > 0;
+      layout != nullptr ? HasElements(layout->output) : launch.op.count * blocks.output > 0;
   const MemoryType input = reads ? MemoryTypeOf(launch.input) : MemoryType::kPinned;
   const MemoryType output = writes ? MemoryTypeOf(launch.output) : MemoryType::kPinned;
   if (std::max(input, output) <= MemoryType::kPinned) return false;
@@ -41,11 +36,12 @@ StatusOr<bool> HasBufferOnGpu(const Launch& launch) {
 
 StatusOr<std::unique_ptr<StreamOp>> StreamOp::For(const StreamRequest& request, bool captured) {
   const Launch& launch = request.launch;
-  if (!RunsFixedPlan(launch)) return std::make_unique<StreamOp>(launch);
+  if (launch.plan == nullptr || launch.dynamic() != nullptr)
+    return std::make_unique<StreamOp>(launch);
   HCCL_ASSIGN_OR_RETURN(const bool on_gpu, HasBufferOnGpu(launch));
   if (!on_gpu) return std::make_unique<StreamOp>(launch);
   // Replays may run beside other calls, so they cannot share the peers' buffers with them.
-  const std::shared_ptr<PeerPath>& peers = request.communicator->peer_path();
+  const std::shared_ptr<PeerPath> peers = PeerPathOf(*request.communicator);
   if (!captured && peers != nullptr && peers->Takes(launch.call())) {
     return peers->OpFor(launch);
   }
@@ -57,18 +53,17 @@ StatusOr<std::unique_ptr<StreamOp>> StreamOp::For(const StreamRequest& request, 
 }
 
 StreamOp::StreamOp(const Launch& launch) {
-  if (const auto* access = std::get_if<Access>(&launch.operation)) {
-    const bool gets = access->type == Access::Type::kGet;
-    StageIfOnGpu(launch.input, access->bytes, !gets, gets);
+  if (launch.op.IsAccess()) {
+    const bool gets = launch.op.type == OpDescriptor::Type::kGet;
+    StageIfOnGpu(launch.input, launch.op.count, !gets, gets);
   }
-  const auto* scalar = std::get_if<Scalar>(&launch.operation);
-  if (scalar == nullptr) return;
+  if (!launch.op.IsCollective()) return;
   const Plan& plan = *launch.plan;
   const size_t size = SizeOf(plan.call.type);
-  StageIfOnGpu(scalar->address, size, true, false);
-  if (launch.blocks == nullptr || !launch.blocks->dynamic) return;
+  if (launch.scalar() != nullptr) StageIfOnGpu(launch.scalar()->address, size, true, false);
+  if (launch.dynamic() == nullptr) return;
   // The copies are enqueued before the counts are known, so they cover all that might be used.
-  const BlockLayout::Dynamic& dynamic = *launch.blocks->dynamic;
+  const BlockLayout::Dynamic& dynamic = *launch.dynamic();
   const size_t counts = plan.ranks * sizeof(size_t);
   StageIfOnGpu(dynamic.send_counts, counts, true, false);
   StageIfOnGpu(dynamic.send_offsets, counts, true, false);
@@ -105,11 +100,11 @@ void StreamOp::Place(std::byte* staging, Launch& launch) {
     argument.staged = std::exchange(staging, staging + Aligned(argument.bytes));
   Redirect(launch.input);
   Redirect(launch.output);
-  if (auto* scalar = std::get_if<Scalar>(&launch.operation)) Redirect(scalar->address);
-  if (launch.blocks == nullptr || !launch.blocks->dynamic) return;
-  Redirect(launch.blocks->dynamic->send_counts);
-  Redirect(launch.blocks->dynamic->send_offsets);
-  Redirect(launch.blocks->dynamic->receive_counts);
+  if (auto* scalar = std::get_if<Scalar>(&launch.extra)) Redirect(scalar->address);
+  if (launch.dynamic() == nullptr) return;
+  Redirect(launch.dynamic()->send_counts);
+  Redirect(launch.dynamic()->send_offsets);
+  Redirect(launch.dynamic()->receive_counts);
 }
 
 Status StreamOp::Before(uint64_t segment, CUstream stream) {

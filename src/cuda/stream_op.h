@@ -7,9 +7,9 @@
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
-#include "comm/device_stream.h"
 #include "cuda/driver/driver.h"
 #include "cuda/failure_tracker.h"
+#include "scheduler/device_stream.h"
 
 namespace hccl::cuda {
 
@@ -36,7 +36,7 @@ class StreamOp {
   // How far the call is once the segment has run, in a unit that all of its ranks share.
   virtual uint64_t ProgressAfter(uint64_t segment) const { return segment; }
 
-  Gate gate;
+  StreamGate gate;
   std::optional<FailureTracker> tracker;
   CUdeviceptr words_on_device = 0;
 

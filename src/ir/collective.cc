@@ -34,7 +34,7 @@ std::string Describe(const Label& label) {
     AppendText(&text, ", %s", NameIn(kReduceOpNames, label, kOpShift, kRootShift));
   }
   if (HasRoot(kind)) AppendText(&text, ", root %d", label.signature >> kRootShift);
-  return text + ((label.signature & kBetweenGpus) != 0 ? ", between GPUs)" : ")");
+  return text + ((label.signature & kBetweenDevices) != 0 ? ", between GPUs)" : ")");
 }
 
 }  // namespace hccl

@@ -114,7 +114,7 @@ static_assert(uint64_t{kMaxRanks} << kRootShift == uint64_t{1} << 32);
 // Alltoallv has no operation, and its field says that the counts are read when the call runs.
 inline constexpr uint32_t kDynamicCounts = 1U << kOpShift;
 // The data goes from GPU to GPU, and the frames only keep the ranks in step.
-inline constexpr uint32_t kBetweenGpus = 1U << kPathShift;
+inline constexpr uint32_t kBetweenDevices = 1U << kPathShift;
 static_assert(kDataTypeNames.size() <= 1U << (kPathShift - kTypeShift));
 
 // A label holds all of a call on which ranks must agree, so a wrong frame shows the peer's call.

@@ -25,9 +25,9 @@ BoundPlan::Shape ShapeOf(const Plan& plan, const Wqe& entry) {
 void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_peer,
                      Recorder& recorder) {
   plan_id = 0;  // Memory may run out on the way.
-  skips_set_up = false;
+  count = UINT64_MAX;
+  lanes_stay_open = false;
   plan = &prepared;
-  subgraphs = prepared.subgraphs.size();
   route = its_route;
 
   lanes.clear();
@@ -52,9 +52,18 @@ void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_
   for (const Wqe& entry : prepared.entries) {
     steps.push_back({.operands = operands.data() + entry.first_operand,
                      .reduction = prepared.ReductionOf(entry),
+                     .kernel = prepared.kernel,
                      .entry = entry,
                      .shape = ShapeOf(prepared, entry)});
   }
+  cursors.clear();
+  cursors.reserve(prepared.subgraphs.size());
+  for (const Subgraph& subgraph : prepared.subgraphs) {
+    const bool last = cursors.size() + 1 == prepared.subgraphs.size();
+    cursors.push_back({steps.data() + subgraph.begin, steps.data() + subgraph.end,
+                       last ? nullptr : cursors.data() + cursors.size() + 1});
+  }
+  first_cursor = cursors.empty() ? nullptr : cursors.data();
   plan_id = prepared.id;
 }
 
@@ -63,33 +72,40 @@ void BoundPlan::BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockL
   pitch = its_pitch;
   slicing = plan->SlicingFor(count);
   if (blocks != nullptr) slicing.iterations = slicing.IterationsFor(blocks->longest);
-  iteration_elements = slicing.slice * slicing.parts;
   largest_frame = 0;
   for (Step& step : steps) {
     step.count = count;
     step.iterations = slicing.iterations;
-    step.first = step.entry.part * slicing.slice;
-    step.width = step.entry.parts * slicing.slice;
-    for (BoundOperand& operand :
-         std::span(step.operands, step.entry.sources + step.entry.destinations)) {
-      if (operand.space == Space::kLane) continue;
+    for (BoundOperand& operand : step.all_operands()) {
       if (operand.space == Space::kScratch) {
-        operand.offset = operand.index * slicing.slice;
-        continue;
+        operand.block_offset = operand.index * slicing.slice;
+      } else if (operand.space != Space::kLane) {
+        uint64_t first = operand.index * pitch;
+        if (blocks != nullptr) {
+          const Extent& block =
+              (operand.space == Space::kInput ? blocks->input : blocks->output)[operand.index];
+          if (pitch == 0) first = block.offset;
+          step.count = block.length;
+          step.iterations = slicing.IterationsFor(block.length);
+        }
+        operand.block_offset = first * operand.element_bytes;
       }
-      uint64_t first = operand.index * pitch;
-      if (blocks != nullptr) {
-        const Extent& block =
-            (operand.space == Space::kInput ? blocks->input : blocks->output)[operand.index];
-        if (pitch == 0) first = block.offset;
-        step.count = block.length;
-        step.iterations = slicing.IterationsFor(block.length);
-      }
-      operand.offset = first * operand.element_bytes;
     }
-    if (step.shape == Shape::kSignal) continue;
-    largest_frame =
-        std::max(largest_frame, std::min(step.width, step.count) * step.operands[0].element_bytes);
+    Seek(step, 0, 0);
+    if (step.shape != Shape::kSignal)
+      largest_frame = std::max(largest_frame, step.operands[0].bytes);
+  }
+}
+
+void BoundPlan::Seek(Step& step, uint64_t batch, uint32_t turn) const {
+  const Extent piece = slicing.ExtentOf(step.entry, batch + turn, step.count);
+  step.reduction.count = piece.length;
+  for (BoundOperand& operand : step.all_operands()) {
+    operand.bytes = piece.length * operand.element_bytes;
+    // Each turn of a batch has scratch of its own.
+    operand.offset = operand.block_offset + (operand.space == Space::kScratch
+                                                 ? turn * slicing.slice * plan->scratch_units
+                                                 : piece.offset * operand.element_bytes);
   }
 }
 

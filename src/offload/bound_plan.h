@@ -1,6 +1,8 @@
 // A plan bound to one worker's lanes and to a count, as steps that hold all that their handlers
 // need. An executor keeps several, so a call that it has seen before only has to supply its
 // buffers. Binding again reuses the memory.
+//
+// A plan is a loop over slices of the data. What a step moves in one iteration is its piece.
 #pragma once
 
 #include <vector>
@@ -10,6 +12,8 @@
 #include "transport/lane.h"
 
 namespace hccl {
+
+class Executor;
 
 struct BoundPlan {
   struct BoundLane {
@@ -22,9 +26,12 @@ struct BoundPlan {
   };
 
   struct BoundOperand {
-    uint64_t offset = 0;  // For memory: bytes from the start of its space to its block.
-    BoundLane* lane;      // Null for memory.
-    uint32_t index;       // As in the operand.
+    // For memory, these are the bytes from the start of its space to the piece, and to its block.
+    uint64_t offset = 0;
+    uint64_t block_offset = 0;
+    uint64_t bytes = 0;  // Of the piece, in one block.
+    BoundLane* lane;     // Null for memory.
+    uint32_t index;      // As in the plan's operand.
     uint8_t element_bytes;
     Space space;
   };
@@ -41,41 +48,73 @@ struct BoundPlan {
   };
   static constexpr size_t kShapes = static_cast<size_t>(Shape::kAny) + 1;
 
+  struct Step;
+  struct Cursor;
+  // It returns false if it has to wait.
+  using Handler = bool (*)(Executor&, Step&, Cursor&);
+
   struct Step {
-    BoundOperand* operands;  // The sources, then the destinations.
-    // In elements: the length of its block, where its part begins, and the most that it moves.
-    uint64_t count = 0;
-    uint64_t first = 0;
-    uint64_t width = 0;
+    Handler run = nullptr;    // It takes the rest of the cursor's batch through the step.
+    BoundOperand* operands;   // The sources, then the destinations.
+    uint64_t count = 0;       // The elements in its block.
     uint64_t iterations = 0;  // Fewer than the run's, for a short block of an alltoallv.
-    Reduction reduction;      // Each use fills in the addresses and the count.
+    // Its count is the piece's, whether or not the step computes. Each use fills in the addresses.
+    Reduction reduction;
+    ReduceKernel kernel;
     Wqe entry;
     Shape shape;
+
+    std::span<BoundOperand> all_operands() const {
+      return {operands, size_t{entry.sources} + entry.destinations};
+    }
+  };
+
+  // How far a subgraph has come. It takes a batch of iterations through each step in turn.
+  struct Cursor {
+    Step* begin;
+    Step* end;
+    Cursor* following;  // That of the next subgraph, or null.
+
+    // These are back at their first values whenever the subgraph has finished.
+    Step* step = begin;                   // It is out of date while handlers run.
+    Cursor* next_unfinished = following;  // Null for the last.
+    uint64_t batch = 0;                   // The batch's first iteration.
+    uint32_t turn = 0;                    // The iteration within the batch.
+    int awaited_peer = kNoRank;
+    uint32_t turns = 0;  // How many iterations of this batch the step has.
+    uint8_t posted = 0;  // Turns of this step whose receives its lane has been given.
+    uint8_t landed = 0;  // Turns of this step that are on their way to a device.
   };
 
   // `message_peer`, unless it is kNoRank, takes the place of the plan's peer. The lanes are left
   // null, and the lengths unbound.
   void Bind(const PreparedPlan& prepared, Route its_route, int message_peer, Recorder& recorder);
-  // Blocks lie `pitch` elements apart. With 0, `blocks` says where they lie.
+  // Blocks lie `pitch` elements apart. With 0, `blocks` says where they lie. Each step is left at
+  // its first piece.
   void BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockLayout* blocks);
+  // Moves the step to its piece in the cursor's batch and that turn.
+  void Seek(Step& step, uint64_t batch, uint32_t turn) const;
+
+  // It is the plan's id if a run of `count` elements needs no set-up at all, and otherwise 0. Such
+  // a run has no scratch or signals, and its lanes need no opening or closing, and only copy.
+  uint64_t ready_id = 0;
+  uint64_t count = 0;
+  Route route = 0;
+  Cursor* first_cursor = nullptr;
+  Slicing slicing;
+  std::vector<Counters*> peers;
 
   uint64_t plan_id = 0;
-  Route route = 0;
-  uint64_t count = 0;
-  // A run of this count needs no set-up at all: it has no scratch or signals, and its lanes are
-  // dedicated ones, which need no opening or closing, and only copy.
-  bool skips_set_up = false;
-
   const PreparedPlan* plan = nullptr;  // Only a launch keeps it alive.
-  size_t subgraphs = 0;                // Reports need it when the plan may be gone.
-  Slicing slicing;
   uint64_t pitch = 0;
-  uint64_t iteration_elements = 0;  // Of each block.
-  uint64_t largest_frame = 0;       // In bytes.
+  uint64_t largest_frame = 0;  // In bytes.
+  // Its lanes are open for good, as a link's dedicated ones are, and all are on shared memory.
+  bool lanes_stay_open = false;
+  bool on_shared_memory = false;
   std::vector<BoundLane> lanes;
-  std::vector<Counters*> peers;
   std::vector<BoundOperand> operands;
   std::vector<Step> steps;
+  std::vector<Cursor> cursors;
 };
 
 }  // namespace hccl

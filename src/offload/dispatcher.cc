@@ -1,7 +1,6 @@
 #include "offload/dispatcher.h"
 
-#include "offload/queues/local_queue.h"
-#include "offload/queues/message_queue.h"
+#include "offload/queues/any_peer_queue.h"
 #include "offload/queues/one_sided_queues.h"
 
 namespace hccl {
@@ -10,78 +9,51 @@ namespace {
 constexpr size_t kCallsRemembered = 1024;
 constexpr size_t kQueuesKept = 1024;
 
-uint64_t StreamOf(const Task& task) { return reinterpret_cast<uintptr_t>(task.launch.completions); }
-
 }  // namespace
 
-Dispatcher::Dispatcher(int rank, LinkSet& links, Recorder& recorder)
-    : rank_(rank),
-      links_(links),
+Dispatcher::Dispatcher(LinkSet& links, Recorder& recorder)
+    : links_(links),
       recorder_(recorder),
-      collectives_(rank, links, recorder, kCallsRemembered),
+      collectives_(links, recorder, kCallsRemembered),
+      untagged_(links.ranks()),
       tidy_at_(kQueuesKept) {}
 
-[[gnu::noinline]] Queue& Dispatcher::OtherQueueFor(Task& task) {
-  const Operation& operation = task.launch.operation;
-  task.needs_full_record = true;
+Queue& Dispatcher::QueueFor(Task& task) {
+  OpDescriptor& op = task.op;
+  if (op.IsCollective() && op.captured == 0) {
+    Number(op);
+    return collectives_;
+  }
+  // The queue that a task is leaving is still in use.
   if (task.stage == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
-  if (std::holds_alternative<Scalar>(operation)) return CollectiveQueueFor(task);
-  if (const auto* message = std::get_if<PointToPoint>(&operation))
-    return MessageQueueFor(task, *message);
-  if (const auto* access = std::get_if<Access>(&operation)) return AccessQueueFor(task, *access);
-  if (const auto* service = std::get_if<Service>(&operation)) {
-    return Obtain<ServiceQueue>({Role::kServices, service->peer, 0}, rank_, links_, recorder_,
-                                window_table_, service->peer);
+  if (op.IsCollective()) {
+    return Obtain<CollectiveQueue>({Role::kCaptured, 0, op.route}, links_, recorder_, size_t{1});
   }
-  if (std::holds_alternative<SignalWait>(operation)) {
-    return Obtain<SignalQueue>({Role::kSignals, 0, StreamOf(task)}, links_, window_table_);
+  if (op.IsMessage()) return MessageQueueFor(op);
+  if (op.type == OpDescriptor::Type::kService) {
+    return Obtain<ServiceQueue>({Role::kServices, op.peer, 0}, links_, recorder_, window_table_);
   }
-  return Obtain<LocalQueue>({Role::kLocal, 0, StreamOf(task)});
-}
-
-// Captured collectives have no place in the communicator's order, and so no number.
-Queue& Dispatcher::CollectiveQueueFor(Task& task) {
-  const Launch& launch = task.launch;
-  const bool captured = IsCaptured(launch.route);
-  task.label = LabelOf(launch.call(), captured ? 0 : next_number_++);
-  task.label.signature |= launch.SignatureFlags();
-  if (!captured) return collectives_;
-  return Obtain<CollectiveQueue>({Role::kCollectives, 0, launch.route}, rank_, links_, recorder_,
-                                 size_t{1});
-}
-
-Queue& Dispatcher::MessageQueueFor(Task& task, const PointToPoint& message) {
-  const Collective call = task.launch.call();
-  task.label = LabelOf(call, 0);
-  const Key key = {call.to != kNoRank ? Role::kSends : Role::kReceives, message.peer,
-                   task.launch.route};
-  if (message.peer != PointToPoint::kAnyPeer) {
-    Queue& queue = Obtain<MessageQueue>(key, rank_, links_, recorder_);
-    if (task.launch.route != MessageRoute(0)) return queue;
-    const size_t index = 2 * message.peer + (call.to != kNoRank ? 1 : 0);
-    untagged_.resize(std::max(untagged_.size(), index + 1));
-    return *(untagged_[index] = &queue);
+  const auto stream = reinterpret_cast<uintptr_t>(task.completions);
+  if (op.type == OpDescriptor::Type::kSignalWait) {
+    return Obtain<SignalQueue>({Role::kSignals, 0, stream}, links_, window_table_);
   }
-  return Obtain<AnyPeerQueue>(key, links_, [this](int peer, Route route) {
-    const Queue* receives = Find({Role::kReceives, peer, route});
-    const Task* next = receives != nullptr ? receives->head : nullptr;
-    return next != nullptr && next->launch.completions->finished() >= next->launch.after &&
-           (next->launch.gate == nullptr || next->launch.gate->Reached(0));
-  });
-}
-
-Queue& Dispatcher::AccessQueueFor(Task& task, const Access& access) {
-  const int peer = access.peer;
-  if (task.stage == 0) {
-    task.label.count = access.bytes;  // Which decides whether it is timed.
-    return Obtain<StreamAccessQueue>({Role::kStreamAccesses, 0, StreamOf(task)});
-  }
+  if (task.stage == 0) return Obtain<StreamAccessQueue>({Role::kStreamAccesses, 0, stream});
   if (task.stage == 1) {
-    return Obtain<RequestQueue>({Role::kRequests, peer, 0}, rank_, links_, recorder_, window_table_,
-                                peer);
+    return Obtain<RequestQueue>({Role::kRequests, op.peer, 0}, links_, recorder_, window_table_);
   }
-  return Obtain<ReplyQueue>({Role::kReplies, peer, 0}, rank_, links_, recorder_, window_table_,
-                            peer);
+  return Obtain<ReplyQueue>({Role::kReplies, op.peer, 0}, links_, recorder_, window_table_);
+}
+
+Queue& Dispatcher::MessageQueueFor(const OpDescriptor& op) {
+  if (op.peer == OpDescriptor::kAnyPeer) {
+    return Obtain<AnyPeerQueue>(KeyOfMessage(op), links_, [this](const OpDescriptor& receive) {
+      return receive.route == MessageRoute(0) ? Untagged(receive).get() : FindTagged(receive);
+    });
+  }
+  if (op.route != MessageRoute(0)) return Obtain<PlanQueue>(KeyOfMessage(op), links_, recorder_);
+  std::unique_ptr<PlanQueue>& queue = Untagged(op);
+  if (queue == nullptr) queue = std::make_unique<PlanQueue>(links_, recorder_);
+  return *queue;
 }
 
 template <typename Made, typename... Arguments>
@@ -96,12 +68,15 @@ Queue* Dispatcher::Find(const Key& key) const {
   return found != queues_.end() ? found->second.get() : nullptr;
 }
 
+[[gnu::noinline]] PlanQueue* Dispatcher::FindTagged(const OpDescriptor& op) const {
+  return static_cast<PlanQueue*>(Find(KeyOfMessage(op)));
+}
+
 std::optional<Label> Dispatcher::FindCall(const Label& call) {
   if (!IsCaptured(call.route)) return collectives_.FindCall(call.number);
-  const Queue* queue = Find({Role::kCollectives, 0, call.route});
+  const auto* queue = static_cast<CollectiveQueue*>(Find({Role::kCaptured, 0, call.route}));
   if (queue == nullptr) return std::nullopt;
-  Label mine = queue->head != nullptr ? queue->head->label
-                                      : static_cast<const CollectiveQueue*>(queue)->captured_call();
+  Label mine = queue->head != nullptr ? queue->head->op.label() : queue->captured_call();
   mine.route = call.route;
   return mine;
 }
@@ -113,7 +88,6 @@ bool Dispatcher::IsServing(int peer) const {
 
 void Dispatcher::ForgetIdleQueues() {
   std::erase_if(queues_, [](const auto& entry) { return entry.second->head == nullptr; });
-  untagged_.clear();
   tidy_at_ = std::max(kQueuesKept, 2 * queues_.size());
 }
 

@@ -1,4 +1,4 @@
-// Owns a worker's queues, and finds the one in which a task belongs.
+// Owns a worker's queues, and finds the one in which a launch belongs.
 #pragma once
 
 #include <memory>
@@ -12,70 +12,67 @@ namespace hccl {
 
 class Dispatcher {
  public:
-  Dispatcher(int rank, LinkSet& links, Recorder& recorder);
+  Dispatcher(LinkSet& links, Recorder& recorder);
 
-  // A task that is new gets its label here, and a collective its sequence number. Idle queues may
-  // be freed meanwhile.
-  Queue& LabelAndFindQueue(Task& task) {
-    const Launch& launch = task.launch;
-    if (launch.route == kCollectiveRoute && launch.IsCollective() && launch.gate == nullptr &&
-        (launch.blocks == nullptr || !launch.blocks->dynamic)) {
-      task.label = {
-          .count = launch.count, .number = next_number_++, .signature = launch.plan->signature};
-      return collectives_;
+  // It makes the queue if need be, and numbers a collective. Idle queues may be freed meanwhile.
+  Queue& QueueFor(Task& task);
+
+  // Returns the queue of a launch that is one run of its plan, if that queue exists.
+  PlanQueue* FindPlanQueue(const Launch& launch) {
+    const OpDescriptor& op = launch.op;
+    if (op.IsCollective()) {
+      return op.route == kCollectiveRoute && launch.dynamic() == nullptr ? &collectives_ : nullptr;
     }
-    if (launch.route == MessageRoute(0)) {
-      const int peer = std::get<PointToPoint>(launch.operation).peer;
-      const uint32_t index = 2 * peer + (launch.IsReceive() ? 0 : 1);
-      if (index < untagged_.size() && untagged_[index] != nullptr) {
-        task.label = {launch.count, 0, launch.plan->signature};
-        task.peer_and_direction = index;
-        return *untagged_[index];
-      }
-    }
-    return OtherQueueFor(task);
+    if (!op.IsMessage() || op.peer == OpDescriptor::kAnyPeer) return nullptr;
+    return op.route == MessageRoute(0) ? Untagged(op).get() : FindTagged(op);
+  }
+  // Gives a collective its place in the communicator's order.
+  void Number(OpDescriptor& op) {
+    if (op.IsCollective()) op.number = ++collectives_numbered_;
   }
 
   // This rank's counterpart of a peer's collective, if it is pending or recent.
   std::optional<Label> FindCall(const Label& call);
-  uint32_t collectives() const { return next_number_ - 1; }
+  uint32_t collectives() const { return collectives_numbered_; }
   bool IsServing(int peer) const;
   WindowTable& window_table() { return window_table_; }
 
  private:
   enum class Role : uint8_t {
-    kCollectives,
+    kCaptured,
     kSends,
     kReceives,
     kStreamAccesses,
     kRequests,
     kReplies,
     kServices,
-    kSignals,
-    kLocal
+    kSignals
   };
   // A role, a peer, and a route or a completion counter.
   using Key = std::tuple<Role, int, uint64_t>;
 
-  Queue& OtherQueueFor(Task& task);
-  Queue& CollectiveQueueFor(Task& task);
-  Queue& MessageQueueFor(Task& task, const PointToPoint& message);
-  Queue& AccessQueueFor(Task& task, const Access& access);
+  static Key KeyOfMessage(const OpDescriptor& op) {
+    return {op.IsReceive() ? Role::kReceives : Role::kSends, op.peer, op.route};
+  }
+  std::unique_ptr<PlanQueue>& Untagged(const OpDescriptor& op) {
+    return untagged_[op.peer][op.IsReceive() ? 1 : 0];
+  }
+  PlanQueue* FindTagged(const OpDescriptor& op) const;
+  Queue& MessageQueueFor(const OpDescriptor& op);
   template <typename Made, typename... Arguments>
   Queue& Obtain(const Key& key, Arguments&&... arguments);
   Queue* Find(const Key& key) const;
   void ForgetIdleQueues();
 
-  const int rank_;
   LinkSet& links_;
   Recorder& recorder_;
-  WindowTable window_table_;
+  uint32_t collectives_numbered_ = 0;
   CollectiveQueue collectives_;
-  uint32_t next_number_ = 1;
-  HashMap<Key, std::unique_ptr<Queue>> queues_;
-  // The queues for messages with tag 0 are also here, indexed by Task::peer_and_direction.
-  std::vector<Queue*> untagged_;
+  // The sends and the receives with tag 0, by peer.
+  std::vector<std::array<std::unique_ptr<PlanQueue>, 2>> untagged_;
+  HashMap<Key, std::unique_ptr<Queue>> queues_;  // All others.
   size_t tidy_at_;
+  WindowTable window_table_;
 };
 
 }  // namespace hccl

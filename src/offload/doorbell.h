@@ -1,6 +1,6 @@
-// A worker's submission queue, which the published design calls the express doorbell. It is
+// A runner's submission queue, which the published design calls the express doorbell. It is
 // Vyukov's bounded queue, and its entries are the launch descriptors themselves. Any thread may
-// ring it, which adds an entry, and only the thread that holds the worker takes entries.
+// ring it, which adds an entry, and only the thread that holds the runner takes entries.
 #pragma once
 
 #include <array>

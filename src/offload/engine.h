@@ -7,7 +7,7 @@
 #include <memory>
 #include <thread>
 
-#include "offload/worker_list.h"
+#include "offload/runner_list.h"
 
 namespace hccl {
 
@@ -20,19 +20,18 @@ class Engine {
     std::function<void(int)> place;
   };
 
-  // Gives the worker to the least busy of the pool's first `pool_size` engines.
-  static StatusOr<std::shared_ptr<Engine>> Attach(const std::shared_ptr<Worker>& worker,
+  // Gives the runner to the least busy of the pool's first `pool_size` engines.
+  static StatusOr<std::shared_ptr<Engine>> Attach(const std::shared_ptr<Runner>& runner,
                                                   const Options& options);
   ~Engine();
 
-  void Detach(const std::shared_ptr<Worker>& worker) { workers_.Remove(worker); }
+  void Detach(const std::shared_ptr<Runner>& runner) { runners_.Remove(runner); }
 
  private:
   void Run(int index);
-  bool Sleep(const Workers& workers, uint64_t version);
 
-  WorkerList workers_;
-  // These are the first options that said where to place it. A sequencer gives none that do.
+  RunnerList runners_;
+  // These are the first options that said where to place it. A scheduler gives none that do.
   Options options_;
   std::atomic<bool> has_options_{false};
   std::atomic<bool> stopping_{false};

@@ -1,59 +1,61 @@
 #include "offload/executor.h"
 
+#include <typeinfo>
+
 #include "base/shared_heap.h"
 #include "offload/executor_steps.h"
 
 namespace hccl {
 
+constinit const Executor::Handlers Executor::kSharedMemoryHandlers =
+    HandlersFor<Handling::kSharedMemory>();
 constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handling::kCopy>();
 
-[[gnu::noinline, gnu::flatten]] void Executor::SetUp(const PreparedPlan& plan, Route route,
-                                                     int peer, const BlockLayout* blocks,
-                                                     Gate* gate, const Scalar* scalar) {
+[[gnu::noinline]] void Executor::SetUp(const Launch& launch) {
+  const PreparedPlan& plan = *launch.plan;
   BoundPlan& bound = *bound_;
-  // If memory runs out, nobody must look at the cursors of the last run.
-  unfinished_end_ = cursors_.data();
-  bound.skips_set_up = false;
-  if (bound.plan_id != plan.id || bound.route != route) {
-    bound.Bind(plan, route, peer, recorder_);
-    if (cursors_.size() < plan.subgraphs.size()) cursors_.resize(plan.subgraphs.size());
-    unfinished_end_ = cursors_.data();
+  unfinished_ = nullptr;  // If memory runs out, nobody must look at the cursors of the last run.
+  bound.ready_id = 0;
+  if (bound.plan_id != plan.id || bound.route != launch.op.route) {
+    bound.Bind(plan, launch.op.route, launch.op.peer, recorder_);
   }
-  const bool staged = gate != nullptr && gate->segments.pitch != 0;
-  bound.BindLengths(label_.count, staged ? gate->segments.pitch : label_.count, blocks);
-  end_iteration_ = bound.slicing.iterations;
-
-  bool all_lanes_dedicated = true;
-  for (size_t i = 0; i < plan.lanes.size(); ++i) {
-    OpenLane(i);
-    all_lanes_dedicated &=
-        bound.lanes[i].lane != nullptr && route + plan.lanes[i].channel < kDedicatedLanes;
+  const BlockLayout* const blocks = launch.blocks();
+  const bool staged = launch.gate != nullptr && launch.gate->segments.pitch != 0;
+  const uint64_t pitch = staged ? launch.gate->segments.pitch : launch.op.count;
+  if (blocks != nullptr || bound.count != launch.op.count || bound.pitch != pitch) {
+    bound.BindLengths(launch.op.count, pitch, blocks);
   }
-  const bool has_state = plan.scratch_units + plan.signals + plan.local_lanes.size() > 0 ||
-                         plan.call.op == ReduceOp::kPreMulSum;
-  if (has_state) SetUpState(scalar);
-  extras_.gate = gate;
+  if (!bound.lanes_stay_open) OpenLanes();
+  if (plan.has_state) SetUpState(launch.scalar());
+  extras_.gate = launch.gate;
   ChooseHandlers();
-  extras_.any = !all_lanes_dedicated || gate != nullptr || handlers_ != &kCopyHandlers;
+  extras_.any = !bound.lanes_stay_open || extras_.zero_copy || launch.gate != nullptr;
   // Whether large frames are read in place depends on where the next run's buffers are.
-  bound.skips_set_up =
-      !extras_.any && !has_state && blocks == nullptr && bound.largest_frame < kMinZeroCopyBytes;
-  ResetCursors(0);
-  if (gate == nullptr) return;
-  first_slot_ = buffers_;
+  if (!extras_.any && !plan.has_state && blocks == nullptr && recorder_.trace() == nullptr &&
+      bound.largest_frame < kMinZeroCopyBytes) {
+    bound.ready_id = plan.id;
+  }
+  end_iteration_ = bound.slicing.iterations;
+  unfinished_ = bound.first_cursor;
+  if (launch.gate == nullptr) return;
+  first_slot_ = {const_cast<std::byte*>(launch.input), launch.output};
   EnterSegment(0);
 }
 
 [[gnu::noinline]] void Executor::SetUpState(const Scalar* scalar) {
   const PreparedPlan& plan = *bound_->plan;
   const Slicing& slicing = bound_->slicing;
-  if (scalar != nullptr) scalar_ = *scalar;
-  if (scalar != nullptr && scalar->address != nullptr) {
-    std::memcpy(scalar_.value.data(), scalar->address, SizeOf(plan.call.type));
+  if (scalar != nullptr) {
+    scalar_ = *scalar;
+    if (scalar->address != nullptr) {
+      std::memcpy(scalar_.value.data(), scalar->address, SizeOf(plan.call.type));
+    }
+    for (Step& step : bound_->steps) step.reduction.scalar = scalar_.value.data();
   }
   signals_.assign(plan.signals, 0);
   const size_t lines = plan.ScratchBytes(slicing) / sizeof(CacheLine) + 1;
   if (scratch_.size() < lines) scratch_.resize(lines);
+  buffers_[static_cast<size_t>(Space::kScratch)] = scratch_.front().bytes.data();
 
   local_lanes_.resize(std::max(local_lanes_.size(), plan.local_lanes.size()));
   for (size_t i = 0; i < plan.local_lanes.size(); ++i) {
@@ -64,70 +66,27 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
   }
 }
 
-inline void Executor::OpenLane(size_t index) {
+[[gnu::noinline]] void Executor::OpenLanes() {
+  BoundPlan& bound = *bound_;
+  bool stay_open = true;
+  bool on_shared_memory = bound.plan->local_lanes.empty();
+  for (size_t i = 0; i < bound.plan->lanes.size(); ++i) {
+    OpenLane(i);
+    const Lane* lane = bound.lanes[i].lane;
+    stay_open &= lane != nullptr && bound.route + bound.plan->lanes[i].channel < kDedicatedLanes;
+    on_shared_memory &= stay_open && typeid(*lane) == typeid(ShmLane);
+  }
+  bound.lanes_stay_open = stay_open;
+  bound.on_shared_memory = on_shared_memory;
+}
+
+void Executor::OpenLane(size_t index) {
   const PreparedPlan::LaneUse& use = bound_->plan->lanes[index];
   BoundLane& lane = bound_->lanes[index];
   lane.lane = links_.OpenLane(lane.peer, bound_->route + use.channel, use.sends, use.receives);
   if (lane.lane == nullptr) return;
   lane.zero_copy = lane.lane->zero_copy();
   lane.device_access = lane.lane->device_access();
-}
-
-inline void Executor::ChooseHandlers() {
-  extras_.zero_copy = links_.has_network() ||
-                      (bound_->largest_frame >= kMinZeroCopyBytes && SharedHeap::Get().in_use());
-  handlers_ = &kCopyHandlers;
-  if (extras_.zero_copy) {
-    send_sequences_.assign(bound_->steps.size(), 0);
-    // A run on a device has verbs links, so it is always among these.
-    const bool on_device = extras_.gate != nullptr && extras_.gate->on_device;
-    handlers_ = on_device ? &kDeviceHandlers : &kZeroCopyHandlers;
-  }
-  if (recorder_.trace() != nullptr) extras_.untraced = std::exchange(handlers_, &kTracingHandlers);
-}
-
-[[gnu::noinline]] Executor::Outcome Executor::TearDown(bool moved) {
-  if (extras_.zero_copy && !AllCompleted()) return moved ? Outcome::kMoved : Outcome::kBlocked;
-  if (extras_.gate != nullptr && segment_ + 1 < extras_.gate->segments.count) {
-    return AwaitNextSegment(moved);
-  }
-  for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) {
-    const PreparedPlan::LaneUse& use = bound_->plan->lanes[i];
-    const BoundLane& lane = bound_->lanes[i];
-    links_.CloseLane(lane.peer, bound_->route + use.channel, lane.lane, use.sends, use.receives);
-  }
-  if (!extras_.continues) CountOperation();
-  extras_ = {};
-  handlers_ = &kCopyHandlers;
-  return Outcome::kDone;
-}
-
-// Blocks lie packed in a frame, a slice apart in scratch, and a pitch apart in the user's buffers,
-// times the operand's stride.
-[[gnu::noinline]] void Executor::ProduceFurtherBlocks(Piece piece, std::byte** addresses) const {
-  const Wqe& entry = piece.step.entry;
-  const Operand* const operands = &bound_->plan->operands[entry.first_operand];
-  for (uint32_t block = 1; block < entry.blocks; ++block) {
-    for (int i = 0; i < entry.sources + entry.destinations; ++i) {
-      const uint64_t pitch = operands[i].space == Space::kLane      ? piece.extent.length
-                             : operands[i].space == Space::kScratch ? bound_->slicing.slice
-                                                                    : bound_->pitch;
-      addresses[i] += pitch * operands[i].stride * piece.step.operands[i].element_bytes;
-    }
-    Produce<Shape::kAny>(piece, addresses);
-  }
-}
-
-// It gives up, for the rest of the pass, after about as long as a cache line takes between distant
-// cores.
-[[gnu::noinline]] const Frame* Executor::BusyPoll(Lane& lane) {
-  constexpr int kLooks = 24;
-  // On a network each look would be a system call.
-  for (int look = 0; look < kLooks && !links_.has_network(); ++look) {
-    if (const Frame* frame = lane.Peek()) return frame;
-  }
-  busy_polls_ = false;
-  return nullptr;
 }
 
 // Asks for all of the plan's links, so that they connect side by side.
@@ -139,6 +98,83 @@ inline void Executor::ChooseHandlers() {
   // A link that has fallen back from shared memory may be the worker's first on a network.
   if (!extras_.zero_copy && links_.has_network()) ChooseHandlers();
   return lane.lane;
+}
+
+inline const Executor::Handlers& Executor::HandlersOfRun() const {
+  if (!extras_.zero_copy) return bound_->on_shared_memory ? kSharedMemoryHandlers : kCopyHandlers;
+  // A run on a device has verbs links, so it always has zero copy.
+  return extras_.gate != nullptr && extras_.gate->on_device ? kDeviceHandlers : kZeroCopyHandlers;
+}
+
+inline void Executor::ChooseHandlers() {
+  extras_.zero_copy = links_.has_network() ||
+                      (bound_->largest_frame >= kMinZeroCopyBytes && SharedHeap::Get().in_use());
+  if (extras_.zero_copy) send_sequences_.assign(bound_->steps.size(), 0);
+  const bool loops = extras_.zero_copy || bound_->slicing.iterations > 1;
+  const BoundPlan::Handler wrapper = recorder_.trace() != nullptr ? RunTraced
+                                     : loops                      ? RunTurns
+                                                                  : nullptr;
+  const Handlers& handlers = HandlersOfRun();
+  for (Step& step : bound_->steps) {
+    step.run = wrapper != nullptr ? wrapper : handlers[static_cast<size_t>(step.shape)];
+  }
+}
+
+bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
+  const BoundPlan& bound = *self.bound_;
+  if (self.extras_.has_posted && cursor.turn == 0 && !self.FlowAllows(step, cursor)) return false;
+  const uint64_t end = std::min(self.end_iteration_, step.iterations);
+  cursor.turns = std::min<uint64_t>(bound.slicing.window, end - std::min(end, cursor.batch));
+  const BoundPlan::Handler handler = self.HandlersOfRun()[static_cast<size_t>(step.shape)];
+  for (; cursor.turn < cursor.turns; ++cursor.turn) {
+    bound.Seek(step, cursor.batch, cursor.turn);
+    if (!handler(self, step, cursor)) return false;
+  }
+  cursor.turn = cursor.posted = cursor.landed = 0;
+  return true;
+}
+
+[[gnu::noinline]] Progress Executor::TearDown(bool moved) {
+  if (extras_.zero_copy && !AllCompleted()) return moved ? Progress::kMoved : Progress::kBlocked;
+  if (extras_.gate != nullptr && segment_ + 1 < extras_.gate->segments.count) {
+    return AwaitNextSegment(moved);
+  }
+  for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) {
+    const PreparedPlan::LaneUse& use = bound_->plan->lanes[i];
+    const BoundLane& lane = bound_->lanes[i];
+    links_.CloseLane(lane.peer, bound_->route + use.channel, lane.lane, use.sends, use.receives);
+  }
+  if (!extras_.continues) CountOperation();
+  extras_ = {};
+  return Progress::kDone;
+}
+
+// Blocks lie packed in a frame, a slice apart in scratch, and a pitch apart in the user's buffers,
+// times the operand's stride.
+[[gnu::noinline]] void Executor::ProduceFurtherBlocks(Step& step, std::byte** addresses) const {
+  const Wqe& entry = step.entry;
+  const Operand* const operands = &bound_->plan->operands[entry.first_operand];
+  for (uint32_t block = 1; block < entry.blocks; ++block) {
+    for (int i = 0; i < entry.sources + entry.destinations; ++i) {
+      const uint64_t pitch = operands[i].space == Space::kLane      ? step.reduction.count
+                             : operands[i].space == Space::kScratch ? bound_->slicing.slice
+                                                                    : bound_->pitch;
+      addresses[i] += pitch * operands[i].stride * step.operands[i].element_bytes;
+    }
+    Produce<Shape::kAny>(step, addresses);
+  }
+}
+
+// It gives up, for the rest of the pass, after a few times as long as a cache line takes between
+// distant cores. Other subgraphs would be held up, and on a network each look is a system call.
+[[gnu::noinline]] const Frame* Executor::BusyPoll(Lane& lane) {
+  constexpr int kLooks = 256;
+  const bool suits = unfinished_->next_unfinished == nullptr && !links_.has_network();
+  for (int look = 0; suits && look < kLooks; ++look) {
+    if (const Frame* frame = lane.Peek()) return frame;
+  }
+  busy_polls_ = false;
+  return nullptr;
 }
 
 }  // namespace hccl

@@ -17,53 +17,54 @@ constinit const Executor::Handlers Executor::kDeviceHandlers =
   if (segments.iterations > 0) {
     end_iteration_ = std::min(first + segments.iterations, bound_->slicing.iterations);
     // A slot starts with the segment's first element, and not with the block's.
-    const uint64_t skipped = first * bound_->iteration_elements * SizeOf(bound_->plan->call.type);
-    for (size_t space = 0; space < buffers_.size(); ++space) {
+    const uint64_t skipped =
+        first * bound_->slicing.slice * bound_->slicing.parts * SizeOf(bound_->plan->call.type);
+    for (size_t space = 0; space < first_slot_.size(); ++space) {
       buffers_[space] =
           first_slot_[space] + segment % segments.slots * segments.slot_bytes - skipped;
     }
   }
   signals_.assign(bound_->plan->signals, 0);
   extras_.incomplete_peer = kNoRank;
-  ResetCursors(first);
+  for (Cursor& cursor : bound_->cursors) cursor.batch = first;
+  unfinished_ = bound_->first_cursor;
 }
 
-Executor::Outcome Executor::AwaitNextSegment(bool moved) {
+Progress Executor::AwaitNextSegment(bool moved) {
   extras_.incomplete_peer = kNoRank;
   if (!std::exchange(extras_.segment_passed, true)) {
     extras_.gate->Pass();
     moved = true;
   }
-  if (!extras_.gate->Reached(segment_ + 1)) return moved ? Outcome::kMoved : Outcome::kBlocked;
+  if (!extras_.gate->Reached(segment_ + 1)) return moved ? Progress::kMoved : Progress::kBlocked;
   EnterSegment(segment_ + 1);
-  return Outcome::kMoved;
+  return Progress::kMoved;
 }
 
 // The buffers are a device's, and only links may touch them. Such a plan moves single blocks
 // unchanged, and overwrites nothing that it sends. Empty for an entry that only forwards.
-[[gnu::noinline]] std::optional<bool> Executor::IssueOnDevice(const Piece& piece, Cursor& cursor) {
-  const std::span operands(piece.step.operands, 1U + piece.step.entry.destinations);
+[[gnu::noinline]] std::optional<bool> Executor::IssueOnDevice(Step& step, Cursor& cursor) {
+  const std::span operands(step.operands, 1U + step.entry.destinations);
   if (std::ranges::count(operands, Space::kLane, &BoundOperand::space) == std::ssize(operands)) {
     return std::nullopt;
   }
   for (const BoundOperand& operand : operands) {
     if (operand.space != Space::kLane || operand.lane->lane != nullptr) continue;
-    if (AwaitLink(*operand.lane) == nullptr) return WaitFor(operand, cursor);
+    if (AwaitLink(*operand.lane) == nullptr) return WaitFor(operand);
   }
   const bool receives = operands[0].space == Space::kLane;
-  if (receives && cursor.turn == 0 && !LandBatch(piece.step, cursor)) return false;
+  if (receives && cursor.turn == 0 && !LandBatch(step, cursor)) return false;
 
   // A copy from memory to memory has been made by the device's stream.
   const std::span onward = operands.subspan(operands[1].space == Space::kLane ? 1 : 2);
   for (const BoundOperand& to : onward) {
-    if (to.lane->lane->Reserve(0) == nullptr) return WaitFor(to, cursor);
+    if (to.lane->lane->Reserve(0) == nullptr) return WaitFor(to);
   }
   for (const BoundOperand& to : onward) {
-    const std::span<std::byte> bytes = BytesOf(piece, operands[receives ? 1 : 0]);
+    const std::span<std::byte> bytes = BytesOf(operands[receives ? 1 : 0]);
     HCCL_CHECK(to.lane->zero_copy->PostSend(label_, bytes));
     to.lane->counters->bytes_sent += bytes.size();
   }
-  cursor.landed = 0;
   return true;
 }
 
@@ -71,26 +72,21 @@ Executor::Outcome Executor::AwaitNextSegment(bool moved) {
 // so must not wait for another lane's credit.
 bool Executor::LandBatch(Step& step, Cursor& cursor) {
   const BoundOperand& from = step.operands[0];
-  const BoundOperand& to = step.operands[1];
   const BoundLane& lane = *from.lane;
-  while (cursor.expected < cursor.turns && cursor.batch + cursor.expected < step.iterations) {
-    const Piece piece = PieceOf(step, cursor.batch, cursor.expected);
-    lane.zero_copy->receives()->PostRecv(cursor.expected++, label_, BytesOf(piece, to));
-  }
-  while (cursor.landed < cursor.expected) {
-    const Piece piece = PieceOf(step, cursor.batch, cursor.landed);
-    const std::span<std::byte> place = BytesOf(piece, to);
-    const Frame* frame = Receive(lane, place.size());
-    if (frame == nullptr) return WaitFor(from, cursor);
-    cursor.awaited_peer = kNoRank;
+  PostReceives(step, cursor);
+  for (; cursor.landed < cursor.turns; ++cursor.landed) {
+    bound_->Seek(step, cursor.batch, cursor.landed);
+    const std::span<std::byte> place = BytesOf(step.operands[1]);
+    const Frame* frame = Receive<Lane>(lane, place.size());
+    if (frame == nullptr) return WaitFor(from);
     if (!place.empty() && frame->data != place.data() &&
         !lane.device_access->Upload(frame->data, place)) {
       return false;
     }
     lane.counters->bytes_received += place.size();
     lane.lane->Release();
-    ++cursor.landed;
   }
+  bound_->Seek(step, cursor.batch, cursor.turn);
   return !lane.device_access->uploading();
 }
 

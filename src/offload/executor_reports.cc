@@ -5,20 +5,11 @@
 
 namespace hccl {
 
-constinit const Executor::Handlers Executor::kTracingHandlers = [] {
-  Handlers all{};
-  all.fill(RunTracedStep);
-  return all;
-}();
-
-bool Executor::RunTracedStep(Executor& self, Step& step, Cursor& cursor) {
+bool Executor::RunTraced(Executor& self, Step& step, Cursor& cursor) {
   const int64_t begin = SteadyNanoseconds();
   const uint32_t first_turn = cursor.turn;
-  const bool whole = (*self.extras_.untraced)[static_cast<size_t>(step.shape)](self, step, cursor);
-  const auto end_turn =
-      static_cast<uint32_t>(std::clamp(step.iterations, cursor.batch + first_turn,
-                                       cursor.batch + (whole ? cursor.turns : cursor.turn)) -
-                            cursor.batch);
+  const bool whole = RunTurns(self, step, cursor);
+  const uint32_t end_turn = whole ? cursor.turns : cursor.turn;
 
   const Wqe& entry = step.entry;
   EntryRun run = {.bytes = 0,
@@ -30,8 +21,8 @@ bool Executor::RunTracedStep(Executor& self, Step& step, Cursor& cursor) {
                   .iterations = end_turn - first_turn,
                   .opcode = static_cast<uint16_t>(entry.opcode)};
   for (uint32_t turn = first_turn; entry.sources > 0 && turn < end_turn; ++turn) {
-    const Piece piece = self.PieceOf(step, cursor.batch, turn);
-    run.bytes += piece.extent.length * entry.blocks * step.operands[0].element_bytes;
+    const Extent piece = self.bound_->slicing.ExtentOf(entry, cursor.batch + turn, step.count);
+    run.bytes += piece.length * entry.blocks * step.operands[0].element_bytes;
   }
   // Tracing may have ended since the run began.
   if (run.iterations == 0 || self.recorder_.trace() == nullptr) return whole;
@@ -48,8 +39,8 @@ bool Executor::RunTracedStep(Executor& self, Step& step, Cursor& cursor) {
 std::vector<int> Executor::AwaitedPeers() const {
   std::vector<int> peers;
   if (extras_.incomplete_peer != kNoRank) peers.push_back(extras_.incomplete_peer);
-  for (const Cursor& cursor : unfinished()) {
-    const int peer = cursor.awaited_peer;
+  for (const Cursor* cursor = unfinished_; cursor != nullptr; cursor = cursor->next_unfinished) {
+    const int peer = cursor->awaited_peer;
     if (peer != kNoRank && std::ranges::count(peers, peer) == 0) peers.push_back(peer);
   }
   return peers;
@@ -58,10 +49,11 @@ std::vector<int> Executor::AwaitedPeers() const {
 bool Executor::HasMovedData() const {
   // A run whose set-up has failed has no plan.
   if (bound_ == nullptr || bound_->plan_id == 0) return false;
-  return unfinished().size() < bound_->subgraphs ||
-         std::ranges::any_of(unfinished(), [](const Cursor& each) {
-           return each.batch > 0 || each.turn > 0 || each.step != each.begin;
-         });
+  size_t untouched = 0;
+  for (const Cursor* cursor = unfinished_; cursor != nullptr; cursor = cursor->next_unfinished) {
+    if (cursor->batch + cursor->turn == 0 && cursor->step == cursor->begin) ++untouched;
+  }
+  return untouched < bound_->cursors.size();
 }
 
 std::string Executor::Position() const {
@@ -69,10 +61,10 @@ std::string Executor::Position() const {
     return FormatText("waiting for its device's stream, after segment %d of %d", segment_ + 1,
                       extras_.gate->segments.count);
   }
-  for (const Cursor& held : unfinished()) {
-    if (held.awaited_peer == kNoRank) continue;
-    return FormatText("entry #%d %s, iteration %d of %d", IndexOf(*held.step),
-                      Name(held.step->entry.opcode), held.batch + held.turn + 1,
+  for (const Cursor* held = unfinished_; held != nullptr; held = held->next_unfinished) {
+    if (held->awaited_peer == kNoRank) continue;
+    return FormatText("entry #%d %s, iteration %d of %d", IndexOf(*held->step),
+                      Name(held->step->entry.opcode), held->batch + held->turn + 1,
                       bound_->slicing.iterations);
   }
   return extras_.incomplete_peer != kNoRank ? "after its last entry" : "";

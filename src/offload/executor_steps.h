@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "offload/executor.h"
+#include "transport/shm/shm_lane.h"
 
 namespace hccl {
 
@@ -42,70 +43,57 @@ template <Executor::Handling kHandling>
 constexpr Executor::Handlers Executor::HandlersFor() {
   return []<size_t... kIndex>(std::index_sequence<kIndex...>) {
     constexpr auto known = [](Shape shape) {
-      return kHandling == Handling::kCopy || shape == Shape::kSignal ? shape : Shape::kAny;
+      return kHandling <= Handling::kCopy || shape == Shape::kSignal ? shape : Shape::kAny;
     };
-    return Handlers{RunStep<kHandling, known(static_cast<Shape>(kIndex))>...};
+    return Handlers{MovePiece<kHandling, known(static_cast<Shape>(kIndex))>...};
   }
   (std::make_index_sequence<BoundPlan::kShapes>());
 }
 
 template <Executor::Handling kHandling, Executor::Shape kShape>
-[[gnu::flatten]] bool Executor::RunStep(Executor& self, Step& step, Cursor& cursor) {
-  if constexpr (kHandling != Handling::kCopy) {
-    if (cursor.has_posted && cursor.turn == 0 && !self.FlowAllows(step, cursor)) return false;
-  }
-  self.label_.count = step.count;
-  do {
-    if (cursor.batch + cursor.turn >= step.iterations) break;
-    if (!self.Issue<kHandling, kShape>(step, cursor)) return false;
-  } while (++cursor.turn < cursor.turns);
-  cursor.turn = 0;
-  if constexpr (kHandling != Handling::kCopy) cursor.expected = 0;
-  return true;
-}
-
-template <Executor::Handling kHandling, Executor::Shape kShape>
-bool Executor::Issue(Step& step, Cursor& cursor) {
+[[gnu::flatten]] bool Executor::MovePiece(Executor& self, Step& step, Cursor& cursor) {
   if constexpr (kShape == Shape::kSignal) {
     const uint64_t iteration = cursor.batch + cursor.turn;
-    if (step.entry.opcode == Opcode::kSet) signals_[step.entry.signal] = iteration + 1;
-    cursor.awaited_peer = kNoRank;
-    return signals_[step.entry.signal] > iteration;
+    if (step.entry.opcode == Opcode::kSet) self.signals_[step.entry.signal] = iteration + 1;
+    return self.signals_[step.entry.signal] > iteration;
   } else {
-    const Piece piece = PieceOf(step, cursor.batch, cursor.turn);
+    self.label_.count = step.count;
     if constexpr (kHandling == Handling::kDeviceMemory) {
-      if (const std::optional<bool> issued = IssueOnDevice(piece, cursor)) return *issued;
+      if (const std::optional<bool> issued = self.IssueOnDevice(step, cursor)) return *issued;
     } else if constexpr (kHandling == Handling::kZeroCopy) {
-      if (const std::optional<bool> issued = IssueWithoutSlot(piece, cursor)) return *issued;
+      if (const std::optional<bool> issued = self.IssueWithoutSlot(step, cursor)) return *issued;
     }
-    return Transfer<kHandling, kShape>(piece, cursor);
+    return self.Transfer<kHandling, kShape>(step);
   }
 }
 
 // Waits for every frame and every slot, and then does the whole entry at once.
 template <Executor::Handling kHandling, Executor::Shape kShape>
-bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
-  const OperandsOfShape<kShape> shape = {piece.step};
-  const BoundOperand* const operands = piece.step.operands;
-  const uint64_t elements = piece.extent.length * shape.blocks();
+bool Executor::Transfer(Step& step) {
+  using LaneType = std::conditional_t<kHandling == Handling::kSharedMemory, ShmLane, Lane>;
+  constexpr bool kSendsInPlace = kHandling > Handling::kCopy;
+  const OperandsOfShape<kShape> shape = {step};
+  const BoundOperand* const operands = step.operands;
   std::array<std::byte*, kShape == Shape::kAny ? 2 * kMaxOperands : 3> addresses;
   uint64_t in_place = 0;  // A bit for each frame that lies in its sender's own buffer.
 
   const bool all_there = shape.All([&](size_t i) {
     const BoundOperand& operand = operands[i];
     if (!shape.IsLane(i)) {
-      addresses[i] = AddressOf(piece, operand);
+      addresses[i] = AddressOf(operand);
       return true;
     }
-    if (operand.lane->lane == nullptr && AwaitLink(*operand.lane) == nullptr) [[unlikely]]
-      return WaitFor(operand, cursor);
-    const size_t bytes = elements * operand.element_bytes;
-    if (i >= shape.sources()) {
-      addresses[i] = operand.lane->lane->Reserve(bytes);
-      return addresses[i] != nullptr || WaitFor(operand, cursor);
+    if constexpr (kHandling != Handling::kSharedMemory) {
+      if (operand.lane->lane == nullptr && AwaitLink(*operand.lane) == nullptr) [[unlikely]]
+        return WaitFor(operand);
     }
-    const Frame* frame = Receive(*operand.lane, bytes);
-    if (frame == nullptr) return WaitFor(operand, cursor);
+    const size_t bytes = operand.bytes * shape.blocks();
+    if (i >= shape.sources()) {
+      addresses[i] = static_cast<LaneType*>(operand.lane->lane)->Reserve(bytes);
+      return addresses[i] != nullptr || WaitFor(operand);
+    }
+    const Frame* frame = Receive<LaneType>(*operand.lane, bytes);
+    if (frame == nullptr) return WaitFor(operand);
     addresses[i] = const_cast<std::byte*>(frame->data);
     // A peer may send in place although this rank cannot.
     in_place |= uint64_t{frame->in_peer_memory} << i;
@@ -113,14 +101,13 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
   });
   if (!all_there) return false;
 
-  if (in_place != 0 || (kHandling != Handling::kCopy && OffersResult(piece.step.entry)))
-      [[unlikely]] {
-    const std::optional<uint64_t> all = ProduceInPlace(piece, addresses.data(), in_place, cursor);
+  if (in_place != 0 || (kSendsInPlace && OffersResult(step.entry))) [[unlikely]] {
+    const std::optional<uint64_t> all = ProduceInPlace(step, addresses.data(), in_place);
     if (!all) return false;
     in_place = *all;
-  } else if (elements > 0) {
-    Produce<kShape>(piece, addresses.data());
-    if (shape.blocks() > 1) ProduceFurtherBlocks(piece, addresses.data());
+  } else if (step.reduction.count > 0) {
+    Produce<kShape>(step, addresses.data());
+    if (shape.blocks() > 1) ProduceFurtherBlocks(step, addresses.data());
   }
 
   // On shared memory, Commit makes a frame visible to the peer. This goes backwards, so that frames
@@ -129,18 +116,19 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
     const size_t i = shape.total() - 1 - from_end;
     if (!shape.IsLane(i)) return true;
     const BoundLane& bound = *operands[i].lane;
-    const size_t bytes = elements * operands[i].element_bytes;
+    auto& lane = static_cast<LaneType&>(*bound.lane);
+    const size_t bytes = operands[i].bytes * shape.blocks();
     if (i < shape.sources()) {
       bound.counters->bytes_received += bytes;
-      bound.lane->Release();
+      lane.Release();
       return true;
     }
     bound.counters->bytes_sent += bytes;
-    if (kHandling != Handling::kCopy && (in_place >> i & 1) != 0) {
-      HCCL_CHECK(
-          bound.zero_copy->PostSend(label_, {addresses[i], bytes}));  // It has reserved a slot.
+    if (kSendsInPlace && (in_place >> i & 1) != 0) {
+      // It cannot lack credit, since it has reserved a slot.
+      HCCL_CHECK(bound.zero_copy->PostSend(label_, {addresses[i], bytes}));
     } else {
-      bound.lane->Commit(label_, bytes);
+      lane.Commit(label_, bytes);
     }
     return true;
   });
@@ -149,35 +137,33 @@ bool Executor::Transfer(const Piece& piece, Cursor& cursor) {
 // Fills every destination of one block. The kernel writes the first ones, and the rest are copies.
 // A result that peers read `in_place` is stored once, and stays in the cache for them.
 template <Executor::Shape kShape>
-void Executor::Produce(const Piece& piece, std::byte* const* addresses, bool in_place) const {
-  const OperandsOfShape<kShape> shape = {piece.step};
+void Executor::Produce(Step& step, std::byte* const* addresses, bool in_place) {
+  const OperandsOfShape<kShape> shape = {step};
   const size_t first = shape.sources();
   size_t next = first;
   const std::byte* result = addresses[0];
   if (shape.computes()) {
     Reduction stored_once;
-    Reduction& reduction = in_place ? stored_once = piece.step.reduction : piece.step.reduction;
+    Reduction& reduction = in_place ? stored_once = step.reduction : step.reduction;
     reduction.inputs = addresses;
     reduction.outputs = addresses + first;
-    reduction.count = piece.extent.length;
-    reduction.scalar = scalar_.value.data();
     if (in_place) {
       reduction.num_outputs = 1;
       reduction.stream = false;
     }
-    bound_->plan->kernel(reduction);
+    step.kernel(reduction);
     if (kShape != Shape::kAny) return;
     next += reduction.num_outputs;
     result = addresses[next - 1];
   }
   for (; next < shape.total(); ++next) {
-    const size_t bytes = piece.extent.length * piece.step.operands[next].element_bytes;
+    const size_t bytes = step.operands[next].bytes;
     // The link has put it there, or the peer will read it there.
     if (addresses[next] == result ||
         (in_place && next > first && addresses[next] == addresses[first])) {
       continue;
     }
-    if (kShape != Shape::kSend && piece.step.reduction.stream && next == first && !in_place) {
+    if (kShape != Shape::kSend && step.reduction.stream && next == first && !in_place) {
       StreamingCopy(addresses[next], result, bytes);
     } else if (bytes >= kVectorCopyBytes) {
       VectorCopy(addresses[next], result, bytes);
@@ -187,32 +173,13 @@ void Executor::Produce(const Piece& piece, std::byte* const* addresses, bool in_
   }
 }
 
-// As Slicing::ExtentOf.
-inline Executor::Piece Executor::PieceOf(Step& step, uint64_t batch, uint32_t turn) const {
-  const uint64_t offset =
-      std::min((batch + turn) * bound_->iteration_elements + step.first, step.count);
-  return {step, turn, {offset, std::min(step.width, step.count - offset)}};
-}
-
-inline std::byte* Executor::AddressOf(const Piece& piece, const BoundOperand& operand) const {
-  if (operand.space == Space::kScratch) {
-    auto* scratch = reinterpret_cast<std::byte*>(const_cast<CacheLine*>(scratch_.data()));
-    return scratch + bound_->slicing.slice * bound_->plan->scratch_units * piece.turn +
-           operand.offset;
+template <typename LaneType>
+const Frame* Executor::Receive(const BoundLane& from, size_t bytes) {
+  const Frame* frame = static_cast<LaneType*>(from.lane)->Peek(PeekMode::kMayReadSocket);
+  if (frame == nullptr) [[unlikely]] {
+    if (busy_polls_) frame = BusyPoll(*from.lane);
+    if (frame == nullptr) return nullptr;
   }
-  return buffers_[static_cast<size_t>(operand.space)] + operand.offset +
-         piece.extent.offset * operand.element_bytes;
-}
-
-inline std::span<std::byte> Executor::BytesOf(const Piece& piece,
-                                              const BoundOperand& operand) const {
-  return {AddressOf(piece, operand), piece.extent.length * operand.element_bytes};
-}
-
-inline const Frame* Executor::Receive(const BoundLane& from, size_t bytes) {
-  const Frame* frame = from.lane->Peek();
-  if (frame == nullptr && busy_polls_) frame = BusyPoll(*from.lane);
-  if (frame == nullptr) return nullptr;
   static_assert(std::has_unique_object_representations_v<Label>);
   if (std::memcmp(&frame->label, &label_, sizeof(Label)) == 0 && frame->size == bytes) [[likely]]
     return frame;

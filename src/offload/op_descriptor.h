@@ -1,10 +1,12 @@
-// Describes an operation well enough to name it once its launch is gone. Trace files store it.
+// What an operation is, apart from its buffers. A launch begins with one, the flight recorder keeps
+// it, and trace files store it as it lies in memory.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
-#include "offload/launch.h"
+#include "ir/collective.h"
+#include "transport/route.h"
 
 namespace hccl {
 
@@ -18,32 +20,37 @@ struct OpDescriptor {
     kFlush,
     kSignal,
     kSignalWait,
-    kService
+    kService,  // A worker gives itself this, to answer the next one-sided operation of a peer.
+    kCommand,  // It needs no link, and a scheduler runs it.
   };
+  static constexpr int32_t kAnyPeer = kNoRank;
+  static constexpr int32_t kNoSignal = -1;
 
   uint64_t count = 0;  // Elements, a put's or get's bytes, or signals.
-  uint64_t place = 0;  // The offset in a window, or the route of a captured collective.
-  uint32_t number = 0;
+  union {
+    Route route = kCollectiveRoute;  // Of a collective or a message.
+    uint64_t offset;                 // Of a put or a get, in its window.
+  };
+  uint32_t number =
+      0;  // A collective's place in its communicator's order. A captured one has none.
   uint32_t signature = 0;
   int32_t peer = kNoRank;
-  int32_t index = 0;  // A tag or a signal.
+  int32_t index = 0;  // A message's tag, or the signal that is raised or awaited.
   Type type = Type::kCollective;
   uint16_t captured = 0;
-  uint32_t unused = 0;
+  int32_t window = 0;
 
   Label label() const { return {count, number, signature}; }
+  bool IsCollective() const { return type == Type::kCollective; }
+  bool IsMessage() const { return type == Type::kSend || type == Type::kReceive; }
+  bool IsReceive() const { return type == Type::kReceive; }
+  // Whether it acts on a peer's windows or signals.
+  bool IsAccess() const { return type >= Type::kPut && type <= Type::kSignal; }
 };
 
-inline OpDescriptor DescriptorOf(const Label& collective) {
-  return {
-      .count = collective.count, .number = collective.number, .signature = collective.signature};
-}
-// The launch must be one that runs on links, and not on a sequencer.
-OpDescriptor DescriptorOf(const Launch& launch, uint32_t number);
-
 // "allreduce(1024 float32, sum)" or "put(64 bytes at 0, peer 2)".
-std::string Describe(const OpDescriptor& descriptor);
+std::string Describe(const OpDescriptor& op);
 // The same, with " #17" after it or "captured " before it where they apply.
-std::string DescribeInFull(const OpDescriptor& descriptor);
+std::string DescribeInFull(const OpDescriptor& op);
 
 }  // namespace hccl

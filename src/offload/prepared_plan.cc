@@ -61,6 +61,7 @@ PreparedPlan::PreparedPlan(Plan compiled, bool streams)
       lane_of(operands.size()) {
   NumberLanes(*this);
   NumberLocalLanes(*this);
+  has_state = scratch_units + signals + local_lanes.size() > 0 || call.op == ReduceOp::kPreMulSum;
 }
 
 Reduction PreparedPlan::ReductionOf(const Wqe& entry) const {

@@ -34,6 +34,7 @@ struct PreparedPlan : Plan {
   const uint32_t signature;  // Of its calls' labels.
   const bool streams_output;
   const ReduceKernel kernel;
+  bool has_state = false;  // A run needs scratch, signals, local lanes or a scalar.
   std::vector<LaneUse> lanes;
   std::vector<LocalLaneUse> local_lanes;
   // For each operand that is a lane, its place in `lanes`, which `local_lanes` continues.

@@ -7,91 +7,90 @@
 namespace hccl {
 namespace {
 
-using WorkerSpan = std::span<const std::shared_ptr<Worker>>;
-
 constexpr std::chrono::milliseconds kPollPeriod{10};
 
-struct Unattended {
-  WorkerList workers;
-};
+thread_local int waits_in_progress = 0;
 
-// Returns this thread's list, filled with both sets of workers. The caller clears it.
-Workers& WithThoseWithoutEngine(WorkerSpan workers) {
-  Workers& all = PerThread<Workers>();
-  WorkersWithoutEngine().CopyTo(all);
-  for (const std::shared_ptr<Worker>& worker : workers) {
-    if (std::find(all.begin(), all.end(), worker) == all.end()) all.push_back(worker);
+// Returns this thread's list, filled with both sets of runners. The caller clears it.
+Runners& WithThoseWithoutEngine(std::span<const std::shared_ptr<Runner>> runners) {
+  Runners& all = PerThread<Runners>();
+  RunnersWithoutEngine().CopyTo(all);
+  for (const std::shared_ptr<Runner>& runner : runners) {
+    if (std::ranges::count(all, runner) == 0) all.push_back(runner);
   }
   return all;
 }
 
-// Returns false if a worker turned out to have more to do.
-bool Sleep(absl::FunctionRef<bool()> done, WorkerSpan workers, Event* event) {
-  Sleeper& sleeper = Sleeper::ForThisThread();
-  if (event != nullptr) sleeper.Watch(*event);
-  bool quiet = true;
-  for (const std::shared_ptr<Worker>& worker : workers) {
-    sleeper.Watch(worker->wakes_callers());
-    if (worker->HasWork()) quiet &= worker->TryPrepareToSleep(sleeper);
+template <typename Use>
+void ForEachWithWork(const Wait& wait, const Use& use) {
+  for (const std::shared_ptr<Runner>& runner : wait.helped) {
+    if (!(wait.as_engine ? runner->HasWorkForEngine() : runner->HasWork())) continue;
+    use(*runner);
+    // What remains may be a blocking call, whose thread found the runner taken and sleeps.
+    if (wait.as_engine && !runner->HasWorkForEngine()) runner->HandOver();
   }
-  if (event == nullptr) sleeper.WakeWithin(kPollPeriod);
+}
+
+// Returns false if a runner turned out to have more to do.
+bool Sleep(absl::FunctionRef<bool()> done, const Wait& wait) {
+  Sleeper& sleeper = Sleeper::ForThisThread();
+  const absl::Cleanup reset = [&] { sleeper.Reset(); };
+  wait.event != nullptr ? sleeper.Watch(*wait.event) : sleeper.WakeWithin(kPollPeriod);
+  for (const std::shared_ptr<Runner>& runner : wait.helped) {
+    sleeper.Watch(wait.as_engine ? runner->wakes_engine() : runner->wakes_callers());
+  }
+  bool quiet = true;
+  ForEachWithWork(wait, [&](Runner& runner) { quiet &= runner.TryPrepareToSleep(sleeper); });
   if (quiet && !done()) sleeper.Sleep();
-  sleeper.Reset();
   return quiet;
 }
 
-thread_local int waits_in_progress = 0;
-
 }  // namespace
 
-WorkerList& WorkersWithoutEngine() { return PerProcess<Unattended>().workers; }
+RunnerList& RunnersWithoutEngine() { return PerProcess<RunnerList>(); }
 
 void PrepareToWait() {
   PerThread<Sleeper>();
-  PerThread<Workers>().reserve(64);
+  PerThread<Runners>().reserve(64);
 }
 
-void WaitUntil(absl::FunctionRef<bool()> done, const Wait& wait) {
-  WorkerSpan workers = wait.helped;
-  Workers* widened = nullptr;
+void WaitUntil(absl::FunctionRef<bool()> done, Wait wait) {
+  Runners* widened = nullptr;
   Backoff backoff(wait.spins);
   ++waits_in_progress;
   const absl::Cleanup ended = [] { --waits_in_progress; };
   while (!done()) try {
       bool moved = false;
       bool contended = false;
-      for (const std::shared_ptr<Worker>& worker : workers) {
-        if (!worker->HasWork()) continue;
-        const Worker::Attempt attempt =
-            worker->TryAdvance(workers.size() == 1 ? backoff.passes() : 1);
-        moved |= attempt == Worker::Attempt::kMoved;
-        contended |= attempt == Worker::Attempt::kContended;
-      }
-      if (!moved && widened == nullptr && WorkersWithoutEngine().size() > 0) {
+      ForEachWithWork(wait, [&](Runner& runner) {
+        const auto attempt = runner.TryAdvance(wait.helped.size() == 1 ? backoff.passes() : 1);
+        moved |= attempt == Runner::Attempt::kMoved;
+        contended |= attempt == Runner::Attempt::kContended;
+      });
+      if (!moved && !wait.as_engine && widened == nullptr && RunnersWithoutEngine().size() > 0) {
         widened = &WithThoseWithoutEngine(wait.helped);
-        workers = *widened;
-      } else if (moved || (backoff.Pause(contended) && !Sleep(done, workers, wait.event))) {
+        wait.helped = *widened;
+      } else if (moved || (backoff.Pause(contended) && !Sleep(done, wait))) {
         backoff.Reset();
       }
     } catch (const std::bad_alloc&) {
       // The caller must not get its buffers back while they are in use, so it polls instead.
-      PerThread<Sleeper>().Reset();
     }
-  for (const std::shared_ptr<Worker>& worker : workers) worker->HandOver();
+  for (const std::shared_ptr<Runner>& runner : wait.helped) runner->HandOver();
   if (widened != nullptr) widened->clear();
 }
 
 bool IsThisThreadWaiting() { return waits_in_progress > 0; }
 
-void AdvanceWorkersWithoutEngine() {
-  if (WorkersWithoutEngine().size() == 0) return;
-  Workers& workers = WithThoseWithoutEngine({});
-  for (const std::shared_ptr<Worker>& worker : workers) {
-    while (worker->HasWork() && worker->TryAdvance(1) == Worker::Attempt::kMoved) {
+void AdvanceRunnersWithoutEngine() {
+  if (RunnersWithoutEngine().size() == 0) return;
+  Runners& runners = WithThoseWithoutEngine({});
+  for (const std::shared_ptr<Runner>& runner : runners) {
+    while (runner->HasWork() && runner->TryAdvance(1) == Runner::Attempt::kMoved) {
     }
-    worker->HandOver();
+    runner->HandOver();
   }
-  workers.clear();
+  runners.clear();
 }
 
 }  // namespace hccl

@@ -13,7 +13,7 @@ namespace hccl {
 inline constexpr Route kRequestRoute = 0;
 inline constexpr Route kReplyRoute = 1;
 
-// Guarded by the lock of its worker.
+// The lock of its worker guards it.
 struct WindowTable {
   struct Window {
     std::span<std::byte> memory;

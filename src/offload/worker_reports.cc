@@ -10,10 +10,19 @@ bool IsSameCall(const Label& frame, const Label& call) {
          (frame.count == call.count || KindOf(call) == Kind::kAllToAllV);
 }
 
+Worker::Pending RunningIn(const Queue& queue, Worker::Clock::time_point now) {
+  return {.op = queue.head->op,
+          .began = queue.head->began,
+          .running = true,
+          .peers = queue.AwaitedPeers(),
+          .entry = queue.Position(),
+          .stalled = queue.moved ? Worker::Clock::duration{} : now - queue.last_moved};
+}
+
 }  // namespace
 
-std::vector<Worker::Stall> Worker::FindStalls(Clock::time_point now) {
-  std::vector<Stall> stalls;
+std::vector<Worker::Pending> Worker::FindStalls(Clock::time_point now) {
+  std::vector<Pending> stalls;
   if (!HasLaunches()) return stalls;
   const Exclusive exclusive(*this);
   StartClocks();
@@ -25,100 +34,32 @@ std::vector<Worker::Stall> Worker::FindStalls(Clock::time_point now) {
     // A launch behind the head waits for it, so one whose time runs is enough. A paused stall is
     // still reported, so that a broken link is found.
     const Task* timed = queue->head;
-    while (timed != nullptr && timed->launch.completions != nullptr &&
-           timed->launch.completions->timeout_paused()) {
-      timed = timed->next;
-    }
+    while (timed != nullptr && timed->completions->timeout_paused()) timed = timed->next;
     if (timed == nullptr) queue->last_moved = now;
-    stalls.push_back(StallOf(*queue, now));
+    stalls.push_back(RunningIn(*queue, now));
   }
   return stalls;
 }
 
-Worker::Stall Worker::StallOf(const Queue& queue, Clock::time_point now) const {
-  const Task& task = *queue.head;
-  Label call = task.label;
-  if (IsCaptured(task.launch.route)) call.route = task.launch.route;
-  return {call,
-          Describe(task),
-          task.launch.IsCollective(),
-          queue.AwaitedPeers(task),
-          queue.moved ? Clock::duration{} : now - queue.last_moved,
-          queue.Position()};
-}
-
-Worker::Activity Worker::Inspect() {
+Worker::Snapshot Worker::TakeSnapshot() {
   const Exclusive exclusive(*this);
   AdmitLaunches();
-  Activity activity = {.collectives = dispatcher_.collectives()};
-  for (const Recorder::Record& last : recorder_.Last(1)) {
-    activity.last_finished = DescribeInFull(last.operation);
-  }
+  Snapshot snapshot = {dispatcher_.collectives(), recorder_.Last()};
   for (const Queue* queue : active_) {
-    if (queue->running) activity.running.push_back(StallOf(*queue, Clock::now()));
-    for (const Task* task = queue->head; task != nullptr; task = task->next) ++activity.queued;
+    if (queue->running) snapshot.pending.push_back(RunningIn(*queue, Clock::now()));
   }
-  activity.queued -= activity.running.size();
-  return activity;
-}
-
-Worker::History Worker::ReadHistory() {
-  const Exclusive exclusive(*this);
-  AdmitLaunches();
-  History history = {.finished = recorder_.Last(Recorder::kKept)};
-  std::vector<History::Pending> queued;
+  const size_t most = snapshot.pending.size() + Recorder::kKept;
   for (const Queue* queue : active_) {
-    for (const Task* task = queue->head; task != nullptr; task = task->next) {
-      const OpDescriptor operation = DescriptorOf(task->launch, task->label.number);
-      if (task == queue->head && queue->running) {
-        history.pending.push_back(
-            {operation, task->began, true, queue->AwaitedPeers(*task), queue->Position()});
-      } else if (queued.size() < Recorder::kKept) {
-        queued.push_back({operation, task->began, false});
+    for (const Task* task = queue->running ? queue->head->next : queue->head; task != nullptr;
+         task = task->next) {
+      if (snapshot.pending.size() < most) {
+        snapshot.pending.push_back({task->op, task->began});
       } else {
-        ++history.left_out;
+        ++snapshot.left_out;
       }
     }
   }
-  history.pending.insert(history.pending.end(), queued.begin(), queued.end());
-  return history;
-}
-
-void Worker::WithRecorder(absl::FunctionRef<void(Recorder&)> use) {
-  const Exclusive exclusive(*this);
-  CountRetries();
-  use(recorder_);
-}
-
-bool Worker::HasPendingLaunch() {
-  const Exclusive exclusive(*this);
-  AdmitLaunches();
-  return !active_.empty();
-}
-
-void Worker::ForEachPending(absl::FunctionRef<void(const Launch&, Stage)> visit) {
-  if (!HasLaunches()) return;
-  const Exclusive exclusive(*this);
-  AdmitLaunches();
-  for (const Queue* queue : active_) {
-    for (const Task* task = queue->head; task != nullptr; task = task->next) {
-      const Launch& launch = task->launch;
-      if (task == queue->head && queue->running) {
-        visit(launch, queue->HasMovedData() ? Stage::kMovingData : Stage::kStarted);
-      } else {
-        const bool at_gate =
-            launch.gate != nullptr && launch.completions->finished() >= launch.after;
-        visit(launch, at_gate ? Stage::kStarted : Stage::kQueued);
-      }
-    }
-  }
-}
-
-bool Worker::UsesMemory(absl::FunctionRef<bool(const void*)> matches) {
-  bool uses = false;
-  ForEachPending(
-      [&](const Launch& launch, Stage /*stage*/) { uses = uses || launch.UsesMemory(matches); });
-  return uses;
+  return snapshot;
 }
 
 Status Worker::CheckNothingIsLeft() {

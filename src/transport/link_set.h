@@ -37,6 +37,8 @@ class LinkSet {
   // Destroys all links and transports, which ends their access to the user's memory.
   void Close();
 
+  int rank() const { return rank_; }
+  int ranks() const { return static_cast<int>(transports_to_.size()); }
   const LinkShape& shape() const { return shape_; }
   // The bits of the transports that the link to a peer may use: only one, once it has started. Any
   // thread may call it.

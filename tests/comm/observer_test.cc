@@ -254,10 +254,12 @@ void SimulateRank(const ScratchFolder& folder, uint64_t communicator, int rank, 
   trace.header.host[0] = trace.header.clock[0] = static_cast<char>('a' + host);
   for (uint32_t step = 1; step <= 1000; ++step) {
     const int64_t end = step * (10 * kMillisecond);
-    trace.events.push_back({.begin = clock(end - 20'000 - (slow ? 0 : 4 * kMillisecond)),
-                            .end = clock(end),
-                            .type = TraceEvent::Type::kOperation,
-                            .operation = DescriptorOf(LabelOf({.kind = Kind::kBarrier}, step))});
+    trace.events.push_back(
+        {.begin = clock(end - 20'000 - (slow ? 0 : 4 * kMillisecond)),
+         .end = clock(end),
+         .type = TraceEvent::Type::kOperation,
+         .operation = {.number = step,
+                       .signature = LabelOf({.kind = Kind::kBarrier}, 0).signature}});
   }
   trace.Save(absl::StrFormat("%s/%d-%d.hccltrace", folder.path(), communicator, rank));
 }

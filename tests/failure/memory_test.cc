@@ -52,7 +52,7 @@ TEST(Memory, StaysFlatInLoops) {
   // A worker keeps the queues of up to 1,024 graphs, so that loop must be longer.
   for (const Loop& loop :
        {Loop{"splits", Split, 150}, Loop{"shrinks", Shrink, 150}, Loop{"recoveries", Recover, 150},
-        Loop{"unique ids", UseAnId, 150}, Loop{"streams and graphs", UseAStreamAndAGraph, 2000}}) {
+        Loop{"unique ids", UseAnId, 150}, Loop{"streams and graphs", UseAStreamAndAGraph, 3000}}) {
     jobs.Start({2, {}, loop.name}, [&](Rank& me) {
       const auto heap_after = [&](int cycles) {
         for (int i = 0; i < cycles; ++i) loop.cycle(me);

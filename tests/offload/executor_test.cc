@@ -22,13 +22,11 @@ class ExecutorTest : public testing::Test {
 
   struct Rank {
     explicit Rank(int rank)
-        : links(MakeLinks(rank, kRanks, [this](int peer) { wanted.push_back(peer); })) {
-      recorder.Open(kRanks);
-    }
+        : links(MakeLinks(rank, kRanks, [this](int peer) { wanted.push_back(peer); })) {}
 
     std::vector<int> wanted;
     std::unique_ptr<LinkSet> links;
-    Recorder recorder;
+    Recorder recorder{kRanks};
     Executor executor{*links, recorder};
     std::vector<int32_t> input;
     std::vector<int32_t> output;
@@ -64,12 +62,11 @@ class ExecutorTest : public testing::Test {
     for (uint64_t i = 0; i < count; ++i) {
       me.input[i] = static_cast<int32_t>((rank + 1) * (i + number));
     }
-    me.executor.Load({plans[rank].get(), BytesIn(me.input), BytesIn(me.output), nullptr,
-                      LabelOf(SumOf(count), number), kCollectiveRoute});
+    me.executor.Load(LaunchFor(plans[rank], count, BytesIn(me.input), BytesIn(me.output), number));
   }
 
-  Executor::Outcome Advance(int rank) {
-    const Executor::Outcome outcome = ranks_[rank].executor.Advance(false);
+  Progress Advance(int rank) {
+    const Progress outcome = ranks_[rank].executor.Advance(false);
     ranks_[rank].links->Flush();
     return outcome;
   }
@@ -79,7 +76,7 @@ class ExecutorTest : public testing::Test {
     for (int passes = 0; std::ranges::count(done, false) > 0; ++passes) {
       ASSERT_LT(passes, 100'000) << "the ranks wait for each other";
       const auto rank = static_cast<int>(random_() % kRanks);
-      done[rank] = done[rank] || Advance(rank) == Executor::Outcome::kDone;
+      done[rank] = done[rank] || Advance(rank) == Progress::kDone;
     }
     std::vector<int32_t> expected(count + 1, kUnwritten);
     for (uint64_t i = 0; i < count; ++i) expected[i] = static_cast<int32_t>(6 * (i + number));
@@ -113,7 +110,7 @@ TEST_F(ExecutorTest, RunsAnyCountOfASizeClassInAnyOrderOfPlans) {
 TEST_F(ExecutorTest, AsksForAllItsLinksAtOnceAndGoesOnWhenTheyStart) {
   const Plans plans = PlansFor("oneshot", 4);
   for (int rank = 0; rank < kRanks; ++rank) Start(rank, plans, 4, 1);
-  for (int pass = 0; pass < 2; ++pass) EXPECT_EQ(Advance(0), Executor::Outcome::kBlocked);
+  for (int pass = 0; pass < 2; ++pass) EXPECT_EQ(Advance(0), Progress::kBlocked);
   EXPECT_THAT(ranks_[0].wanted, UnorderedElementsAre(1, 2));
   EXPECT_FALSE(ranks_[0].executor.HasMovedData());
   ConnectAll();
@@ -124,8 +121,8 @@ TEST_F(ExecutorTest, NamesThePeerAndTheEntryThatItWaitsFor) {
   ConnectAll();
   const Plans plans = PlansFor("ring", 30);
   Start(0, plans, 30, 1);
-  EXPECT_EQ(Advance(0), Executor::Outcome::kMoved);
-  EXPECT_EQ(Advance(0), Executor::Outcome::kBlocked);
+  EXPECT_EQ(Advance(0), Progress::kMoved);
+  EXPECT_EQ(Advance(0), Progress::kBlocked);
   const Executor& executor = ranks_[0].executor;
   EXPECT_THAT(executor.AwaitedPeers(), ElementsAre(2));
   EXPECT_EQ(executor.Position(), "entry #1 RECV_REDUCE_SEND, iteration 1 of 1");

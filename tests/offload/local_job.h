@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "compiler/cost_model.h"
-#include "offload/prepared_plan.h"
+#include "offload/launch.h"
 #include "transport/link_set.h"
 #include "transport/transports.h"
 
@@ -44,6 +44,11 @@ inline std::shared_ptr<const PreparedPlan> PlanFor(const Collective& call, int r
   if (algorithm == nullptr) algorithm = &Select(call, profile);
   return std::make_shared<PreparedPlan>(
       Compile(*algorithm, call, {order, rank}, profile.target).value(), /*streams=*/false);
+}
+
+inline Launch LaunchFor(const std::shared_ptr<const PreparedPlan>& plan, uint64_t count,
+                        const std::byte* input, std::byte* output, uint32_t number = 0) {
+  return {{.count = count, .number = number, .signature = plan->signature}, plan, input, output};
 }
 
 inline Collective SumOf(uint64_t count) { return {.count = count, .type = DataType::kInt32}; }

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "offload/local_job.h"
+#include "offload/worker_set.h"
 
 namespace hccl {
 namespace {
@@ -26,19 +27,20 @@ class WorkerTest : public testing::Test {
     std::array links = {MakeLinks(0, 2), MakeLinks(1, 2)};
     Connect(*links[0], 0, *links[1], 1);
     for (const int rank : {0, 1}) {
-      workers_[rank] = std::make_unique<Worker>(rank, std::move(links[rank]), [this](Status error) {
-        reported_.push_back(std::move(error));
-      });
-      workers_[rank]->OpenRecorder(2);
+      workers_[rank] =
+          std::make_shared<Worker>(std::move(links[rank]), sets_[rank].latch(),
+                                   [this](Status error) { reported_.push_back(std::move(error)); });
+      sets_[rank].Add(workers_[rank]);
     }
+    ExchangeOnce();
   }
   // A counter must have nothing pending when it is recycled.
   ~WorkerTest() override {
-    for (const int rank : {0, 1}) workers_[rank]->Fail(Error(hcclAborted, "the test is over"));
+    for (WorkerSet& set : sets_) set.Fail(Error(hcclAborted, "the test is over"));
   }
 
   Launch LaunchOf(int rank, const Collective& call, std::vector<int32_t>& values, uint64_t after) {
-    Launch launch = {PlanFor(call, rank, 2), call.count, BytesIn(values), BytesIn(values)};
+    Launch launch = LaunchFor(PlanFor(call, rank, 2), call.count, BytesIn(values), BytesIn(values));
     launch.completions = streams_[rank].completions.get();
     launch.after = streams_[rank].start + after;
     return launch;
@@ -52,19 +54,30 @@ class WorkerTest : public testing::Test {
     Collective call = {.count = values.size(), .kind = Kind::kSendRecv, .type = DataType::kInt32};
     (sends ? call.to : call.from) = 1 - rank;
     Launch launch = LaunchOf(rank, call, values, after);
-    launch.route = MessageRoute(0);
-    launch.operation = PointToPoint{1 - rank, nullptr};
+    launch.op.route = MessageRoute(0);
+    launch.op.peer = 1 - rank;
+    launch.op.type = sends ? OpDescriptor::Type::kSend : OpDescriptor::Type::kReceive;
     return launch;
   }
 
+  // Makes the queues of messages, without which none starts in line.
+  void ExchangeOnce() {
+    std::array<std::vector<int32_t>, 4> values = {{{0}, {0}, {0}, {0}}};
+    for (const int i : {0, 1, 2, 3}) Submit(i / 2, Message(i / 2, i % 2 == 0, values[i]));
+    AdvanceUntilIdle();
+    for (MockStream& stream : streams_) stream.start = stream.completions->finished();
+  }
+
   void Submit(int rank, Launch launch) { workers_[rank]->Submit(launch); }
-  // Returns whether it has ended at once.
+  // Returns whether it has ended without being queued.
   bool StartInLine(int rank, Launch launch) {
-    Worker::InLine hold(*workers_[rank], /*wanted=*/true);
+    uint64_t submitted = launch.after;
+    Worker::InLine hold(workers_[rank].get(), *launch.completions, submitted, /*spins=*/false);
     EXPECT_TRUE(hold.held());
-    const bool ended = hold.Start(launch, /*spins=*/false);
-    hold.Flush();
-    return ended;
+    hold.Reserve(1);
+    hold.Start(launch, /*last=*/true);
+    hold.Finish();
+    return !hold.has_queued();
   }
   void AdvanceUntilIdle() {
     const auto moves = [&](int rank) {
@@ -78,7 +91,8 @@ class WorkerTest : public testing::Test {
 
   std::array<MockStream, 2> streams_;
   std::vector<Status> reported_;
-  std::array<std::unique_ptr<Worker>, 2> workers_;
+  std::array<WorkerSet, 2> sets_;
+  std::array<std::shared_ptr<Worker>, 2> workers_;
 };
 
 TEST_F(WorkerTest, QueuesACallThatStartsInLineOnlyIfItHasToWait) {
@@ -141,9 +155,11 @@ TEST_F(WorkerTest, TakesMoreLaunchesThanItsDoorbellHolds) {
 
 TEST_F(WorkerTest, HasOneHolderAtATime) {
   EXPECT_FALSE(workers_[0]->IsHeldByThisThread());
-  const Worker::InLine first(*workers_[0], true);
+  uint64_t submitted = 0;
+  const Worker::InLine first(workers_[0].get(), *streams_[0].completions, submitted, false);
   EXPECT_TRUE(workers_[0]->IsHeldByThisThread());
-  EXPECT_FALSE(Worker::InLine(*workers_[0], true).held());
+  EXPECT_FALSE(
+      Worker::InLine(workers_[0].get(), *streams_[0].completions, submitted, false).held());
   EXPECT_EQ(workers_[0]->TryAdvance(1), Worker::Attempt::kContended);
 }
 
@@ -159,7 +175,7 @@ TEST_F(WorkerTest, ReportsAMismatchOnceAndEndsNothingUntilItIsFailed) {
   EXPECT_THAT(reported_[0].message(), AllOf(HasSubstr("rank 1 called allreduce(2 int32"),
                                             HasSubstr("rank 0 called allreduce(1 int32")));
   EXPECT_EQ(streams_[0].finished(), 0);
-  workers_[0]->Fail(reported_[0]);
+  sets_[0].Fail(reported_[0]);
   EXPECT_EQ(streams_[0].finished(), 1);
   EXPECT_EQ(ResultOf(streams_[0].completions->TakeError()), hcclMismatch);
 }
@@ -168,14 +184,27 @@ TEST_F(WorkerTest, FailsLaterLaunchesWithTheFirstErrorAndTouchesNoBuffer) {
   std::vector<int32_t> sent = {5};
   std::vector<int32_t> received = {0};
   EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, sent)));
-  workers_[1]->Fail(Error(hcclTimeout, "first"));
-  workers_[1]->Fail(Error(hcclAborted, "second"));
+  sets_[1].Fail(Error(hcclTimeout, "first"));
+  sets_[1].Fail(Error(hcclAborted, "second"));
   EXPECT_FALSE(StartInLine(1, Message(1, /*sends=*/false, received)));
   Submit(1, Message(1, /*sends=*/false, received));
   AdvanceUntilIdle();
   EXPECT_EQ(streams_[1].finished(), 2);
   EXPECT_EQ(ResultOf(streams_[1].completions->TakeError()), hcclTimeout);
   EXPECT_THAT(received, ElementsAre(0));
+}
+
+TEST_F(WorkerTest, FailsTheLaunchesOfEveryWorkerOfASetAndOfOneThatIsAddedLater) {
+  std::vector<int32_t> received = {0};
+  Submit(0, Message(0, /*sends=*/false, received));
+  sets_[0].Fail(Error(hcclTimeout, "late"));
+  const auto second = std::make_shared<Worker>(MakeLinks(0, 2), sets_[0].latch(), nullptr);
+  sets_[0].Add(second);
+  EXPECT_EQ(ResultOf(second->error()), hcclTimeout);
+  Launch launch = Message(0, /*sends=*/false, received);
+  EXPECT_TRUE(second->TrySubmitAndWake(launch));
+  EXPECT_EQ(streams_[0].finished(), 2);
+  EXPECT_EQ(sets_[1].latch()->error(), OkStatus());
 }
 
 }  // namespace

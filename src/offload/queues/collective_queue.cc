@@ -16,31 +16,19 @@ Status MismatchError(int rank, const Label& call, int other_rank, const Label& o
   return WithDisputedCall(error, call);
 }
 
-[[gnu::flatten]] Progress CollectiveQueue::Start(Task& task) {
-  const Launch& launch = task.launch;
-  started_[task.label.number & history_mask_] = task.label;
-  if (launch.blocks != nullptr) [[unlikely]] {
-    if (launch.blocks->dynamic) return StartExchangeOfCounts(task);
-    if (launch.blocks->longest >= Recorder::kTimedCount) task.StartClock();
-  }
-  Executor::Arguments run = Executor::ArgumentsOf(launch, task.label);
-  run.scalar = std::get_if<Scalar>(&launch.operation);
-  executor_.Load(run);
-  return Run();
+Progress CollectiveQueue::Start(Task& task) {
+  return task.dynamic() != nullptr ? StartExchangeOfCounts(task) : StartPlan(task);
 }
 
 Progress CollectiveQueue::Advance(Task& task) {
   const Progress progress = Run();
-  if (progress == Progress::kDone && exchanging_counts_) [[unlikely]] {
-    return StartExchangeOfBlocks(task);
-  }
-  return progress;
+  return progress == Progress::kDone && exchanging_counts_ ? StartExchangeOfBlocks(task) : progress;
 }
 
 // The counts are copied, so that the blocks that are sent are those that were announced.
-[[gnu::noinline]] Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
-  BlockTable& table = *task.launch.blocks;
-  const BlockLayout::Dynamic& dynamic = *table.dynamic;
+Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
+  BlockLayout& table = *task.blocks();
+  const BlockLayout::Dynamic& dynamic = *task.dynamic();
   const int ranks = dynamic.exchange->ranks;
   counts_.resize(size_t{2} * ranks);
   table.input.clear();
@@ -50,30 +38,28 @@ Progress CollectiveQueue::Advance(Task& task) {
     const bool placed = dynamic.send_offsets != nullptr && count > 0;
     const uint64_t offset = placed ? dynamic.send_offsets[peer] : packed;
     if (count > 0 && (offset > dynamic.send_capacity || count > dynamic.send_capacity - offset)) {
-      return Break(Error(hcclInvalidArgument,
-                         "rank %d has %d elements at offset %d for rank %d, but its send buffer "
-                         "holds %d",
-                         rank_, count, offset, peer, dynamic.send_capacity));
+      return Fail(Error(hcclInvalidArgument,
+                        "rank %d has %d elements at offset %d for rank %d, but its send buffer "
+                        "holds %d",
+                        rank_, count, offset, peer, dynamic.send_capacity));
     }
     table.input.push_back({count > 0 ? offset : 0, count});
     counts_[peer] = count;
     packed += count;
   }
-  Label label = task.label;
-  label.count = 1;
-  executor_.Load({.plan = dynamic.exchange.get(),
-                  .input = reinterpret_cast<std::byte*>(counts_.data()),
-                  .output = reinterpret_cast<std::byte*>(counts_.data() + ranks),
-                  .label = label,
-                  .route = task.launch.route});
+  started_[task.op.number & history_mask_] = task.op.label();
+  Launch exchange = {task.op, dynamic.exchange, reinterpret_cast<std::byte*>(counts_.data()),
+                     reinterpret_cast<std::byte*>(counts_.data() + ranks)};
+  exchange.op.count = 1;
+  executor_.Load(exchange);
   exchanging_counts_ = true;
   return Advance(task);
 }
 
 Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
   exchanging_counts_ = false;
-  BlockTable& table = *task.launch.blocks;
-  const BlockLayout::Dynamic& dynamic = *table.dynamic;
+  BlockLayout& table = *task.blocks();
+  const BlockLayout::Dynamic& dynamic = *task.dynamic();
   const std::span received = std::span(counts_).subspan(table.input.size());
   table.output.clear();
   uint64_t total = 0;
@@ -82,18 +68,16 @@ Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
     total += std::min(count, UINT64_MAX - total);
   }
   if (total > dynamic.receive_capacity) {
-    return Break(Error(hcclInvalidUsage, "rank %d is sent %d elements, but has room for %d", rank_,
-                       total, dynamic.receive_capacity));
+    return Fail(Error(hcclInvalidUsage, "rank %d is sent %d elements, but has room for %d", rank_,
+                      total, dynamic.receive_capacity));
   }
   std::copy(received.begin(), received.end(), dynamic.receive_counts);
   table.longest = *std::max_element(counts_.begin(), counts_.end());
-  if (table.longest >= Recorder::kTimedCount) task.StartClock();
-  executor_.Load(Executor::ArgumentsOf(task.launch, task.label));
-  executor_.CountAsContinuation();
-  return std::max(Run(), Progress::kMoved);
+  if (task.began == 0) task.began = recorder_.Begin(task);
+  return Continue(task);
 }
 
-[[gnu::cold]] Status CollectiveQueue::ErrorFor(const Executor::UnexpectedFrame& unexpected) const {
+Status CollectiveQueue::ErrorFor(const Executor::UnexpectedFrame& unexpected) const {
   // A frame of a later call shows only that the peer's call differed. The watchdog learns how.
   const auto lead = static_cast<int32_t>(unexpected.found.number - unexpected.expected.number);
   if (lead > 0) return OkStatus();
@@ -107,7 +91,7 @@ Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
 
 std::optional<Label> CollectiveQueue::FindCall(uint32_t number) const {
   for (const Task* task = head; task != nullptr; task = task->next) {
-    if (task->label.number == number) return task->label;
+    if (task->op.number == number) return task->op.label();
   }
   const Label& label = started_[number & history_mask_];
   return number != 0 && label.number == number ? std::optional(label) : std::nullopt;

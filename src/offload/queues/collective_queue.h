@@ -12,13 +12,8 @@ Status MismatchError(int rank, const Label& call, int other_rank, const Label& o
 
 class CollectiveQueue final : public PlanQueue {
  public:
-  // It remembers the last `history` calls, a power of two.
-  CollectiveQueue(int rank, LinkSet& links, Recorder& recorder, size_t history)
-      : PlanQueue(rank, links, recorder, std::clamp<size_t>(history, 2, kMostPlansKept)),
-        history_mask_(history - 1),
-        started_(history) {
-    starts_in_line = true;
-  }
+  CollectiveQueue(LinkSet& links, Recorder& recorder, size_t history)
+      : PlanQueue(links, recorder, history), recorder_(recorder) {}
 
   Progress Start(Task& task) override;
   Progress Advance(Task& task) override;
@@ -34,10 +29,7 @@ class CollectiveQueue final : public PlanQueue {
   Progress StartExchangeOfCounts(Task& task);
   Progress StartExchangeOfBlocks(Task& task);
 
-  static constexpr size_t kMostPlansKept = 64;
-
-  const size_t history_mask_;
-  std::vector<Label> started_;
+  const Recorder& recorder_;
   bool exchanging_counts_ = false;
   std::vector<uint64_t> counts_;  // Those to send, and then those received.
 };

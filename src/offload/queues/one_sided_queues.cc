@@ -3,124 +3,108 @@
 namespace hccl {
 namespace {
 
-Label LabelOfBytes(uint64_t count) {
-  return LabelOf({.count = count, .kind = Kind::kSendRecv, .type = DataType::kUint8}, 0);
+using Type = OpDescriptor::Type;
+
+Launch MessageOf(const std::shared_ptr<const PreparedPlan>& plan, int peer, Route route,
+                 uint64_t count) {
+  return {{.count = count, .route = route, .signature = plan->signature, .peer = peer}, plan};
 }
 
 }  // namespace
 
-void TransferQueue::StartSend(Route route, const void* bytes, uint64_t count) {
-  executor_.Load({.plan = window_table_.send.get(),
-                  .input = static_cast<const std::byte*>(bytes),
-                  .label = LabelOfBytes(count),
-                  .route = route,
-                  .peer = peer_});
+Launch TransferQueue::Send(Route route, const void* bytes, uint64_t count) const {
+  Launch send = MessageOf(window_table_.send, head->op.peer, route, count);
+  send.input = static_cast<const std::byte*>(bytes);
+  return send;
 }
 
-void TransferQueue::StartReceive(Route route, void* bytes, uint64_t count) {
-  executor_.Load({.plan = window_table_.receive.get(),
-                  .output = static_cast<std::byte*>(bytes),
-                  .label = LabelOfBytes(count),
-                  .route = route,
-                  .peer = peer_});
+Launch TransferQueue::Receive(Route route, void* bytes, uint64_t count) const {
+  Launch receive = MessageOf(window_table_.receive, head->op.peer, route, count);
+  receive.output = static_cast<std::byte*>(bytes);
+  return receive;
 }
 
 Progress RequestQueue::Start(Task& task) {
-  const Access& access = std::get<Access>(task.launch.operation);
-  WindowTable::Puts& puts = window_table_.puts[peer_];
-  if (access.type == Access::Type::kPut) ++puts.started;
+  const OpDescriptor& op = task.op;
+  WindowTable::Puts& puts = window_table_.puts[op.peer];
+  if (op.type == Type::kPut || op.type == Type::kSignal) ++puts.started;
   // The peer may have left since, and has every right to.
-  if (access.type == Access::Type::kFlush && puts.applied == puts.started) return Progress::kDone;
-  task.label.count = puts.started;
-  bytes_remain_ = access.type == Access::Type::kPut && access.bytes > 0;
-  StartSend(kRequestRoute, &access, sizeof access);
-  return Advance(task);
+  if (op.type == Type::kFlush && puts.applied == puts.started) return Progress::kDone;
+  task.puts_before = puts.started;
+  request_ = {op.count, op.offset, op.window, op.index, op.type};
+  request_is_done_ = false;
+  return AfterRun(task, StartPlan(Send(kRequestRoute, &request_, sizeof request_)));
 }
 
-Progress RequestQueue::Advance(Task& task) {
-  if (const Progress progress = Run(); progress != Progress::kDone) return progress;
-  const Access& access = std::get<Access>(task.launch.operation);
-  if (!std::exchange(bytes_remain_, false)) {
-    return access.type == Access::Type::kPut ? Progress::kDone : Progress::kRequeue;
-  }
-  StartSend(kRequestRoute, task.launch.input, access.bytes);
-  executor_.CountAsContinuation();
-  return std::max(Run(), Progress::kMoved);
+Progress RequestQueue::AfterRun(const Task& task, Progress progress) {
+  if (progress != Progress::kDone || std::exchange(request_is_done_, true)) return progress;
+  if (task.op.type == Type::kGet || task.op.type == Type::kFlush) return Progress::kRequeue;
+  return task.op.count > 0 ? Continue(Send(kRequestRoute, task.input, task.op.count)) : progress;
 }
 
 Progress ReplyQueue::Start(Task& task) {
-  StartReceive(kReplyRoute, task.launch.output, std::get<Access>(task.launch.operation).bytes);
-  executor_.CountAsContinuation();
-  return Advance(task);
+  return AfterRun(task, Continue(Receive(kReplyRoute, task.output, task.op.count)));
 }
 
 // A reply shows that the puts which came before its request were applied.
-Progress ReplyQueue::Advance(Task& task) {
-  const Progress progress = Run();
-  if (progress == Progress::kDone) window_table_.puts[peer_].applied = task.label.count;
+Progress ReplyQueue::AfterRun(const Task& task, Progress progress) {
+  if (progress == Progress::kDone) window_table_.puts[task.op.peer].applied = task.puts_before;
   return progress;
 }
 
 Progress ServiceQueue::Start(Task& task) {
-  admitted_ = false;
-  StartReceive(kRequestRoute, &access_, sizeof access_);
-  return Advance(task);
+  request_is_done_ = false;
+  return AfterRun(task.op.peer, StartPlan(Receive(kRequestRoute, &request_, sizeof request_)));
 }
 
-Progress ServiceQueue::Advance(Task& task) {
-  if (const Progress progress = Run(); progress != Progress::kDone) return progress;
-  if (!std::exchange(admitted_, true)) {
-    if (Status refusal = Admit(); !refusal.ok()) return Break(refusal);
-    if (access_.type != Access::Type::kPut || access_.bytes > 0) {
-      executor_.CountAsContinuation();
-      return std::max(Advance(task), Progress::kMoved);
-    }
-  }
-  if (access_.window != Access::kNone) --window_table_.windows[access_.window].users;
-  if (access_.signal != Access::kNone) ++window_table_.signals[{peer_, access_.signal}];
-  return Progress::kDone;
+bool ServiceQueue::UsesWindow() const {
+  return request_.type == Type::kPut || request_.type == Type::kGet;
 }
 
-// Checks the access, and starts its transfer if it has one.
-Status ServiceQueue::Admit() {
-  const bool puts = access_.type == Access::Type::kPut;
+Progress ServiceQueue::AfterRun(int peer, Progress progress) {
+  if (progress == Progress::kDone && !std::exchange(request_is_done_, true)) progress = Serve(peer);
+  if (progress != Progress::kDone) return progress;
+  if (UsesWindow()) --window_table_.windows[request_.window].users;
+  if (request_.signal != OpDescriptor::kNoSignal) ++window_table_.signals[{peer, request_.signal}];
+  return progress;
+}
+
+// Checks the request, and starts its transfer if it has one.
+Progress ServiceQueue::Serve(int peer) {
+  const bool replies = request_.type == Type::kGet || request_.type == Type::kFlush;
   std::span<std::byte> memory;
-  if (access_.window != Access::kNone) {
-    const auto found = window_table_.windows.find(access_.window);
+  if (UsesWindow()) {
+    const auto found = window_table_.windows.find(request_.window);
     if (found == window_table_.windows.end() || !found->second.open) {
-      return Error(hcclInvalidUsage,
-                   "rank %d tried to %s a window that rank %d has released; flush, and let the "
-                   "target know, before it deregisters",
-                   peer_, puts ? "write to" : "read from", rank_);
+      return Fail(Error(hcclInvalidUsage,
+                        "rank %d tried to %s a window that rank %d has released; flush, and let "
+                        "the target know, before it deregisters",
+                        peer, replies ? "read from" : "write to", rank_));
     }
     memory = found->second.memory;
     ++found->second.users;
   }
-  if (access_.offset > memory.size() || access_.bytes > memory.size() - access_.offset) {
-    return Error(hcclInvalidArgument,
-                 "rank %d asked for %d bytes at offset %d, but the window of rank %d has %d", peer_,
-                 access_.bytes, access_.offset, rank_, memory.size());
+  if (request_.offset > memory.size() || request_.bytes > memory.size() - request_.offset) {
+    return Fail(Error(hcclInvalidArgument,
+                      "rank %d asked for %d bytes at offset %d, but the window of rank %d has %d",
+                      peer, request_.bytes, request_.offset, rank_, memory.size()));
   }
-  memory = memory.subspan(access_.offset, access_.bytes);
-  if (!puts) {
-    StartSend(kReplyRoute, memory.data(), memory.size());
-  } else if (!memory.empty()) {
-    StartReceive(kRequestRoute, memory.data(), memory.size());
-  }
-  return OkStatus();
+  memory = memory.subspan(request_.offset, request_.bytes);
+  if (replies) return Continue(Send(kReplyRoute, memory.data(), memory.size()));
+  return memory.empty() ? Progress::kDone
+                        : Continue(Receive(kRequestRoute, memory.data(), memory.size()));
 }
 
 Progress SignalQueue::Start(Task& task) {
   // With a link, the wait ends at once if the peer leaves.
-  links_.Want(std::get<SignalWait>(task.launch.operation).peer);
+  links_.Want(task.op.peer);
   return Advance(task);
 }
 
 Progress SignalQueue::Advance(Task& task) {
-  const SignalWait& wait = std::get<SignalWait>(task.launch.operation);
-  uint64_t& raised = window_table_.signals[{wait.peer, wait.signal}];
-  if (raised < wait.count) return Progress::kBlocked;
-  raised -= wait.count;
+  uint64_t& raised = window_table_.signals[{task.op.peer, task.op.index}];
+  if (raised < task.op.count) return Progress::kBlocked;
+  raised -= task.op.count;
   return Progress::kDone;
 }
 

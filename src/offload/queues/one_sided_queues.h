@@ -1,5 +1,6 @@
-// Runs one-sided operations. The origin sends an Access and then a put's bytes. The target's engine
-// checks it, and answers a get with the bytes and a flush with an empty frame.
+// Runs one-sided operations. The origin sends a request and then a put's bytes. The target's engine
+// checks it, and answers a get with the bytes and a flush with an empty frame. Each of these is one
+// run of the plan of a send or a receive.
 //
 // An access goes through its stream's queue, then the queue of requests to its peer, and then, if
 // it is answered, the queue of that peer's replies.
@@ -13,38 +14,51 @@ namespace hccl {
 // Holds one stream's accesses until their turn, so that they do not hold up another stream's.
 class StreamAccessQueue final : public Queue {
  public:
-  Progress Start(Task& /*task*/) override { return Progress::kRequeue; }
   Progress Advance(Task& /*task*/) override { return Progress::kRequeue; }
 };
 
 class TransferQueue : public PlanQueue {
  public:
-  TransferQueue(int rank, LinkSet& links, Recorder& recorder, WindowTable& window_table, int peer)
-      : PlanQueue(rank, links, recorder), window_table_(window_table), peer_(peer) {}
+  TransferQueue(LinkSet& links, Recorder& recorder, WindowTable& window_table)
+      : PlanQueue(links, recorder), window_table_(window_table) {}
 
  protected:
-  void StartSend(Route route, const void* bytes, uint64_t count);
-  void StartReceive(Route route, void* bytes, uint64_t count);
+  // An access as it travels to its target.
+  struct Request {
+    uint64_t bytes;
+    uint64_t offset;
+    int32_t window;
+    int32_t signal;
+    OpDescriptor::Type type;
+  };
+
+  // These describe a message to or from the peer of the task in front.
+  Launch Send(Route route, const void* bytes, uint64_t count) const;
+  Launch Receive(Route route, void* bytes, uint64_t count) const;
 
   WindowTable& window_table_;
-  const int peer_;
+  Request request_{};
+  bool request_is_done_ = false;
 };
 
 class RequestQueue final : public TransferQueue {
  public:
   using TransferQueue::TransferQueue;
   Progress Start(Task& task) override;
-  Progress Advance(Task& task) override;
+  Progress Advance(Task& task) override { return AfterRun(task, Run()); }
 
  private:
-  bool bytes_remain_ = false;
+  Progress AfterRun(const Task& task, Progress progress);
 };
 
 class ReplyQueue final : public TransferQueue {
  public:
   using TransferQueue::TransferQueue;
   Progress Start(Task& task) override;
-  Progress Advance(Task& task) override;
+  Progress Advance(Task& task) override { return AfterRun(task, Run()); }
+
+ private:
+  Progress AfterRun(const Task& task, Progress progress);
 };
 
 // Answers one peer's accesses, on their target.
@@ -52,13 +66,12 @@ class ServiceQueue final : public TransferQueue {
  public:
   using TransferQueue::TransferQueue;
   Progress Start(Task& task) override;
-  Progress Advance(Task& task) override;
+  Progress Advance(Task& task) override { return AfterRun(task.op.peer, Run()); }
 
  private:
-  Status Admit();
-
-  Access access_{};
-  bool admitted_ = false;
+  bool UsesWindow() const;
+  Progress AfterRun(int peer, Progress progress);
+  Progress Serve(int peer);
 };
 
 // One stream's waits for signals.
@@ -69,9 +82,7 @@ class SignalQueue final : public Queue {
 
   Progress Start(Task& task) override;
   Progress Advance(Task& task) override;
-  std::vector<int> AwaitedPeers(const Task& task) const override {
-    return {std::get<SignalWait>(task.launch.operation).peer};
-  }
+  std::vector<int> AwaitedPeers() const override { return {head->op.peer}; }
 
  private:
   LinkSet& links_;

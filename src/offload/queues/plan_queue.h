@@ -1,4 +1,4 @@
-// The base of the queues whose tasks run plans.
+// A queue with an executor. As it is, it runs the sends to one peer with one tag, or the receives.
 #pragma once
 
 #include "offload/executor.h"
@@ -8,23 +8,37 @@ namespace hccl {
 
 class PlanQueue : public Queue {
  public:
-  PlanQueue(int rank, LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
-      : rank_(rank), executor_(links, recorder, plans_kept) {}
+  // It remembers the last `history` calls, a power of two, and the bound plans of some of them.
+  PlanQueue(LinkSet& links, Recorder& recorder, size_t history = 1)
+      : rank_(links.rank()),
+        executor_(links, recorder, std::clamp<size_t>(history, 2, kMostPlansKept)),
+        history_mask_(history - 1),
+        started_(history) {}
 
-  std::vector<int> AwaitedPeers(const Task& /*task*/) const final {
-    return executor_.AwaitedPeers();
+  // Runs the launch's plan as far as it goes. The launch need not be in the queue yet.
+  Progress StartPlan(const Launch& launch) {
+    started_[launch.op.number & history_mask_] = launch.op.label();
+    executor_.Load(launch);
+    return Run();
   }
+
+  Progress Start(Task& task) override { return StartPlan(task); }
+  Progress Advance(Task& /*task*/) override { return Run(); }
+  std::vector<int> AwaitedPeers() const final { return executor_.AwaitedPeers(); }
   bool HasMovedData() const final { return executor_.HasMovedData(); }
   std::string Position() const final { return executor_.Position(); }
 
  protected:
   // Advances the executor's run.
   Progress Run() {
-    const Executor::Outcome outcome = executor_.Advance(busy_polls);
-    if (outcome == Executor::Outcome::kDone) return Progress::kDone;
-    if (executor_.unexpected() && BreakOnUnexpectedFrame()) [[unlikely]]
-      return Progress::kBroken;
-    return outcome == Executor::Outcome::kMoved ? Progress::kMoved : Progress::kBlocked;
+    const Progress progress = executor_.Advance(busy_polls);
+    return progress != Progress::kDone && executor_.unexpected() ? OnUnexpectedFrame() : progress;
+  }
+  // Starts a further run for the same launch.
+  Progress Continue(const Launch& next) {
+    executor_.Load(next);
+    executor_.CountAsContinuation();
+    return std::max(Run(), Progress::kMoved);
   }
 
   // Gives the error that an unexpected frame proves, or no error if that cannot be told yet.
@@ -35,11 +49,15 @@ class PlanQueue : public Queue {
 
   const int rank_;
   Executor executor_;
+  const size_t history_mask_;
+  std::vector<Label> started_;  // By number.
 
  private:
-  [[gnu::cold, gnu::noinline]] bool BreakOnUnexpectedFrame() {
-    const Status error = ErrorFor(*executor_.unexpected());
-    return !error.ok() && Break(error) == Progress::kBroken;
+  static constexpr size_t kMostPlansKept = 64;
+
+  [[gnu::cold, gnu::noinline]] Progress OnUnexpectedFrame() {
+    const Status proven = ErrorFor(*executor_.unexpected());
+    return proven.ok() ? Progress::kBlocked : Fail(proven);
   }
 };
 

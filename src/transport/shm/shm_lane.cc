@@ -7,14 +7,6 @@
 namespace hccl {
 namespace {
 
-// No later load starts, even speculatively, until the earlier stores own their cache lines.
-void AwaitStores() {
-#if defined(__x86_64__)
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  __builtin_ia32_lfence();
-#endif
-}
-
 // AMD's caches migrate a line only where each core writes it in turn. Otherwise the reader keeps a
 // shared copy, and the sender's next stores take several times as long.
 void WriteEachLine([[maybe_unused]] std::span<std::byte> buffer) {
@@ -27,14 +19,14 @@ void WriteEachLine([[maybe_unused]] std::span<std::byte> buffer) {
 }  // namespace
 
 ShmLane::ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-                 Owner& owner, Heaps* heaps)
+                 LinkActivity& link, Heaps* heaps)
     : out_(state.directions[out]),
       in_(state.directions[in]),
       taken_(state.taken),
       buffers_(buffers),
       stride_(Stride(shape)),
       slots_(shape.slots),
-      owner_(owner),
+      link_(link),
       heaps_(heaps) {
   HCCL_CHECK(shape.slots <= kMaxShmSlots);
   if (heaps == nullptr) return;
@@ -49,52 +41,18 @@ ShmLane::~ShmLane() {
     out_.cells[send.number % kMaxShmSlots].zero_copy.store(ZeroCopyState::kRevoked);
 }
 
-uint8_t ShmLane::TakeBuffer() {
-  if (num_spares_ > 0) return spares_[--num_spares_];
-  for (uint64_t seen = taken_.load(std::memory_order_relaxed);;) {
+std::byte* ShmLane::ReserveBuffer() {
+  if (reserved_ < 0 && num_spares_ > 0) reserved_ = spares_[--num_spares_];
+  while (reserved_ < 0) {
+    uint64_t seen = taken_.load(std::memory_order_relaxed);
     const int buffer = std::countr_one(seen);
     HCCL_CHECK(static_cast<uint64_t>(buffer) < 3 * slots_);
     if (taken_.compare_exchange_weak(seen, seen | uint64_t{1} << buffer,
                                      std::memory_order_acquire)) {
-      return buffer;
+      reserved_ = buffer;
     }
   }
-}
-
-std::byte* ShmLane::Reserve(size_t size) {
-  if (sent_ - credited_ == slots_) {
-    credited_ = out_.released.load(std::memory_order_acquire);
-    if (sent_ - credited_ == slots_) return nullptr;
-  }
-  if (IsTiny(size)) return staged_.data();
-  if (IsSmall(size)) return out_.cells[sent_ % kMaxShmSlots].small.data();
-  if (reserved_ < 0) reserved_ = TakeBuffer();
   return buffers_ + reserved_ * stride_;
-}
-
-void ShmLane::Commit(const Label& label, size_t size) {
-  Publish(label, size, ZeroCopyState::kNone);
-}
-
-inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero_copy) {
-  Cell& cell = out_.cells[sent_ % kMaxShmSlots];
-  const uint64_t credits = std::min<uint64_t>(released_ - credits_sent_, UINT8_MAX);
-  credits_sent_ += credits;
-  const auto ready = static_cast<uint8_t>(++sent_);
-  const int buffer = IsSmall(size) ? 0 : std::exchange(reserved_, -1);
-  cell.label = label;
-  if (IsTiny(size)) cell.tiny = staged_;
-  cell.size = static_cast<uint32_t>(size);
-  cell.buffer = static_cast<uint8_t>(buffer);
-  cell.credits = static_cast<uint8_t>(credits);
-  cell.zero_copy.store(zero_copy, std::memory_order_relaxed);
-  cell.ready.store(ready, std::memory_order_release);
-  // Owning the next cell in advance takes a transfer between caches off the next frame's path.
-  const Cell& next = out_.cells[sent_ % kMaxShmSlots];
-  __builtin_prefetch(&next, /*rw=*/1);
-  for (size_t i = 0; i < SmallBytes(size); i += 64) __builtin_prefetch(&next.small[i], /*rw=*/1);
-  owner_.just_sent() = size <= kShortFrameBytes;
-  owner_.MarkDirty();
 }
 
 bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
@@ -149,49 +107,26 @@ bool ShmLane::FallBackToCopy(Clock::time_point now, Clock::duration timeout) {
   std::memcpy(buffers_ + cell.buffer * stride_, zero_copy_sends_.back().data, cell.size);
   cell.zero_copy.store(ZeroCopyState::kNone, std::memory_order_release);
   zero_copy_sends_.pop_back();
-  owner_.MarkDirty();
+  link_.MarkDirty();
   return true;
 }
 
-const Frame* ShmLane::Peek(PeekMode /*mode*/) {
-  // A rank that arrives late must take its cell's cache line back from the peer that polls it. If
-  // it read meanwhile, it would finish first and start polling the peer's next cell, so every
-  // exchange would cost two cache-line transfers. By waiting, it finishes together with the peer,
-  // and the next exchange costs one.
-  if (std::exchange(owner_.just_sent(), false)) AwaitStores();
-  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
-  // A frame is often the size of the previous one. Prefetching then loads its lines in parallel
-  // with the flag, and not after it.
-  for (size_t i = 0; i < SmallBytes(front_.size); i += 64) __builtin_prefetch(&cell.small[i]);
-  if (cell.ready.load(std::memory_order_acquire) != static_cast<uint8_t>(released_ + 1)) {
-    return nullptr;
-  }
-  credited_ = std::max(credited_, credits_received_ + cell.credits);
-  front_.label = cell.label;
-  front_.size = cell.size;
-  front_.in_peer_memory = false;
-  if (IsSmall(cell.size)) {
-    front_.data = IsTiny(cell.size) ? cell.tiny.data() : cell.small.data();
-  } else if (const ZeroCopyState zero_copy = cell.zero_copy.load(std::memory_order_acquire);
-             zero_copy == ZeroCopyState::kNone) {
+const Frame* ShmLane::PeekBuffer(const Cell& cell) {
+  const ZeroCopyState zero_copy = cell.zero_copy.load(std::memory_order_acquire);
+  if (zero_copy == ZeroCopyState::kNone) {
     front_.data = buffers_ + cell.buffer * stride_;
     // The first lines are prefetched while the executor gets ready to read them.
     for (size_t i = 0; i < std::min<size_t>(front_.size, kPrefetchedBytes); i += 64) {
       __builtin_prefetch(front_.data + i);
     }
-  } else {
-    return PeekZeroCopy(cell, zero_copy);
+    return &front_;
   }
-  return &front_;
-}
-
-// A frame that cannot be mapped is treated as not yet arrived. The sender will fall back to a copy.
-[[gnu::noinline]] const Frame* ShmLane::PeekZeroCopy(const Cell& cell, ZeroCopyState zero_copy) {
   if (zero_copy != ZeroCopyState::kPosted && zero_copy != ZeroCopyState::kReading) return nullptr;
   uint64_t offset = 0;
   std::memcpy(&offset, cell.tiny.data(), sizeof offset);
   front_.data = heaps_->Import(offset, cell.size);
   front_.in_peer_memory = true;
+  // A frame that cannot be mapped counts as not yet arrived. The sender will fall back to a copy.
   return front_.data != nullptr ? &front_ : nullptr;
 }
 
@@ -207,21 +142,14 @@ bool ShmLane::ValidateRead() {
   return in_.cells[released_ % kMaxShmSlots].zero_copy.load() == ZeroCopyState::kReading;
 }
 
-void ShmLane::Release() {
-  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
-  credits_received_ += cell.credits;
-  if (!IsSmall(front_.size)) {
-    const uint8_t buffer = cell.buffer;
-    const uint64_t held = num_spares_ + (sent_ - credited_) + (reserved_ >= 0 ? 1 : 0);
-    if (held < 2 * slots_) {
-      spares_[num_spares_++] = buffer;
-    } else {
-      if (!front_.in_peer_memory) WriteEachLine({buffers_ + buffer * stride_, front_.size});
-      taken_.fetch_and(~(uint64_t{1} << buffer), std::memory_order_release);
-    }
+void ShmLane::ReleaseBuffer(uint8_t buffer) {
+  const uint64_t held = num_spares_ + (sent_ - credited_) + (reserved_ >= 0 ? 1 : 0);
+  if (held < 2 * slots_) {
+    spares_[num_spares_++] = buffer;
+    return;
   }
-  in_.released.store(++released_, std::memory_order_release);
-  owner_.MarkDirty();
+  if (!front_.in_peer_memory) WriteEachLine({buffers_ + buffer * stride_, front_.size});
+  taken_.fetch_and(~(uint64_t{1} << buffer), std::memory_order_release);
 }
 
 }  // namespace hccl

@@ -10,11 +10,13 @@
 // it in place. If the peer takes too long, the sender falls back to copying the frame to a buffer.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "transport/link.h"
@@ -60,26 +62,23 @@ struct ShmLaneState {
 
 class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
  public:
-  // What a lane needs of its link.
-  class Owner {
-   public:
-    // Records that the peer has something new to see, so that the next Flush wakes it.
+  struct LinkActivity;
+  // What all lanes of one transport have done lately.
+  struct TransportActivity {
+    // The links whose peers have something new to see, and so may have to be woken by Flush.
+    LinkActivity* first_dirty = nullptr;
+    bool just_sent = false;  // A short frame has been sent since a lane last looked for a frame.
+  };
+  struct LinkActivity {
     void MarkDirty() {
-      if (!dirty_) OnFirstDirty();
-      dirty_ = true;
+      if (dirty) return;
+      dirty = true;
+      next_dirty = std::exchange(transport.first_dirty, this);
     }
 
-    // Whether any lane of the transport has sent a short frame since one last looked for a frame.
-    bool& just_sent() { return just_sent_; }
-
-   protected:
-    explicit Owner(bool& just_sent) : just_sent_(just_sent) {}
-    ~Owner() = default;
-    virtual void OnFirstDirty() = 0;
-    bool dirty_ = false;
-
-   private:
-    bool& just_sent_;
+    TransportActivity& transport;
+    bool dirty = false;
+    LinkActivity* next_dirty = nullptr;
   };
 
   // What a lane needs of its link for zero copy.
@@ -103,12 +102,15 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   // Sends in direction `out` and receives in direction `in`. They are equal for a lane to oneself,
   // which has no `heaps` and so no zero copy.
   ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-          Owner& owner, Heaps* heaps);
+          LinkActivity& link, Heaps* heaps);
   // Revokes the zero-copy sends that are still in flight.
   ~ShmLane() override;
 
+  // These four are inline, so that the executor's handlers for shared memory make no call for them.
   std::byte* Reserve(size_t size) override;
-  void Commit(const Label& label, size_t size) override;
+  void Commit(const Label& label, size_t size) override {
+    Publish(label, size, ZeroCopyState::kNone);
+  }
   const Frame* Peek(PeekMode mode) override;
   void Release() override;
 
@@ -142,12 +144,12 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   static size_t Stride(const LinkShape& shape) { return (shape.slot_bytes + 63) / 64 * 64; }
   static bool IsSmall(size_t size) { return size <= sizeof(Cell::small); }
   static bool IsTiny(size_t size) { return size <= sizeof(Cell::tiny); }
-  // The bytes of Cell::small that a frame uses.
-  static size_t SmallBytes(size_t size) { return IsSmall(size) && !IsTiny(size) ? size : 0; }
-  uint8_t TakeBuffer();
+  static void AwaitStores();
+  std::byte* ReserveBuffer();
+  void ReleaseBuffer(uint8_t buffer);
   void Publish(const Label& label, size_t size, ZeroCopyState zero_copy);
   std::optional<uint64_t> HeapOffsetOf(std::span<const std::byte> data);
-  const Frame* PeekZeroCopy(const Cell& cell, ZeroCopyState zero_copy);
+  const Frame* PeekBuffer(const Cell& cell);
   void RetireCompletedSends();
 
   ShmLaneState::Direction& out_;
@@ -156,7 +158,7 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   std::byte* const buffers_;
   const size_t stride_;
   const uint64_t slots_;
-  Owner& owner_;
+  LinkActivity& link_;
   Heaps* const heaps_;
 
   uint64_t sent_ = 0;
@@ -183,5 +185,80 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   // This is cleared whenever a zero-copy send is posted or completes.
   Clock::time_point unread_since_;
 };
+
+// No later load starts, even speculatively, until the earlier stores own their cache lines.
+inline void ShmLane::AwaitStores() {
+#if defined(__x86_64__)
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  __builtin_ia32_lfence();
+#endif
+}
+
+inline std::byte* ShmLane::Reserve(size_t size) {
+  if (sent_ - credited_ == slots_) [[unlikely]] {
+    credited_ = out_.released.load(std::memory_order_acquire);
+    if (sent_ - credited_ == slots_) return nullptr;
+  }
+  if (IsTiny(size)) return staged_.data();
+  return IsSmall(size) ? out_.cells[sent_ % kMaxShmSlots].small.data() : ReserveBuffer();
+}
+
+inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero_copy) {
+  Cell& cell = out_.cells[sent_ % kMaxShmSlots];
+  const Cell& next = out_.cells[(sent_ + 1) % kMaxShmSlots];
+  const uint64_t credits = std::min<uint64_t>(released_ - credits_sent_, UINT8_MAX);
+  credits_sent_ += credits;
+  const auto ready = static_cast<uint8_t>(++sent_);
+  cell.label = label;
+  cell.size = static_cast<uint32_t>(size);
+  cell.credits = static_cast<uint8_t>(credits);
+  if (IsTiny(size)) {
+    cell.tiny = staged_;
+  } else if (!IsSmall(size)) {
+    cell.buffer = static_cast<uint8_t>(std::exchange(reserved_, -1));
+    cell.zero_copy.store(zero_copy, std::memory_order_relaxed);
+  }
+  cell.ready.store(ready, std::memory_order_release);
+  // Owning the next cell in advance takes a transfer between caches off the next frame's path.
+  __builtin_prefetch(&next, /*rw=*/1);
+  if (!IsTiny(size) && IsSmall(size)) {
+    for (size_t i = 0; i < size; i += 64) __builtin_prefetch(&next.small[i], /*rw=*/1);
+  }
+  link_.transport.just_sent = size <= kShortFrameBytes;
+  link_.MarkDirty();
+}
+
+inline const Frame* ShmLane::Peek(PeekMode /*mode*/) {
+  // A rank that arrives late must take its cell's cache line back from the peer that polls it. If
+  // it read meanwhile, it would finish first and start polling the peer's next cell, so every
+  // exchange would cost two cache-line transfers. By waiting, it finishes together with the peer,
+  // and the next exchange costs one.
+  if (std::exchange(link_.transport.just_sent, false)) AwaitStores();
+  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
+  // A frame is often the size of the previous one. Prefetching then loads its lines in parallel
+  // with the flag, and not after it.
+  if (!IsTiny(front_.size) && IsSmall(front_.size)) {
+    for (size_t i = 0; i < front_.size; i += 64) __builtin_prefetch(&cell.small[i]);
+  }
+  if (cell.ready.load(std::memory_order_acquire) != static_cast<uint8_t>(released_ + 1)) {
+    return nullptr;
+  }
+  credited_ = std::max(credited_, credits_received_ + cell.credits);
+  const size_t size = cell.size;
+  front_.label = cell.label;
+  front_.size = size;
+  front_.in_peer_memory = false;
+  if (!IsSmall(size)) return PeekBuffer(cell);
+  front_.data = IsTiny(size) ? cell.tiny.data() : cell.small.data();
+  return &front_;
+}
+
+inline void ShmLane::Release() {
+  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
+  credits_received_ += cell.credits;
+  if (!IsSmall(front_.size)) ReleaseBuffer(cell.buffer);
+  in_.released.store(++released_, std::memory_order_release);
+  link_.MarkDirty();
+}
 
 }  // namespace hccl

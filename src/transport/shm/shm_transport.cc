@@ -48,21 +48,21 @@ struct CommonState {
   LinkShape shape;
   Epoll epoll;
   std::vector<ShmLink*> started;
-  // The links that have updated a lane since the last Flush.
-  std::vector<ShmLink*> dirty;
   std::vector<ShmLane*> zero_copy_lanes;
-  bool just_sent = false;
+  ShmLane::TransportActivity activity;
 };
 
-class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heaps {
+class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane::Heaps {
  public:
   ShmLink(CommonState& common, bool dialer)
-      : Owner(common.just_sent), common_(common), side_(dialer ? 0 : 1) {}
+      : LinkActivity{common.activity}, common_(common), side_(dialer ? 0 : 1) {}
 
   ~ShmLink() override {
     StopWatching();
     std::erase(common_.started, this);
-    std::erase(common_.dirty, this);
+    LinkActivity** place = &common_.activity.first_dirty;
+    while (*place != nullptr && *place != this) place = &(*place)->next_dirty;
+    if (*place != nullptr) *place = next_dirty;
     for (ShmLane& lane : lanes_) std::erase(common_.zero_copy_lanes, &lane);
   }
 
@@ -96,7 +96,6 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
     socket_ = std::move(socket);
     HCCL_RETURN_IF_ERROR(common_.epoll.Watch(socket_.get(), {.ptr = this}));
     common_.started.push_back(this);
-    common_.dirty.reserve(common_.started.size());
     common_.zero_copy_lanes.reserve(common_.started.size() * lanes_.size());
     heaps_.emplace(socket_.get(), (*flags_)[side_].refuses_heap, (*flags_)[1 - side_].refuses_heap);
     return OkStatus();
@@ -115,7 +114,7 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
   void AnnounceSleep() { (*flags_)[side_].asleep.store(true, std::memory_order_relaxed); }
 
   void WakePeerIfAsleep() {
-    dirty_ = false;
+    dirty = false;
     std::atomic<bool>& asleep = (*flags_)[1 - side_].asleep;
     if (asleep.load(std::memory_order_relaxed) && asleep.exchange(false)) {
       // It can only fail if the peer is gone, or has wake-ups waiting already.
@@ -135,16 +134,14 @@ class ShmLink final : public Link, private ShmLane::Owner, private ShmLane::Heap
     flags_ = reinterpret_cast<LinkFlags*>(segment_.data());
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
     std::byte* buffers = segment_.data() + BuffersOffset(shape);
-    Owner& owner = *this;
     Heaps* heaps = this;
     for (int i = 0; i < shape.lanes; ++i) {
       lanes_.emplace_back(states[i], buffers + i * ShmLane::BufferBytes(shape), side_, 1 - side_,
-                          shape, owner, heaps);
+                          shape, *this, heaps);
     }
     return OkStatus();
   }
 
-  void OnFirstDirty() override { common_.dirty.push_back(this); }
   std::optional<uint64_t> Export(std::span<const std::byte> data) override {
     return heaps_->Export(data);
   }
@@ -179,10 +176,11 @@ class ShmTransport final : public Transport {
   }
 
   void Flush() override {
-    if (common_.dirty.empty()) return;
+    ShmLane::LinkActivity* link = std::exchange(common_.activity.first_dirty, nullptr);
+    if (link == nullptr) return;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    for (ShmLink* link : common_.dirty) link->WakePeerIfAsleep();
-    common_.dirty.clear();
+    for (; link != nullptr; link = link->next_dirty)
+      static_cast<ShmLink*>(link)->WakePeerIfAsleep();
   }
 
   bool Poll() override {
@@ -216,20 +214,19 @@ class ShmTransport final : public Transport {
 };
 
 // A lane to the rank itself, which reads the same ring that it writes.
-class SelfLane final : private ShmLane::Owner {
+class SelfLane {
  public:
   SelfLane(Mapping memory, const LinkShape& shape)
-      : Owner(just_sent_),
-        memory_(std::move(memory)),
+      : memory_(std::move(memory)),
         lane_(*reinterpret_cast<ShmLaneState*>(memory_.data()),
-              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, *this, /*heaps=*/nullptr) {}
+              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, link_, /*heaps=*/nullptr) {}
 
   Lane& lane() { return lane_; }
 
  private:
-  void OnFirstDirty() override {}
-
-  bool just_sent_ = false;
+  // Nobody has to be woken for what a rank sends itself, so no Flush looks at these.
+  ShmLane::TransportActivity transport_;
+  ShmLane::LinkActivity link_{transport_};
   Mapping memory_;
   ShmLane lane_;
 };

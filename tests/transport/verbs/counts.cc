@@ -83,10 +83,10 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
       .count = kBytes / (kind == Kind::kAllGather ? 8 : 4), .kind = kind, .in_place = true};
   struct Rank {
     Mapping memory;
-    Recorder recorder;
+    Recorder recorder{2};
     std::chrono::duration<double> busy{};  // In its own passes, the mock's work included.
     std::unique_ptr<LinkSet> links;
-    std::unique_ptr<PreparedPlan> plan;
+    std::shared_ptr<const PreparedPlan> plan;
     std::unique_ptr<Executor> executor;
   };
   std::array<Rank, 2> ranks;
@@ -97,7 +97,6 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     rank.links->Adopt(TransportKind::kVerbs, TransportOf(side, shape, queue_pairs));
     if (registered) Must(rank.links->Register(1, {rank.memory.data(), kBytes}));
     rank.plan = PlanOf(call, side, profile);
-    rank.recorder.Open(2);
     rank.executor = std::make_unique<Executor>(*rank.links, rank.recorder);
   }
   const Greeting offer = *ranks[0].links->Open(1, TransportKind::kVerbs, true);
@@ -112,17 +111,18 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     for (const auto end = rails::Clock::now() + time; rails::Clock::now() < end;) {
       for (const int side : {0, 1}) {
         std::byte* memory = ranks[side].memory.data();
-        ranks[side].executor->Load({ranks[side].plan.get(),
+        ranks[side].executor->Load({{.count = call.count, .signature = ranks[side].plan->signature},
+                                    ranks[side].plan,
                                     memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0),
-                                    memory, nullptr, LabelOf(call, 0), kCollectiveRoute});
+                                    memory});
       }
       for (std::array done{false, false}; !done[0] || !done[1];) {
         for (const int side : {0, 1}) {
           const auto began = rails::Clock::now();
           const auto outcome =
-              done[side] ? Executor::Outcome::kBlocked : ranks[side].executor->Advance(false);
-          done[side] |= outcome == Executor::Outcome::kDone;
-          if (outcome == Executor::Outcome::kBlocked) ranks[side].links->Poll();
+              done[side] ? Progress::kBlocked : ranks[side].executor->Advance(false);
+          done[side] |= outcome == Progress::kDone;
+          if (outcome == Progress::kBlocked) ranks[side].links->Poll();
           ranks[side].links->Flush();
           ranks[side].busy += rails::Clock::now() - began;
         }

@@ -1,0 +1,2 @@
+hccl_module(scheduler USES hccl_offload)
+hccl_tune(hccl_scheduler)
