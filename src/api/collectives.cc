@@ -10,14 +10,7 @@ Status CheckPair(DataType type, ReduceOp op) {
   return Error(hcclInvalidArgument, "%s makes no sense for %s", Name(op), Name(type));
 }
 
-[[gnu::noinline]] Status FindScalar(Communicator& communicator, int op, DataType type,
-                                    Launch& launch) {
-  HCCL_ASSIGN_OR_RETURN(launch.extra, communicator.scalars().Find(op, type));
-  return OkStatus();
-}
-
-Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collective,
-                 Launch& launch) {
+Status ConvertOp(hcclRedOp_t op, Collective& collective) {
   const auto value = static_cast<int>(op);
   if (value >= hcclSum && value <= hcclAvg) {
     collective.op = static_cast<ReduceOp>(value);
@@ -25,76 +18,86 @@ Status ConvertOp(hcclRedOp_t op, Communicator& communicator, Collective& collect
     collective.op = static_cast<ReduceOp>(value - hcclBand + hcclAvg + 1);
   } else if (value >= Scalars::kFirstOp) {
     collective.op = ReduceOp::kPreMulSum;
-    HCCL_RETURN_IF_ERROR(FindScalar(communicator, value, collective.type, launch));
+    return OkStatus();  // Its scalar has the type that it was made for.
   } else {
     return Error(hcclInvalidArgument, "%d is not an operation", int{value});
   }
   return CheckPair(collective.type, collective.op);
 }
 
-// `fill(communicator, collective, launch)` checks the arguments other than the type, and fills in
-// the launch. Each entry point is flattened, and so gets the checks of its own collective alone.
-template <typename Fill>
+[[gnu::noinline]] Status SubmitPremultiplied(Communicators::Pin communicator, hcclStream_t stream,
+                                             const Call& call, int op, DataType type) {
+  HCCL_ASSIGN_OR_RETURN(const Scalar scalar, communicator->scalars().Find(op, type));
+  return SubmitLaunch(std::move(communicator), stream, {call, nullptr, scalar});
+}
+
+// `submit(communicator, collective)` checks the arguments other than the type, and submits the
+// call. Each entry point is flattened, and so gets the checks of its own collective alone.
+template <typename Submit>
 hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType_t type,
-                     hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
+                     hcclComm_t comm, const Submit& submit) {
   return EnterInGroup(function, [&] {
-    return SubmitCall(comm, stream, [&](Communicator& communicator, StreamRequest& request) {
-      Collective collective = {.count = count, .kind = kind};
-      HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
-      return fill(communicator, collective, request.launch);
-    });
+    Communicators::Pin communicator;
+    Collective collective = {.count = count, .kind = kind};
+    HCCL_RETURN_IF_ERROR(UseForCall(comm, communicator));
+    HCCL_RETURN_IF_ERROR(Convert(type, collective.type));
+    return submit(communicator, collective);
   });
 }
 
 hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* input, void* output,
                                size_t count, hcclDataType_t type, hcclRedOp_t op, int root,
                                hcclComm_t comm, hcclStream_t stream) {
-  return Enqueue(function, kind, count, type, comm, stream,
-                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   if (Reduces(kind)) {
-                     HCCL_RETURN_IF_ERROR(ConvertOp(op, communicator, collective, launch));
-                   }
-                   if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", communicator));
-                   collective.root = root;
-                   return communicator.FillLaunch(collective, input, output, launch);
-                 });
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    if (Reduces(kind)) HCCL_RETURN_IF_ERROR(ConvertOp(op, collective));
+    if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", *communicator));
+    collective.root = root;
+    BoundCall call;
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, input, output, call));
+    return collective.op == ReduceOp::kPreMulSum
+               ? SubmitPremultiplied(std::move(communicator), stream, call, op, collective.type)
+               : SubmitCall(communicator, stream, call);
+  };
+  return Enqueue(function, kind, count, type, comm, submit);
 }
 
-Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Launch& launch) {
+Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Call& call) {
   if (tag < 0) return Error(hcclInvalidArgument, "the tag is negative, at %d", int{tag});
-  launch.op = {.route = MessageRoute(tag), .peer = peer, .index = tag, .type = type};
+  call.op = {.route = MessageRoute(tag), .peer = peer, .index = tag, .type = type};
   return OkStatus();
 }
 
 hcclResult_t EnqueueSend(const char* function, const void* buffer, size_t count,
                          hcclDataType_t type, int peer, int tag, hcclComm_t comm,
                          hcclStream_t stream) {
-  return Enqueue(
-      function, Kind::kSendRecv, count, type, comm, stream,
-      [&](Communicator& communicator, Collective& collective, Launch& launch) {
-        HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kSend, peer, tag, launch));
-        HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
-        collective.to = peer;
-        return communicator.FillLaunch(collective, buffer, nullptr, launch);
-      });
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    BoundCall call;
+    HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kSend, peer, tag, call));
+    HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", *communicator));
+    collective.to = peer;
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, buffer, nullptr, call));
+    return SubmitCall(communicator, stream, call);
+  };
+  return Enqueue(function, Kind::kSendRecv, count, type, comm, submit);
 }
 
 hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
                             int peer, bool from_any, int tag, int* source, hcclComm_t comm,
                             hcclStream_t stream) {
-  return Enqueue(
-      function, Kind::kSendRecv, count, type, comm, stream,
-      [&](Communicator& communicator, Collective& collective, Launch& launch) {
-        HCCL_RETURN_IF_ERROR(DescribeMessage(
-            OpDescriptor::Type::kReceive, from_any ? OpDescriptor::kAnyPeer : peer, tag, launch));
-        if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", communicator));
-        if (source != nullptr) HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
-        collective.from = from_any ? communicator.rank() : peer;
-        HCCL_RETURN_IF_ERROR(communicator.FillLaunch(collective, nullptr, buffer, launch));
-        if (source != nullptr && from_any) launch.extra = SourceRank{source};
-        if (source != nullptr && !from_any) *source = peer;
-        return OkStatus();
-      });
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    BoundCall call;
+    HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kReceive,
+                                         from_any ? OpDescriptor::kAnyPeer : peer, tag, call));
+    if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", *communicator));
+    if (source != nullptr) HCCL_RETURN_IF_ERROR(cuda::RefuseDeviceMemory(source, "source"));
+    collective.from = from_any ? communicator->rank() : peer;
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, nullptr, buffer, call));
+    if (from_any)
+      return SubmitLaunch(std::move(communicator), stream, {call, nullptr, SourceRank{source}});
+    if (source != nullptr) *source = peer;
+    return SubmitCall(communicator, stream, call);
+  };
+  return Enqueue(function, Kind::kSendRecv, count, type, comm, submit);
 }
 
 }  // namespace
@@ -169,26 +172,34 @@ using namespace hccl;
                                             const size_t* recvCounts, const size_t* recvOffsets,
                                             hcclDataType_t type, hcclComm_t comm,
                                             hcclStream_t stream) {
-  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
-                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   return communicator.FillLaunch(collective, {send, sendCounts, sendOffsets},
-                                                  {recv, recvCounts, recvOffsets}, launch);
-                 });
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    BoundCall call = {{}, &PerThread<BlockLayout>()};
+    HCCL_RETURN_IF_ERROR(CheckBlocks(collective, {send, sendCounts, sendOffsets},
+                                     {recv, recvCounts, recvOffsets}, communicator->rank(),
+                                     communicator->ranks(), *call.blocks));
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, call));
+    return SubmitCall(communicator, stream, call);
+  };
+  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, submit);
 }
 
-[[gnu::flatten]] hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity,
-                                                   const size_t* sendCounts,
-                                                   const size_t* sendOffsets, void* recv,
-                                                   size_t recvCapacity, size_t* recvCounts,
-                                                   hcclDataType_t type, hcclComm_t comm,
-                                                   hcclStream_t stream) {
-  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, stream,
-                 [&](Communicator& communicator, Collective& collective, Launch& launch) {
-                   return communicator.FillLaunch(
-                       collective, send, recv,
-                       {nullptr, sendCounts, sendOffsets, recvCounts, sendCapacity, recvCapacity},
-                       launch);
-                 });
+hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const size_t* sendCounts,
+                                  const size_t* sendOffsets, void* recv, size_t recvCapacity,
+                                  size_t* recvCounts, hcclDataType_t type, hcclComm_t comm,
+                                  hcclStream_t stream) {
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    BlockLayout::Dynamic dynamic = {nullptr,    sendCounts,   sendOffsets,
+                                    recvCounts, sendCapacity, recvCapacity};
+    HCCL_RETURN_IF_ERROR(
+        CheckDynamicBlocks(collective, send, recv, dynamic, communicator->ranks()));
+    HCCL_RETURN_IF_ERROR(communicator->plans().Find(
+        {.count = 1, .kind = Kind::kAllToAll, .type = DataType::kUint64}, dynamic.exchange));
+    Launch launch = {{}, nullptr, CopyForLaunch({.dynamic = std::move(dynamic)})};
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, launch));
+    launch.op.signature |= kDynamicCounts;
+    return SubmitLaunch(std::move(communicator), stream, std::move(launch));
+  };
+  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, submit);
 }
 
 [[gnu::flatten]] hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype,

@@ -27,16 +27,6 @@ Status StreamFromCuda(hcclStream_t* stream, CUstream_st* cuda_stream, unsigned f
 
 }  // namespace
 
-Status CheckHostMemory(const Launch& launch) {
-  const void* found = nullptr;
-  ForEachRegion(launch, [&](const Region& region) {
-    if (found == nullptr && cuda::IsDeviceMemory(region.start)) found = region.start;
-  });
-  if (found == nullptr) return OkStatus();
-  return Error(hcclInvalidArgument,
-               "%p is device memory, which needs a stream from hcclStreamFromCuda", found);
-}
-
 bool SweepAllStreams() {
   bool idle = true;
   PerProcess<Streams>().ForEach([&](Stream& stream) { idle &= stream.SweepDevice(); });

@@ -7,15 +7,31 @@
 
 namespace hccl {
 
-void CallGroup::Start() {
-  open_ = &PerThread<CallGroup>();
-  ++open_->depth_;
+Status CallGroup::End() {
+  CallGroup& group = PerThread<CallGroup>();
+  if (!group.is_open()) return Error(hcclInvalidUsage, "there is no hcclGroupStart to end");
+  return --group.depth_ > 0 ? OkStatus() : group.Submit();
 }
 
-Status CallGroup::End() {
-  if (open_ == nullptr) return Error(hcclInvalidUsage, "there is no hcclGroupStart to end");
-  if (--open_->depth_ > 0) return OkStatus();
-  return std::exchange(open_, nullptr)->Submit();
+Status CallGroup::Add(StreamRequest& request, Communicators::Pin& communicator,
+                      Streams::Pin& stream) {
+  HCCL_RETURN_IF_ERROR(TurnCallsIntoRequests());
+  if (communicators_.empty() || communicators_.back().get() != request.communicator) {
+    communicators_.push_back(std::move(communicator));
+  }
+  if (stream) streams_.push_back(std::move(stream));
+  requests_.push_back(std::move(request));
+  return OkStatus();
+}
+
+Status CallGroup::TurnCallsIntoRequests() {
+  const absl::Cleanup clear = [&] { calls_.clear(); };
+  for (const BoundCall& call : calls_) {
+    Communicator& communicator = *communicators_.back();
+    requests_.push_back({{call}, &communicator.submitter(), nullptr, &communicator});
+    HCCL_RETURN_IF_ERROR(CompleteRequest(requests_.back()));
+  }
+  return OkStatus();
 }
 
 bool CallGroup::Uses(const Communicator& communicator) const {
@@ -26,18 +42,32 @@ bool CallGroup::Uses(const Communicator& communicator) const {
 Status CallGroup::Submit() {
   // The lists keep their room, so that the next group allocates nothing.
   const absl::Cleanup clear = [&] {
+    calls_.clear();
+    communicators_.clear();
+  };
+  if (!calls_.empty() && error_.ok() && start_ups_.empty()) [[likely]] {
+    const Submitter& submitter = communicators_.back()->submitter();
+    if (std::optional<Status> ended = in_line_.TryRunInLine(submitter, std::span(calls_))) {
+      return *std::move(ended);
+    }
+  }
+  return SubmitRequests();
+}
+
+[[gnu::noinline]] Status CallGroup::SubmitRequests() {
+  const absl::Cleanup clear = [&] {
     requests_.clear();
     streams_.clear();
-    communicators_.clear();
-    if (!start_ups_.empty()) start_ups_.clear();
+    start_ups_.clear();
     error_ = OkStatus();
   };
   HCCL_RETURN_IF_ERROR(error_);
-  if (!start_ups_.empty()) HCCL_RETURN_IF_ERROR(RunStartUps());
+  HCCL_RETURN_IF_ERROR(TurnCallsIntoRequests());
+  HCCL_RETURN_IF_ERROR(RunStartUps());
   return Stream::SubmitTogether(requests_);
 }
 
-[[gnu::noinline]] Status CallGroup::RunStartUps() {
+Status CallGroup::RunStartUps() {
   std::vector<std::future<Status>> started;
   started.reserve(start_ups_.size());
   for (const auto& sequence : start_ups_) {
@@ -51,6 +81,17 @@ Status CallGroup::Submit() {
   Status status;
   for (std::future<Status>& outcome : started) status.Update(outcome.get());
   return status;
+}
+
+hcclResult_t ReportInGroup(const char* function, const Status& error) {
+  if (CallGroup* group = CallGroup::Open()) group->Poison(WithContext(error, function));
+  return Report(function, error);
+}
+
+hcclResult_t ReportInGroup(const char* function, const std::exception& exception) noexcept try {
+  return ReportInGroup(function, MakeError(hcclSystemError, exception.what()));
+} catch (const std::exception&) {
+  return Report(function, exception);
 }
 
 }  // namespace hccl

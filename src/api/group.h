@@ -9,22 +9,37 @@
 
 namespace hccl {
 
+// Finds the plan of the request's launch, and checks that its memory suits its stream.
+Status CompleteRequest(StreamRequest& request);
+
 class CallGroup {
  public:
   // The result is null unless this thread is in a group.
-  static CallGroup* Open() { return open_; }
+  static CallGroup* Open() {
+    CallGroup& group = PerThread<CallGroup>();
+    return group.is_open() ? &group : nullptr;
+  }
+  bool is_open() const { return depth_ > 0; }
+  // The thread's calls that start in line use this stream, in a group or not.
+  Stream& in_line() { return in_line_; }
 
-  static void Start();
+  static void Start() { ++PerThread<CallGroup>().depth_; }
   static Status End();
 
-  // It takes the request, and the pins that it needs.
-  void Add(StreamRequest& request, Communicators::Pin& communicator, Streams::Pin& stream) {
-    if (communicators_.empty() || communicators_.back().get() != request.communicator) {
+  // A group can start in line while all its calls are blocking ones on one communicator. This
+  // returns false if the call would end that. It takes the pin if it needs it.
+  bool TryAdd(const BoundCall& call, Communicators::Pin& communicator) {
+    if (call.blocks != nullptr || !requests_.empty()) return false;
+    if (calls_.empty()) {
       communicators_.push_back(std::move(communicator));
+    } else if (&*communicators_.back() != &*communicator) {
+      return false;
     }
-    if (stream) streams_.push_back(std::move(stream));
-    requests_.push_back(std::move(request));
+    calls_.push_back(call);
+    return true;
   }
+  // It takes the request, and the pins that it needs.
+  Status Add(StreamRequest& request, Communicators::Pin& communicator, Streams::Pin& stream);
   // The start-ups of a group run side by side, so that one thread can make several ranks. Those of
   // one `sequence` run in order, since other ranks match them by their order.
   void Add(uint64_t sequence, std::function<Status()> start_up) {
@@ -36,33 +51,35 @@ class CallGroup {
 
  private:
   Status Submit();
+  Status SubmitRequests();
+  Status TurnCallsIntoRequests();
   Status RunStartUps();
 
-  static inline thread_local CallGroup* open_ = nullptr;
-
   int depth_ = 0;
+  Stream in_line_;
   Status error_;
   std::vector<Communicators::Pin> communicators_;
   std::vector<Streams::Pin> streams_;
+  // At most one of these two has anything in it.
+  std::vector<BoundCall> calls_;
   std::vector<StreamRequest> requests_;
   std::map<uint64_t, std::vector<std::function<Status()>>> start_ups_;
 };
 
+// These do what Report does, and also poison the open group.
+[[gnu::cold]] hcclResult_t ReportInGroup(const char* function, const Status& error);
+[[gnu::cold]] hcclResult_t ReportInGroup(const char* function,
+                                         const std::exception& exception) noexcept;
+
 // Enter, for the calls that a group collects.
 template <typename Body>
 hcclResult_t EnterInGroup(const char* function, const Body& body) noexcept {
-  return Enter(function, [&] {
-    Status status;
-    try {
-      status = body();
-    } catch (const std::exception& exception) {
-      status = MakeError(hcclSystemError, exception.what());
-    }
-    if (!status.ok() && CallGroup::Open() != nullptr) {
-      CallGroup::Open()->Poison(WithContext(status, function));
-    }
-    return status;
-  });
+  try {
+    const Status status = body();
+    return status.ok() ? hcclSuccess : ReportInGroup(function, status);
+  } catch (const std::exception& exception) {
+    return ReportInGroup(function, exception);
+  }
 }
 
 }  // namespace hccl

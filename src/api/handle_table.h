@@ -68,11 +68,12 @@ class HandleTable {
 
   // Empty unless the handle is open.
   Pin Use(uint64_t handle) {
-    Slot* slot = (handle & kOriginMask) == Origin() ? Find(handle % kCapacity) : nullptr;
-    if (slot == nullptr) return {};
+    Slot* slot = (handle & kOriginMask) == origin_ ? Find(handle % kCapacity) : nullptr;
+    if (slot == nullptr) [[unlikely]]
+      return {};
     for (uint64_t state = slot->state.load(std::memory_order_relaxed);
          state >> 32 == handle >> 32 && (state & kOpen) != 0;) {
-      if (slot->state.compare_exchange_weak(state, state + 1, std::memory_order_acquire))
+      if (slot->state.compare_exchange_weak(state, state + 1, std::memory_order_acquire)) [[likely]]
         return Pin(slot);
     }
     return {};
@@ -137,6 +138,7 @@ class HandleTable {
     vacant_.push_back(slot.handle % kCapacity);
   }
 
+  const uint32_t origin_ = Origin();
   std::array<std::atomic<Slot*>, kCapacity / kPage> pages_{};
   Mutex mutex_;
   size_t used_ ABSL_GUARDED_BY(mutex_) = 0;

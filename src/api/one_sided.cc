@@ -41,15 +41,15 @@ Status Resolve(const Transfer& transfer, Windows& windows, Launch& launch) {
 
 Status SubmitOneSided(const OpDescriptor& op, const Transfer* transfer, hcclComm_t comm,
                       hcclStream_t stream) {
-  return SubmitCall(comm, stream, [&](Communicator& communicator, StreamRequest& request) {
-    Windows& windows = communicator.windows();
-    HCCL_RETURN_IF_ERROR(CheckRank(op.peer, "peer", communicator));
-    HCCL_ASSIGN_OR_RETURN(request.submitter, windows.submitter());
-    request.launch.op = op;
-    if (transfer != nullptr) HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, request.launch));
-    if (op.type == Type::kPut || op.type == Type::kSignal) windows.NoteWrite(op.peer);
-    return OkStatus();
-  });
+  Communicators::Pin communicator;
+  HCCL_RETURN_IF_ERROR(UseForCall(comm, communicator));
+  HCCL_RETURN_IF_ERROR(CheckRank(op.peer, "peer", *communicator));
+  Windows& windows = communicator->windows();
+  HCCL_ASSIGN_OR_RETURN(Submitter* const submitter, windows.submitter());
+  Launch launch = {{op}};
+  if (transfer != nullptr) HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, launch));
+  if (op.type == Type::kPut || op.type == Type::kSignal) windows.NoteWrite(op.peer);
+  return SubmitLaunch(std::move(communicator), stream, std::move(launch), submitter);
 }
 
 OpDescriptor AccessOf(Type type, int peer, int signal = OpDescriptor::kNoSignal) {

@@ -19,37 +19,33 @@ bool SweepAllStreams();
 // For a call that returns `error`. If that is the communicator's, the program has now read it.
 [[gnu::cold]] Status ReturnErrorOf(Communicator& communicator, Status error);
 
-// For a process that uses CUDA: an engine would crash on device memory without a CUDA stream.
-Status CheckHostMemory(const Launch& launch);
-
-// `fill(communicator, request)` checks the arguments and fills in the request's launch. It may also
-// point the request to a submitter other than the communicator's own.
-template <typename Fill>
-Status SubmitCall(hcclComm_t comm, hcclStream_t stream, const Fill& fill) {
-  Communicators::Pin communicator;
+// Pins a communicator that can still run calls.
+inline Status UseForCall(hcclComm_t comm, Communicators::Pin& communicator) {
   HCCL_RETURN_IF_ERROR(Use(comm, communicator));
   if (communicator->failed()) [[unlikely]]
     return ReturnErrorOf(*communicator, communicator->error());
+  return OkStatus();
+}
 
-  StreamRequest request = {.submitter = &communicator->submitter(), .communicator = &*communicator};
-  HCCL_RETURN_IF_ERROR(fill(*communicator, request));
-  // Unlike in NCCL, a null stream means that the call blocks.
-  Streams::Pin stream_pin;
-  if (stream != nullptr) {
-    HCCL_RETURN_IF_ERROR(Use(stream, stream_pin));
-    request.stream = &*stream_pin;
-  }
-  const bool on_device = stream != nullptr && request.stream->device() != nullptr;
-  if (MayHaveDeviceDriver() && !on_device) [[unlikely]]
-    HCCL_RETURN_IF_ERROR(CheckHostMemory(request.launch));
+// Submits a launch whose arguments have been checked, to its stream or its group. It finds the
+// plan. Without a `submitter` it uses the communicator's own.
+Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream, Launch launch,
+                    Submitter* submitter = nullptr);
+// Makes a launch of the call, and submits that.
+Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream, const BoundCall& call);
 
-  if (CallGroup* group = CallGroup::Open()) {
-    group->Add(request, communicator, stream_pin);
-    return OkStatus();
+// Unlike in NCCL, a null stream means that the call blocks. Such a call starts in line if the
+// worker has bound its plan. Otherwise it becomes a launch, and the worker binds the plan for that.
+inline Status SubmitCall(Communicators::Pin& communicator, hcclStream_t stream, BoundCall& call) {
+  if (stream == nullptr && !cuda::IsDeviceMemory(call.input, call.output)) [[likely]] {
+    if (CallGroup& group = PerThread<CallGroup>(); group.is_open()) {
+      if (group.TryAdd(call, communicator)) return OkStatus();
+    } else if (std::optional<Status> ended = group.in_line().TryRunInLine(
+                   communicator->submitter(), std::span<BoundCall, 1>(&call, 1))) {
+      return ended->ok() ? OkStatus() : ReturnErrorOf(*communicator, *std::move(ended));
+    }
   }
-  Status status =
-      stream != nullptr ? request.stream->Submit(request) : Stream::RunBlocking(request);
-  return status.ok() || on_device ? status : ReturnErrorOf(*communicator, std::move(status));
+  return SubmitAsLaunch(std::move(communicator), stream, call);
 }
 
 // A group's calls have no order, so the calls that order a stream's work are refused in one.

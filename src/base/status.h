@@ -43,9 +43,12 @@ Status WithContext(const Status& status, absl::string_view context);
   (__builtin_expect(!!(condition), 1) ? void() \
                                       : ::hccl::CheckFailed(#condition, __FILE__, __LINE__))
 
-#define HCCL_RETURN_IF_ERROR(expression)                                      \
-  do {                                                                        \
-    if (::hccl::Status failure = (expression); !failure.ok()) return failure; \
+// Without the hint, a compiler takes the code after a few checks for rare, and makes it small and
+// slow.
+#define HCCL_RETURN_IF_ERROR(expression)                                   \
+  do {                                                                     \
+    if (::hccl::Status failure = (expression); !failure.ok()) [[unlikely]] \
+      return failure;                                                      \
   } while (false)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.

@@ -93,7 +93,7 @@ bool Collide(std::vector<Range>& ranges) {
 
 }  // namespace
 
-BlockLayout& AttachBlocks(Launch& launch) {
+std::shared_ptr<BlockLayout> CopyForLaunch(const BlockLayout& blocks) {
   struct Pool {
     std::vector<std::shared_ptr<BlockLayout>> layouts;
     size_t next = 0;
@@ -111,9 +111,9 @@ BlockLayout& AttachBlocks(Launch& launch) {
     next = layouts.size() - 1;
   }
   // Taking a reference orders this thread after the one that dropped the last.
-  BlockLayout& layout = *launch.extra.emplace<std::shared_ptr<BlockLayout>>(layouts[next]);
-  layout.dynamic.reset();
-  return layout;
+  std::shared_ptr<BlockLayout> copy = layouts[next];
+  *copy = blocks;
+  return copy;
 }
 
 Status TooManyBytes(uint64_t count) {

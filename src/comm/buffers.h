@@ -27,9 +27,9 @@ inline Status CheckBuffers(Collective& call, const void* input, const void* outp
                            int ranks) {
   if (call.count == 0) return OkStatus();
   const BlockCounts blocks = BlocksOf(call, rank, ranks);
-  uint64_t largest = 0;
-  if (__builtin_mul_overflow(call.count, SizeOf(call.type) * ranks, &largest) ||
-      largest > kMostBytes) {
+  // The first test spares all but huge calls the division.
+  if (call.count > kMostBytes / sizeof(uint64_t) / kMaxRanks &&
+      call.count > kMostBytes / SizeOf(call.type) / ranks) [[unlikely]] {
     return TooManyBytes(call.count);
   }
   if (blocks.input > 0 && !IsUsable(call, input)) return UnusableBuffer(call.type, input, "send");
@@ -56,8 +56,8 @@ struct BlockArrays {
   const size_t* offsets;
 };
 
-// Gives the launch a layout to fill in. It is one that the thread has used before, if one is free.
-BlockLayout& AttachBlocks(Launch& launch);
+// Returns a copy for a launch to own. It reuses the memory of one that this thread made before.
+std::shared_ptr<BlockLayout> CopyForLaunch(const BlockLayout& blocks);
 
 // Sets call.in_place, and fills the table.
 Status CheckBlocks(Collective& call, const BlockArrays& input, const BlockArrays& output, int rank,

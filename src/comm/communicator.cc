@@ -101,24 +101,6 @@ Status Communicator::SetUp(Submitter& submitter) {
   return submitter.AttachEngine({settings_.engines, may_spin().engine, place});
 }
 
-Status Communicator::FillLaunch(Collective& call, const BlockArrays& input,
-                                const BlockArrays& output, Launch& launch) {
-  BlockLayout& blocks = AttachBlocks(launch);
-  HCCL_RETURN_IF_ERROR(CheckBlocks(call, input, output, rank_, ranks(), blocks));
-  return FillLaunch(call, input.buffer, const_cast<void*>(output.buffer), launch);
-}
-
-Status Communicator::FillLaunch(Collective& call, const void* input, void* output,
-                                BlockLayout::Dynamic dynamic, Launch& launch) {
-  HCCL_RETURN_IF_ERROR(CheckDynamicBlocks(call, input, output, dynamic, ranks()));
-  HCCL_RETURN_IF_ERROR(plans_.Find({.count = 1, .kind = Kind::kAllToAll, .type = DataType::kUint64},
-                                   dynamic.exchange));
-  AttachBlocks(launch).dynamic = std::move(dynamic);
-  HCCL_RETURN_IF_ERROR(FillLaunch(call, input, output, launch));
-  launch.op.signature |= kDynamicCounts;
-  return OkStatus();
-}
-
 void Communicator::RegisterAllocation(std::span<std::byte> allocation) {
   if ((negotiated_.TransportsOf(rank_) & (Bit(TransportKind::kVerbs) | Bit(TransportKind::kOfi))) !=
       0) {

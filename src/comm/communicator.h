@@ -80,19 +80,27 @@ class Communicator final : private DataPlane {
   };
   Successor& successor() { return successor_; }
 
-  // These check a call's buffers, set call.in_place, and put its plan and buffers in `launch`.
-  Status FillLaunch(Collective& call, const void* input, void* output, Launch& launch) {
-    HCCL_RETURN_IF_ERROR(CheckBuffers(call, input, output, rank_, ranks()));
-    launch.input = static_cast<const std::byte*>(input);
-    launch.output = static_cast<std::byte*>(output);
-    launch.op.count = call.count;
-    launch.op.signature = LabelOf(call, 0).signature;
-    return plans_.Find(call, launch.plan);
+  // Checks a call's buffers, and puts them and the collective in `call`.
+  Status FillCall(Collective collective, const void* input, void* output, Call& call) const {
+    HCCL_RETURN_IF_ERROR(CheckBuffers(collective, input, output, rank_, ranks()));
+    call.op.count = collective.count;
+    call.op.signature = LabelOf(collective, 0).signature;
+    call.op.in_place = collective.in_place ? 1 : 0;
+    call.input = static_cast<const std::byte*>(input);
+    call.output = static_cast<std::byte*>(output);
+    return OkStatus();
   }
-  Status FillLaunch(Collective& call, const BlockArrays& input, const BlockArrays& output,
-                    Launch& launch);
-  Status FillLaunch(Collective& call, const void* input, void* output, BlockLayout::Dynamic dynamic,
-                    Launch& launch);
+  // Gives the launch of a collective or a message its plan.
+  Status FindPlan(Launch& launch) {
+    Collective collective = CallOf(launch.op.label());
+    collective.in_place = launch.op.in_place != 0;
+    if (launch.op.IsMessage()) {
+      // A receive from any peer takes the plan of one from this rank.
+      (launch.op.IsReceive() ? collective.from : collective.to) =
+          launch.op.peer != OpDescriptor::kAnyPeer ? launch.op.peer : rank_;
+    }
+    return plans_.Find(collective, launch.plan);
+  }
 
   // These are called after hcclMemAlloc has made a block, and before hcclMemFree removes it.
   void RegisterAllocation(std::span<std::byte> allocation);

@@ -162,7 +162,8 @@ class PeerPathSetup {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the GPU's alone.
     auto* memory = reinterpret_cast<std::byte*>(trial_);
     HCCL_RETURN_IF_ERROR(
-        communicator_.FillLaunch(call, memory, memory + kTrialBytes, request.launch));
+        communicator_.FillCall(call, memory, memory + kTrialBytes, request.launch));
+    HCCL_RETURN_IF_ERROR(communicator_.FindPlan(request.launch));
     HCCL_RETURN_IF_ERROR(Stream::SubmitTogether({&request, 1}));
     return stream_.Synchronize();
   }

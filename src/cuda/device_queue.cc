@@ -97,7 +97,7 @@ StatusOr<Launch> DeviceQueue::LaunchFor(const hcclDevicePut_t& put) const {
                      .index = put.sigIdx,
                      .type = OpDescriptor::Type::kPut};
   HCCL_RETURN_IF_ERROR(target_.Resolve(op));
-  return Launch{.op = op, .input = source_.data() + put.sourceOffset};
+  return Launch{{op, source_.data() + put.sourceOffset}};
 }
 
 }  // namespace hccl

@@ -26,6 +26,9 @@ inline bool InUse() { return internal::in_use.load(std::memory_order_acquire); }
 inline bool IsDeviceMemory(const void* pointer) {
   return pointer != nullptr && MayHaveDeviceDriver() && internal::IsOnlyOnDevice(pointer);
 }
+inline bool IsDeviceMemory(const void* a, const void* b) {
+  return MayHaveDeviceDriver() && (IsDeviceMemory(a) || IsDeviceMemory(b));
+}
 inline Status RefuseDeviceMemory(const void* pointer, const char* what) {
   if (!IsDeviceMemory(pointer)) return OkStatus();
   return Error(hcclInvalidArgument, "%s must be in host memory, but %p is on a GPU", what, pointer);

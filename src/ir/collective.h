@@ -130,6 +130,17 @@ constexpr Kind KindOf(const Label& label) {
   return static_cast<Kind>(label.signature % (1U << kTypeShift));
 }
 
+// The inverse of LabelOf. Alltoallv's flag for dynamic counts is no part of the result.
+constexpr Collective CallOf(const Label& label) {
+  const auto field = [&](int from, int to) { return (label.signature & ((1U << to) - 1)) >> from; };
+  const Kind kind = KindOf(label);
+  return {.count = label.count,
+          .root = static_cast<int32_t>(label.signature >> kRootShift),
+          .kind = kind,
+          .type = static_cast<DataType>(field(kTypeShift, kPathShift)),
+          .op = static_cast<ReduceOp>(Reduces(kind) ? field(kOpShift, kRootShift) : 0)};
+}
+
 // "1024 float32".
 std::string DescribeData(const Label& label);
 // "allreduce(1024 float32, sum)".

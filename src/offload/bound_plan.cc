@@ -22,18 +22,17 @@ BoundPlan::Shape ShapeOf(const Plan& plan, const Wqe& entry) {
 
 }  // namespace
 
-void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_peer,
-                     Recorder& recorder) {
-  plan_id = 0;  // Memory may run out on the way.
-  count = UINT64_MAX;
-  lanes_stay_open = false;
-  plan = &prepared;
-  route = its_route;
+void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
+  const PreparedPlan& prepared = *launch.plan;
+  key = count = UINT64_MAX;  // Memory may run out on the way.
+  plan.reset();
+  is_ready = lanes_stay_open = false;
+  route = launch.op.route;
 
   lanes.clear();
   peers.clear();
   for (const PreparedPlan::LaneUse& use : prepared.lanes) {
-    const int peer = message_peer != kNoRank ? message_peer : use.peer;
+    const int peer = launch.op.peer != kNoRank ? launch.op.peer : use.peer;
     lanes.push_back({.counters = &recorder.link(peer), .peer = peer});
     if (use.first_of_peer) peers.push_back(lanes.back().counters);
   }
@@ -58,16 +57,18 @@ void BoundPlan::Bind(const PreparedPlan& prepared, Route its_route, int message_
   }
   cursors.clear();
   cursors.reserve(prepared.subgraphs.size());
-  for (const Subgraph& subgraph : prepared.subgraphs) {
-    const bool last = cursors.size() + 1 == prepared.subgraphs.size();
-    cursors.push_back({steps.data() + subgraph.begin, steps.data() + subgraph.end,
-                       last ? nullptr : cursors.data() + cursors.size() + 1});
+  first_cursor = nullptr;
+  for (size_t i = prepared.subgraphs.size(); i-- > 0;) {
+    const Subgraph& subgraph = prepared.subgraphs[i];
+    if (subgraph.begin == subgraph.end) continue;
+    cursors.push_back({steps.data() + subgraph.begin, steps.data() + subgraph.end, first_cursor});
+    first_cursor = &cursors.back();
   }
-  first_cursor = cursors.empty() ? nullptr : cursors.data();
-  plan_id = prepared.id;
+  plan = launch.plan;
 }
 
-void BoundPlan::BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockLayout* blocks) {
+[[gnu::flatten]] void BoundPlan::BindLengths(uint64_t its_count, uint64_t its_pitch,
+                                             const BlockLayout* blocks) {
   count = its_count;
   pitch = its_pitch;
   slicing = plan->SlicingFor(count);

@@ -86,26 +86,27 @@ struct BoundPlan {
     uint8_t landed = 0;  // Turns of this step that are on their way to a device.
   };
 
-  // `message_peer`, unless it is kNoRank, takes the place of the plan's peer. The lanes are left
-  // null, and the lengths unbound.
-  void Bind(const PreparedPlan& prepared, Route its_route, int message_peer, Recorder& recorder);
+  // A message's own peer takes the place of its plan's. The lanes are left null, and the lengths
+  // unbound.
+  void Bind(const Launch& launch, Recorder& recorder);
   // Blocks lie `pitch` elements apart. With 0, `blocks` says where they lie. Each step is left at
   // its first piece.
   void BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockLayout* blocks);
   // Moves the step to its piece in the cursor's batch and that turn.
   void Seek(Step& step, uint64_t batch, uint32_t turn) const;
 
-  // It is the plan's id if a run of `count` elements needs no set-up at all, and otherwise 0. Such
-  // a run has no scratch or signals, and its lanes need no opening or closing, and only copy.
-  uint64_t ready_id = 0;
+  uint64_t key = UINT64_MAX;  // OpDescriptor::PlanKey.
   uint64_t count = 0;
-  Route route = 0;
+  // A run of `count` elements needs no set-up at all. It has no scratch or signals, and its lanes
+  // need no opening or closing, and only copy.
+  bool is_ready = false;
   Cursor* first_cursor = nullptr;
   Slicing slicing;
   std::vector<Counters*> peers;
 
-  uint64_t plan_id = 0;
-  const PreparedPlan* plan = nullptr;  // Only a launch keeps it alive.
+  std::shared_ptr<const PreparedPlan> plan;
+  uint64_t size_class = 0;
+  Route route = 0;
   uint64_t pitch = 0;
   uint64_t largest_frame = 0;  // In bytes.
   // Its lanes are open for good, as a link's dedicated ones are, and all are on shared memory.

@@ -47,7 +47,7 @@ Queue& Dispatcher::QueueFor(Task& task) {
 Queue& Dispatcher::MessageQueueFor(const OpDescriptor& op) {
   if (op.peer == OpDescriptor::kAnyPeer) {
     return Obtain<AnyPeerQueue>(KeyOfMessage(op), links_, [this](const OpDescriptor& receive) {
-      return receive.route == MessageRoute(0) ? Untagged(receive).get() : FindTagged(receive);
+      return FindPlanQueue(receive);
     });
   }
   if (op.route != MessageRoute(0)) return Obtain<PlanQueue>(KeyOfMessage(op), links_, recorder_);

@@ -17,13 +17,10 @@ class Dispatcher {
   // It makes the queue if need be, and numbers a collective. Idle queues may be freed meanwhile.
   Queue& QueueFor(Task& task);
 
-  // Returns the queue of a launch that is one run of its plan, if that queue exists.
-  PlanQueue* FindPlanQueue(const Launch& launch) {
-    const OpDescriptor& op = launch.op;
-    if (op.IsCollective()) {
-      return op.route == kCollectiveRoute && launch.dynamic() == nullptr ? &collectives_ : nullptr;
-    }
-    if (!op.IsMessage() || op.peer == OpDescriptor::kAnyPeer) return nullptr;
+  // Returns the queue of a collective that is not captured, or of a message to or from one peer. It
+  // is null if that queue does not exist.
+  PlanQueue* FindPlanQueue(const OpDescriptor& op) {
+    if (op.IsCollective()) return &collectives_;
     return op.route == MessageRoute(0) ? Untagged(op).get() : FindTagged(op);
   }
   // Gives a collective its place in the communicator's order.

@@ -11,47 +11,42 @@ constinit const Executor::Handlers Executor::kSharedMemoryHandlers =
     HandlersFor<Handling::kSharedMemory>();
 constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handling::kCopy>();
 
-[[gnu::noinline]] void Executor::SetUp(const Launch& launch) {
-  const PreparedPlan& plan = *launch.plan;
-  BoundPlan& bound = *bound_;
+void Executor::Load(const Launch& launch) {
   unfinished_ = nullptr;  // If memory runs out, nobody must look at the cursors of the last run.
-  bound.ready_id = 0;
-  if (bound.plan_id != plan.id || bound.route != launch.op.route) {
-    bound.Bind(plan, launch.op.route, launch.op.peer, recorder_);
+  BoundPlan& bound = bound_plans_.Obtain(launch, recorder_);
+  Load(bound, launch, launch.blocks(), launch.gate);
+  if (const Scalar* scalar = launch.scalar()) {
+    scalar_ = *scalar;
+    if (scalar->address != nullptr) {
+      std::memcpy(scalar_.value.data(), scalar->address, SizeOf(launch.plan->call.type));
+    }
+    for (Step& step : bound.steps) step.reduction.scalar = scalar_.value.data();
   }
-  const BlockLayout* const blocks = launch.blocks();
-  const bool staged = launch.gate != nullptr && launch.gate->segments.pitch != 0;
-  const uint64_t pitch = staged ? launch.gate->segments.pitch : launch.op.count;
-  if (blocks != nullptr || bound.count != launch.op.count || bound.pitch != pitch) {
-    bound.BindLengths(launch.op.count, pitch, blocks);
-  }
-  if (!bound.lanes_stay_open) OpenLanes();
-  if (plan.has_state) SetUpState(launch.scalar());
-  extras_.gate = launch.gate;
-  ChooseHandlers();
-  extras_.any = !bound.lanes_stay_open || extras_.zero_copy || launch.gate != nullptr;
-  // Whether large frames are read in place depends on where the next run's buffers are.
-  if (!extras_.any && !plan.has_state && blocks == nullptr && recorder_.trace() == nullptr &&
-      bound.largest_frame < kMinZeroCopyBytes) {
-    bound.ready_id = plan.id;
-  }
-  end_iteration_ = bound.slicing.iterations;
-  unfinished_ = bound.first_cursor;
   if (launch.gate == nullptr) return;
   first_slot_ = {const_cast<std::byte*>(launch.input), launch.output};
   EnterSegment(0);
 }
 
-[[gnu::noinline]] void Executor::SetUpState(const Scalar* scalar) {
+[[gnu::noinline]] void Executor::SetUp(uint64_t count, const BlockLayout* blocks, Gate* gate) {
+  BoundPlan& bound = *bound_;
+  const uint64_t pitch =
+      gate != nullptr && gate->segments.pitch != 0 ? gate->segments.pitch : count;
+  if (blocks != nullptr || bound.count != count || bound.pitch != pitch) {
+    bound.BindLengths(count, pitch, blocks);
+  }
+  if (!bound.lanes_stay_open) OpenLanes();
+  if (bound.plan->has_state) SetUpState();
+  extras_.gate = gate;
+  ChooseHandlers();
+  extras_.any = !bound.lanes_stay_open || extras_.zero_copy || gate != nullptr;
+  // Whether large frames are read in place depends on where the next run's buffers are.
+  bound.is_ready = !extras_.any && !bound.plan->has_state && blocks == nullptr &&
+                   recorder_.trace() == nullptr && bound.largest_frame < kMinZeroCopyBytes;
+}
+
+[[gnu::noinline]] void Executor::SetUpState() {
   const PreparedPlan& plan = *bound_->plan;
   const Slicing& slicing = bound_->slicing;
-  if (scalar != nullptr) {
-    scalar_ = *scalar;
-    if (scalar->address != nullptr) {
-      std::memcpy(scalar_.value.data(), scalar->address, SizeOf(plan.call.type));
-    }
-    for (Step& step : bound_->steps) step.reduction.scalar = scalar_.value.data();
-  }
   signals_.assign(plan.signals, 0);
   const size_t lines = plan.ScratchBytes(slicing) / sizeof(CacheLine) + 1;
   if (scratch_.size() < lines) scratch_.resize(lines);
@@ -126,9 +121,11 @@ bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
   const uint64_t end = std::min(self.end_iteration_, step.iterations);
   cursor.turns = std::min<uint64_t>(bound.slicing.window, end - std::min(end, cursor.batch));
   const BoundPlan::Handler handler = self.HandlersOfRun()[static_cast<size_t>(step.shape)];
-  for (; cursor.turn < cursor.turns; ++cursor.turn) {
+  for (const uint32_t first_turn = cursor.turn; cursor.turn < cursor.turns; ++cursor.turn) {
     bound.Seek(step, cursor.batch, cursor.turn);
-    if (!handler(self, step, cursor)) return false;
+    if (handler(self, step, cursor)) continue;
+    self.turn_moved_ = cursor.turn != first_turn;
+    return false;
   }
   cursor.turn = cursor.posted = cursor.landed = 0;
   return true;

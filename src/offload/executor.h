@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "offload/bound_plan.h"
+#include "offload/bound_plan_cache.h"
 #include "offload/local_lane.h"
 #include "transport/link_set.h"
 
@@ -24,23 +24,23 @@ class Executor {
     Label found;
   };
 
-  // `plans_kept` is the number of bound plans that it keeps, and a power of two.
   Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
-      : links_(links), recorder_(recorder), slot_mask_(plans_kept - 1), slots_(plans_kept) {}
+      : links_(links), recorder_(recorder), bound_plans_(plans_kept) {}
 
-  // Makes the launch's plan the current run. Nothing moves until Advance. The plan, the buffers and
-  // the gate must last until the run is done. All messages of one executor must have one peer.
-  void Load(const Launch& launch) {
-    BoundPlan& bound = slots_[launch.plan->id & slot_mask_];
+  // Returns the bound plan that serves such a call, or null. It lasts until a launch is loaded.
+  BoundPlan* FindBound(const OpDescriptor& op) { return bound_plans_.Find(op); }
+
+  // These two make a call the current run. Nothing moves until Advance. The buffers and the gate
+  // must last until the run is done. All messages of one executor must have one peer.
+  void Load(const Launch& launch);
+  void Load(BoundPlan& bound, const Call& call, const BlockLayout* blocks, Gate* gate = nullptr) {
     bound_ = &bound;
-    buffers_[static_cast<size_t>(Space::kInput)] = const_cast<std::byte*>(launch.input);
-    buffers_[static_cast<size_t>(Space::kOutput)] = launch.output;
-    label_.number = launch.op.number;
-    label_.signature = launch.op.signature;
-    if (bound.ready_id != launch.plan->id || bound.count != launch.op.count ||
-        bound.route != launch.op.route || launch.gate != nullptr) [[unlikely]] {
-      return SetUp(launch);
-    }
+    buffers_[static_cast<size_t>(Space::kInput)] = const_cast<std::byte*>(call.input);
+    buffers_[static_cast<size_t>(Space::kOutput)] = call.output;
+    label_.number = call.op.number;
+    label_.signature = call.op.signature;
+    if (!bound.is_ready || bound.count != call.op.count || gate != nullptr) [[unlikely]]
+      SetUp(call.op.count, blocks, gate);
     end_iteration_ = bound.slicing.iterations;
     unfinished_ = bound.first_cursor;
   }
@@ -56,12 +56,15 @@ class Executor {
     bool moved = false;
     for (Cursor** place = &unfinished_; *place != nullptr;) {
       Cursor& cursor = **place;
-      moved |= RunBatch(cursor);
-      if (cursor.batch < end_iteration_) {
+      if (!RunBatch(cursor, moved)) [[unlikely]] {
+        place = &cursor.next_unfinished;
+      } else if (const uint64_t next = cursor.batch + bound_->slicing.window;
+                 next < end_iteration_) {
+        cursor.batch = next;
         place = &cursor.next_unfinished;
       } else {
-        *place = std::exchange(cursor.next_unfinished, cursor.following);
         cursor.batch = 0;
+        *place = std::exchange(cursor.next_unfinished, cursor.following);
       }
     }
     if (unfinished_ != nullptr) return moved ? Progress::kMoved : Progress::kBlocked;
@@ -107,8 +110,8 @@ class Executor {
     Gate* gate = nullptr;
   };
 
-  void SetUp(const Launch& launch);
-  void SetUpState(const Scalar* scalar);
+  void SetUp(uint64_t count, const BlockLayout* blocks, Gate* gate);
+  void SetUpState();
   void OpenLanes();
   void OpenLane(size_t index);
   void ChooseHandlers();
@@ -122,19 +125,20 @@ class Executor {
     return static_cast<uint32_t>(&step - bound_->steps.data());
   }
 
-  // Returns whether anything moved.
-  bool RunBatch(Cursor& cursor) {
-    const uint32_t first_turn = cursor.turn;
-    for (Step* step = cursor.step; step != cursor.end; ++step) {
+  // Returns whether the batch has ended, and sets `moved` if any of it has run.
+  bool RunBatch(Cursor& cursor, bool& moved) {
+    Step* step = cursor.step;
+    do {
       if (!step->run(*this, *step, cursor)) [[unlikely]] {
         cursor.awaited_peer = std::exchange(awaited_peer_, kNoRank);
-        return std::exchange(cursor.step, step) != step || cursor.turn != first_turn;
+        moved |= std::exchange(turn_moved_, false);
+        moved |= std::exchange(cursor.step, step) != step;
+        return false;
       }
-    }
+    } while (++step != cursor.end);
     cursor.step = cursor.begin;
-    cursor.batch += bound_->slicing.window;
     cursor.awaited_peer = kNoRank;
-    return true;
+    return moved = true;
   }
   // Seeks to each remaining piece of the batch, and calls the step's handler for it. A step that
   // has only one piece, and nothing to wait for but its lanes, is given that handler directly.
@@ -187,8 +191,7 @@ class Executor {
 
   LinkSet& links_;
   Recorder& recorder_;
-  const size_t slot_mask_;
-  std::vector<BoundPlan> slots_;  // By the plan's id.
+  BoundPlanCache bound_plans_;
 
   // The run.
   BoundPlan* bound_ = nullptr;
@@ -196,7 +199,9 @@ class Executor {
   std::array<std::byte*, 3> buffers_{};  // By Space.
   Label label_;                          // Its count is that of the step in hand.
   uint64_t end_iteration_ = 0;           // Of the run, or of its segment.
-  int awaited_peer_ = kNoRank;           // From a handler that has to wait, to its caller.
+  // A handler that has to wait says here for whom, and whether it has first moved some pieces.
+  int awaited_peer_ = kNoRank;
+  bool turn_moved_ = false;
   bool busy_polls_ = false;
   std::optional<UnexpectedFrame> unexpected_;
   Extras extras_;

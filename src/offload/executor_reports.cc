@@ -47,8 +47,7 @@ std::vector<int> Executor::AwaitedPeers() const {
 }
 
 bool Executor::HasMovedData() const {
-  // A run whose set-up has failed has no plan.
-  if (bound_ == nullptr || bound_->plan_id == 0) return false;
+  if (bound_ == nullptr) return false;  // Its set-up has failed.
   size_t untouched = 0;
   for (const Cursor* cursor = unfinished_; cursor != nullptr; cursor = cursor->next_unfinished) {
     if (cursor->batch + cursor->turn == 0 && cursor->step == cursor->begin) ++untouched;

@@ -1,4 +1,4 @@
-// One submitted operation: what it is, its buffers, and when it may start.
+// What a worker or a scheduler is given to do.
 #pragma once
 
 #include <array>
@@ -42,15 +42,20 @@ struct Scalar {
 
 // Where a receive from any peer stores the rank that it has chosen.
 struct SourceRank {
-  int* address;
+  int* address;  // It may be null.
 };
 
-struct Launch {
+// An operation with its buffers. It is all that a blocking call needs once its plan is bound.
+struct Call {
   OpDescriptor op;
-  // Only a collective or a message has one. Its count is that of the size class.
-  std::shared_ptr<const PreparedPlan> plan;
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
+};
+
+// A call that can wait in a queue: it owns what it needs, and knows its place on its stream.
+struct Launch : Call {
+  // Only a collective or a message has one. Its count is that of the size class.
+  std::shared_ptr<const PreparedPlan> plan;
   // What only some operations have.
   std::variant<std::monostate, Scalar, SourceRank, std::shared_ptr<BlockLayout>,
                std::shared_ptr<Command>>
@@ -72,8 +77,6 @@ struct Launch {
     return blocks() != nullptr && blocks()->dynamic ? &*blocks()->dynamic : nullptr;
   }
 
-  // The elements in its longest block.
-  uint64_t Longest() const { return blocks() != nullptr ? blocks()->longest : op.count; }
   // Whether the launches before it on its stream have finished.
   bool IsDue() const { return completions->finished() >= after; }
   // It needs a launch that has a plan.

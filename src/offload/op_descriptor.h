@@ -37,10 +37,13 @@ struct OpDescriptor {
   int32_t peer = kNoRank;
   int32_t index = 0;  // A message's tag, or the signal that is raised or awaited.
   Type type = Type::kCollective;
-  uint16_t captured = 0;
+  uint8_t captured = 0;
+  uint8_t in_place = 0;
   int32_t window = 0;
 
   Label label() const { return {count, number, signature}; }
+  // Among the calls of one queue, those with equal results here and one size class share a plan.
+  uint64_t PlanKey() const { return uint64_t{in_place} << 32 | signature; }
   bool IsCollective() const { return type == Type::kCollective; }
   bool IsMessage() const { return type == Type::kSend || type == Type::kReceive; }
   bool IsReceive() const { return type == Type::kReceive; }

@@ -1,13 +1,9 @@
 #include "offload/prepared_plan.h"
 
-#include <atomic>
-
 #include "base/hash_map.h"
 
 namespace hccl {
 namespace {
-
-std::atomic<uint64_t> last_plan_id{0};
 
 // Calls visit(entry, the operand's number, whether it is a destination) for each lane operand.
 template <typename Visit>
@@ -54,14 +50,13 @@ void NumberLocalLanes(PreparedPlan& plan) {
 
 PreparedPlan::PreparedPlan(Plan compiled, bool streams)
     : Plan(std::move(compiled)),
-      id(++last_plan_id),
       signature(LabelOf(call, 0).signature),
       streams_output(streams),
       kernel(FindReduceKernel(call.type, call.op)),
       lane_of(operands.size()) {
   NumberLanes(*this);
   NumberLocalLanes(*this);
-  has_state = scratch_units + signals + local_lanes.size() > 0 || call.op == ReduceOp::kPreMulSum;
+  has_state = scratch_units + signals + local_lanes.size() > 0;
 }
 
 Reduction PreparedPlan::ReductionOf(const Wqe& entry) const {

@@ -30,11 +30,10 @@ struct PreparedPlan : Plan {
   // All but the addresses and the count.
   Reduction ReductionOf(const Wqe& entry) const;
 
-  const uint64_t id;         // No other plan of this process has it.
   const uint32_t signature;  // Of its calls' labels.
   const bool streams_output;
   const ReduceKernel kernel;
-  bool has_state = false;  // A run needs scratch, signals, local lanes or a scalar.
+  bool has_state = false;  // A run needs scratch, signals or local lanes.
   std::vector<LaneUse> lanes;
   std::vector<LocalLaneUse> local_lanes;
   // For each operand that is a lane, its place in `lanes`, which `local_lanes` continues.

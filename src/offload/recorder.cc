@@ -7,8 +7,8 @@ void Recorder::TraceTo(TraceBuffer* buffer) {
   timed_count_ = buffer != nullptr ? 0 : kTimedCount;
 }
 
-[[gnu::noinline]] void Recorder::FinishTimed(const Launch& launch, Record& record) {
-  const OpDescriptor& op = launch.op;
+[[gnu::noinline]] void Recorder::FinishTimed(Record& record, const PreparedPlan* plan) {
+  const OpDescriptor& op = record.operation;
   record.end = SteadyNanoseconds();
   Trace(record, TraceEvent::Type::kOperation);
   if (op.type == OpDescriptor::Type::kService) return;
@@ -17,12 +17,11 @@ void Recorder::TraceTo(TraceBuffer* buffer) {
   };
   raise(worst_latency_);
   if (!op.IsCollective()) return raise(links_[op.peer].worst_latency);
-  for (const PreparedPlan::LaneUse& use : launch.plan->lanes) raise(links_[use.peer].worst_latency);
+  for (const PreparedPlan::LaneUse& use : plan->lanes) raise(links_[use.peer].worst_latency);
 }
 
-void Recorder::Fail(const Launch& launch, int64_t began) {
-  if (began != 0)
-    Trace({launch.op, began, SteadyNanoseconds()}, TraceEvent::Type::kFailedOperation);
+void Recorder::Fail(const OpDescriptor& op, int64_t began) {
+  if (began != 0) Trace({op, began, SteadyNanoseconds()}, TraceEvent::Type::kFailedOperation);
 }
 
 void Recorder::Trace(Record record, TraceEvent::Type type) {

@@ -41,18 +41,20 @@ class Recorder {
   // Traffic that uses no link is counted here, and never reported.
   Counters& discarded() { return discarded_; }
 
-  // Returns the time if the launch is to be timed from its start, and otherwise 0.
-  int64_t Begin(const Launch& launch) const {
-    return launch.Longest() >= timed_count_ ? SteadyNanoseconds() : 0;
+  // Returns the time if the operation is to be timed from its start, and otherwise 0.
+  int64_t Begin(const OpDescriptor& op, const BlockLayout* blocks) const {
+    return (blocks != nullptr ? blocks->longest : op.count) >= timed_count_ ? SteadyNanoseconds()
+                                                                            : 0;
   }
-  void Finish(const Launch& launch, int64_t began) {
+  // A collective must come with its plan.
+  void Finish(const OpDescriptor& op, const PreparedPlan* plan, int64_t began) {
     Record& record = records_[finished_++ % kKept];
-    record.operation = launch.op;
+    record.operation = op;
     record.begin = began;
     if (began != 0) [[unlikely]]
-      FinishTimed(launch, record);
+      FinishTimed(record, plan);
   }
-  void Fail(const Launch& launch, int64_t began);
+  void Fail(const OpDescriptor& op, int64_t began);
   // Answers to peers are recorded, but do not count as this rank's operations.
   void CountService() { ++services_; }
 
@@ -63,7 +65,7 @@ class Recorder {
  private:
   static constexpr uint64_t kTimedCount = 16384;
 
-  void FinishTimed(const Launch& launch, Record& record);
+  void FinishTimed(Record& record, const PreparedPlan* plan);
   void Trace(Record record, TraceEvent::Type type);
 
   TraceBuffer* trace_ = nullptr;

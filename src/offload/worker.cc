@@ -18,6 +18,17 @@ Worker::Worker(std::unique_ptr<LinkSet> links, std::shared_ptr<ErrorLatch> latch
   kept_.reserve(kPlansKept);
 }
 
+Task& Worker::EnqueueCall(const BoundCall& call, CompletionCounter& completions, uint64_t after) {
+  Launch launch = {call, call.bound->plan};
+  // The caller waits for the launch, so that need not own the layout.
+  if (call.blocks != nullptr) {
+    launch.extra = std::shared_ptr<BlockLayout>(std::shared_ptr<void>(), call.blocks);
+  }
+  launch.completions = &completions;
+  launch.after = after;
+  return Enqueue(launch, call.queue);
+}
+
 void Worker::AdvanceUntil(const CompletionCounter& completions, uint64_t until, bool spins) {
   const auto waits = [&] { return completions.finished() < until; };
   while (PassUntilMoved(Backoff(spins && waits()).passes()) && waits() && !lock_.IsAwaited()) {
@@ -36,8 +47,8 @@ bool Worker::AcceptAccesses() {
   bool any = false;
   for (const int peer : links_->linked()) {
     if (!links_->HasFrame(peer, kRequestRoute) || dispatcher_.IsServing(peer)) continue;
-    Launch launch = {.op = {.peer = peer, .type = OpDescriptor::Type::kService},
-                     .completions = services_.get()};
+    Launch launch = {{{.peer = peer, .type = OpDescriptor::Type::kService}}};
+    launch.completions = services_.get();
     Enqueue(launch);
     any = true;
   }
@@ -45,9 +56,9 @@ bool Worker::AcceptAccesses() {
 }
 
 void Worker::OnEnd(Task& task, bool failed) {
-  if (failed) return recorder_.Fail(task, task.began);
+  if (failed) return recorder_.Fail(task.op, task.began);
   if (task.op.type == OpDescriptor::Type::kService) recorder_.CountService();
-  recorder_.Finish(task, task.began);
+  recorder_.Finish(task.op, task.plan.get(), task.began);
   // Submitting threads need the cache line of a plan's reference count, so an engine drops its
   // references in batches.
   if (!task.for_engine) return;

@@ -10,6 +10,13 @@
 
 namespace hccl {
 
+// A collective or a message for Worker::InLine, which fills in the last two fields.
+struct BoundCall : Call {
+  BlockLayout* blocks = nullptr;
+  PlanQueue* queue;
+  BoundPlan* bound;
+};
+
 class Worker final : public Runner {
  public:
   using Clock = RunningClock;
@@ -37,50 +44,44 @@ class Worker final : public Runner {
   Worker(std::unique_ptr<LinkSet> links, std::shared_ptr<ErrorLatch> latch,
          std::function<void(Status)> report);
 
-  // A blocking caller's hold on the worker. Its launches skip the doorbell, start at once, and are
-  // queued only if they have to wait. The analysis cannot follow a lock that an object may hold.
+  // A blocking caller's hold on the worker. Its calls skip the doorbell and start at once, and only
+  // one that has to wait becomes a launch. The analysis cannot follow a lock that an object may
+  // hold.
   class InLine {
    public:
-    // It takes the worker if that is free and not null. Launches that have to wait are counted in
-    // `submitted` now, and by `completions` when they end.
-    InLine(Worker* worker, CompletionCounter& completions, uint64_t& submitted,
-           bool spins) ABSL_NO_THREAD_SAFETY_ANALYSIS
-        : worker_(worker != nullptr && worker->lock_.TryLock() ? worker : nullptr),
-          completions_(completions),
-          submitted_(submitted),
-          after_(submitted),
-          spins_(spins) {}
+    // It takes the worker if that is free. `completions` must have nothing pending, and will count
+    // the calls that are queued.
+    InLine(Worker& worker, CompletionCounter& completions,
+           uint64_t finished) ABSL_NO_THREAD_SAFETY_ANALYSIS : worker_(worker),
+                                                               held_(worker.lock_.TryLock()),
+                                                               completions_(completions),
+                                                               after_(finished) {}
     InLine(const InLine&) = delete;
     ~InLine() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (!held()) return;
-      worker_->lock_.Unlock();
-      worker_->HandOver();
+      if (!held_) return;
+      worker_.lock_.Unlock();
+      worker_.HandOver();
     }
 
-    bool held() const { return worker_ != nullptr; }
-    bool has_queued() const { return submitted_ != after_; }
-    // It comes first, and is the only one of these that may throw.
-    void Reserve(size_t launches) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      worker_->PrepareToQueue(launches);
-    }
-    // The `last` launch looks for a missing frame for a moment before it is queued.
-    void Start(Launch& launch, bool last) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-    // Wakes peers that sleep, and goes on with queued launches for as long as that needs no pause.
-    void Finish() ABSL_NO_THREAD_SAFETY_ANALYSIS;
+    // Starts all of the calls, or else none and returns false. That is so if the worker is taken or
+    // has halted, or if it has yet to bind some call's plan. If it `spins`, it waits for a moment
+    // before it gives up on a call. It throws only before the first call starts.
+    template <size_t kExtent>
+    bool TryStart(std::span<BoundCall, kExtent> calls, bool spins) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+    uint64_t queued() const { return queued_; }
 
    private:
-    Task& Enqueue(Launch& launch, Queue* queue) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      launch.completions = &completions_;
-      launch.after = after_;
-      ++submitted_;
-      return worker_->Enqueue(launch, queue);
+    void Start(BoundCall& call, bool busy_polls) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+    Task& Enqueue(const BoundCall& call) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      ++queued_;
+      return worker_.EnqueueCall(call, completions_, after_);
     }
 
-    Worker* const worker_;
+    Worker& worker_;
+    const bool held_;
     CompletionCounter& completions_;
-    uint64_t& submitted_;
     const uint64_t after_;
-    const bool spins_;
+    uint64_t queued_ = 0;
   };
 
   // This alone of what the links know needs no lock.
@@ -113,7 +114,7 @@ class Worker final : public Runner {
   }
   void OnHalt(const Status& error) override;
   void OnStart(Task& task) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_) {
-    if (task.began == 0) task.began = recorder_.Begin(task);
+    if (task.began == 0) task.began = recorder_.Begin(task.op, task.blocks());
   }
   void OnEnd(Task& task, bool failed) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   Status FailureOf(const Task& task, const Status& error) const override;
@@ -122,6 +123,8 @@ class Worker final : public Runner {
     return links_->PrepareToSleep([&](int fd) { sleeper.Watch(fd); });
   }
 
+  Task& EnqueueCall(const BoundCall& call, CompletionCounter& completions, uint64_t after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void AdvanceUntil(const CompletionCounter& completions, uint64_t until, bool spins)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   bool AcceptAccesses() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
@@ -136,40 +139,58 @@ class Worker final : public Runner {
   const CompletionCounter::Handle services_ = CompletionCounter::Take();  // Nobody waits for it.
 };
 
-// StartPlan runs the plan as far as it can go. It sends, and if the peers' frames are there it also
-// receives and reduces. So a small call usually ends here, and is never queued.
-inline void Worker::InLine::Start(Launch& launch, bool last) {
-  Worker& worker = *worker_;
-  // The first message to or from a peer has no queue yet, and starts in Finish instead.
-  PlanQueue* const queue = worker.dispatcher_.FindPlanQueue(launch);
-  if (queue == nullptr || queue->head != nullptr || worker.halted_) [[unlikely]] {
-    Enqueue(launch, nullptr);
-    return;
+template <size_t kExtent>
+bool Worker::InLine::TryStart(std::span<BoundCall, kExtent> calls, bool spins) {
+  if (!held_) [[unlikely]]
+    return false;
+  worker_.PrepareToQueue(calls.size());
+  if (worker_.halted_) [[unlikely]]
+    return false;
+  for (BoundCall& call : calls) {
+    call.queue = worker_.dispatcher_.FindPlanQueue(call.op);
+    call.bound = call.queue != nullptr ? call.queue->FindBound(call.op) : nullptr;
+    if (call.bound == nullptr) [[unlikely]]
+      return false;
   }
-  worker.dispatcher_.Number(launch.op);
-  const int64_t began = worker.recorder_.Begin(launch);
-  queue->busy_polls = last && spins_ && worker.active_.empty();
-  try {
-    const Progress progress = queue->StartPlan(launch);
-    if (progress == Progress::kDone) [[likely]]
-      return worker.recorder_.Finish(launch, began);
-    if (progress == Progress::kFailed) worker.Halt(queue->error);
-  } catch (const std::bad_alloc&) {
-    worker.Halt(worker.out_of_memory_);
+  // Receives go last, since peers wait for the rest.
+  size_t left = calls.size();
+  for (BoundCall& call : calls) {
+    if (!call.op.IsReceive()) Start(call, --left == 0 && spins);
   }
-  Enqueue(launch, queue).began = began;
-  queue->running = queue->moved = true;
-}
-
-inline void Worker::InLine::Finish() {
-  Worker& worker = *worker_;
+  for (BoundCall* call = calls.data(); left > 0; ++call) {
+    if (call->op.IsReceive()) Start(*call, --left == 0 && spins);
+  }
   try {
-    if (!worker.halted_) worker.links_->Flush();
+    worker_.links_->Flush();
   } catch (const std::bad_alloc&) {
-    worker.Halt(worker.out_of_memory_);
+    worker_.Halt(worker_.out_of_memory_);
   }
   // Other threads' launches get a pass too, since in host mode a stream advances only during calls.
-  if (!worker.active_.empty()) worker.AdvanceUntil(completions_, submitted_, spins_);
+  if (!worker_.active_.empty()) worker_.AdvanceUntil(completions_, after_ + queued_, spins);
+  return true;
+}
+
+// StartPlan runs the plan as far as it can go. It sends, and if the peers' frames are there it also
+// receives and reduces. So a small call usually ends here, and is never queued.
+inline void Worker::InLine::Start(BoundCall& call, bool busy_polls) {
+  PlanQueue& queue = *call.queue;
+  worker_.dispatcher_.Number(call.op);
+  if (queue.head != nullptr) [[unlikely]] {
+    Enqueue(call);
+    return;
+  }
+  const int64_t began = worker_.recorder_.Begin(call.op, call.blocks);
+  try {
+    const Progress progress =
+        queue.StartPlan(*call.bound, call, call.blocks, busy_polls && worker_.active_.empty());
+    if (progress == Progress::kDone) [[likely]]
+      return worker_.recorder_.Finish(call.op, call.bound->plan.get(), began);
+    if (progress == Progress::kFailed) worker_.Halt(queue.error);
+  } catch (const std::bad_alloc&) {
+    worker_.Halt(worker_.out_of_memory_);
+  }
+  Enqueue(call).began = began;
+  queue.running = queue.moved = true;
 }
 
 }  // namespace hccl

@@ -46,7 +46,7 @@ class Command {
 };
 
 inline Launch LaunchOf(std::shared_ptr<Command> command) {
-  return {.op = {.type = OpDescriptor::Type::kCommand}, .extra = std::move(command)};
+  return {{{.type = OpDescriptor::Type::kCommand}}, nullptr, std::move(command)};
 }
 
 // Visits the memory that a launch of any kind has yet to touch.

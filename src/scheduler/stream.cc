@@ -23,51 +23,14 @@ Stream::Stream(std::unique_ptr<DeviceStream> device) : device_(std::move(device)
   helped_.reserve(4);  // Whether a blocking call needs it depends on timing.
 }
 
-[[gnu::flatten]] Status Stream::RunBlocking(StreamRequest& request) {
-  const Submitter& submitter = *request.submitter;
+Status Stream::RunBlocking(StreamRequest& request) {
   Stream& own = PerThread<Stream>();
-  {
-    Worker::InLine worker(submitter.in_line(), *own.completions_, own.submitted_,
-                          submitter.may_spin().caller);
-    if (!worker.held()) [[unlikely]]
-      return SubmitToStreams({&request, 1});
-    worker.Reserve(1);
-    worker.Start(request.launch, /*last=*/true);
-    worker.Finish();
-    if (!worker.has_queued()) return OkStatus();
-  }
-  return own.AwaitInLine(submitter);
+  own.before_group_ = own.submitted_;
+  own.Append(request, /*blocking=*/true);
+  return own.AwaitBlocking(*request.submitter);
 }
 
-[[gnu::flatten]] Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
-  if (requests.empty()) return OkStatus();
-  const Submitter& submitter = *requests[0].submitter;
-  for (const StreamRequest& request : requests) {
-    if (request.stream != nullptr || request.submitter != &submitter) {
-      return SubmitToStreams(requests);
-    }
-  }
-  Stream& own = PerThread<Stream>();
-  {
-    Worker::InLine worker(submitter.in_line(), *own.completions_, own.submitted_,
-                          submitter.may_spin().caller);
-    if (!worker.held()) [[unlikely]]
-      return SubmitToStreams(requests);
-    size_t left = requests.size();
-    worker.Reserve(left);
-    // Receives go last, since peers wait for the rest.
-    for (const bool receives : {false, true}) {
-      for (StreamRequest& request : requests) {
-        if (request.launch.op.IsReceive() == receives) worker.Start(request.launch, --left == 0);
-      }
-    }
-    worker.Finish();
-    if (!worker.has_queued()) return OkStatus();
-  }
-  return own.AwaitInLine(submitter);
-}
-
-[[gnu::noinline]] Status Stream::AwaitInLine(const Submitter& submitter) {
+[[gnu::noinline]] Status Stream::AwaitBlocking(const Submitter& submitter) {
   const auto is_idle = [this, submitted = submitted_] {
     return completions_->finished() == submitted;
   };
@@ -79,7 +42,7 @@ Stream::Stream(std::unique_ptr<DeviceStream> device) : device_(std::move(device)
   return completions_->TakeError();
 }
 
-[[gnu::noinline]] Status Stream::SubmitToStreams(std::span<StreamRequest> requests) {
+Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
   Stream* own = nullptr;
   absl::InlinedVector<Stream*, 16> streams;
   for (StreamRequest& request : requests) {
@@ -134,9 +97,10 @@ Status Stream::Submit(StreamRequest& request) {
   MutexLock lock(mutex_);
   if (capture_ != nullptr || device_ != nullptr) [[unlikely]] {
     lock.Unlock();
-    return SubmitToStreams({&request, 1});
+    return SubmitTogether({&request, 1});
   }
   before_group_ = submitted_;
+  WillHelp(request.submitter->WaitStyle(/*blocking=*/false));
   Append(request, /*blocking=*/false);
   return OkStatus();
 }
@@ -199,7 +163,6 @@ void Stream::WillHelp(const Wait& style) {
 }
 
 void Stream::Append(StreamRequest& request, bool blocking) {
-  WillHelp(request.submitter->WaitStyle(blocking));
   request.launch.completions = completions_.get();
   request.launch.after = before_group_;
   request.submitter->Submit(request.launch, blocking);

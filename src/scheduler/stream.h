@@ -26,12 +26,17 @@ class Stream {
   // Keeps a scheduler's engine running for as long as the stream lives.
   void Keep(const std::shared_ptr<Submitter>& scheduler);
 
-  // Runs a call that has no stream. It starts in line if the caller can take the worker, and is
-  // queued only if it has to wait. Such calls use a stream of the thread's own, which therefore
-  // needs no lock.
+  // Runs blocking calls, or returns nothing if it has started none: see Worker::InLine. The stream
+  // must be one that only this thread uses, and that therefore needs no lock.
+  template <size_t kExtent>
+  std::optional<Status> TryRunInLine(const Submitter& submitter,
+                                     std::span<BoundCall, kExtent> calls)
+      ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  // Runs a launch that has no stream, on one of the thread's own.
   static Status RunBlocking(StreamRequest& request) ABSL_NO_THREAD_SAFETY_ANALYSIS;
   // Submits a group: launches that may run side by side, each after its stream's earlier work. Then
-  // it waits for those that have no stream.
+  // it waits for those that have no stream. The analysis cannot follow a number of locks that is
+  // known only at run time.
   static Status SubmitTogether(std::span<StreamRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
   // These give the first error since the last one was given, once nothing is pending.
@@ -57,9 +62,7 @@ class Stream {
   }
 
  private:
-  // The analysis cannot follow a number of locks that is known only at run time.
-  static Status SubmitToStreams(std::span<StreamRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  Status AwaitInLine(const Submitter& submitter) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  Status AwaitBlocking(const Submitter& submitter) ABSL_NO_THREAD_SAFETY_ANALYSIS;
   void WillHelp(const Wait& style) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Append(StreamRequest& request, bool blocking) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropErrorIfRead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -81,5 +84,21 @@ class Stream {
   // They are read for the first command, which has no communicator to take them from.
   std::optional<Settings> settings_ ABSL_GUARDED_BY(mutex_);
 };
+
+template <size_t kExtent>
+std::optional<Status> Stream::TryRunInLine(const Submitter& submitter,
+                                           std::span<BoundCall, kExtent> calls) {
+  if (submitter.in_line() == nullptr) [[unlikely]]
+    return std::nullopt;
+  {
+    Worker::InLine worker(*submitter.in_line(), *completions_, submitted_);
+    if (!worker.TryStart(calls, submitter.may_spin().caller)) [[unlikely]]
+      return std::nullopt;
+    if (worker.queued() == 0) [[likely]]
+      return OkStatus();
+    submitted_ += worker.queued();
+  }
+  return AwaitBlocking(submitter);
+}
 
 }  // namespace hccl

@@ -48,7 +48,7 @@ inline std::shared_ptr<const PreparedPlan> PlanFor(const Collective& call, int r
 
 inline Launch LaunchFor(const std::shared_ptr<const PreparedPlan>& plan, uint64_t count,
                         const std::byte* input, std::byte* output, uint32_t number = 0) {
-  return {{.count = count, .number = number, .signature = plan->signature}, plan, input, output};
+  return {{{.count = count, .number = number, .signature = plan->signature}, input, output}, plan};
 }
 
 inline Collective SumOf(uint64_t count) { return {.count = count, .type = DataType::kInt32}; }

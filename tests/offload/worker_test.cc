@@ -32,7 +32,7 @@ class WorkerTest : public testing::Test {
                                    [this](Status error) { reported_.push_back(std::move(error)); });
       sets_[rank].Add(workers_[rank]);
     }
-    ExchangeOnce();
+    RunEachCallOnce();
   }
   // A counter must have nothing pending when it is recycled.
   ~WorkerTest() override {
@@ -60,24 +60,25 @@ class WorkerTest : public testing::Test {
     return launch;
   }
 
-  // Makes the queues of messages, without which none starts in line.
-  void ExchangeOnce() {
-    std::array<std::vector<int32_t>, 4> values = {{{0}, {0}, {0}, {0}}};
-    for (const int i : {0, 1, 2, 3}) Submit(i / 2, Message(i / 2, i % 2 == 0, values[i]));
+  // Binds the plans of the calls that the tests start in line.
+  void RunEachCallOnce() {
+    std::vector<std::vector<int32_t>> values(6, {0});
+    for (const int rank : {0, 1}) {
+      Submit(rank, Message(rank, /*sends=*/true, values[rank]));
+      Submit(rank, Message(rank, /*sends=*/false, values[2 + rank]));
+      Submit(rank, Sum(rank, values[4 + rank]));
+    }
     AdvanceUntilIdle();
     for (MockStream& stream : streams_) stream.start = stream.completions->finished();
   }
 
   void Submit(int rank, Launch launch) { workers_[rank]->Submit(launch); }
-  // Returns whether it has ended without being queued.
-  bool StartInLine(int rank, Launch launch) {
-    uint64_t submitted = launch.after;
-    Worker::InLine hold(workers_[rank].get(), *launch.completions, submitted, /*spins=*/false);
-    EXPECT_TRUE(hold.held());
-    hold.Reserve(1);
-    hold.Start(launch, /*last=*/true);
-    hold.Finish();
-    return !hold.has_queued();
+  enum class InLine : uint8_t { kRefused, kQueued, kEnded };
+  InLine TryInLine(int rank, const Launch& launch) {
+    Worker::InLine hold(*workers_[rank], *launch.completions, launch.after);
+    BoundCall call = {launch};
+    if (!hold.TryStart(std::span(&call, 1), /*spins=*/false)) return InLine::kRefused;
+    return hold.queued() > 0 ? InLine::kQueued : InLine::kEnded;
   }
   void AdvanceUntilIdle() {
     const auto moves = [&](int rank) {
@@ -98,8 +99,8 @@ class WorkerTest : public testing::Test {
 TEST_F(WorkerTest, QueuesACallThatStartsInLineOnlyIfItHasToWait) {
   std::vector<int32_t> sent = {5};
   std::vector<int32_t> received = {0};
-  EXPECT_FALSE(StartInLine(1, Message(1, /*sends=*/false, received)));
-  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, sent)));
+  EXPECT_EQ(TryInLine(1, Message(1, /*sends=*/false, received)), InLine::kQueued);
+  EXPECT_EQ(TryInLine(0, Message(0, /*sends=*/true, sent)), InLine::kEnded);
   EXPECT_FALSE(workers_[0]->HasLaunches());
   EXPECT_TRUE(workers_[1]->HasLaunches());
   AdvanceUntilIdle();
@@ -108,12 +109,24 @@ TEST_F(WorkerTest, QueuesACallThatStartsInLineOnlyIfItHasToWait) {
   EXPECT_EQ(streams_[1].finished(), 1);
 }
 
+TEST_F(WorkerTest, StartsNoCallOfAGroupInLineUnlessAllTheirPlansAreBound) {
+  std::vector<int32_t> bound = {5};
+  std::vector<int32_t> unbound(100);
+  {
+    std::array<BoundCall, 2> calls = {{{Message(0, true, bound)}, {Message(0, false, unbound)}}};
+    Worker::InLine hold(*workers_[0], *streams_[0].completions, streams_[0].start);
+    EXPECT_FALSE(hold.TryStart(std::span(calls), /*spins=*/false));
+  }
+  EXPECT_FALSE(workers_[0]->HasLaunches());
+  workers_[1]->WithLinks([](LinkSet& links) { EXPECT_FALSE(links.HasFrame(0, MessageRoute(0))); });
+}
+
 TEST_F(WorkerTest, AdvancesQueuedLaunchesDuringACallThatEndsInLine) {
   std::vector<int32_t> values = {5};
   std::vector<int32_t> received = {0};
-  EXPECT_TRUE(StartInLine(1, Message(1, /*sends=*/true, values)));
+  EXPECT_EQ(TryInLine(1, Message(1, /*sends=*/true, values)), InLine::kEnded);
   Submit(0, Message(0, /*sends=*/false, received));
-  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, values)));
+  EXPECT_EQ(TryInLine(0, Message(0, /*sends=*/true, values)), InLine::kEnded);
   EXPECT_THAT(received, ElementsAre(5));
 }
 
@@ -121,7 +134,7 @@ TEST_F(WorkerTest, LetsNoCallInLineOvertakeOneInTheDoorbell) {
   std::array<std::vector<int32_t>, 2> first = {{{1}, {2}}};
   std::array<std::vector<int32_t>, 2> second = {{{10}, {20}}};
   Submit(0, Sum(0, first[0]));
-  EXPECT_FALSE(StartInLine(0, Sum(0, second[0])));
+  EXPECT_EQ(TryInLine(0, Sum(0, second[0])), InLine::kQueued);
   Submit(1, Sum(1, first[1]));
   Submit(1, Sum(1, second[1]));
   AdvanceUntilIdle();
@@ -155,11 +168,10 @@ TEST_F(WorkerTest, TakesMoreLaunchesThanItsDoorbellHolds) {
 
 TEST_F(WorkerTest, HasOneHolderAtATime) {
   EXPECT_FALSE(workers_[0]->IsHeldByThisThread());
-  uint64_t submitted = 0;
-  const Worker::InLine first(workers_[0].get(), *streams_[0].completions, submitted, false);
+  const Worker::InLine first(*workers_[0], *streams_[0].completions, streams_[0].start);
   EXPECT_TRUE(workers_[0]->IsHeldByThisThread());
-  EXPECT_FALSE(
-      Worker::InLine(workers_[0].get(), *streams_[0].completions, submitted, false).held());
+  std::vector<int32_t> sent = {5};
+  EXPECT_EQ(TryInLine(0, Message(0, /*sends=*/true, sent)), InLine::kRefused);
   EXPECT_EQ(workers_[0]->TryAdvance(1), Worker::Attempt::kContended);
 }
 
@@ -169,7 +181,7 @@ TEST_F(WorkerTest, ReportsAMismatchOnceAndEndsNothingUntilItIsFailed) {
   Submit(1, Sum(1, two));
   workers_[1]->TryAdvance(1);
   workers_[1]->Pause();
-  EXPECT_FALSE(StartInLine(0, Sum(0, one)));
+  EXPECT_EQ(TryInLine(0, Sum(0, one)), InLine::kQueued);
   AdvanceUntilIdle();
   ASSERT_EQ(reported_.size(), 1);
   EXPECT_THAT(reported_[0].message(), AllOf(HasSubstr("rank 1 called allreduce(2 int32"),
@@ -183,13 +195,13 @@ TEST_F(WorkerTest, ReportsAMismatchOnceAndEndsNothingUntilItIsFailed) {
 TEST_F(WorkerTest, FailsLaterLaunchesWithTheFirstErrorAndTouchesNoBuffer) {
   std::vector<int32_t> sent = {5};
   std::vector<int32_t> received = {0};
-  EXPECT_TRUE(StartInLine(0, Message(0, /*sends=*/true, sent)));
+  EXPECT_EQ(TryInLine(0, Message(0, /*sends=*/true, sent)), InLine::kEnded);
   sets_[1].Fail(Error(hcclTimeout, "first"));
   sets_[1].Fail(Error(hcclAborted, "second"));
-  EXPECT_FALSE(StartInLine(1, Message(1, /*sends=*/false, received)));
+  EXPECT_EQ(TryInLine(1, Message(1, /*sends=*/false, received)), InLine::kRefused);
   Submit(1, Message(1, /*sends=*/false, received));
   AdvanceUntilIdle();
-  EXPECT_EQ(streams_[1].finished(), 2);
+  EXPECT_EQ(streams_[1].finished(), 1);
   EXPECT_EQ(ResultOf(streams_[1].completions->TakeError()), hcclTimeout);
   EXPECT_THAT(received, ElementsAre(0));
 }

@@ -21,7 +21,7 @@ Progress AnyPeerQueue::Advance(Task& task) {
     receive.peer = peers[next_++ % peers.size()];
     if (!links_.HasFrame(receive.peer, receive.route) || HasReadyTask(queue_of_(receive))) continue;
     task.op = receive;
-    if (const auto* source = std::get_if<SourceRank>(&task.extra)) *source->address = receive.peer;
+    if (int* source = std::get<SourceRank>(task.extra).address) *source = receive.peer;
     return Progress::kRequeue;
   }
   return Progress::kBlocked;

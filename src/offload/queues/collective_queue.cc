@@ -47,9 +47,10 @@ Progress CollectiveQueue::StartExchangeOfCounts(Task& task) {
     counts_[peer] = count;
     packed += count;
   }
-  started_[task.op.number & history_mask_] = task.op.label();
-  Launch exchange = {task.op, dynamic.exchange, reinterpret_cast<std::byte*>(counts_.data()),
-                     reinterpret_cast<std::byte*>(counts_.data() + ranks)};
+  Remember(task.op);
+  Launch exchange = {{task.op, reinterpret_cast<std::byte*>(counts_.data()),
+                      reinterpret_cast<std::byte*>(counts_.data() + ranks)},
+                     dynamic.exchange};
   exchange.op.count = 1;
   executor_.Load(exchange);
   exchanging_counts_ = true;
@@ -73,7 +74,7 @@ Progress CollectiveQueue::StartExchangeOfBlocks(Task& task) {
   }
   std::copy(received.begin(), received.end(), dynamic.receive_counts);
   table.longest = *std::max_element(counts_.begin(), counts_.end());
-  if (task.began == 0) task.began = recorder_.Begin(task);
+  if (task.began == 0) task.began = recorder_.Begin(task.op, &table);
   return Continue(task);
 }
 

@@ -7,7 +7,7 @@ using Type = OpDescriptor::Type;
 
 Launch MessageOf(const std::shared_ptr<const PreparedPlan>& plan, int peer, Route route,
                  uint64_t count) {
-  return {{.count = count, .route = route, .signature = plan->signature, .peer = peer}, plan};
+  return {{{.count = count, .route = route, .signature = plan->signature, .peer = peer}}, plan};
 }
 
 }  // namespace

@@ -15,9 +15,15 @@ class PlanQueue : public Queue {
         history_mask_(history - 1),
         started_(history) {}
 
-  // Runs the launch's plan as far as it goes. The launch need not be in the queue yet.
+  BoundPlan* FindBound(const OpDescriptor& op) { return executor_.FindBound(op); }
+  // These two run a plan as far as it goes. The call need not be in the queue yet.
+  Progress StartPlan(BoundPlan& bound, const Call& call, const BlockLayout* blocks, bool polls) {
+    if (call.op.IsCollective()) Remember(call.op);
+    executor_.Load(bound, call, blocks);
+    return Run(polls);
+  }
   Progress StartPlan(const Launch& launch) {
-    started_[launch.op.number & history_mask_] = launch.op.label();
+    Remember(launch.op);
     executor_.Load(launch);
     return Run();
   }
@@ -29,9 +35,11 @@ class PlanQueue : public Queue {
   std::string Position() const final { return executor_.Position(); }
 
  protected:
-  // Advances the executor's run.
-  Progress Run() {
-    const Progress progress = executor_.Advance(busy_polls);
+  void Remember(const OpDescriptor& op) { started_[op.number & history_mask_] = op.label(); }
+  // These advance the executor's run.
+  Progress Run() { return Run(busy_polls); }
+  Progress Run(bool polls) {
+    const Progress progress = executor_.Advance(polls);
     return progress != Progress::kDone && executor_.unexpected() ? OnUnexpectedFrame() : progress;
   }
   // Starts a further run for the same launch.

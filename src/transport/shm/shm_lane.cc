@@ -63,7 +63,7 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
     if (zero_copy_sends_.empty()) heaps_->OnZeroCopySend(*this);
     zero_copy_sends_.push_back({sent_, data.data()});
     unread_since_ = {};
-    std::memcpy(out_.cells[sent_ % kMaxShmSlots].tiny.data(), &*offset, sizeof *offset);
+    std::memcpy(next_out_->tiny.data(), &*offset, sizeof *offset);
     Publish(label, data.size(), ZeroCopyState::kPosted);
   } else {
     std::copy(data.begin(), data.end(), slot);
@@ -132,14 +132,13 @@ const Frame* ShmLane::PeekBuffer(const Cell& cell) {
 
 bool ShmLane::BeginRead() {
   ZeroCopyState seen = ZeroCopyState::kPosted;
-  return in_.cells[released_ % kMaxShmSlots].zero_copy.compare_exchange_strong(
-             seen, ZeroCopyState::kReading) ||
+  return next_in_->zero_copy.compare_exchange_strong(seen, ZeroCopyState::kReading) ||
          seen == ZeroCopyState::kReading;
 }
 
 bool ShmLane::ValidateRead() {
   std::atomic_thread_fence(std::memory_order_acquire);
-  return in_.cells[released_ % kMaxShmSlots].zero_copy.load() == ZeroCopyState::kReading;
+  return next_in_->zero_copy.load() == ZeroCopyState::kReading;
 }
 
 void ShmLane::ReleaseBuffer(uint8_t buffer) {

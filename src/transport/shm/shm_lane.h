@@ -161,6 +161,8 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   LinkActivity& link_;
   Heaps* const heaps_;
 
+  Cell* next_out_ = out_.cells.data();
+  Cell* next_in_ = in_.cells.data();
   uint64_t sent_ = 0;
   uint64_t credited_ = 0;  // Frames that the peer is known to have released.
   uint64_t released_ = 0;
@@ -200,15 +202,15 @@ inline std::byte* ShmLane::Reserve(size_t size) {
     if (sent_ - credited_ == slots_) return nullptr;
   }
   if (IsTiny(size)) return staged_.data();
-  return IsSmall(size) ? out_.cells[sent_ % kMaxShmSlots].small.data() : ReserveBuffer();
+  return IsSmall(size) ? next_out_->small.data() : ReserveBuffer();
 }
 
 inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero_copy) {
-  Cell& cell = out_.cells[sent_ % kMaxShmSlots];
-  const Cell& next = out_.cells[(sent_ + 1) % kMaxShmSlots];
+  Cell& cell = *next_out_;
   const uint64_t credits = std::min<uint64_t>(released_ - credits_sent_, UINT8_MAX);
   credits_sent_ += credits;
   const auto ready = static_cast<uint8_t>(++sent_);
+  const Cell& next = *(next_out_ = &out_.cells[sent_ % kMaxShmSlots]);
   cell.label = label;
   cell.size = static_cast<uint32_t>(size);
   cell.credits = static_cast<uint8_t>(credits);
@@ -234,7 +236,7 @@ inline const Frame* ShmLane::Peek(PeekMode /*mode*/) {
   // exchange would cost two cache-line transfers. By waiting, it finishes together with the peer,
   // and the next exchange costs one.
   if (std::exchange(link_.transport.just_sent, false)) AwaitStores();
-  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
+  const Cell& cell = *next_in_;
   // A frame is often the size of the previous one. Prefetching then loads its lines in parallel
   // with the flag, and not after it.
   if (!IsTiny(front_.size) && IsSmall(front_.size)) {
@@ -254,10 +256,11 @@ inline const Frame* ShmLane::Peek(PeekMode /*mode*/) {
 }
 
 inline void ShmLane::Release() {
-  const Cell& cell = in_.cells[released_ % kMaxShmSlots];
+  const Cell& cell = *next_in_;
   credits_received_ += cell.credits;
   if (!IsSmall(front_.size)) ReleaseBuffer(cell.buffer);
-  in_.released.store(++released_, std::memory_order_release);
+  next_in_ = &in_.cells[++released_ % kMaxShmSlots];
+  in_.released.store(released_, std::memory_order_release);
   link_.MarkDirty();
 }
 

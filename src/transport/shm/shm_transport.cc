@@ -115,11 +115,8 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
 
   void WakePeerIfAsleep() {
     dirty = false;
-    std::atomic<bool>& asleep = (*flags_)[1 - side_].asleep;
-    if (asleep.load(std::memory_order_relaxed) && asleep.exchange(false)) {
-      // It can only fail if the peer is gone, or has wake-ups waiting already.
-      send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
-    }
+    if (peer_asleep_->load(std::memory_order_relaxed)) [[unlikely]]
+      WakePeer();
   }
 
   void DiscardWakeUps() {
@@ -128,10 +125,16 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   }
 
  private:
+  [[gnu::noinline]] void WakePeer() {
+    // It can only fail if the peer is gone, or has wake-ups waiting already.
+    if (peer_asleep_->exchange(false)) send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+
   Status Map(int file) {
     const LinkShape& shape = common_.shape;
     HCCL_ASSIGN_OR_RETURN(segment_, Mapping::Shared(file, SegmentBytes(shape)));
     flags_ = reinterpret_cast<LinkFlags*>(segment_.data());
+    peer_asleep_ = &(*flags_)[1 - side_].asleep;
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
     std::byte* buffers = segment_.data() + BuffersOffset(shape);
     Heaps* heaps = this;
@@ -161,6 +164,7 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   Fd socket_;
   Mapping segment_;
   LinkFlags* flags_ = nullptr;
+  std::atomic<bool>* peer_asleep_ = nullptr;
   std::optional<HeapAccess> heaps_;  // Start sets this.
   std::deque<ShmLane> lanes_;
 };

@@ -111,10 +111,9 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
     for (const auto end = rails::Clock::now() + time; rails::Clock::now() < end;) {
       for (const int side : {0, 1}) {
         std::byte* memory = ranks[side].memory.data();
-        ranks[side].executor->Load({{.count = call.count, .signature = ranks[side].plan->signature},
-                                    ranks[side].plan,
-                                    memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0),
-                                    memory});
+        const OpDescriptor op = {.count = call.count, .signature = ranks[side].plan->signature};
+        const std::byte* input = memory + (kind == Kind::kAllGather ? side * kBytes / 2 : 0);
+        ranks[side].executor->Load({{op, input, memory}, ranks[side].plan});
       }
       for (std::array done{false, false}; !done[0] || !done[1];) {
         for (const int side : {0, 1}) {

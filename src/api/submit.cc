@@ -1,0 +1,49 @@
+#include "api/submit.h"
+
+namespace hccl {
+namespace {
+
+// An engine would crash on device memory without a CUDA stream.
+Status CheckHostMemory(const Launch& launch) {
+  const void* found = nullptr;
+  ForEachRegion(launch, [&](const Region& region) {
+    if (found == nullptr && cuda::IsDeviceMemory(region.start)) found = region.start;
+  });
+  if (found == nullptr) return OkStatus();
+  return Error(hcclInvalidArgument,
+               "%p is device memory, which needs a stream from hcclStreamFromCuda", found);
+}
+
+}  // namespace
+
+Status CompleteRequest(StreamRequest& request) {
+  Launch& launch = request.launch;
+  if (launch.op.IsCollective() || launch.op.IsMessage()) {
+    HCCL_RETURN_IF_ERROR(request.communicator->FindPlan(launch));
+  }
+  const bool on_device = request.stream != nullptr && request.stream->device() != nullptr;
+  return MayHaveDeviceDriver() && !on_device ? CheckHostMemory(launch) : OkStatus();
+}
+
+[[gnu::noinline]] Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream,
+                                      Launch launch, Submitter* submitter) {
+  Streams::Pin stream_pin;
+  if (stream != nullptr) HCCL_RETURN_IF_ERROR(Use(stream, stream_pin));
+  StreamRequest request = {std::move(launch),
+                           submitter != nullptr ? submitter : &communicator->submitter(),
+                           stream_pin.get(), communicator.get()};
+  HCCL_RETURN_IF_ERROR(CompleteRequest(request));
+  if (CallGroup* group = CallGroup::Open()) return group->Add(request, communicator, stream_pin);
+  Status status = stream_pin ? stream_pin->Submit(request) : Stream::RunBlocking(request);
+  if (status.ok() || (stream_pin && stream_pin->device() != nullptr)) return status;
+  return ReturnErrorOf(*communicator, std::move(status));
+}
+
+[[gnu::noinline]] Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream,
+                                        const BoundCall& call) {
+  Launch launch = {call};
+  if (call.blocks != nullptr) launch.extra = CopyForLaunch(*call.blocks);
+  return SubmitLaunch(std::move(communicator), stream, std::move(launch));
+}
+
+}  // namespace hccl
