@@ -56,4 +56,9 @@ FNR == 1 {
   complain(FILENAME ":" FNR ": abseil's formatting does not survive a failed allocation; use FormatText")
 }
 
+# CUDA is reached only through the interfaces Gate and DeviceStream.
+FILENAME ~ /^src\/(ir|offload|scheduler|comm)\// && tolower($0) ~ /cuda/ {
+  complain(FILENAME ":" FNR ": only src/cuda and the folders above it may know of CUDA")
+}
+
 END { exit failed }

@@ -38,6 +38,7 @@ refuses src/ir/a.cc "#  include <$header>" 'src/ir may not include src/comm'
 refuses src/ir/a.cc "#include \"../$header\"" 'has a dot'
 refuses python/a.cc '#include "base/status.h"' 'python may not include src/base'
 refuses src/ir/a.cc '#include "absl/container/flat_hash_set.h"' 'use base/hash_map.h'
+refuses src/comm/a.cc 'namespace cuda {}' 'may know of CUDA'
 refuses src/new/a.cc '' 'src/new/a.cc is in no folder'
 sed -i '/^| .src\/base/s/include |$/comm |/' docs/architecture.md
 refuses src/ir/a.cc '' 'src/base names comm, which is not above it'
