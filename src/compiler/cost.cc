@@ -12,40 +12,15 @@
 #include <utility>
 #include <vector>
 
+#include "compiler/chains.h"
 #include "compiler/compile.h"
 
 namespace hccl {
 namespace {
 
-constexpr Wide kNever = kSecondPs << 32;
-
-// Where a schedule sends or receives.
-struct Message {
-  bool sends;
-  int peer;
-  int channel;
-  int subgraph;
-  int slowest_link = 0;
-  bool matched = false;  // A receive has been paired with this send.
-  Chain hop;             // This message alone.
-  Chain sent;  // The longest chain that ends with this send, once its subgraph has got here.
-};
-
-// How far the chains have been followed through the messages of one subgraph.
-struct Progress {
-  int begin;
-  int next;
-  int end;
-  bool waits = false;  // For another subgraph's send.
-  Chain received;      // The longest so far that ends with a receive.
-  Chain sent;          // The longest so far that ends with a send.
-  // Of the current round, which is some sends and then some receives.
-  bool is_receiving = false;
-  Wide first_arrival_ps = kNever;
-  Wide receiving_ps = 0;
-  absl::InlinedVector<const Message*, 2> last_sends;  // On each channel and with each latency.
-  absl::InlinedVector<std::pair<int, Wide>, 2> wire_time_by_link;
-};
+using chains::Message;
+using chains::Progress;
+using chains::Raise;
 
 struct RankMessages {
   int rank;
@@ -63,80 +38,6 @@ struct LinkClass {
 
 std::tuple<bool, int, int> LaneOf(const Message* message) {
   return {message->sends, message->peer, message->channel};
-}
-
-bool AreAlike(const Message& a, const Message& b) {
-  return a.channel == b.channel && a.hop.latency_ps == b.hop.latency_ps;
-}
-
-template <typename Number>
-void Raise(Number& most, std::type_identity_t<Number> other) {
-  most = std::max(most, other);
-}
-
-void Raise(Chain& longest, const Chain& other) {
-  Raise(longest.rounds, other.rounds);
-  Raise(longest.messages, other.messages);
-  Raise(longest.wire_time, other.wire_time);
-  if (other.empty_ps() <= longest.empty_ps()) return;
-  longest.latency_ps = other.latency_ps;
-  longest.message_ps = other.message_ps;
-}
-
-// The chain of a message whose sender has not been read. That is taken to be as far on as the
-// receiver was when it sent a like message, which in a pipeline was in an earlier stage.
-Chain AssumedChain(const RankMessages& mine, const Message& receive, bool pipelined) {
-  const int latest = pipelined ? receive.subgraph - 1 : receive.subgraph;
-  for (int i = latest; i >= (pipelined ? 0 : latest); --i) {
-    for (const Message* send : mine.subgraphs[i].last_sends) {
-      if (AreAlike(*send, receive)) return send->sent;
-    }
-  }
-  return pipelined ? Chain() : mine.subgraphs[latest].sent;
-}
-
-// A rank issues its messages one at a time, but those on different links travel together.
-void PassSend(Progress& subgraph, Message& send) {
-  auto& last = subgraph.last_sends;
-  if (std::exchange(subgraph.is_receiving, false)) {
-    subgraph.first_arrival_ps = kNever;
-    subgraph.receiving_ps = 0;
-    last.clear();
-  }
-  auto& links = subgraph.wire_time_by_link;
-  auto link = std::ranges::find(links, send.slowest_link, &std::pair<int, Wide>::first);
-  if (link == links.end()) link = links.insert(link, {send.slowest_link, 0});
-  link->second = std::max(link->second, subgraph.received.wire_time) + send.hop.wire_time;
-
-  send.sent = subgraph.sent;
-  Raise(send.sent, subgraph.received);
-  ++send.sent.messages;
-  send.sent.message_ps += send.hop.message_ps;
-  send.sent.wire_time = link->second;
-  Raise(subgraph.sent, send.sent);
-  // If the peers do as this rank does, their first message arrives when its own first does.
-  subgraph.first_arrival_ps =
-      std::min(subgraph.first_arrival_ps, send.sent.empty_ps() + send.hop.latency_ps);
-  last.erase(std::remove_if(last.begin(), last.end(),
-                            [&](const Message* each) { return AreAlike(*each, send); }),
-             last.end());
-  last.push_back(&send);
-  ++subgraph.next;
-}
-
-// `chain` is that of the matching send.
-void PassReceive(Progress& subgraph, const Message& receive, Chain chain) {
-  ++chain.rounds;
-  chain.latency_ps += receive.hop.latency_ps;
-  Raise(chain, receive.hop);
-  // A rank also takes its messages one at a time, from when the first arrives.
-  subgraph.first_arrival_ps = std::min(subgraph.first_arrival_ps, chain.empty_ps());
-  chain.message_ps +=
-      std::max<Wide>(subgraph.first_arrival_ps + subgraph.receiving_ps - chain.empty_ps(), 0);
-  subgraph.receiving_ps += receive.hop.message_ps;
-  subgraph.is_receiving = true;
-  Raise(subgraph.received, chain);
-  ++subgraph.next;
 }
 
 // The position in the middle of its group at every level, which is neither a root nor at the edge
@@ -169,6 +70,7 @@ class Derivation {
     // So far, each part has had an element, and not each block.
     cost_.busiest_wire_time /= cost_.division.parts;
     cost_.critical_path.wire_time /= cost_.division.parts;
+    cost_.critical_path.rounds_wire_time /= cost_.division.parts;
     return cost_;
   }
 
@@ -259,24 +161,25 @@ class Derivation {
     };
     ForEachMessage(schedule, rank, routes_, add);
     SortByLane(mine);
+    FindCounterparts(mine.messages);
     CountLocalWork(schedule);
   }
 
   void CountLocalWork(const Schedule& schedule) {
     int64_t reduced = 0;
-    int64_t staged = 0;
+    int64_t copied = 0;
     for (const Step& step : schedule.steps()) {
       const Chunks& from = step.sources[0];
       const Chunks& into = step.destinations[0];
       if (from.space == Space::kLane || into.space == Space::kLane) continue;
       if (step.sources.size() > 1) {
         reduced += (std::ssize(step.sources) - 1) * into.size();
-      } else if (from.space == Space::kScratch || into.space == Space::kScratch) {
-        staged += into.size();
+      } else {
+        copied += into.size();
       }
     }
     Raise(cost_.reduced_chunks, reduced);
-    Raise(cost_.staged_chunks, staged);
+    Raise(cost_.copied_chunks, copied);
   }
 
   void AddMessage(RankMessages& mine, int subgraph, const Chunks& lane, bool sends,
@@ -294,8 +197,8 @@ class Derivation {
     for (size_t i = 0; i < classes_.size(); ++i) {
       if (crossings[i] == 0) continue;
       Wide wire_time = WireTime(1, routes_.RateOf(first_link[i]));
-      // Links that a typical rank uses both ways are taken to be used by all ranks at once.
-      if (classes_[i].typical_bytes[0] > 0 && classes_[i].typical_bytes[1] > 0) {
+      // Without a root, all ranks are taken to use at once the links that a typical one uses.
+      if (!HasRoot(call_.kind) && std::ranges::min(classes_[i].typical_bytes) > 0) {
         Raise(wire_time, crossings[i] * classes_[i].shared_time);
       }
       if (bytes * wire_time <= message.hop.wire_time) continue;
@@ -324,6 +227,7 @@ class Derivation {
       previous = message;
       Raise(cost_.peers, peers[message->sends] += same_peer ? 0 : 1);
       Raise(cost_.busiest_message_ps, message_ps[message->sends] += message->hop.message_ps);
+      cost_.least_latency_ps = std::min(cost_.least_latency_ps, message->hop.latency_ps);
       if (frames * message->hop.latency_ps > Wide{cost_.lane_frames} * cost_.lane_latency_ps) {
         cost_.lane_frames = frames;
         cost_.lane_latency_ps = static_cast<int64_t>(message->hop.latency_ps);
@@ -367,11 +271,11 @@ class Derivation {
         }
         send->matched = true;
       }
-      const bool pipelined = cost_.division.pipelined;
+      const bool is_reply = subgraph->last_send != nullptr && !cost_.division.pipelined;
       PassReceive(*subgraph, message,
-                  send != nullptr ? send->sent : AssumedChain(*rank, message, pipelined));
+                  send != nullptr ? send->sent : Assumed(*subgraph, message, is_reply));
       Raise(cost_.critical_path, subgraph->received);
-      cost_.waits_for_replies |= subgraph->sent.messages > 0 && !pipelined;
+      cost_.waits_for_replies |= is_reply;
     }
   }
 
@@ -385,6 +289,21 @@ class Derivation {
       return LaneOf(message) < lane || (LaneOf(message) == lane && message->matched);
     });
     return next != theirs.end() && LaneOf(*next) == lane ? *next : nullptr;
+  }
+
+  // The chain of a message whose sender has not been read. That is taken to be as far on as the
+  // receiver was when it sent the counterpart: in this round, or else in an earlier stage.
+  Chain Assumed(const Progress& subgraph, const Message& receive, bool is_reply) const {
+    const Message* own = receive.counterpart;
+    if (!is_reply) return own != nullptr && own->subgraph < receive.subgraph ? own->sent : Chain();
+    if (own != nullptr && own->sent.messages > 0 && own->sent.rounds == subgraph.sent.rounds)
+      return own->sent;
+    // This rank is at the edge of a group. A chain takes its longer route only once in each group.
+    const Wide longer_ps =
+        std::max<Wide>(receive.hop.latency_ps - subgraph.last_send->hop.latency_ps, 0);
+    Chain chain = subgraph.sent;
+    chain.latency_ps -= longer_ps - longer_ps / fabric_.hierarchy().MostMembers(0);
+    return chain;
   }
 
   const Algorithm& algorithm_;

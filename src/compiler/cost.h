@@ -12,6 +12,7 @@ namespace hccl {
 using Wide = __int128;
 
 inline constexpr Wide kSecondPs = 1'000'000'000'000;
+inline constexpr Wide kNeverPs = kSecondPs << 32;
 
 // A wire time is what a link takes for each element of a call, in picoseconds with this many binary
 // places.
@@ -31,6 +32,7 @@ struct Chain {
   Wide latency_ps = 0;
   Wide message_ps = 0;
   Wide wire_time = 0;
+  Wide rounds_wire_time = 0;  // Without the messages that the rounds queue behind.
 
   // Its time for a call of no elements.
   Wide empty_ps() const { return latency_ps + message_ps; }
@@ -48,6 +50,7 @@ struct Cost {
   int busiest_link = -1;
   Wide busiest_wire_time = 0;
   Wide busiest_message_ps = 0;  // What any rank spends on sending messages, or on receiving them.
+  Wide least_latency_ps = kNeverPs;
   // The lane that needs the most credits for its latency.
   int64_t lane_frames = 0;
   int64_t lane_latency_ps = 0;
@@ -55,7 +58,7 @@ struct Cost {
   // The most that any rank has.
   int64_t peers = 0;
   int64_t reduced_chunks = 0;
-  int64_t staged_chunks = 0;  // Copied, to pack and unpack messages.
+  int64_t copied_chunks = 0;
 };
 
 // The call without its count, and without what may differ between ranks or between calls that are

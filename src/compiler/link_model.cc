@@ -29,21 +29,22 @@ CallSize SizeFor(const Cost& cost, const Collective& call, const Target& target,
 }
 
 // A core does one thing at a time, so its messages, bytes, copies and reductions all add up. Only
-// the first iteration has to wait for other ranks.
+// the first iteration waits for other ranks, and the time of a byte covers the messages of later
+// ones.
 Wide OnCpus(const Cost& cost, const Collective& call, const CallSize& size) {
   constexpr int64_t kCopyBytePs = 40;
   // Beyond copying it. Narrow floats are converted both ways.
   const int64_t reduce_byte_ps = !IsNarrowFloat(call.type) ? 15 : SizeOf(call.type) == 2 ? 45 : 900;
   const Wide work_ps = Wide{size.count} * SizeOf(call.type) *
-                       (cost.staged_chunks * kCopyBytePs + cost.reduced_chunks * reduce_byte_ps) /
+                       (cost.copied_chunks * kCopyBytePs + cost.reduced_chunks * reduce_byte_ps) /
                        cost.division.parts;
   const Chain& path = cost.critical_path;
   const Wide wait_ps = path.latency_ps +
                        std::max<Wide>(path.message_ps - cost.busiest_message_ps, 0) +
                        Picoseconds(std::max<Wide>(path.wire_time - cost.busiest_wire_time, 0),
                                    std::min(size.count, size.full));
-  return wait_ps + cost.busiest_message_ps * size.iterations +
-         Picoseconds(cost.busiest_wire_time, size.count) + work_ps;
+  return wait_ps + cost.busiest_message_ps + Picoseconds(cost.busiest_wire_time, size.count) +
+         work_ps;
 }
 
 // Links work beside the ranks, so the slowest of them, of the ranks and of the lanes sets the pace.
@@ -51,13 +52,15 @@ Wide OnLinks(const Cost& cost, const Collective& call, const CallSize& size, con
              bool is_grid) {
   const Chain& path = cost.critical_path;
   const uint64_t iterations = size.iterations;
-  const Wide wire_ps = Picoseconds(path.wire_time, (size.count + iterations - 1) / iterations);
-  // A link carries one message while its rank issues the next.
-  const Wide overlap_ps = std::min(path.message_ps, wire_ps) * (path.messages - path.rounds) /
-                          std::max<int64_t>(path.messages, 1);
-  const Wide first_ps = path.message_ps + wire_ps - overlap_ps;
+  const uint64_t each = (size.count + iterations - 1) / iterations;
+  const Wide wire_ps = Picoseconds(path.wire_time, each);
+  // Where messages queue, a link carries one while its rank issues the next.
+  const int64_t queued = std::max<int64_t>(path.messages - path.rounds, 0);
+  const Wide queued_message_ps = queued > 0 ? path.message_ps * queued / path.messages : 0;
+  const Wide queued_wire_ps = std::max<Wide>(wire_ps - Picoseconds(path.rounds_wire_time, each), 0);
+  const Wide first_ps = path.message_ps + wire_ps - std::min(queued_message_ps, queued_wire_ps);
 
-  Wide link_ps = Picoseconds(cost.busiest_wire_time, size.count);
+  const Wide link_ps = Picoseconds(cost.busiest_wire_time, size.count);
   const Wide rank_ps = cost.busiest_message_ps * iterations;
   // A lane gets its slots back after a round trip.
   const uint64_t stripes = StripesFor(call, cost.division, target);
@@ -68,17 +71,23 @@ Wide OnLinks(const Cost& cost, const Collective& call, const CallSize& size, con
     // The first iteration takes the critical path, and the others follow it.
     const Wide busy_ps = std::max(link_ps, rank_ps);
     const Wide least_first_ps = (cost.division.pipelined ? busy_ps : link_ps) / iterations;
-    return path.latency_ps + std::max(first_ps, least_first_ps) +
-           std::max(busy_ps - busy_ps / iterations, lane_ps);
+    const Wide later_ps = std::max(busy_ps - busy_ps / iterations, lane_ps);
+    return std::max(path.latency_ps + std::max(first_ps, least_first_ps) + later_ps,
+                    rank_ps + cost.least_latency_ps);
   }
   // The iterations of a batch share the path's latency.
   const uint64_t batches =
       (iterations - 1) / (SlicingFor(call, cost.division, target).window * stripes) + 1;
   const Wide path_ps = batches * (path.latency_ps + first_ps) +
                        (iterations - batches) * std::max(wire_ps, path.message_ps);
-  // Frames that cross a grid from all sides arrive in bursts, which leaves links idle in between.
-  if (is_grid && cost.peers > int64_t{2} * kMaxAxes) link_ps += link_ps / 4;
-  return std::max({path_ps, link_ps + Wide{batches} * cost.lane_latency_ps, rank_ps,
+  // The busiest link is idle while a batch's last frame is on its way.
+  Wide idle_ps = Wide{batches} * cost.lane_latency_ps;
+  // Frames that cross a grid from all sides arrive in bursts, which leaves it idle for longer. The
+  // quarter is fitted to the simulator.
+  if (is_grid && cost.peers > int64_t{2} * kMaxAxes) {
+    idle_ps += (link_ps + batches * path.latency_ps - idle_ps) / 4;
+  }
+  return std::max({path_ps, link_ps + idle_ps, rank_ps + cost.least_latency_ps,
                    lane_ps + cost.lane_latency_ps});
 }
 
@@ -123,12 +132,12 @@ Wide LinkModel::Corrected(const Algorithm& algorithm, const Collective& call,
     return SizeFor(cost, each, target, fabric_.ranks());
   };
   const Wide estimate = Estimate(cost, call, target);
+  const CallSize here = size_of(call);
   Collective below = CommonPartOf(call, fabric_);
   // All calls whose bytes hardly count share the correction of an empty one.
-  if (estimate * 15 <= Estimate(cost, below, target) * 16) {
+  if (16 * Picoseconds(cost.busiest_wire_time, here.count) <= estimate) {
     return estimate * CorrectionAt(algorithm, cost, below, target) / kExact;
   }
-  const CallSize here = size_of(call);
   below.count = std::bit_floor(here.count);
   Collective above = below;
   above.count *= 2;

@@ -98,11 +98,11 @@ TEST(Cost, CountsPartialResultsInTheirOwnTypeAndTheWorkOfARank) {
   // For each part: one input, six partial results in float32, and seven results.
   EXPECT_EQ(static_cast<int64_t>(Picoseconds(ring.busiest_wire_time, 8)), 2 + 6 * 4 + 7 * 2);
   EXPECT_EQ(ring.reduced_chunks, 7);
-  EXPECT_EQ(ring.staged_chunks, 0);
+  EXPECT_EQ(ring.copied_chunks, 0);
   EXPECT_EQ(ring.peers, 1);
   const Cost bruck =
       DeriveCost(AlgorithmNamed(Kind::kAllToAll, "bruck"), {.kind = Kind::kAllToAll}, routes);
-  EXPECT_EQ(bruck.staged_chunks, 3 * 4 + 7);
+  EXPECT_EQ(bruck.copied_chunks, 3 * 4 + 8);
   EXPECT_EQ(bruck.peers, 3);
 }
 

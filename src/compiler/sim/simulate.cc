@@ -80,8 +80,8 @@ Load SampledLoad(const Algorithm& algorithm, const Collective& call, const LinkM
                      routes, add);
     }
     for (size_t i = 0; i < bytes.size(); ++i) {
-      load.bytes[i] += static_cast<double>(bytes[i] * call.count * positions.size() /
-                                           (samples * cost.division.parts));
+      const Wide all = bytes[i] * call.count * positions.size() / (samples * cost.division.parts);
+      load.bytes[i] += static_cast<double>(all);
     }
   }
   return load;

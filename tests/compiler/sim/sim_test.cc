@@ -288,8 +288,8 @@ double Regret(const Collective& call, const Profile& profile) {
 }
 
 // Sizes are those of the larger buffer. It returns the worst.
-double Sweep(const char* topology, uint64_t first, uint64_t last, int factor, double most) {
-  const Profile profile = On(topology);
+double Sweep(const char* topology, const Profile& profile, uint64_t first, uint64_t last,
+             int factor, double most) {
   double worst = 1;
   for (const Kind kind : {Kind::kAllReduce, Kind::kReduceScatter, Kind::kAllGather, Kind::kAllToAll,
                           Kind::kBroadcast, Kind::kReduce}) {
@@ -309,11 +309,20 @@ double Sweep(const char* topology, uint64_t first, uint64_t last, int factor, do
 }
 
 TEST(Selection, IsWithinFivePercentOfTheBestSimulated) {
-  Sweep("racks:2x4", 8, 1024 * kMebi, 2, 1.05);
-  Sweep("racks:4x8", 4 * kMebi, 4 * kMebi, 2, 1.05);
+  Sweep("racks:2x4", On("racks:2x4"), 8, 1024 * kMebi, 2, 1.05);
+  Sweep("racks:4x8", On("racks:4x8"), 4 * kMebi, 4 * kMebi, 2, 1.05);
   for (const char* topology :
        {"mtia300:2", "nvl72:2,active=16", "torus:3x4", "mesh:3x3", "nvl72-sites,active=8"}) {
-    Sweep(topology, 1024, 1024 * kMebi, 32, 1.05);
+    Sweep(topology, On(topology), 1024, 1024 * kMebi, 32, 1.05);
+  }
+}
+
+// Nothing is simulated to choose on links whose figures are assumed.
+TEST(Selection, IsCloseToTheBestByTheFormulaAlone) {
+  for (const auto& [ranks, per_host] : {std::pair(2, 1), {32, 8}}) {
+    const Fabric fabric = Place({}, SyntheticLocations({}, ranks, per_host).value()).value();
+    const Profile profile = MakeProfile(fabric, false, TransportKind::kVerbs, false, {}).value();
+    Sweep("discovered hosts", profile, 1024, 1024 * kMebi, 16, 1.12);
   }
 }
 
@@ -322,7 +331,7 @@ TEST(Selection, DISABLED_IsWithinFivePercentOnAllBuiltInTopologies) {
   for (const char* topology : {"mtia300", "nvl72", "nvl72-sites", "tpu-v4", "tpu-v5e",
                                "torus:4x5x7,bandwidth=100GB/s,message=50ns", "flat:16", "racks:2x4",
                                "racks:4x8", "mesh:8x3"}) {
-    absl::PrintF("%-44s %.3f\n", topology, Sweep(topology, 8, 1024 * kMebi, 2, 1.05));
+    absl::PrintF("%-44s %.3f\n", topology, Sweep(topology, On(topology), 8, 1024 * kMebi, 2, 1.05));
   }
 }
 

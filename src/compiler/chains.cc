@@ -1,0 +1,76 @@
+#include "compiler/chains.h"
+
+#include <map>
+#include <queue>
+
+namespace hccl::chains {
+
+void Raise(Chain& longest, const Chain& other) {
+  Raise(longest.rounds, other.rounds);
+  Raise(longest.messages, other.messages);
+  Raise(longest.wire_time, other.wire_time);
+  Raise(longest.rounds_wire_time, other.rounds_wire_time);
+  if (other.empty_ps() <= longest.empty_ps()) return;
+  longest.latency_ps = other.latency_ps;
+  longest.message_ps = other.message_ps;
+}
+
+void FindCounterparts(std::vector<Message>& messages) {
+  std::map<std::pair<int, Wide>, std::queue<const Message*>> sends;
+  for (const Message& each : messages) {
+    if (each.sends) sends[{each.channel, each.hop.latency_ps}].push(&each);
+  }
+  for (Message& each : messages) {
+    std::queue<const Message*>& alike = sends[{each.channel, each.hop.latency_ps}];
+    if (each.sends || alike.empty()) continue;
+    each.counterpart = alike.front();
+    alike.pop();
+  }
+}
+
+// A rank issues its messages one at a time, but those on different links travel together.
+void PassSend(Progress& subgraph, Message& send) {
+  if (std::exchange(subgraph.is_receiving, false)) {
+    subgraph.first_arrival_ps = kNeverPs;
+    subgraph.receiving_ps = 0;
+  }
+  auto& links = subgraph.wire_time_by_link;
+  auto link = std::ranges::find(links, send.slowest_link, &std::pair<int, Wide>::first);
+  if (link == links.end()) link = links.insert(link, {send.slowest_link, 0});
+  link->second = std::max(link->second, subgraph.received.wire_time) + send.hop.wire_time;
+
+  send.sent = subgraph.sent;
+  Raise(send.sent, subgraph.received);
+  ++send.sent.messages;
+  send.sent.message_ps += send.hop.message_ps;
+  send.sent.wire_time = link->second;
+  Raise(subgraph.sent, send.sent);
+  // If the peers do as this rank does, their first message arrives when its own first does.
+  subgraph.first_arrival_ps =
+      std::min(subgraph.first_arrival_ps, send.sent.empty_ps() + send.hop.latency_ps);
+  subgraph.last_send = &send;
+  ++subgraph.next;
+}
+
+void PassReceive(Progress& subgraph, const Message& receive, Chain chain) {
+  ++chain.rounds;
+  chain.latency_ps += receive.hop.latency_ps;
+  chain.rounds_wire_time += receive.hop.wire_time;
+  Raise(chain, receive.hop);
+  // A rank also takes its messages one at a time, from when the first arrives. One that has sent
+  // nothing knows their real times, and starts again after a gap.
+  if (subgraph.last_send == nullptr &&
+      chain.empty_ps() > subgraph.first_arrival_ps + subgraph.receiving_ps) {
+    subgraph.first_arrival_ps = kNeverPs;
+    subgraph.receiving_ps = 0;
+  }
+  subgraph.first_arrival_ps = std::min(subgraph.first_arrival_ps, chain.empty_ps());
+  chain.message_ps +=
+      std::max<Wide>(subgraph.first_arrival_ps + subgraph.receiving_ps - chain.empty_ps(), 0);
+  subgraph.receiving_ps += receive.hop.message_ps;
+  subgraph.is_receiving = true;
+  Raise(subgraph.received, chain);
+  ++subgraph.next;
+}
+
+}  // namespace hccl::chains

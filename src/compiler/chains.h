@@ -1,0 +1,56 @@
+// Extends chains of messages through one subgraph of a rank, in the search for a critical path.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "compiler/cost.h"
+
+namespace hccl::chains {
+
+// Where a schedule sends or receives.
+struct Message {
+  bool sends;
+  int peer;
+  int channel;
+  int subgraph;
+  int slowest_link = 0;
+  bool matched = false;  // A receive has been paired with this send.
+  // For a receive: this rank's send that is most like it, if there is one.
+  const Message* counterpart = nullptr;
+  Chain hop;   // This message alone.
+  Chain sent;  // The longest chain that ends with this send, once its subgraph has got here.
+};
+
+// How far the chains have been followed through the messages of one subgraph.
+struct Progress {
+  int begin;
+  int next;
+  int end;
+  bool waits = false;  // For another subgraph's send.
+  Chain received;      // The longest so far that ends with a receive.
+  Chain sent;          // The longest so far that ends with a send.
+  // Of the current round, which is some sends and then some receives.
+  bool is_receiving = false;
+  Wide first_arrival_ps = kNeverPs;
+  Wide receiving_ps = 0;
+  const Message* last_send = nullptr;
+  absl::InlinedVector<std::pair<int, Wide>, 2> wire_time_by_link;
+};
+
+template <typename Number>
+void Raise(Number& most, std::type_identity_t<Number> other) {
+  most = std::max(most, other);
+}
+
+void Raise(Chain& longest, const Chain& other);
+
+// Pairs a rank's receives with its own sends on the same channel and of the same latency, in order.
+void FindCounterparts(std::vector<Message>& messages);
+
+// These take a subgraph past its next message. `chain` is that of the matching send.
+void PassSend(Progress& subgraph, Message& send);
+void PassReceive(Progress& subgraph, const Message& receive, Chain chain);
+
+}  // namespace hccl::chains
