@@ -16,6 +16,24 @@ bool MustFoldInRankOrder(const Collective& call, const Profile& profile) {
          (profile.reproducible || (widens && profile.one_host && profile.ranks <= kMaxOperands));
 }
 
+// The objections that need no schedule.
+const char* WhyUnsuited(const Algorithm& algorithm, const Collective& call,
+                        const Profile& profile) {
+  const LinkModel& model = *profile.links;
+  if (algorithm.suits != Suits::kAny && (model.on_cpus() || !IsSuited(algorithm, model.fabric()))) {
+    return algorithm.suits == Suits::kGrids ? "it is for a torus or mesh" : "it is for tiers";
+  }
+  if (MustFoldInRankOrder(call, profile) && !algorithm.folds_in_rank_order) {
+    return profile.reproducible ? "HCCL_REPRODUCIBLE=1 demands rank order"
+                                : "it would send partial results of a wider type";
+  }
+  return nullptr;
+}
+
+bool FitsSlot(const Cost& cost, const Collective& call, const Profile& profile) {
+  return cost.division.widest * cost.division.ElementBytes(call) <= profile.target.slot_bytes;
+}
+
 struct Candidate {
   const Algorithm* algorithm;
   const Cost* cost;
@@ -42,8 +60,9 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
   const LinkModel& model = *profile.links;
   Candidates candidates;
   for (const Algorithm& algorithm : Algorithms()) {
-    if (algorithm.kind != call.kind || Objection(algorithm, call, profile) != nullptr) continue;
+    if (algorithm.kind != call.kind || WhyUnsuited(algorithm, call, profile) != nullptr) continue;
     const Cost& cost = model.CostOf(algorithm, call);
+    if (!FitsSlot(cost, call, profile)) continue;
     candidates.push_back({&algorithm, &cost, model.Estimate(cost, call, profile.target)});
   }
   // Simulating is of no use on links whose figures are only assumed, and it leaves out the work of
@@ -68,19 +87,11 @@ int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
 }
 
 const char* Objection(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
-  const LinkModel& model = *profile.links;
-  if (algorithm.suits != Suits::kAny && (model.on_cpus() || !IsSuited(algorithm, model.fabric()))) {
-    return algorithm.suits == Suits::kGrids ? "it is for a torus or mesh" : "it is for tiers";
-  }
-  if (MustFoldInRankOrder(call, profile) && !algorithm.folds_in_rank_order) {
-    return profile.reproducible ? "HCCL_REPRODUCIBLE=1 demands rank order"
-                                : "it would send partial results of a wider type";
-  }
-  if (profile.ranks == 1) return nullptr;
-  const Division& division = model.CostOf(algorithm, call).division;
-  return division.widest * division.ElementBytes(call) > profile.target.slot_bytes
-             ? "its widest message overflows a slot"
-             : nullptr;
+  const char* unsuited = WhyUnsuited(algorithm, call, profile);
+  if (unsuited != nullptr || profile.ranks == 1) return unsuited;
+  return FitsSlot(profile.links->CostOf(algorithm, call), call, profile)
+             ? nullptr
+             : "its widest message overflows a slot";
 }
 
 const Algorithm& Select(Collective call, const Profile& profile) {

@@ -171,6 +171,8 @@ class Alignment {
 
 void DeriveDependencies(Draft& draft) {
   Plan& plan = draft.plan;
+  // A lone entry, as in the plan of a send or a receive, has nothing to depend on.
+  if (plan.entries.size() < 2) return;
   const Hazards hazards(plan);
   const std::vector<Wqe> entries = std::exchange(plan.entries, {});
 
