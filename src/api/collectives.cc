@@ -34,8 +34,8 @@ Status ConvertOp(hcclRedOp_t op, Collective& collective) {
 // `submit(communicator, collective)` checks the arguments other than the type, and submits the
 // call. Each entry point is flattened, and so gets the checks of its own collective alone.
 template <typename Submit>
-hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType_t type,
-                     hcclComm_t comm, const Submit& submit) {
+hcclResult_t EnterCall(const char* function, Kind kind, size_t count, hcclDataType_t type,
+                       hcclComm_t comm, const Submit& submit) {
   return EnterInGroup(function, [&] {
     Communicators::Pin communicator;
     Collective collective = {.count = count, .kind = kind};
@@ -45,20 +45,20 @@ hcclResult_t Enqueue(const char* function, Kind kind, size_t count, hcclDataType
   });
 }
 
-hcclResult_t EnqueueCollective(const char* function, Kind kind, const void* input, void* output,
-                               size_t count, hcclDataType_t type, hcclRedOp_t op, int root,
-                               hcclComm_t comm, hcclStream_t stream) {
+hcclResult_t SubmitCollective(const char* function, Kind kind, const void* input, void* output,
+                              size_t count, hcclDataType_t type, hcclRedOp_t op, int root,
+                              hcclComm_t comm, hcclStream_t stream) {
   const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
     if (Reduces(kind)) HCCL_RETURN_IF_ERROR(ConvertOp(op, collective));
     if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", *communicator));
     collective.root = root;
-    BoundCall call;
+    InLineCall call;
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, input, output, call));
     return collective.op == ReduceOp::kPreMulSum
                ? SubmitPremultiplied(std::move(communicator), stream, call, op, collective.type)
                : SubmitCall(communicator, stream, call);
   };
-  return Enqueue(function, kind, count, type, comm, submit);
+  return EnterCall(function, kind, count, type, comm, submit);
 }
 
 Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Call& call) {
@@ -67,25 +67,24 @@ Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Call& call) {
   return OkStatus();
 }
 
-hcclResult_t EnqueueSend(const char* function, const void* buffer, size_t count,
-                         hcclDataType_t type, int peer, int tag, hcclComm_t comm,
-                         hcclStream_t stream) {
+hcclResult_t SubmitSend(const char* function, const void* buffer, size_t count, hcclDataType_t type,
+                        int peer, int tag, hcclComm_t comm, hcclStream_t stream) {
   const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
-    BoundCall call;
+    InLineCall call;
     HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kSend, peer, tag, call));
     HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", *communicator));
     collective.to = peer;
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, buffer, nullptr, call));
     return SubmitCall(communicator, stream, call);
   };
-  return Enqueue(function, Kind::kSendRecv, count, type, comm, submit);
+  return EnterCall(function, Kind::kSendRecv, count, type, comm, submit);
 }
 
-hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
-                            int peer, bool from_any, int tag, int* source, hcclComm_t comm,
-                            hcclStream_t stream) {
+hcclResult_t SubmitReceive(const char* function, void* buffer, size_t count, hcclDataType_t type,
+                           int peer, bool from_any, int tag, int* source, hcclComm_t comm,
+                           hcclStream_t stream) {
   const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
-    BoundCall call;
+    InLineCall call;
     HCCL_RETURN_IF_ERROR(DescribeMessage(OpDescriptor::Type::kReceive,
                                          from_any ? OpDescriptor::kAnyPeer : peer, tag, call));
     if (!from_any) HCCL_RETURN_IF_ERROR(CheckRank(peer, "peer", *communicator));
@@ -97,7 +96,7 @@ hcclResult_t EnqueueReceive(const char* function, void* buffer, size_t count, hc
     if (source != nullptr) *source = peer;
     return SubmitCall(communicator, stream, call);
   };
-  return Enqueue(function, Kind::kSendRecv, count, type, comm, submit);
+  return EnterCall(function, Kind::kSendRecv, count, type, comm, submit);
 }
 
 }  // namespace
@@ -108,63 +107,63 @@ using namespace hccl;
 [[gnu::flatten]] hcclResult_t hcclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
                                             hcclDataType_t datatype, hcclRedOp_t op,
                                             hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kAllReduce, sendbuff, recvbuff, count, datatype, op, 0,
-                           comm, stream);
+  return SubmitCollective(__func__, Kind::kAllReduce, sendbuff, recvbuff, count, datatype, op, 0,
+                          comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclReduce(const void* sendbuff, void* recvbuff, size_t count,
                                          hcclDataType_t datatype, hcclRedOp_t op, int root,
                                          hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kReduce, sendbuff, recvbuff, count, datatype, op, root,
-                           comm, stream);
+  return SubmitCollective(__func__, Kind::kReduce, sendbuff, recvbuff, count, datatype, op, root,
+                          comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclReduceScatter(const void* sendbuff, void* recvbuff,
                                                 size_t recvcount, hcclDataType_t datatype,
                                                 hcclRedOp_t op, hcclComm_t comm,
                                                 hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype,
-                           op, 0, comm, stream);
+  return SubmitCollective(__func__, Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype,
+                          op, 0, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
                                             hcclDataType_t datatype, hcclComm_t comm,
                                             hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype,
-                           hcclSum, 0, comm, stream);
+  return SubmitCollective(__func__, Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype,
+                          hcclSum, 0, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclAlltoAll(const void* sendbuff, void* recvbuff, size_t count,
                                            hcclDataType_t datatype, hcclComm_t comm,
                                            hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kAllToAll, sendbuff, recvbuff, count, datatype, hcclSum,
-                           0, comm, stream);
+  return SubmitCollective(__func__, Kind::kAllToAll, sendbuff, recvbuff, count, datatype, hcclSum,
+                          0, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
                                             hcclDataType_t datatype, int root, hcclComm_t comm,
                                             hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kBroadcast, sendbuff, recvbuff, count, datatype, hcclSum,
-                           root, comm, stream);
+  return SubmitCollective(__func__, Kind::kBroadcast, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclGather(const void* sendbuff, void* recvbuff, size_t count,
                                          hcclDataType_t datatype, int root, hcclComm_t comm,
                                          hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kGather, sendbuff, recvbuff, count, datatype, hcclSum,
-                           root, comm, stream);
+  return SubmitCollective(__func__, Kind::kGather, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclScatter(const void* sendbuff, void* recvbuff, size_t count,
                                           hcclDataType_t datatype, int root, hcclComm_t comm,
                                           hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kScatter, sendbuff, recvbuff, count, datatype, hcclSum,
-                           root, comm, stream);
+  return SubmitCollective(__func__, Kind::kScatter, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclBarrier(hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueCollective(__func__, Kind::kBarrier, nullptr, nullptr, 0, hcclUint8, hcclSum, 0,
-                           comm, stream);
+  return SubmitCollective(__func__, Kind::kBarrier, nullptr, nullptr, 0, hcclUint8, hcclSum, 0,
+                          comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclAlltoAllv(const void* send, const size_t* sendCounts,
@@ -173,14 +172,14 @@ using namespace hccl;
                                             hcclDataType_t type, hcclComm_t comm,
                                             hcclStream_t stream) {
   const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
-    BoundCall call = {{}, &PerThread<BlockLayout>()};
+    InLineCall call = {{}, &PerThread<BlockLayout>()};
     HCCL_RETURN_IF_ERROR(CheckBlocks(collective, {send, sendCounts, sendOffsets},
                                      {recv, recvCounts, recvOffsets}, communicator->rank(),
                                      communicator->ranks(), *call.blocks));
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, call));
     return SubmitCall(communicator, stream, call);
   };
-  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, submit);
+  return EnterCall(__func__, Kind::kAllToAllV, 0, type, comm, submit);
 }
 
 hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const size_t* sendCounts,
@@ -199,30 +198,30 @@ hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const s
     launch.op.signature |= kDynamicCounts;
     return SubmitLaunch(std::move(communicator), stream, std::move(launch));
   };
-  return Enqueue(__func__, Kind::kAllToAllV, 0, type, comm, submit);
+  return EnterCall(__func__, Kind::kAllToAllV, 0, type, comm, submit);
 }
 
 [[gnu::flatten]] hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype,
                                        int peer, hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueSend(__func__, sendbuff, count, datatype, peer, 0, comm, stream);
+  return SubmitSend(__func__, sendbuff, count, datatype, peer, 0, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclRecv(void* recvbuff, size_t count, hcclDataType_t datatype,
                                        int peer, hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueReceive(__func__, recvbuff, count, datatype, peer, false, 0, nullptr, comm, stream);
+  return SubmitReceive(__func__, recvbuff, count, datatype, peer, false, 0, nullptr, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclSendTagged(const void* sendbuff, size_t count,
                                              hcclDataType_t datatype, int peer, int tag,
                                              hcclComm_t comm, hcclStream_t stream) {
-  return EnqueueSend(__func__, sendbuff, count, datatype, peer, tag, comm, stream);
+  return SubmitSend(__func__, sendbuff, count, datatype, peer, tag, comm, stream);
 }
 
 [[gnu::flatten]] hcclResult_t hcclRecvTagged(void* recvbuff, size_t count, hcclDataType_t datatype,
                                              int peer, int tag, int* source, hcclComm_t comm,
                                              hcclStream_t stream) {
-  return EnqueueReceive(__func__, recvbuff, count, datatype, peer, peer == HCCL_ANY_PEER, tag,
-                        source, comm, stream);
+  return SubmitReceive(__func__, recvbuff, count, datatype, peer, peer == HCCL_ANY_PEER, tag,
+                       source, comm, stream);
 }
 
 hcclResult_t hcclRedOpCreatePreMulSum(hcclRedOp_t* op, void* scalar, hcclDataType_t datatype,

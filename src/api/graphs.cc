@@ -77,7 +77,8 @@ hcclResult_t hcclGraphLaunch(hcclGraph_t graph, hcclStream_t stream) {
     HCCL_RETURN_IF_ERROR(RefuseInGroup());
     HCCL_RETURN_IF_ERROR(Use(graph, pin));
     if (stream != nullptr) HCCL_RETURN_IF_ERROR(Use(stream, stream_pin));
-    return pin->Start(stream_pin.get());
+    const bool blocking = stream == nullptr;
+    return pin->Start(blocking ? PerThread<CallGroup>().own_stream() : *stream_pin, blocking);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "absl/cleanup/cleanup.h"
+#include "api/submit.h"
 
 namespace hccl {
 
@@ -26,10 +27,11 @@ Status CallGroup::Add(StreamRequest& request, Communicators::Pin& communicator,
 
 Status CallGroup::TurnCallsIntoRequests() {
   const absl::Cleanup clear = [&] { calls_.clear(); };
-  for (const BoundCall& call : calls_) {
+  for (const InLineCall& call : calls_) {
     Communicator& communicator = *communicators_.back();
-    requests_.push_back({{call}, &communicator.submitter(), nullptr, &communicator});
-    HCCL_RETURN_IF_ERROR(CompleteRequest(requests_.back()));
+    StreamRequest request = {{call}, &communicator.submitter(), nullptr, &communicator};
+    HCCL_RETURN_IF_ERROR(AttachPlanAndCheck(request));
+    requests_.push_back(std::move(request));
   }
   return OkStatus();
 }
@@ -47,7 +49,7 @@ Status CallGroup::Submit() {
   };
   if (!calls_.empty() && error_.ok() && start_ups_.empty()) [[likely]] {
     const Submitter& submitter = communicators_.back()->submitter();
-    if (std::optional<Status> ended = in_line_.TryRunInLine(submitter, std::span(calls_))) {
+    if (std::optional<Status> ended = own_stream_.TryRunInLine(submitter, std::span(calls_))) {
       return *std::move(ended);
     }
   }
@@ -64,7 +66,7 @@ Status CallGroup::Submit() {
   HCCL_RETURN_IF_ERROR(error_);
   HCCL_RETURN_IF_ERROR(TurnCallsIntoRequests());
   HCCL_RETURN_IF_ERROR(RunStartUps());
-  return Stream::SubmitTogether(requests_);
+  return own_stream_.SubmitTogether(requests_);
 }
 
 Status CallGroup::RunStartUps() {
@@ -88,9 +90,12 @@ hcclResult_t ReportInGroup(const char* function, const Status& error) {
   return Report(function, error);
 }
 
-hcclResult_t ReportInGroup(const char* function, const std::exception& exception) noexcept try {
-  return ReportInGroup(function, MakeError(hcclSystemError, exception.what()));
-} catch (const std::exception&) {
+hcclResult_t ReportInGroup(const char* function, const std::exception& exception) noexcept {
+  try {
+    if (CallGroup* group = CallGroup::Open()) group->PoisonWithoutAllocating();
+  } catch (const std::bad_alloc&) {
+    // The thread's group is yet to be made, so it is not open.
+  }
   return Report(function, exception);
 }
 

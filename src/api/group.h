@@ -1,4 +1,4 @@
-// The calls that a thread has made since hcclGroupStart.
+// One thread's blocking calls, and the calls that it has made since hcclGroupStart.
 #pragma once
 
 #include <functional>
@@ -9,9 +9,6 @@
 
 namespace hccl {
 
-// Finds the plan of the request's launch, and checks that its memory suits its stream.
-Status CompleteRequest(StreamRequest& request);
-
 class CallGroup {
  public:
   // The result is null unless this thread is in a group.
@@ -20,15 +17,15 @@ class CallGroup {
     return group.is_open() ? &group : nullptr;
   }
   bool is_open() const { return depth_ > 0; }
-  // The thread's calls that start in line use this stream, in a group or not.
-  Stream& in_line() { return in_line_; }
+  // The thread's blocking calls use this stream, in a group or not.
+  Stream& own_stream() { return own_stream_; }
 
   static void Start() { ++PerThread<CallGroup>().depth_; }
   static Status End();
 
   // A group can start in line while all its calls are blocking ones on one communicator. This
   // returns false if the call would end that. It takes the pin if it needs it.
-  bool TryAdd(const BoundCall& call, Communicators::Pin& communicator) {
+  bool TryAdd(const InLineCall& call, Communicators::Pin& communicator) {
     if (call.blocks != nullptr || !requests_.empty()) return false;
     if (calls_.empty()) {
       communicators_.push_back(std::move(communicator));
@@ -48,6 +45,7 @@ class CallGroup {
   bool Uses(const Communicator& communicator) const;
   // After a failed call the group submits nothing, and its end gives that call's error.
   void Poison(const Status& error) { error_.Update(error); }
+  void PoisonWithoutAllocating() { Poison(out_of_memory_); }
 
  private:
   Status Submit();
@@ -56,12 +54,13 @@ class CallGroup {
   Status RunStartUps();
 
   int depth_ = 0;
-  Stream in_line_;
+  Stream own_stream_;
+  const Status out_of_memory_ = Error(hcclSystemError, "a call of the group ran out of memory");
   Status error_;
   std::vector<Communicators::Pin> communicators_;
   std::vector<Streams::Pin> streams_;
   // At most one of these two has anything in it.
-  std::vector<BoundCall> calls_;
+  std::vector<InLineCall> calls_;
   std::vector<StreamRequest> requests_;
   std::map<uint64_t, std::vector<std::function<Status()>>> start_ups_;
 };

@@ -16,7 +16,7 @@ Status CheckHostMemory(const Launch& launch) {
 
 }  // namespace
 
-Status CompleteRequest(StreamRequest& request) {
+Status AttachPlanAndCheck(StreamRequest& request) {
   Launch& launch = request.launch;
   if (launch.op.IsCollective() || launch.op.IsMessage()) {
     HCCL_RETURN_IF_ERROR(request.communicator->FindPlan(launch));
@@ -32,15 +32,17 @@ Status CompleteRequest(StreamRequest& request) {
   StreamRequest request = {std::move(launch),
                            submitter != nullptr ? submitter : &communicator->submitter(),
                            stream_pin.get(), communicator.get()};
-  HCCL_RETURN_IF_ERROR(CompleteRequest(request));
-  if (CallGroup* group = CallGroup::Open()) return group->Add(request, communicator, stream_pin);
-  Status status = stream_pin ? stream_pin->Submit(request) : Stream::RunBlocking(request);
+  HCCL_RETURN_IF_ERROR(AttachPlanAndCheck(request));
+  CallGroup& group = PerThread<CallGroup>();
+  if (group.is_open()) return group.Add(request, communicator, stream_pin);
+  Status status =
+      stream_pin ? stream_pin->Submit(request) : group.own_stream().RunBlocking(request);
   if (status.ok() || (stream_pin && stream_pin->device() != nullptr)) return status;
   return ReturnErrorOf(*communicator, std::move(status));
 }
 
 [[gnu::noinline]] Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream,
-                                        const BoundCall& call) {
+                                        const InLineCall& call) {
   Launch launch = {call};
   if (call.blocks != nullptr) launch.extra = CopyForLaunch(*call.blocks);
   return SubmitLaunch(std::move(communicator), stream, std::move(launch));

@@ -27,21 +27,24 @@ inline Status UseForCall(hcclComm_t comm, Communicators::Pin& communicator) {
   return OkStatus();
 }
 
+// Finds the plan of the request's launch, and checks that its memory suits its stream.
+Status AttachPlanAndCheck(StreamRequest& request);
+
 // Submits a launch whose arguments have been checked, to its stream or its group. It finds the
 // plan. Without a `submitter` it uses the communicator's own.
 Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream, Launch launch,
                     Submitter* submitter = nullptr);
 // Makes a launch of the call, and submits that.
-Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream, const BoundCall& call);
+Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream, const InLineCall& call);
 
 // Unlike in NCCL, a null stream means that the call blocks. Such a call starts in line if the
 // worker has bound its plan. Otherwise it becomes a launch, and the worker binds the plan for that.
-inline Status SubmitCall(Communicators::Pin& communicator, hcclStream_t stream, BoundCall& call) {
+inline Status SubmitCall(Communicators::Pin& communicator, hcclStream_t stream, InLineCall& call) {
   if (stream == nullptr && !cuda::IsDeviceMemory(call.input, call.output)) [[likely]] {
     if (CallGroup& group = PerThread<CallGroup>(); group.is_open()) {
       if (group.TryAdd(call, communicator)) return OkStatus();
-    } else if (std::optional<Status> ended = group.in_line().TryRunInLine(
-                   communicator->submitter(), std::span<BoundCall, 1>(&call, 1))) {
+    } else if (std::optional<Status> ended = group.own_stream().TryRunInLine(
+                   communicator->submitter(), std::span<InLineCall, 1>(&call, 1))) {
       return ended->ok() ? OkStatus() : ReturnErrorOf(*communicator, *std::move(ended));
     }
   }

@@ -15,7 +15,7 @@ StatusOr<std::vector<T>> AllGather(Communicator& communicator, const T& mine) {
   Collective call = {.count = sizeof(T), .kind = Kind::kAllGather, .type = DataType::kUint8};
   HCCL_RETURN_IF_ERROR(communicator.FillCall(call, &mine, all.data(), request.launch));
   HCCL_RETURN_IF_ERROR(communicator.FindPlan(request.launch));
-  HCCL_RETURN_IF_ERROR(Stream::RunBlocking(request));
+  HCCL_RETURN_IF_ERROR(Stream().RunBlocking(request));
   return all;
 }
 

@@ -168,7 +168,8 @@ void Communicator::Fail(const Diagnosis& diagnosis) {
 Status Communicator::Drain() {
   // An earlier error has been reported by the launches that it failed.
   if (failed()) return OkStatus();
-  // A paused receive may have been posted in vain. Dropping it spares the peers an abort.
+  // A receive whose timeout is paused may never be matched, so it is not waited for. Dropping it
+  // spares the peers an abort.
   CaptureLedger& graphs = *submitter_.ledger();
   bool needed = graphs.HasPendingLaunch();
   workers_[0].ForEachPending([&](const Launch& launch, Runner::Stage stage) {
@@ -179,9 +180,8 @@ Status Communicator::Drain() {
     if (needed || !launch.op.IsReceive()) launch.completions->set_timeout_paused(false);
   });
   const auto is_drained = [&] {
-    const auto is_busy = [](const std::shared_ptr<Worker>& each) { return each->HasLaunches(); };
-    return !graphs.HasPendingLaunch() &&
-           std::none_of(workers_.begin() + (needed ? 0 : 1), workers_.end(), is_busy);
+    return !graphs.HasPendingLaunch() && !windows_.HasLaunches() &&
+           !(needed && workers_[0].HasLaunches());
   };
   WaitUntil(is_drained, submitter_.WaitStyle(/*blocking=*/false));  // The watchdog bounds it.
   HCCL_RETURN_IF_ERROR(error());
@@ -230,8 +230,8 @@ void Communicator::AnnounceLeave(Worker::Clock::time_point deadline) {
   }
   observer_.OnExit();
   session_->Run([](Member& member) { member.AnnounceLeave(); });
+  windows_.Stop();  // Their memory is about to go.
   if (HasPendingWork()) workers_.Fail(Error(hcclAborted, "the process is exiting"));
-  windows_.Release(std::nullopt);  // Their memory is about to go.
 }
 
 }  // namespace hccl

@@ -80,12 +80,12 @@ Status Windows::Remove(uint64_t id) {
   return OkStatus();
 }
 
-void Windows::Release(std::optional<std::span<std::byte>> memory) {
+void Windows::Release(std::span<std::byte> memory) {
   std::vector<int> overlapping;
   {
     const MutexLock lock(mutex_);
     for (const auto& [id, window] : windows_) {
-      if (!memory || Overlap(window.memory, *memory)) overlapping.push_back(window.index);
+      if (Overlap(window.memory, memory)) overlapping.push_back(window.index);
     }
   }
   for (const int index : overlapping) Close(index);
@@ -113,7 +113,13 @@ void Windows::Close(int index) {
   }
 }
 
+void Windows::Stop() {
+  stopped_.store(true);
+  if (submitter_.load() != nullptr) worker().Stop();
+}
+
 StatusOr<Submitter*> Windows::submitter() {
+  if (stopped_.load()) return Error(hcclAborted, "the process is exiting");
   if (Submitter* submitter = submitter_.load(); submitter != nullptr) return submitter;
   return Error(
       hcclInvalidUsage,

@@ -36,7 +36,13 @@ class Windows {
   StatusOr<uint64_t> Add(std::span<std::byte> memory);
   // These two wait for the accesses that have begun, and refuse later ones.
   Status Remove(uint64_t id);
-  void Release(std::optional<std::span<std::byte>> memory);  // Those that overlap it, or else all.
+  void Release(std::span<std::byte> memory);
+  // For the exit of the process. It closes the links of one-sided operations, and refuses later
+  // ones.
+  void Stop();
+  bool HasLaunches() const {
+    return submitter_.load() != nullptr && !stopped_.load() && worker().HasLaunches();
+  }
 
   // Where one-sided operations are submitted.
   StatusOr<Submitter*> submitter();
@@ -64,6 +70,7 @@ class Windows {
   std::vector<std::atomic<bool>> written_;  // Sized before submitter_ is set.
   std::unique_ptr<Submitter> owned_submitter_ ABSL_GUARDED_BY(adding_);
   std::atomic<Submitter*> submitter_{nullptr};  // It is set once the worker has started.
+  std::atomic<bool> stopped_{false};
   Mutex mutex_;
   std::map<uint64_t, Window> windows_ ABSL_GUARDED_BY(mutex_);
 };

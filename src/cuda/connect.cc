@@ -164,7 +164,7 @@ class PeerPathSetup {
     HCCL_RETURN_IF_ERROR(
         communicator_.FillCall(call, memory, memory + kTrialBytes, request.launch));
     HCCL_RETURN_IF_ERROR(communicator_.FindPlan(request.launch));
-    HCCL_RETURN_IF_ERROR(Stream::SubmitTogether({&request, 1}));
+    HCCL_RETURN_IF_ERROR(stream_.Submit(request));
     return stream_.Synchronize();
   }
 

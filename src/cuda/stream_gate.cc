@@ -22,7 +22,7 @@ Status StreamGate::Check(bool started) {
                std::chrono::duration<double>(timeout).count());
 }
 
-void StreamGate::Pass() {
+void StreamGate::EndSegment() {
   poll_.Reset();
   __atomic_fetch_add(&words->passed, 1, __ATOMIC_RELEASE);
 }
@@ -31,7 +31,7 @@ void StreamGate::End() {
   if (on_device) leases = {};
   tracker->NoLongerPending();
   __atomic_store_n(&words->reached, 0, __ATOMIC_RELAXED);
-  Pass();
+  EndSegment();
 }
 
 void StreamGate::Fail() {

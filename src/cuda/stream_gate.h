@@ -37,7 +37,7 @@ class StreamGate final : public Gate {
   void LimitSleep(Sleeper& sleeper) override {
     poll_.LimitSleep(sleeper, TimedPoll::kLongestForDevice);
   }
-  void Pass() override;
+  void EndSegment() override;
   void End() override;
   void Fail() override;
 

@@ -54,7 +54,9 @@ struct BoundPlan {
   using Handler = bool (*)(Executor&, Step&, Cursor&);
 
   struct Step {
-    Handler run = nullptr;    // It takes the rest of the cursor's batch through the step.
+    // It runs the step for the rest of the batch. Executor::ChooseHandlers sets it, usually to an
+    // instance of MovePiece.
+    Handler run = nullptr;
     BoundOperand* operands;   // The sources, then the destinations.
     uint64_t count = 0;       // The elements in its block.
     uint64_t iterations = 0;  // Fewer than the run's, for a short block of an alltoallv.

@@ -1,8 +1,10 @@
-// The plans that one executor has bound, found by their calls. When it is full, the plan that was
-// added first makes room.
+// The plans that one executor has bound, found by their calls. It is a list, with a direct-mapped
+// table of hints in front.
 #pragma once
 
+#include <algorithm>
 #include <bit>
+#include <list>
 #include <vector>
 
 #include "offload/bound_plan.h"
@@ -12,8 +14,9 @@ namespace hccl {
 class BoundPlanCache {
  public:
   explicit BoundPlanCache(size_t capacity)
-      : plans_(capacity),
-        hints_(std::bit_ceil(4 * capacity), plans_.data()),
+      : capacity_(capacity),
+        plans_(1),
+        hints_(std::bit_ceil(4 * capacity), &plans_.front()),
         hint_shift_(std::countl_zero(hints_.size()) + 1) {}
   BoundPlanCache(const BoundPlanCache&) = delete;
 
@@ -31,7 +34,7 @@ class BoundPlanCache {
   // Returns the launch's plan, which it binds if need be.
   BoundPlan& Obtain(const Launch& launch, Recorder& recorder) {
     BoundPlan* bound = Find(launch.op);
-    if (bound == nullptr) bound = &plans_[added_++ % plans_.size()];
+    if (bound == nullptr) bound = &MakeRoom();
     if (bound->plan != launch.plan || bound->route != launch.op.route)
       bound->Bind(launch, recorder);
     bound->key = launch.op.PlanKey();
@@ -42,21 +45,25 @@ class BoundPlanCache {
  private:
   static constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;  // For Fibonacci hashing.
 
-  // It starts with the last one found, since counts that vary mostly stay in their size class.
   [[gnu::noinline]] BoundPlan* Search(uint64_t key, uint64_t size_class) {
-    for (size_t tried = 0; tried < plans_.size(); ++tried) {
-      BoundPlan& bound = plans_[searched_];
-      if (bound.key == key && bound.size_class == size_class) return &bound;
-      if (++searched_ == plans_.size()) searched_ = 0;
-    }
-    return nullptr;
+    const auto found = std::ranges::find_if(plans_, [&](const BoundPlan& each) {
+      return each.key == key && each.size_class == size_class;
+    });
+    if (found == plans_.end()) return nullptr;
+    plans_.splice(plans_.begin(), plans_, found);
+    return &*found;
   }
 
-  std::vector<BoundPlan> plans_;
+  BoundPlan& MakeRoom() {
+    if (plans_.size() < capacity_ && plans_.back().plan != nullptr) plans_.emplace_back();
+    plans_.splice(plans_.begin(), plans_, std::prev(plans_.end()));
+    return plans_.front();
+  }
+
+  const size_t capacity_;
+  std::list<BoundPlan> plans_;     // The one that was searched for or added last comes first.
   std::vector<BoundPlan*> hints_;  // Where a call with this hash was last found.
   const int hint_shift_;
-  size_t added_ = 0;
-  size_t searched_ = 0;
 };
 
 }  // namespace hccl

@@ -6,6 +6,7 @@
 namespace hccl {
 namespace {
 
+constexpr size_t kCollectivePlansKept = 64;
 constexpr size_t kCallsRemembered = 1024;
 constexpr size_t kQueuesKept = 1024;
 
@@ -14,7 +15,7 @@ constexpr size_t kQueuesKept = 1024;
 Dispatcher::Dispatcher(LinkSet& links, Recorder& recorder)
     : links_(links),
       recorder_(recorder),
-      collectives_(links, recorder, kCallsRemembered),
+      collectives_(links, recorder, kCollectivePlansKept, kCallsRemembered),
       untagged_(links.ranks()),
       tidy_at_(kQueuesKept) {}
 
@@ -25,9 +26,11 @@ Queue& Dispatcher::QueueFor(Task& task) {
     return collectives_;
   }
   // The queue that a task is leaving is still in use.
-  if (task.stage == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
+  if (task.hops == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
   if (op.IsCollective()) {
-    return Obtain<CollectiveQueue>({Role::kCaptured, 0, op.route}, links_, recorder_, size_t{1});
+    // It runs only one call, which has two plans if it reads its counts as it runs.
+    return Obtain<CollectiveQueue>({Role::kCaptured, 0, op.route}, links_, recorder_, size_t{2},
+                                   size_t{1});
   }
   if (op.IsMessage()) return MessageQueueFor(op);
   if (op.type == OpDescriptor::Type::kService) {
@@ -37,8 +40,8 @@ Queue& Dispatcher::QueueFor(Task& task) {
   if (op.type == OpDescriptor::Type::kSignalWait) {
     return Obtain<SignalQueue>({Role::kSignals, 0, stream}, links_, window_table_);
   }
-  if (task.stage == 0) return Obtain<StreamAccessQueue>({Role::kStreamAccesses, 0, stream});
-  if (task.stage == 1) {
+  if (task.hops == 0) return Obtain<StreamAccessQueue>({Role::kStreamAccesses, 0, stream});
+  if (task.hops == 1) {
     return Obtain<RequestQueue>({Role::kRequests, op.peer, 0}, links_, recorder_, window_table_);
   }
   return Obtain<ReplyQueue>({Role::kReplies, op.peer, 0}, links_, recorder_, window_table_);

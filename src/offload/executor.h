@@ -27,7 +27,7 @@ class Executor {
   Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
       : links_(links), recorder_(recorder), bound_plans_(plans_kept) {}
 
-  // Returns the bound plan that serves such a call, or null. It lasts until a launch is loaded.
+  // Returns the bound plan that serves such a call, or null. Loading a launch may evict it.
   BoundPlan* FindBound(const OpDescriptor& op) { return bound_plans_.Find(op); }
 
   // These two make a call the current run. Nothing moves until Advance. The buffers and the gate
@@ -45,7 +45,7 @@ class Executor {
     unfinished_ = bound.first_cursor;
   }
 
-  // The run that was just loaded, of a message or an alltoallv, is not its operation's first.
+  // Marks the run as a later part of one operation, so that it is not counted again.
   void CountAsContinuation() { extras_.any = extras_.continues = true; }
 
   // Runs each subgraph for at most one batch, and returns kBlocked, kMoved or kDone. If it
@@ -155,7 +155,7 @@ class Executor {
   template <Handling kHandling, Shape kShape>
   bool Transfer(Step& step);
   template <Shape kShape>
-  static void Produce(Step& step, std::byte* const* addresses, bool in_place = false);
+  static void Produce(Step& step, std::byte* const* addresses, bool zero_copy = false);
   void ProduceFurtherBlocks(Step& step, std::byte** addresses) const;
   std::byte* AddressOf(const BoundOperand& operand) const {
     return buffers_[static_cast<size_t>(operand.space)] + operand.offset;
@@ -180,7 +180,8 @@ class Executor {
   bool AllCompleted();
   std::optional<bool> IssueWithoutSlot(Step& step, Cursor& cursor);
   void PostReceives(Step& step, Cursor& cursor);
-  std::optional<uint64_t> ProduceInPlace(Step& step, std::byte** addresses, uint64_t in_place);
+  std::optional<uint64_t> ProduceWithZeroCopy(Step& step, std::byte** addresses,
+                                              uint64_t zero_copy);
 
   // A device's stream and memory, in executor_device.cc.
 

@@ -33,7 +33,7 @@ constinit const Executor::Handlers Executor::kDeviceHandlers =
 Progress Executor::AwaitNextSegment(bool moved) {
   extras_.incomplete_peer = kNoRank;
   if (!std::exchange(extras_.segment_passed, true)) {
-    extras_.gate->Pass();
+    extras_.gate->EndSegment();
     moved = true;
   }
   if (!extras_.gate->Reached(segment_ + 1)) return moved ? Progress::kMoved : Progress::kBlocked;

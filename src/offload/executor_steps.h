@@ -71,11 +71,11 @@ template <Executor::Handling kHandling, Executor::Shape kShape>
 template <Executor::Handling kHandling, Executor::Shape kShape>
 bool Executor::Transfer(Step& step) {
   using LaneType = std::conditional_t<kHandling == Handling::kSharedMemory, ShmLane, Lane>;
-  constexpr bool kSendsInPlace = kHandling > Handling::kCopy;
+  constexpr bool kSendsWithZeroCopy = kHandling > Handling::kCopy;
   const OperandsOfShape<kShape> shape = {step};
   const BoundOperand* const operands = step.operands;
   std::array<std::byte*, kShape == Shape::kAny ? 2 * kMaxOperands : 3> addresses;
-  uint64_t in_place = 0;  // A bit for each frame that lies in its sender's own buffer.
+  uint64_t zero_copy = 0;  // A bit for each frame that lies in its sender's own buffer.
 
   const bool all_there = shape.All([&](size_t i) {
     const BoundOperand& operand = operands[i];
@@ -95,16 +95,16 @@ bool Executor::Transfer(Step& step) {
     const Frame* frame = Receive<LaneType>(*operand.lane, bytes);
     if (frame == nullptr) return WaitFor(operand);
     addresses[i] = const_cast<std::byte*>(frame->data);
-    // A peer may send in place although this rank cannot.
-    in_place |= uint64_t{frame->in_peer_memory} << i;
+    // A peer may send with zero copy although this rank cannot.
+    zero_copy |= uint64_t{frame->in_peer_memory} << i;
     return true;
   });
   if (!all_there) return false;
 
-  if (in_place != 0 || (kSendsInPlace && OffersResult(step.entry))) [[unlikely]] {
-    const std::optional<uint64_t> all = ProduceInPlace(step, addresses.data(), in_place);
+  if (zero_copy != 0 || (kSendsWithZeroCopy && OffersResult(step.entry))) [[unlikely]] {
+    const std::optional<uint64_t> all = ProduceWithZeroCopy(step, addresses.data(), zero_copy);
     if (!all) return false;
-    in_place = *all;
+    zero_copy = *all;
   } else if (step.reduction.count > 0) {
     Produce<kShape>(step, addresses.data());
     if (shape.blocks() > 1) ProduceFurtherBlocks(step, addresses.data());
@@ -124,7 +124,7 @@ bool Executor::Transfer(Step& step) {
       return true;
     }
     bound.counters->bytes_sent += bytes;
-    if (kSendsInPlace && (in_place >> i & 1) != 0) {
+    if (kSendsWithZeroCopy && (zero_copy >> i & 1) != 0) {
       // It cannot lack credit, since it has reserved a slot.
       HCCL_CHECK(bound.zero_copy->PostSend(label_, {addresses[i], bytes}));
     } else {
@@ -135,19 +135,20 @@ bool Executor::Transfer(Step& step) {
 }
 
 // Fills every destination of one block. The kernel writes the first ones, and the rest are copies.
-// A result that peers read `in_place` is stored once, and stays in the cache for them.
+// With `zero_copy`, peers read the result where it lies. It is then stored once, and stays in the
+// cache for them.
 template <Executor::Shape kShape>
-void Executor::Produce(Step& step, std::byte* const* addresses, bool in_place) {
+void Executor::Produce(Step& step, std::byte* const* addresses, bool zero_copy) {
   const OperandsOfShape<kShape> shape = {step};
   const size_t first = shape.sources();
   size_t next = first;
   const std::byte* result = addresses[0];
   if (shape.computes()) {
     Reduction stored_once;
-    Reduction& reduction = in_place ? stored_once = step.reduction : step.reduction;
+    Reduction& reduction = zero_copy ? stored_once = step.reduction : step.reduction;
     reduction.inputs = addresses;
     reduction.outputs = addresses + first;
-    if (in_place) {
+    if (zero_copy) {
       reduction.num_outputs = 1;
       reduction.stream = false;
     }
@@ -160,10 +161,10 @@ void Executor::Produce(Step& step, std::byte* const* addresses, bool in_place) {
     const size_t bytes = step.operands[next].bytes;
     // The link has put it there, or the peer will read it there.
     if (addresses[next] == result ||
-        (in_place && next > first && addresses[next] == addresses[first])) {
+        (zero_copy && next > first && addresses[next] == addresses[first])) {
       continue;
     }
-    if (kShape != Shape::kSend && step.reduction.stream && next == first && !in_place) {
+    if (kShape != Shape::kSend && step.reduction.stream && next == first && !zero_copy) {
       StreamingCopy(addresses[next], result, bytes);
     } else if (bytes >= kVectorCopyBytes) {
       VectorCopy(addresses[next], result, bytes);

@@ -75,24 +75,24 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
   bound_->Seek(step, cursor.batch, cursor.turn);
 }
 
-// Produce, where the sources in `in_place` are peers' own buffers, or peers might read the result
-// in this rank's. It returns `in_place` with the destinations for which they will, or nothing if it
-// has to wait.
-[[gnu::noinline]] std::optional<uint64_t> Executor::ProduceInPlace(Step& step,
-                                                                   std::byte** addresses,
-                                                                   uint64_t in_place) {
+// Produce, where the sources in `zero_copy` are peers' own buffers, or peers might read the result
+// in this rank's. It returns `zero_copy` with the destinations for which they will, or nothing if
+// it has to wait.
+[[gnu::noinline]] std::optional<uint64_t> Executor::ProduceWithZeroCopy(Step& step,
+                                                                        std::byte** addresses,
+                                                                        uint64_t zero_copy) {
   const Wqe& entry = step.entry;
   const BoundOperand* const operands = step.operands;
   const size_t sources = entry.sources;
-  const auto all_sources_in_place = [&](bool (PeerMemory::*check)()) {
+  const auto all_peer_sources = [&](bool (PeerMemory::*check)()) {
     for (size_t i = 0; i < sources; ++i) {
-      if ((in_place >> i & 1) != 0 && !(operands[i].lane->zero_copy->peer_memory()->*check)()) {
+      if ((zero_copy >> i & 1) != 0 && !(operands[i].lane->zero_copy->peer_memory()->*check)()) {
         return WaitFor(operands[i]);
       }
     }
     return true;
   };
-  if (!all_sources_in_place(&PeerMemory::BeginRead)) return std::nullopt;
+  if (!all_peer_sources(&PeerMemory::BeginRead)) return std::nullopt;
 
   const bool offers = extras_.zero_copy && OffersResult(entry);
   for (size_t i = sources + 1; offers && i < sources + entry.destinations; ++i) {
@@ -100,13 +100,13 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
     ZeroCopy* const to = operands[i].lane->zero_copy;
     if (to == nullptr || to->peer_memory() == nullptr || !to->SavesCopy(result)) continue;
     addresses[i] = addresses[sources];
-    in_place |= uint64_t{1} << i;
+    zero_copy |= uint64_t{1} << i;
   }
   if (step.reduction.count > 0) {
-    Produce<Shape::kAny>(step, addresses, in_place >> sources != 0);
+    Produce<Shape::kAny>(step, addresses, zero_copy >> sources != 0);
     if (entry.blocks > 1) ProduceFurtherBlocks(step, addresses);
   }
-  return all_sources_in_place(&PeerMemory::ValidateRead) ? std::optional(in_place) : std::nullopt;
+  return all_peer_sources(&PeerMemory::ValidateRead) ? std::optional(zero_copy) : std::nullopt;
 }
 
 }  // namespace hccl

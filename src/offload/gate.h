@@ -39,7 +39,7 @@ class Gate {
   virtual void LimitSleep(Sleeper& sleeper) = 0;
 
   // Tells the stream that a segment other than the last has run.
-  virtual void Pass() = 0;
+  virtual void EndSegment() = 0;
   // The gate may be destroyed as soon as one of these two has released the stream.
   virtual void End() = 0;
   virtual void Fail() = 0;

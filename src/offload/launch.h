@@ -63,8 +63,8 @@ struct Launch : Call {
 
   CompletionCounter* completions = nullptr;
   Gate* gate = nullptr;  // If set, it also waits for a device's stream.
-  // It starts once `completions` has counted this many finished launches. Sharing a word keeps an
-  // entry of the doorbell to two cache lines.
+  // It starts once `completions` has counted this many finished launches. It shares 64 bits with
+  // the next field, so that an entry of the doorbell fits two cache lines.
   uint64_t after : 63 = 0;
   // If set, no caller is sure to wait for it, so an engine must run it.
   bool for_engine : 1 = false;

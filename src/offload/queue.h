@@ -13,7 +13,7 @@ namespace hccl {
 struct Task : Launch {
   Task* next = nullptr;
   int64_t began = 0;  // In SteadyNanoseconds, or 0 while it is not timed.
-  uint8_t stage = 0;  // How many queues have passed it on.
+  uint8_t hops = 0;   // How many queues have passed it on.
   // For a get or a flush, how many puts to its peer had started before it.
   uint64_t puts_before = 0;
 };

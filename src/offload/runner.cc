@@ -27,7 +27,13 @@ void Runner::Submit(Launch& launch) {
   // Emptying a full ring into the queues runs no entry, so it suits every mode.
   while (!doorbell_.TryRing(launch)) {
     const Exclusive exclusive(*this);
-    AdmitLaunches();
+    try {
+      if (latch_->failed()) FailLaunches();
+      AdmitLaunches();
+    } catch (const std::bad_alloc&) {
+      // Earlier launches of the caller's group are under way, so this one must fail with them.
+      Halt(out_of_memory_);
+    }
   }
 }
 
@@ -127,7 +133,7 @@ inline bool Runner::Advance(Queue& queue) {
   if (progress == Progress::kDone) {
     Retire(queue, OkStatus());
   } else if (progress == Progress::kRequeue) {
-    ++task.stage;
+    ++task.hops;
     Place(PopFront(queue), nullptr);
   } else if (progress == Progress::kFailed) {
     queue.fails_singly ? Retire(queue, queue.error) : Halt(queue.error);
@@ -174,7 +180,7 @@ Task& Runner::Enqueue(Launch& launch, Queue* queue) {
   Task& task = *spare_tasks_.back();
   spare_tasks_.pop_back();
   static_cast<Launch&>(task) = std::move(launch);
-  task.began = task.stage = 0;
+  task.began = task.hops = 0;
   Place(task, queue);
   busy_.store(true, std::memory_order_release);
   if (task.for_engine && engine_tasks_++ == 0) for_engine_.store(true);
@@ -191,7 +197,7 @@ void Runner::Place(Task& task, Queue* queue) {
   if (queue->head == nullptr) {
     active_.push_back(queue);
     queue->head = queue->tail = &task;
-  } else if (task.stage > 0 && task.op.IsReceive()) {
+  } else if (task.hops > 0 && task.op.IsReceive()) {
     // A receive from any peer has chosen a message, which no other receive must take.
     task.next = std::exchange(queue->head, &task);
   } else {
@@ -213,9 +219,13 @@ void Runner::Retire(Queue& queue, const Status& error) {
   Status failure = error;
   try {
     if (!error.ok()) failure = FailureOf(task, error);
+  } catch (const std::bad_alloc&) {
+    // The task must end, even without its name in the error.
+  }
+  try {
     OnEnd(task, !error.ok());
   } catch (const std::bad_alloc&) {
-    // The task must end, even without its name in the error or its record in the trace.
+    // Only keeping a record of the task needs memory, and that comes last.
   }
   task.extra = {};  // A caller that sees the end may then use its block layout again.
   if (error.ok()) {

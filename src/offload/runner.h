@@ -25,7 +25,7 @@ class Runner {
   // Any thread may call any of these.
 
   // Launches of one queue start in the order of submission. It wakes nobody: the caller goes on to
-  // wait, or calls Wake.
+  // wait, or calls Wake. It does not throw.
   void Submit(Launch& launch);
   // Submits and wakes, or returns false if the doorbell is full. It never waits for the runner,
   // unless that has failed, so the holder of another may call it.
@@ -118,7 +118,7 @@ class Runner {
 
   const std::shared_ptr<ErrorLatch> latch_;
   const Status out_of_memory_;  // It is made early, since making it needs memory.
-  // It has work even without launches, because peers may ask for something at any time.
+  // True while a worker serves one-sided requests, and so has work without launches.
   std::atomic<bool> listening_{false};
   alignas(64) RunnerLock lock_;
   bool halted_ ABSL_GUARDED_BY(lock_) = false;

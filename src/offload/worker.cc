@@ -15,10 +15,10 @@ Worker::Worker(std::unique_ptr<LinkSet> links, std::shared_ptr<ErrorLatch> latch
       report_(std::move(report)),
       recorder_(links_->ranks()),
       dispatcher_(*links_, recorder_) {
-  kept_.reserve(kPlansKept);
+  kept_.reserve(kReleaseBatch);
 }
 
-Task& Worker::EnqueueCall(const BoundCall& call, CompletionCounter& completions, uint64_t after) {
+Task& Worker::EnqueueCall(const InLineCall& call, CompletionCounter& completions, uint64_t after) {
   Launch launch = {call, call.bound->plan};
   // The caller waits for the launch, so that need not own the layout.
   if (call.blocks != nullptr) {
@@ -62,7 +62,7 @@ void Worker::OnEnd(Task& task, bool failed) {
   // Submitting threads need the cache line of a plan's reference count, so an engine drops its
   // references in batches.
   if (!task.for_engine) return;
-  if (kept_.size() == kPlansKept) kept_.clear();
+  if (kept_.size() == kReleaseBatch) kept_.clear();
   kept_.push_back(std::move(task.plan));
 }
 

@@ -11,7 +11,7 @@
 namespace hccl {
 
 // A collective or a message for Worker::InLine, which fills in the last two fields.
-struct BoundCall : Call {
+struct InLineCall : Call {
   BlockLayout* blocks = nullptr;
   PlanQueue* queue;
   BoundPlan* bound;
@@ -45,8 +45,8 @@ class Worker final : public Runner {
          std::function<void(Status)> report);
 
   // A blocking caller's hold on the worker. Its calls skip the doorbell and start at once, and only
-  // one that has to wait becomes a launch. The analysis cannot follow a lock that an object may
-  // hold.
+  // one that has to wait becomes a launch. Clang's thread-safety analysis cannot follow a lock that
+  // an object may hold.
   class InLine {
    public:
     // It takes the worker if that is free. `completions` must have nothing pending, and will count
@@ -67,12 +67,12 @@ class Worker final : public Runner {
     // has halted, or if it has yet to bind some call's plan. If it `spins`, it waits for a moment
     // before it gives up on a call. It throws only before the first call starts.
     template <size_t kExtent>
-    bool TryStart(std::span<BoundCall, kExtent> calls, bool spins) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+    bool TryStart(std::span<InLineCall, kExtent> calls, bool spins) ABSL_NO_THREAD_SAFETY_ANALYSIS;
     uint64_t queued() const { return queued_; }
 
    private:
-    void Start(BoundCall& call, bool busy_polls) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-    Task& Enqueue(const BoundCall& call) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    void Start(InLineCall& call, bool busy_polls) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+    Task& Enqueue(const InLineCall& call) ABSL_NO_THREAD_SAFETY_ANALYSIS {
       ++queued_;
       return worker_.EnqueueCall(call, completions_, after_);
     }
@@ -84,7 +84,7 @@ class Worker final : public Runner {
     uint64_t queued_ = 0;
   };
 
-  // This alone of what the links know needs no lock.
+  // It reads only atomics, so it needs no lock.
   uint8_t TransportsTo(int peer) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return links_->TransportsTo(peer);
   }
@@ -107,7 +107,7 @@ class Worker final : public Runner {
   std::optional<Label> CounterpartOf(const Label& call);
 
  private:
-  static constexpr size_t kPlansKept = 64;
+  static constexpr size_t kReleaseBatch = 64;
 
   Queue& QueueFor(Task& task) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_) {
     return dispatcher_.QueueFor(task);
@@ -123,7 +123,7 @@ class Worker final : public Runner {
     return links_->PrepareToSleep([&](int fd) { sleeper.Watch(fd); });
   }
 
-  Task& EnqueueCall(const BoundCall& call, CompletionCounter& completions, uint64_t after)
+  Task& EnqueueCall(const InLineCall& call, CompletionCounter& completions, uint64_t after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void AdvanceUntil(const CompletionCounter& completions, uint64_t until, bool spins)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
@@ -140,24 +140,24 @@ class Worker final : public Runner {
 };
 
 template <size_t kExtent>
-bool Worker::InLine::TryStart(std::span<BoundCall, kExtent> calls, bool spins) {
+bool Worker::InLine::TryStart(std::span<InLineCall, kExtent> calls, bool spins) {
   if (!held_) [[unlikely]]
     return false;
   worker_.PrepareToQueue(calls.size());
   if (worker_.halted_) [[unlikely]]
     return false;
-  for (BoundCall& call : calls) {
+  for (InLineCall& call : calls) {
     call.queue = worker_.dispatcher_.FindPlanQueue(call.op);
     call.bound = call.queue != nullptr ? call.queue->FindBound(call.op) : nullptr;
     if (call.bound == nullptr) [[unlikely]]
       return false;
   }
-  // Receives go last, since peers wait for the rest.
+  // Receives go last, since peers wait for the rest. Only the last call may busy-poll.
   size_t left = calls.size();
-  for (BoundCall& call : calls) {
+  for (InLineCall& call : calls) {
     if (!call.op.IsReceive()) Start(call, --left == 0 && spins);
   }
-  for (BoundCall* call = calls.data(); left > 0; ++call) {
+  for (InLineCall* call = calls.data(); left > 0; ++call) {
     if (call->op.IsReceive()) Start(*call, --left == 0 && spins);
   }
   try {
@@ -170,9 +170,9 @@ bool Worker::InLine::TryStart(std::span<BoundCall, kExtent> calls, bool spins) {
   return true;
 }
 
-// StartPlan runs the plan as far as it can go. It sends, and if the peers' frames are there it also
+// Runs the plan as far as it can go. It sends, and if the peers' frames are there it also
 // receives and reduces. So a small call usually ends here, and is never queued.
-inline void Worker::InLine::Start(BoundCall& call, bool busy_polls) {
+inline void Worker::InLine::Start(InLineCall& call, bool busy_polls) {
   PlanQueue& queue = *call.queue;
   worker_.dispatcher_.Number(call.op);
   if (queue.head != nullptr) [[unlikely]] {

@@ -14,7 +14,8 @@ bool AreMessagesOfOneQueue(const Graph::Node& a, const Graph::Node& b) {
          first.peer == second.peer && first.index == second.index;
 }
 
-// As outside a graph, a group orders only collectives among themselves, and so accesses.
+// As outside a graph, a group orders collectives among themselves, and one-sided operations among
+// themselves.
 bool AreOrderedInAGroup(const Graph::Node& a, const Graph::Node& b) {
   const OpDescriptor& first = a.launch.op;
   const OpDescriptor& second = b.launch.op;

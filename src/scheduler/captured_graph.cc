@@ -1,5 +1,6 @@
 #include "scheduler/captured_graph.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "scheduler/scheduler.h"
 
 namespace hccl {
@@ -30,17 +31,19 @@ CapturedGraph::CapturedGraph(std::shared_ptr<Submitter> scheduler,
       commands_(std::move(commands)),
       submitter_(SchedulerFirst(*scheduler_, graph()), scheduler_->mode(), may_spin) {}
 
-Status CapturedGraph::Start(Stream* stream) {
+Status CapturedGraph::Start(Stream& stream, bool blocking) {
   if (was_armed_.load()) {
     return Error(hcclInvalidUsage, "the graph is armed, so only its trigger starts it");
   }
   HCCL_RETURN_IF_ERROR(graph().FindBrokenCommunicator());
-  StreamRequest request = {commands_->MakeLaunch(/*blocking=*/stream == nullptr), &submitter_};
-  if (stream == nullptr) return Stream::RunBlocking(request);
-  stream->Keep(scheduler_);
-  Status status = stream->Submit(request);
-  if (!status.ok()) commands_->CancelLaunch();
-  return status;
+  StreamRequest request = {commands_->MakeLaunch(blocking), &submitter_};
+  // Submitting a launch moves its command away.
+  const absl::Cleanup unless_submitted = [&] {
+    if (request.launch.command() != nullptr) commands_->CancelLaunch();
+  };
+  if (blocking) return stream.RunBlocking(request);
+  stream.Keep(scheduler_);
+  return stream.Submit(request);
 }
 
 Status CapturedGraph::Arm(const uint64_t* trigger, uint64_t* done) {

@@ -17,8 +17,8 @@ class CapturedGraph {
 
   const Graph& graph() const { return commands_->graph(); }
 
-  // It blocks if `stream` is null.
-  Status Start(Stream* stream);
+  // If it is `blocking`, the stream must be the thread's own.
+  Status Start(Stream& stream, bool blocking);
   Status Arm(const uint64_t* trigger, uint64_t* done);
   // Waits for the runs that were triggered, and gives their error. Nothing touches the words
   // afterwards.

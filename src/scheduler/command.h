@@ -34,6 +34,8 @@ class Command {
   virtual StatusOr<Progress> Advance(Run& run) = 0;
   // Tells a sleeper what could let the command move.
   virtual void Watch(Run& run, Sleeper& sleeper) { run.poll.LimitSleep(sleeper); }
+  // Its launch has ended, whether or not it has run.
+  virtual void OnEnd() {}
   // The scheduler has stopped, so whatever waits for the command must be let go.
   virtual void Abandon() {}
 

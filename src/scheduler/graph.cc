@@ -63,7 +63,7 @@ Status Graph::End() {
   return std::exchange(error_, OkStatus());
 }
 
-// Groups then finish in turn, so a count shows that the earlier ones have.
+// In capture order, groups finish one by one, so finished_ shows whether the earlier ones have.
 bool Graph::IsHeldByCaptureOrder(const Node& node) const {
   return keeps_capture_order_.load() &&
          (finished_ < node.group_begin ||

@@ -4,12 +4,6 @@
 
 namespace hccl {
 
-StatusOr<Progress> GraphCommands::RunOnce::Advance(Run& run) {
-  StatusOr<Progress> progress = owner_.graph_.Advance(run, blocking_);
-  if (progress.value_or(Progress::kDone) == Progress::kDone) owner_.ended_.fetch_add(1);
-  return progress;
-}
-
 Status GraphCommands::RunOnce::CheckCapturable() const {
   return Error(hcclInvalidUsage,
                "a graph's launch cannot be captured, since graphs do not nest; make its calls "
@@ -60,10 +54,14 @@ StatusOr<Progress> GraphCommands::Trigger::Advance(Run& run) {
 }
 
 Status GraphCommands::Trigger::GiveUp(const Status& error) {
-  const MutexLock lock(mutex_);
-  armed_ = false;
+  OnEnd();  // The program may free the words as soon as it sees the failure.
   StoreWord(*done_, kFailedValue);
   return error;
+}
+
+void GraphCommands::Trigger::OnEnd() {
+  const MutexLock lock(mutex_);
+  armed_ = false;
 }
 
 void GraphCommands::Trigger::Watch(Run& run, Sleeper& sleeper) {

@@ -42,7 +42,8 @@ class GraphCommands : public std::enable_shared_from_this<GraphCommands> {
    public:
     RunOnce(GraphCommands& owner, bool blocking) : owner_(owner), blocking_(blocking) {}
 
-    StatusOr<Progress> Advance(Run& run) override;
+    StatusOr<Progress> Advance(Run& run) override { return owner_.graph_.Advance(run, blocking_); }
+    void OnEnd() override { owner_.ended_.fetch_add(1); }
     void Watch(Run& /*run*/, Sleeper& sleeper) override { owner_.graph_.Watch(sleeper); }
     std::string Describe() const override { return "a graph"; }
     void ForEachRegion(RegionVisitor visit) const override { owner_.graph_.ForEachRegion(visit); }
@@ -66,6 +67,7 @@ class GraphCommands : public std::enable_shared_from_this<GraphCommands> {
 
     StatusOr<Progress> Advance(Run& run) override;
     void Watch(Run& run, Sleeper& sleeper) override;
+    void OnEnd() override;
     std::string Describe() const override { return "an armed graph"; }
     void ForEachRegion(RegionVisitor visit) const override;
 

@@ -58,6 +58,7 @@ void Scheduler::Fail(const Status& error) {
 
 // A scheduler that has halted keeps its commands, since workers may still run a graph's nodes.
 void Scheduler::OnEnd(Task& task, bool /*failed*/) {
+  task.command()->OnEnd();
   if (!halted_) return;
   task.command()->Abandon();
   abandoned_.push_back(task);

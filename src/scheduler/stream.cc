@@ -4,7 +4,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/inlined_vector.h"
-#include "base/process.h"
 #include "scheduler/scheduler.h"
 
 namespace hccl {
@@ -24,10 +23,9 @@ Stream::Stream(std::unique_ptr<DeviceStream> device) : device_(std::move(device)
 }
 
 Status Stream::RunBlocking(StreamRequest& request) {
-  Stream& own = PerThread<Stream>();
-  own.before_group_ = own.submitted_;
-  own.Append(request, /*blocking=*/true);
-  return own.AwaitBlocking(*request.submitter);
+  before_group_ = submitted_;
+  Append(request, /*blocking=*/true);
+  return AwaitBlocking(*request.submitter);
 }
 
 [[gnu::noinline]] Status Stream::AwaitBlocking(const Submitter& submitter) {
@@ -46,7 +44,7 @@ Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
   Stream* own = nullptr;
   absl::InlinedVector<Stream*, 16> streams;
   for (StreamRequest& request : requests) {
-    if (request.stream == nullptr) request.stream = own = &PerThread<Stream>();
+    if (request.stream == nullptr) request.stream = own = this;
     if (std::find(streams.begin(), streams.end(), request.stream) == streams.end()) {
       streams.push_back(request.stream);
     }

@@ -26,18 +26,20 @@ class Stream {
   // Keeps a scheduler's engine running for as long as the stream lives.
   void Keep(const std::shared_ptr<Submitter>& scheduler);
 
-  // Runs blocking calls, or returns nothing if it has started none: see Worker::InLine. The stream
-  // must be one that only this thread uses, and that therefore needs no lock.
+  // These three are for a stream that a thread keeps for its blocking calls. No other thread uses
+  // it, so the first two take no lock.
+
+  // Returns nothing if it has started none of the calls: see Worker::InLine.
   template <size_t kExtent>
   std::optional<Status> TryRunInLine(const Submitter& submitter,
-                                     std::span<BoundCall, kExtent> calls)
+                                     std::span<InLineCall, kExtent> calls)
       ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  // Runs a launch that has no stream, on one of the thread's own.
-  static Status RunBlocking(StreamRequest& request) ABSL_NO_THREAD_SAFETY_ANALYSIS;
-  // Submits a group: launches that may run side by side, each after its stream's earlier work. Then
-  // it waits for those that have no stream. The analysis cannot follow a number of locks that is
-  // known only at run time.
-  static Status SubmitTogether(std::span<StreamRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  // Submits the launch, and waits for it.
+  Status RunBlocking(StreamRequest& request) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  // Submits a group: launches that may run side by side, each after its stream's earlier work.
+  // Those that have no stream get this one, and are waited for. Clang's thread-safety analysis
+  // cannot follow a number of locks that is known only at run time.
+  Status SubmitTogether(std::span<StreamRequest> requests) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
   // These give the first error since the last one was given, once nothing is pending.
   Status Synchronize();
@@ -73,8 +75,9 @@ class Stream {
   const std::unique_ptr<DeviceStream> device_;
   Mutex mutex_;
   uint64_t submitted_ ABSL_GUARDED_BY(mutex_) = completions_->finished();
+  // The count of finished launches that those now being submitted wait for.
   uint64_t before_group_ ABSL_GUARDED_BY(mutex_) = 0;
-  // An error that later launches are not to suffer from.
+  // An error that Synchronize has yet to return, but that no longer fails later launches.
   Status unreported_ ABSL_GUARDED_BY(mutex_);
   // These two say how to wait for the launches that may be pending.
   Runners helped_ ABSL_GUARDED_BY(mutex_);
@@ -87,16 +90,16 @@ class Stream {
 
 template <size_t kExtent>
 std::optional<Status> Stream::TryRunInLine(const Submitter& submitter,
-                                           std::span<BoundCall, kExtent> calls) {
-  if (submitter.in_line() == nullptr) [[unlikely]]
+                                           std::span<InLineCall, kExtent> calls) {
+  if (submitter.in_line_worker() == nullptr) [[unlikely]]
     return std::nullopt;
   {
-    Worker::InLine worker(*submitter.in_line(), *completions_, submitted_);
-    if (!worker.TryStart(calls, submitter.may_spin().caller)) [[unlikely]]
+    Worker::InLine hold(*submitter.in_line_worker(), *completions_, submitted_);
+    if (!hold.TryStart(calls, submitter.may_spin().caller)) [[unlikely]]
       return std::nullopt;
-    if (worker.queued() == 0) [[likely]]
+    if (hold.queued() == 0) [[likely]]
       return OkStatus();
-    submitted_ += worker.queued();
+    submitted_ += hold.queued();
   }
   return AwaitBlocking(submitter);
 }

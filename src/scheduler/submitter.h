@@ -35,7 +35,7 @@ class Submitter {
   const std::shared_ptr<Runner>& runner() const { return runners_.front(); }
   // The worker on which blocking calls start in line. It is null for a scheduler, and where callers
   // run nothing.
-  Worker* in_line() const { return in_line_; }
+  Worker* in_line_worker() const { return in_line_; }
   Mode mode() const { return mode_; }
   MaySpin may_spin() const { return may_spin_; }
   const std::shared_ptr<CaptureLedger>& ledger() const { return ledger_; }

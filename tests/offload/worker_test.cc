@@ -76,7 +76,7 @@ class WorkerTest : public testing::Test {
   enum class InLine : uint8_t { kRefused, kQueued, kEnded };
   InLine TryInLine(int rank, const Launch& launch) {
     Worker::InLine hold(*workers_[rank], *launch.completions, launch.after);
-    BoundCall call = {launch};
+    InLineCall call = {launch};
     if (!hold.TryStart(std::span(&call, 1), /*spins=*/false)) return InLine::kRefused;
     return hold.queued() > 0 ? InLine::kQueued : InLine::kEnded;
   }
@@ -113,12 +113,27 @@ TEST_F(WorkerTest, StartsNoCallOfAGroupInLineUnlessAllTheirPlansAreBound) {
   std::vector<int32_t> bound = {5};
   std::vector<int32_t> unbound(100);
   {
-    std::array<BoundCall, 2> calls = {{{Message(0, true, bound)}, {Message(0, false, unbound)}}};
+    std::array<InLineCall, 2> calls = {{{Message(0, true, bound)}, {Message(0, false, unbound)}}};
     Worker::InLine hold(*workers_[0], *streams_[0].completions, streams_[0].start);
     EXPECT_FALSE(hold.TryStart(std::span(calls), /*spins=*/false));
   }
   EXPECT_FALSE(workers_[0]->HasLaunches());
   workers_[1]->WithLinks([](LinkSet& links) { EXPECT_FALSE(links.HasFrame(0, MessageRoute(0))); });
+}
+
+TEST_F(WorkerTest, StartsMessagesOfSeveralSizeClassesInLineInTurn) {
+  for (const bool bound : {false, true}) {
+    for (const size_t count : {2, 3, 5, 8, 13, 21}) {
+      std::vector<int32_t> sent(count, static_cast<int32_t>(count));
+      std::vector<int32_t> received(count);
+      const Launch send = Message(0, /*sends=*/true, sent);
+      ASSERT_EQ(TryInLine(0, send), bound ? InLine::kEnded : InLine::kRefused);
+      if (!bound) Submit(0, send);
+      Submit(1, Message(1, /*sends=*/false, received));
+      AdvanceUntilIdle();
+      EXPECT_EQ(received, sent);
+    }
+  }
 }
 
 TEST_F(WorkerTest, AdvancesQueuedLaunchesDuringACallThatEndsInLine) {

@@ -1,4 +1,4 @@
-// A queue with an executor. As it is, it runs the sends to one peer with one tag, or the receives.
+// A queue with an executor. Used directly, it runs one peer's sends, or its receives, for one tag.
 #pragma once
 
 #include "offload/executor.h"
@@ -8,10 +8,10 @@ namespace hccl {
 
 class PlanQueue : public Queue {
  public:
-  // It remembers the last `history` calls, a power of two, and the bound plans of some of them.
-  PlanQueue(LinkSet& links, Recorder& recorder, size_t history = 1)
+  // It keeps `plans_kept` bound plans, and the labels of its last `history` calls, a power of two.
+  PlanQueue(LinkSet& links, Recorder& recorder, size_t plans_kept = 16, size_t history = 1)
       : rank_(links.rank()),
-        executor_(links, recorder, std::clamp<size_t>(history, 2, kMostPlansKept)),
+        executor_(links, recorder, plans_kept),
         history_mask_(history - 1),
         started_(history) {}
 
@@ -61,8 +61,6 @@ class PlanQueue : public Queue {
   std::vector<Label> started_;  // By number.
 
  private:
-  static constexpr size_t kMostPlansKept = 64;
-
   [[gnu::cold, gnu::noinline]] Progress OnUnexpectedFrame() {
     const Status proven = ErrorFor(*executor_.unexpected());
     return proven.ok() ? Progress::kBlocked : Fail(proven);
