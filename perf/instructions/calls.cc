@@ -45,7 +45,7 @@ void AllToAllV() {
 }
 
 template <typename Call>
-void Count(const char* name, int batches, int calls, const Call& call) {
+void Count(const std::string& name, int batches, int calls, const Call& call) {
   const std::string label = std::to_string(calls) + " " + name;
   for (int batch = 0; batch < batches; ++batch) {
     // Writing the last batch's count has left the peer waiting for long enough to fall asleep.
@@ -68,9 +68,12 @@ int main() {
         [](int i) { AllReduce(1 + i % 10, i % 20 < 10 ? hcclSum : hcclMax); });
   Count("Grouped send and receive", kBatches, kCalls, [](int) { Exchange(2); });
   Count("Alltoallv", kBatches, kCalls, [](int) { AllToAllV(); });
-  Count("Allreduce of each new size up to 3 KB", 1, kMostElements - 10,
-        [](int i) { AllReduce(11 + i); });
-  Count("Send and receive of each new size up to 3 KB", 1, kMostElements - 2,
-        [](int i) { Exchange(3 + i); });
+  // The first sweep also compiles a plan for each size class. The second has all of them.
+  for (const char* sweep : {", compiling", ""}) {
+    Count(std::string("Allreduce of each size up to 3 KB") + sweep, 1, kMostElements - 10,
+          [](int i) { AllReduce(11 + i); });
+    Count(std::string("Send and receive of each size up to 3 KB") + sweep, 1, kMostElements - 2,
+          [](int i) { Exchange(3 + i); });
+  }
   Check(hcclCommDestroy(comm));
 }

@@ -49,11 +49,14 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
   }
   steps.clear();
   for (const Wqe& entry : prepared.entries) {
-    steps.push_back({.operands = operands.data() + entry.first_operand,
-                     .reduction = prepared.ReductionOf(entry),
-                     .kernel = prepared.kernel,
-                     .entry = entry,
-                     .shape = ShapeOf(prepared, entry)});
+    const Collective& call = prepared.call;
+    const Reduction reduction = prepared.ReductionOf(entry);
+    steps.push_back(
+        {.operands = operands.data() + entry.first_operand,
+         .reduction = reduction,
+         .kernel = entry.computes ? FindReduceKernel(call.type, call.op, reduction) : nullptr,
+         .entry = entry,
+         .shape = ShapeOf(prepared, entry)});
   }
   cursors.clear();
   cursors.reserve(prepared.subgraphs.size());

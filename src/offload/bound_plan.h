@@ -62,7 +62,7 @@ struct BoundPlan {
     uint64_t iterations = 0;  // Fewer than the run's, for a short block of an alltoallv.
     // Its count is the piece's, whether or not the step computes. Each use fills in the addresses.
     Reduction reduction;
-    ReduceKernel kernel;
+    ReduceKernel kernel;  // It also serves `reduction` with one output and no streaming.
     Wqe entry;
     Shape shape;
 

@@ -52,7 +52,6 @@ PreparedPlan::PreparedPlan(Plan compiled, bool streams)
     : Plan(std::move(compiled)),
       signature(LabelOf(call, 0).signature),
       streams_output(streams),
-      kernel(FindReduceKernel(call.type, call.op)),
       lane_of(operands.size()) {
   NumberLanes(*this);
   NumberLocalLanes(*this);

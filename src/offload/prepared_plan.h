@@ -1,5 +1,5 @@
-// A plan as the cache keeps it and launches carry it: with its lanes numbered and its kernel
-// chosen. It never changes, so any thread may read it. It serves every count of its size class.
+// A plan as the cache keeps it and launches carry it: with its lanes numbered.
+// It never changes, so any thread may read it. It serves every count of its size class.
 #pragma once
 
 #include <vector>
@@ -32,7 +32,6 @@ struct PreparedPlan : Plan {
 
   const uint32_t signature;  // Of its calls' labels.
   const bool streams_output;
-  const ReduceKernel kernel;
   bool has_state = false;  // A run needs scratch, signals or local lanes.
   std::vector<LaneUse> lanes;
   std::vector<LocalLaneUse> local_lanes;

@@ -24,9 +24,9 @@ void Recorder::Fail(const OpDescriptor& op, int64_t began) {
   if (began != 0) Trace({op, began, SteadyNanoseconds()}, TraceEvent::Type::kFailedOperation);
 }
 
-void Recorder::Trace(Record record, TraceEvent::Type type) {
+void Recorder::Trace(const Record& record, TraceEvent::Type type) {
   if (trace_ == nullptr) return;
-  OpDescriptor& op = record.operation;
+  OpDescriptor op = record.operation;
   if (op.IsCollective() && op.captured != 0 && type == TraceEvent::Type::kOperation) {
     op.number = ++captured_runs_[op.route];
   }

@@ -66,7 +66,7 @@ class Recorder {
   static constexpr uint64_t kTimedCount = 16384;
 
   void FinishTimed(Record& record, const PreparedPlan* plan);
-  void Trace(Record record, TraceEvent::Type type);
+  void Trace(const Record& record, TraceEvent::Type type);
 
   TraceBuffer* trace_ = nullptr;
   uint64_t timed_count_ = kTimedCount;

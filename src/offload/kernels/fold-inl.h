@@ -82,14 +82,19 @@ HWY_INLINE bool IsPlain(const Reduction& r) {
   return r.scaled_inputs == 0;
 }
 
-// kPlain is for reductions of two or more inputs that satisfy IsPlain(). The tests on each operand
-// compile away, and the first two pointers stay in registers.
-template <class Format, Operator kOperator, bool kPlain>
+// What a loop knows of its operands at compile time, so that the tests on them compile away.
+enum class Form : uint8_t {
+  kAny,
+  kPlain,  // Two or more inputs that satisfy IsPlain(). The first two pointers stay in registers.
+  kPair,   // Exactly two such inputs, into one output, with no divisor and no streaming.
+};
+
+template <class Format, Operator kOperator, Form kForm>
 class Fold {
  public:
   // Reduces the elements [index, end). With `stream`, the first output is aligned to a vector at
   // `index`, and the caller fences.
-  static HWY_NOINLINE void Run(const Reduction& r, size_t index, size_t end, bool stream) {
+  static HWY_INLINE void Run(const Reduction& r, size_t index, size_t end, bool stream) {
     [[maybe_unused]] const bool whole = Fold(r, stream).Range(index, end);
     if constexpr (kMayOverflow) {
       if (HWY_UNLIKELY(!whole)) OverflowingSum<Format>::Run(r, index, end);
@@ -99,6 +104,8 @@ class Fold {
  private:
   using Stored = typename Format::Stored;
   using Computed = typename Format::Computed;
+  static constexpr bool kPlain = kForm != Form::kAny;
+  static constexpr bool kPair = kForm == Form::kPair;
   static constexpr bool kFloat = std::is_floating_point_v<Computed>;
   static constexpr bool kHasWide = !kPlain && kHasWidePartials<Format, kOperator>;
   // Sums of float16 and of the 8-bit floats are far within the range of float32.
@@ -118,12 +125,12 @@ class Fold {
         first_input_(r.inputs[0]),
         second_input_(kPlain ? r.inputs[1] : nullptr),
         first_output_(r.outputs[0]),
-        last_output_(r.outputs[r.num_outputs - 1]),
-        num_inputs_(r.num_inputs),
+        last_output_(r.outputs[kPair ? 0 : r.num_outputs - 1]),
+        num_inputs_(kPair ? 2 : r.num_inputs),
         wide_inputs_(kHasWide ? r.partial_inputs : 0),
         scaled_inputs_(kHasScaling ? r.scaled_inputs : 0),
-        divisor_(r.divisor),
-        two_outputs_(r.num_outputs == 2),
+        divisor_(kPair ? 1 : r.divisor),
+        two_outputs_(!kPair && r.num_outputs == 2),
         wide_outputs_(kHasWide && r.partial_outputs),
         stream_(stream) {
     if (scaled_inputs_ != 0) {

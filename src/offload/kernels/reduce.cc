@@ -54,17 +54,29 @@ HWY_NOINLINE void RunStreaming(FoldRange fold, const Reduction& r, size_t output
   hwy::FlushStream();
 }
 
+template <class Format, Operator kOperator, Form kForm>
+HWY_NOINLINE void RunFold(const Reduction& r, size_t index, size_t end, bool stream) {
+  Fold<Format, kOperator, kForm>::Run(r, index, end, stream);
+}
+
+// This is the commonest reduction of all: a rank adds its own data to a frame.
+template <class Format>
+void SumOfPair(const Reduction& r) {
+  if (HWY_UNLIKELY(!InDefaultFloatMode())) return RunInDefaultFloatMode(SumOfPair<Format>, r);
+  Fold<Format, Operator::kAdd, Form::kPair>::Run(r, 0, r.count, /*stream=*/false);
+}
+
 template <class Format, Operator kOperator>
 void Kernel(const Reduction& r) {
   using Computed = typename Format::Computed;
-  FoldRange fold = Fold<Format, kOperator, false>::Run;
+  FoldRange fold = RunFold<Format, kOperator, Form::kAny>;
   if constexpr (std::is_floating_point_v<Computed>) {
     if (HWY_UNLIKELY(!InDefaultFloatMode())) {
       return RunInDefaultFloatMode(Kernel<Format, kOperator>, r);
     }
     // Only the commonest reductions earn a second copy of the loop.
     if constexpr (kOperator == Operator::kAdd && sizeof(typename Format::Stored) > 1) {
-      if (r.num_inputs > 1 && IsPlain<Format>(r)) fold = Fold<Format, kOperator, true>::Run;
+      if (r.num_inputs > 1 && IsPlain<Format>(r)) fold = RunFold<Format, kOperator, Form::kPlain>;
     }
   }
   if (!r.stream) return fold(r, 0, r.count, false);
@@ -106,10 +118,16 @@ ReduceKernel FindIntegerKernel(ReduceOp op) {
 }
 
 template <class Format>
-ReduceKernel FindFloatKernel(ReduceOp op) {
+ReduceKernel FindFloatKernel(ReduceOp op, const Reduction& form) {
   if (op == ReduceOp::kProd) return WithDefaultFloatMode<FloatProduct<Format>::Run>;
   if (op == ReduceOp::kMin) return Kernel<Format, Operator::kMin>;
   if (op == ReduceOp::kMax) return Kernel<Format, Operator::kMax>;
+  if constexpr (sizeof(typename Format::Stored) > 1) {
+    if (form.num_inputs == 2 && form.num_outputs == 1 && form.divisor == 1 && !form.stream &&
+        IsPlain<Format>(form)) {
+      return SumOfPair<Format>;
+    }
+  }
   return Kernel<Format, Operator::kAdd>;
 }
 
@@ -121,7 +139,7 @@ ReduceKernel FindBoolKernel(ReduceOp op) {
   return Kernel<Bool, Operator::kOr>;
 }
 
-ReduceKernel FindKernel(DataType type, ReduceOp op) {
+ReduceKernel FindKernel(DataType type, ReduceOp op, const Reduction& form) {
   switch (type) {
     case DataType::kInt8:
       return FindIntegerKernel<int8_t>(op);
@@ -140,17 +158,17 @@ ReduceKernel FindKernel(DataType type, ReduceOp op) {
     case DataType::kUint64:
       return FindIntegerKernel<uint64_t>(op);
     case DataType::kFloat8e4m3:
-      return FindFloatKernel<Float8e4m3>(op);
+      return FindFloatKernel<Float8e4m3>(op, form);
     case DataType::kFloat8e5m2:
-      return FindFloatKernel<Float8e5m2>(op);
+      return FindFloatKernel<Float8e5m2>(op, form);
     case DataType::kFloat16:
-      return FindFloatKernel<Float16>(op);
+      return FindFloatKernel<Float16>(op, form);
     case DataType::kBfloat16:
-      return FindFloatKernel<Bfloat16>(op);
+      return FindFloatKernel<Bfloat16>(op, form);
     case DataType::kFloat32:
-      return FindFloatKernel<Native<float>>(op);
+      return FindFloatKernel<Native<float>>(op, form);
     case DataType::kFloat64:
-      return FindFloatKernel<Native<double>>(op);
+      return FindFloatKernel<Native<double>>(op, form);
     case DataType::kBool:
       return FindBoolKernel(op);
   }
@@ -210,9 +228,9 @@ HWY_EXPORT(CopyPastCache);
 HWY_EXPORT(CopyThroughCache);
 HWY_EXPORT(Target);
 
-ReduceKernel FindReduceKernel(DataType type, ReduceOp op) {
+ReduceKernel FindReduceKernel(DataType type, ReduceOp op, const Reduction& form) {
   HCCL_CHECK(Supports(type, op));
-  return HWY_DYNAMIC_DISPATCH(FindKernel)(type, op);
+  return HWY_DYNAMIC_DISPATCH(FindKernel)(type, op, form);
 }
 
 void StreamingCopy(std::byte* destination, const std::byte* source, size_t bytes) {

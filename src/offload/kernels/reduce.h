@@ -38,8 +38,9 @@ struct Reduction {
 
 using ReduceKernel = void (*)(const Reduction&);
 
-// The pair must satisfy Supports().
-ReduceKernel FindReduceKernel(DataType type, ReduceOp op);
+// The type and the operation must satisfy Supports(). The kernel serves the reductions that differ
+// from `form` only in their addresses and count. Without a form, it serves all.
+ReduceKernel FindReduceKernel(DataType type, ReduceOp op, const Reduction& form = {});
 
 // memcpy whose stores bypass the cache, and are ordered before later ones.
 void StreamingCopy(std::byte* destination, const std::byte* source, size_t bytes);

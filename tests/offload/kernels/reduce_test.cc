@@ -152,7 +152,7 @@ void CheckOnCurrentSet(const Case& c, const Bytes& expected) {
   r.ranks = r.num_inputs;
   r.count = c.inputs[0].size() / SizeOf(c.InputType(0));
   r.scalar = c.scalar.data();
-  const ReduceKernel kernel = FindReduceKernel(c.type, c.op);
+  const ReduceKernel kernel = FindReduceKernel(c.type, c.op, r);
   SetFloatMode(c.float_mode);
   const uint64_t mode_before = GetFloatMode();
   kernel(r);
