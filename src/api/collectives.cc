@@ -28,7 +28,7 @@ Status ConvertOp(hcclRedOp_t op, Collective& collective) {
 [[gnu::noinline]] Status SubmitPremultiplied(Communicators::Pin communicator, hcclStream_t stream,
                                              const Call& call, int op, DataType type) {
   HCCL_ASSIGN_OR_RETURN(const Scalar scalar, communicator->scalars().Find(op, type));
-  return SubmitLaunch(std::move(communicator), stream, {call, nullptr, scalar});
+  return SubmitLaunch(std::move(communicator), stream, {{call, nullptr, scalar}});
 }
 
 // `submit(communicator, collective)` checks the arguments other than the type, and submits the
@@ -92,7 +92,7 @@ hcclResult_t SubmitReceive(const char* function, void* buffer, size_t count, hcc
     collective.from = from_any ? communicator->rank() : peer;
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, nullptr, buffer, call));
     if (from_any)
-      return SubmitLaunch(std::move(communicator), stream, {call, nullptr, SourceRank{source}});
+      return SubmitLaunch(std::move(communicator), stream, {{call, nullptr, SourceRank{source}}});
     if (source != nullptr) *source = peer;
     return SubmitCall(communicator, stream, call);
   };
@@ -196,7 +196,7 @@ hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const s
     Launch launch = {{}, nullptr, CopyForLaunch({.dynamic = std::move(dynamic)})};
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, launch));
     launch.op.signature |= kDynamicCounts;
-    return SubmitLaunch(std::move(communicator), stream, std::move(launch));
+    return SubmitLaunch(std::move(communicator), stream, {std::move(launch)});
   };
   return EnterCall(__func__, Kind::kAllToAllV, 0, type, comm, submit);
 }

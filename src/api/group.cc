@@ -14,8 +14,8 @@ Status CallGroup::End() {
   return --group.depth_ > 0 ? OkStatus() : group.Submit();
 }
 
-Status CallGroup::Add(StreamRequest& request, Communicators::Pin& communicator,
-                      Streams::Pin& stream) {
+[[gnu::noinline]] Status CallGroup::Add(StreamRequest& request, Communicators::Pin& communicator,
+                                        Streams::Pin& stream) {
   HCCL_RETURN_IF_ERROR(TurnCallsIntoRequests());
   if (communicators_.empty() || communicators_.back().get() != request.communicator) {
     communicators_.push_back(std::move(communicator));

@@ -49,7 +49,7 @@ Status SubmitOneSided(const OpDescriptor& op, const Transfer* transfer, hcclComm
   Launch launch = {{op}};
   if (transfer != nullptr) HCCL_RETURN_IF_ERROR(Resolve(*transfer, windows, launch));
   if (op.type == Type::kPut || op.type == Type::kSignal) windows.NoteWrite(op.peer);
-  return SubmitLaunch(std::move(communicator), stream, std::move(launch), submitter);
+  return SubmitLaunch(std::move(communicator), stream, {std::move(launch), submitter});
 }
 
 OpDescriptor AccessOf(Type type, int peer, int signal = OpDescriptor::kNoSignal) {

@@ -4,7 +4,7 @@ namespace hccl {
 namespace {
 
 // An engine would crash on device memory without a CUDA stream.
-Status CheckHostMemory(const Launch& launch) {
+[[gnu::noinline]] Status CheckHostMemory(const Launch& launch) {
   const void* found = nullptr;
   ForEachRegion(launch, [&](const Region& region) {
     if (found == nullptr && cuda::IsDeviceMemory(region.start)) found = region.start;
@@ -25,13 +25,13 @@ Status AttachPlanAndCheck(StreamRequest& request) {
   return MayHaveDeviceDriver() && !on_device ? CheckHostMemory(launch) : OkStatus();
 }
 
-[[gnu::noinline]] Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream,
-                                      Launch launch, Submitter* submitter) {
+[[gnu::noinline, gnu::flatten]] Status SubmitLaunch(Communicators::Pin communicator,
+                                                    hcclStream_t stream, StreamRequest request) {
   Streams::Pin stream_pin;
   if (stream != nullptr) HCCL_RETURN_IF_ERROR(Use(stream, stream_pin));
-  StreamRequest request = {std::move(launch),
-                           submitter != nullptr ? submitter : &communicator->submitter(),
-                           stream_pin.get(), communicator.get()};
+  if (request.submitter == nullptr) request.submitter = &communicator->submitter();
+  request.stream = stream_pin.get();
+  request.communicator = communicator.get();
   HCCL_RETURN_IF_ERROR(AttachPlanAndCheck(request));
   CallGroup& group = PerThread<CallGroup>();
   if (group.is_open()) return group.Add(request, communicator, stream_pin);
@@ -43,9 +43,9 @@ Status AttachPlanAndCheck(StreamRequest& request) {
 
 [[gnu::noinline]] Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream,
                                         const InLineCall& call) {
-  Launch launch = {call};
-  if (call.blocks != nullptr) launch.extra = CopyForLaunch(*call.blocks);
-  return SubmitLaunch(std::move(communicator), stream, std::move(launch));
+  if (call.blocks == nullptr) return SubmitLaunch(std::move(communicator), stream, {{call}});
+  return SubmitLaunch(std::move(communicator), stream,
+                      {{call, nullptr, CopyForLaunch(*call.blocks)}});
 }
 
 }  // namespace hccl

@@ -30,10 +30,9 @@ inline Status UseForCall(hcclComm_t comm, Communicators::Pin& communicator) {
 // Finds the plan of the request's launch, and checks that its memory suits its stream.
 Status AttachPlanAndCheck(StreamRequest& request);
 
-// Submits a launch whose arguments have been checked, to its stream or its group. It finds the
-// plan. Without a `submitter` it uses the communicator's own.
-Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream, Launch launch,
-                    Submitter* submitter = nullptr);
+// Submits a launch whose arguments have been checked, to its stream or its group. It fills in the
+// rest of the request. The submitter may be set already, and is otherwise the communicator's own.
+Status SubmitLaunch(Communicators::Pin communicator, hcclStream_t stream, StreamRequest request);
 // Makes a launch of the call, and submits that.
 Status SubmitAsLaunch(Communicators::Pin communicator, hcclStream_t stream, const InLineCall& call);
 
