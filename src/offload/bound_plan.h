@@ -83,9 +83,9 @@ struct BoundPlan {
     uint64_t batch = 0;                   // The batch's first iteration.
     uint32_t turn = 0;                    // The iteration within the batch.
     int awaited_peer = kNoRank;
-    uint32_t turns = 0;  // How many iterations of this batch the step has.
-    uint8_t posted = 0;  // Turns of this step whose receives its lane has been given.
-    uint8_t landed = 0;  // Turns of this step that are on their way to a device.
+    uint32_t turns = 0;   // How many iterations of this batch the step has.
+    uint32_t posted = 0;  // Turns of this step whose receives its lane has been given.
+    uint32_t landed = 0;  // Turns of this step that are on their way to a device.
   };
 
   // A message's own peer takes the place of its plan's. The lanes are left null, and the lengths
