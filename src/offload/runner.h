@@ -48,7 +48,8 @@ class Runner {
   Event& wakes_engine() { return wakes_engine_; }
 
   // The doorbell is read first, since a launch is counted here before it leaves there.
-  bool HasLaunches() const { return !doorbell_.empty() || busy_.load(); }
+  bool HasLaunches() const { return !doorbell_.empty() || HasQueuedLaunches(); }
+  bool HasQueuedLaunches() const { return busy_.load(); }
   bool HasWork() const { return HasLaunches() || listening_.load(); }
   bool HasWorkForEngine() const {
     return doorbell_.rung() || for_engine_.load() || listening_.load();

@@ -26,8 +26,11 @@ void ForEachWithWork(const Wait& wait, const Use& use) {
   for (const std::shared_ptr<Runner>& runner : wait.helped) {
     if (!(wait.as_engine ? runner->HasWorkForEngine() : runner->HasWork())) continue;
     use(*runner);
-    // What remains may be a blocking call, whose thread found the runner taken and sleeps.
-    if (wait.as_engine && !runner->HasWorkForEngine()) runner->HandOver();
+    // What remains may be a blocking call, whose thread found the runner taken and sleeps. HandOver
+    // would also read the doorbell's tail, and so take its cache line from the next submitter.
+    if (wait.as_engine && !runner->HasWorkForEngine() && runner->HasQueuedLaunches()) {
+      runner->Wake(/*engine=*/false);
+    }
   }
 }
 

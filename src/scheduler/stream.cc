@@ -40,7 +40,7 @@ Status Stream::RunBlocking(StreamRequest& request) {
   return completions_->TakeError();
 }
 
-Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
+[[gnu::noinline]] Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
   Stream* own = nullptr;
   absl::InlinedVector<Stream*, 16> streams;
   for (StreamRequest& request : requests) {
@@ -90,7 +90,7 @@ Status Stream::SubmitTogether(std::span<StreamRequest> requests) {
   return own != nullptr ? own->Synchronize() : OkStatus();
 }
 
-Status Stream::Submit(StreamRequest& request) {
+[[gnu::flatten]] Status Stream::Submit(StreamRequest& request) {
   request.stream = this;
   MutexLock lock(mutex_);
   if (capture_ != nullptr || device_ != nullptr) [[unlikely]] {

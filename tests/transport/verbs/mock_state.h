@@ -13,6 +13,8 @@
 
 namespace hccl::verbs::mock {
 
+inline constexpr int kGidTableSize = 16;
+
 struct Device : ibv_device {
   DeviceSpec spec;
   Counters counters;
