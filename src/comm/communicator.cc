@@ -183,8 +183,11 @@ Status Communicator::Drain() {
     return !graphs.HasPendingLaunch() && !windows_.HasLaunches() &&
            !(needed && workers_[0].HasLaunches());
   };
-  WaitUntil(is_drained, submitter_.WaitStyle(/*blocking=*/false));  // The watchdog bounds it.
-  HCCL_RETURN_IF_ERROR(error());
+  // A peer's failure is this call's only if it costs this rank some pending work.
+  if (!is_drained()) {
+    WaitUntil(is_drained, submitter_.WaitStyle(/*blocking=*/false));  // The watchdog bounds it.
+    HCCL_RETURN_IF_ERROR(error());
+  }
   AwaitDelivery(Worker::Clock::now() + timeout());
   Status left = workers_[0].CheckNothingIsLeft();
   if (!left.ok()) session_->Run([&](Member& member) { member.Fail(left); });
