@@ -112,6 +112,7 @@ StatusOr<PeerInfo> MakePeerInfo(const Settings& settings, const Address& address
   algorithm.copy(peer_info.algorithm.data(), peer_info.algorithm.size() - 1);
   HCCL_ASSIGN_OR_RETURN(peer_info.location, LocalLocation(HostKey(address)));
   std::tie(peer_info.location.job_rank, peer_info.location.job_ranks) = PlaceInJob();
+  peer_info.location.job_ranks_on_host = JobRanksOnThisHost();
   return peer_info;
 }
 

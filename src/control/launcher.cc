@@ -256,6 +256,11 @@ std::pair<int, int> PlaceInJob() {
   return rank.ok() ? std::pair(*rank, ranks) : std::pair(0, 0);
 }
 
+int JobRanksOnThisHost() {
+  const std::optional<Launcher> launcher = FindLauncher().value_or(std::nullopt);
+  return launcher ? launcher->RanksOnThisHost() : 0;
+}
+
 StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t round) {
   HCCL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, FindLauncher());
   if (launcher) return JobFinder(*launcher, settings, round).Find();

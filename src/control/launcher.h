@@ -20,4 +20,7 @@ StatusOr<LaunchedJob> JobFromEnvironment(const Settings& settings, uint32_t roun
 // Only the rank and the number of ranks, or two zeros if no launcher gives them.
 std::pair<int, int> PlaceInJob();
 
+// How many of the job's ranks run on this host, or 0 if no launcher says.
+int JobRanksOnThisHost();
+
 }  // namespace hccl

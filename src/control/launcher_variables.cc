@@ -139,6 +139,15 @@ bool Launcher::OnOneHost(int job_ranks) const {
          ReadNumber(local_ranks, job_ranks, job_ranks).ok();
 }
 
+int Launcher::RanksOnThisHost() const {
+  if (kind == Kind::kSrun) {
+    // It lists the ranks on this host, with commas between them.
+    const std::optional<std::string> here = EnvironmentValue("SLURM_GTIDS");
+    return here ? static_cast<int>(std::ranges::count(*here, ',')) + 1 : 0;
+  }
+  return local_ranks.empty() ? 0 : ReadNumber(local_ranks, 1, kAnyCount).value_or(0);
+}
+
 std::string Launcher::JobName() const {
   std::string values;
   for (const char* variable : identity) {

@@ -29,6 +29,7 @@ struct Launcher {
   const char* RankVariable() const;
   bool GivesRanks() const;
   bool OnOneHost(int job_ranks) const;
+  int RanksOnThisHost() const;  // 0 if it does not say.
   // The values of `identity`.
   std::string JobName() const;
   VariablesOrigin Origin() const;

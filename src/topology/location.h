@@ -22,13 +22,14 @@ struct Location {
   // The process's place in its launcher's job, which may be larger than a communicator.
   int32_t job_rank = 0;
   int32_t job_ranks = 0;
+  int32_t job_ranks_on_host = 0;  // 0 if the launcher does not say.
 
   void SetHostName(absl::string_view name);
   // From SLURM_TOPOLOGY_ADDR and SLURM_TOPOLOGY_ADDR_PATTERN, which may be empty.
   void SetSwitches(absl::string_view address, absl::string_view pattern);
 };
 
-// Returns the calling thread's location. The caller fills in job_rank and job_ranks.
+// Returns the calling thread's location. The caller fills in its place in the job.
 StatusOr<Location> LocalLocation(uint64_t host);
 
 }  // namespace hccl

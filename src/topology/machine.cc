@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <fstream>
 #include <set>
@@ -19,7 +20,10 @@ namespace {
 
 CpuSet ToCpuSet(hwloc_const_bitmap_t bitmap) {
   CpuSet cpus;
-  for (unsigned cpu = 0; cpu < cpus.size(); ++cpu) cpus[cpu] = hwloc_bitmap_isset(bitmap, cpu) != 0;
+  for (int cpu = hwloc_bitmap_first(bitmap); cpu >= 0 && cpu < std::ssize(cpus);
+       cpu = hwloc_bitmap_next(bitmap, cpu)) {
+    cpus.set(cpu);
+  }
   return cpus;
 }
 
@@ -32,6 +36,54 @@ std::vector<CpuSet> Shares(hwloc_topology_t topology, hwloc_obj_type_t type, con
     if (share.any()) shares.push_back(share);
   }
   return shares;
+}
+
+// The part of `cpus` in the object of a type that holds the CPU `near`, or all if there is none.
+CpuSet ShareAround(hwloc_topology_t topology, hwloc_obj_type_t type, const CpuSet& cpus, int near) {
+  for (const CpuSet& share : Shares(topology, type, cpus)) {
+    if (static_cast<size_t>(near) < share.size() && share[near]) return share;
+  }
+  return cpus;
+}
+
+// The first CPU of each core that has some of `cpus`.
+CpuSet FirstCpusOfCores(hwloc_topology_t topology, const CpuSet& cpus) {
+  CpuSet firsts;
+  for (hwloc_obj_t core = hwloc_get_obj_by_type(topology, HWLOC_OBJ_CORE, 0); core != nullptr;
+       core = core->next_cousin) {
+    if ((ToCpuSet(core->cpuset) & cpus).any()) firsts.set(hwloc_bitmap_first(core->cpuset));
+  }
+  return firsts;
+}
+
+int32_t FewestCoresInAPackage(hwloc_topology_t topology, const CpuSet& cores) {
+  size_t fewest = cores.count();
+  for (const CpuSet& share : Shares(topology, HWLOC_OBJ_PACKAGE, cores)) {
+    fewest = std::min(fewest, share.count());
+  }
+  return static_cast<int32_t>(fewest);
+}
+
+uint32_t PrivateCacheBytes(hwloc_topology_t topology, hwloc_obj_t cpu) {
+  const hwloc_obj* core = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, cpu);
+  uint64_t bytes = 0;
+  for (const hwloc_obj* above = core;
+       above != nullptr && hwloc_bitmap_isequal(above->cpuset, core->cpuset) != 0;
+       above = above->parent) {
+    if (hwloc_obj_type_is_dcache(above->type) != 0) {
+      bytes = std::max<uint64_t>(bytes, above->attr->cache.size);
+    }
+  }
+  return static_cast<uint32_t>(std::min<uint64_t>(bytes, UINT32_MAX));
+}
+
+// Returns the mask of a process, or with 0 of the calling thread. It is empty if it cannot be read.
+CpuSet MaskOf(pid_t process) {
+  cpu_set_t mask;
+  const bool known = sched_getaffinity(process, sizeof(mask), &mask) == 0;
+  CpuSet cpus;
+  for (size_t cpu = 0; known && cpu < cpus.size(); ++cpu) cpus[cpu] = CPU_ISSET(cpu, &mask);
+  return cpus;
 }
 
 // A container sees its own cgroup at the root of the hierarchy, in version 2 or version 1.
@@ -191,11 +243,15 @@ Affinity Machine::AffinityOf(const CpuSet& cpus) const {
   for (hwloc_obj_t cpu = hwloc_get_obj_by_type(topology_.get(), HWLOC_OBJ_PU, 0); cpu != nullptr;
        cpu = cpu->next_cousin) {
     if (cpu->os_index < cpus.size() && cpus[cpu->os_index]) {
+      const CpuSet cores = FirstCpusOfCores(topology_.get(), cpus);
       return {.cpus = cpus,
               .position = static_cast<int32_t>(cpu->logical_index),
               .package = IndexAround(topology_.get(), HWLOC_OBJ_PACKAGE, cpus),
               .numa_node = IndexAround(topology_.get(), HWLOC_OBJ_NUMANODE, cpus),
-              .cache = IndexAround(topology_.get(), HWLOC_OBJ_L3CACHE, cpus)};
+              .cache = IndexAround(topology_.get(), HWLOC_OBJ_L3CACHE, cpus),
+              .cores = cores,
+              .cores_in_package = FewestCoresInAPackage(topology_.get(), cores),
+              .core_cache_bytes = PrivateCacheBytes(topology_.get(), cpu)};
     }
   }
   return {cpus};
@@ -226,22 +282,31 @@ uint64_t Machine::LastCacheBytes() const {
 }
 
 CpuSet Machine::EngineCpus(const CpuSet& cpus, bool to_itself, int index, int near) const {
-  const std::vector<CpuSet> cores = Shares(topology_.get(), HWLOC_OBJ_CORE, cpus);
-  if (to_itself && index + 1 < std::ssize(cores)) return cores[cores.size() - 1 - index];
-  for (const CpuSet& package : Shares(topology_.get(), HWLOC_OBJ_PACKAGE, cpus)) {
-    if (static_cast<size_t>(near) < package.size() && package[near]) return package;
+  const auto around = [&](hwloc_obj_type_t type) {
+    return ShareAround(topology_.get(), type, cpus, near);
+  };
+  const CpuSet package = around(HWLOC_OBJ_PACKAGE);
+  const CpuSet node = package & around(HWLOC_OBJ_NUMANODE);
+  const CpuSet cache = node & around(HWLOC_OBJ_L3CACHE);
+  // The order does not depend on which core of the cache the thread is on, since it moves.
+  std::vector<CpuSet> cores;
+  for (const CpuSet& ring : {cache, node & ~cache, package & ~node, cpus & ~package}) {
+    const std::vector<CpuSet> in_ring = Shares(topology_.get(), HWLOC_OBJ_CORE, ring);
+    // The first core stays with the application.
+    const bool keep_one = ring == cache && !in_ring.empty();
+    cores.insert(cores.end(), in_ring.rbegin(), in_ring.rend() - (keep_one ? 1 : 0));
   }
-  return cpus;
+  if (index >= std::ssize(cores)) return cpus;
+  if (to_itself) return cores[index];
+  return (cores[index] & package).any() ? package : cpus;
 }
 
 StatusOr<Affinity> LocalAffinity() {
   const StatusOr<Machine>& machine = Machine::Local();
   if (!machine.ok()) return machine.status();
-  cpu_set_t mask;
-  const bool known = sched_getaffinity(0, sizeof(mask), &mask) == 0;
-  CpuSet cpus;
-  for (size_t cpu = 0; known && cpu < cpus.size(); ++cpu) cpus[cpu] = CPU_ISSET(cpu, &mask);
-  Affinity affinity = machine->AffinityOf(cpus);
+  Affinity affinity = machine->AffinityOf(MaskOf(0));
+  affinity.parent_cores =
+      static_cast<int32_t>(machine->AffinityOf(affinity.cpus | MaskOf(getppid())).cores.count());
   affinity.cpu_quota = CpuQuota();
   return affinity;
 }

@@ -26,6 +26,14 @@ struct Affinity {
   int16_t package = -1;
   int16_t numa_node = -1;
   int16_t cache = -1;  // The last-level cache.
+  // The physical cores that the CPUs are on. Each is named by its first CPU, in `cpus` or not.
+  CpuSet cores;
+  // The fewest of those cores in one package, among the packages that have some.
+  int32_t cores_in_package = 0;
+  // The cores that the parent process or this one may run on. A launcher that binds its ranks
+  // divides these among them.
+  int32_t parent_cores = 0;
+  uint32_t core_cache_bytes = 0;  // The largest cache that is private to a core, or 0 if unknown.
 };
 
 class Machine {
@@ -53,9 +61,10 @@ class Machine {
   // The size of one of the outermost caches, or 0 if none is known.
   uint64_t LastCacheBytes() const;
 
-  // The CPUs for engine `index` of a rank, always among the rank's own. A rank that has its cores
-  // `to_itself` gives each engine one, from the far end, while that leaves a core for the
-  // application. Otherwise an engine stays in the package of the CPU `near`.
+  // The CPUs for engine `index` of a rank whose thread runs on the CPU `near`, always among the
+  // rank's own. A rank that has its cores `to_itself` keeps one for that thread, and gives each
+  // engine another, the nearest first. Otherwise the system places the engines, inside the package
+  // of `near` while that has cores for them.
   CpuSet EngineCpus(const CpuSet& cpus, bool to_itself, int index, int near) const;
 
  private:

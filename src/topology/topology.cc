@@ -34,11 +34,33 @@ bool Topology::crowded() const {
                      [&](const Host& host) { return !HasCpusFor(host.ranks[0], 1); });
 }
 
-bool Topology::HasCpusToItself(int rank) const {
-  const std::vector<int>& neighbours = hosts_[host_of_[rank]].ranks;
-  return std::none_of(neighbours.begin(), neighbours.end(), [&](int other) {
-    return other != rank && (AffinityOf(other).cpus & AffinityOf(rank).cpus).any();
-  });
+int Topology::SpareCores(int rank) const {
+  const Affinity& affinity = AffinityOf(rank);
+  int cores = affinity.cores_in_package / RanksOnCoresOf(rank);
+  if (affinity.cpu_quota > 0) cores = std::min(cores, affinity.cpu_quota / RanksOnHostOf(rank));
+  return std::max(cores - 1, 0);
+}
+
+int Topology::RanksOnHostOf(int rank) const {
+  return std::max(static_cast<int>(hosts_[host_of_[rank]].ranks.size()),
+                  locations_[rank].job_ranks_on_host);
+}
+
+int Topology::RanksOnCoresOf(int rank) const {
+  const Affinity& mine = AffinityOf(rank);
+  const std::vector<int>& members = hosts_[host_of_[rank]].ranks;
+  const auto overlapping = static_cast<int>(std::ranges::count_if(members, [&](int other) {
+    const Affinity& theirs = AffinityOf(other);
+    return other == rank || (theirs.cpus & mine.cpus).any() || (theirs.cores & mine.cores).any();
+  }));
+  const int on_host = RanksOnHostOf(rank);
+  const int absent = on_host - static_cast<int>(members.size());
+  // The masks of the absent ranks are unknown. If the others overlap this one, so may all of those.
+  if (absent == 0 || overlapping > 1 || mine.parent_cores <= 0) return overlapping + absent;
+  // Otherwise the launcher is taken to have spread its ranks evenly over its own cores.
+  const int64_t wanted = on_host * static_cast<int64_t>(mine.cores.count());
+  return static_cast<int>(
+      std::clamp<int64_t>((wanted + mine.parent_cores - 1) / mine.parent_cores, 1, 1 + absent));
 }
 
 }  // namespace hccl

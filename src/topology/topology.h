@@ -29,14 +29,21 @@ class Topology {
   bool HasCpusFor(int rank, int threads) const;
   // Whether some host has more ranks than CPUs.
   bool crowded() const;
-  // Whether no other rank may run on the CPUs of `rank`.
-  bool HasCpusToItself(int rank) const;
+  // Whether no other rank of the job may run on the cores of `rank`.
+  bool HasCpusToItself(int rank) const { return RanksOnCoresOf(rank) == 1; }
+  // The physical cores that `rank` can count on besides one for its own thread, which may be none.
+  // They are in one package, and remain its own even if all ranks that may run there do.
+  int SpareCores(int rank) const;
 
  private:
   struct Host {
     std::vector<int> ranks;
     CpuSet cpus;
   };
+
+  // These count `rank` itself, and also the job's ranks that are not in this communicator.
+  int RanksOnHostOf(int rank) const;
+  int RanksOnCoresOf(int rank) const;
 
   std::vector<Location> locations_;
   std::vector<Host> hosts_;

@@ -57,6 +57,22 @@ TEST(Launcher, OnOneHostRanksMeetOffTheNetwork) {
   EXPECT_EQ(Summary(kSlurm), "5/6 at @");
 }
 
+TEST(Launcher, CountsTheRanksOnThisHost) {
+  const auto count = [](const Variables& variables) {
+    ClearJobVariables();
+    SetVariables(variables);
+    return JobRanksOnThisHost();
+  };
+  EXPECT_EQ(count(kTorch + Variables{"WORLD_SIZE=9"}), 3);
+  EXPECT_EQ(count(kOpenMpi), 4);
+  EXPECT_EQ(count(kMpich), 5);
+  EXPECT_EQ(count(kSlurm + Variables{"SLURM_GTIDS=1,3,5"}), 3);
+  EXPECT_EQ(count(kSlurm), 0);
+  EXPECT_EQ(count(kTorch + Variables{"LOCAL_WORLD_SIZE=many"}), 0);
+  EXPECT_EQ(count({"PMIX_RANK=1"}), 0);
+  EXPECT_EQ(count({}), 0);
+}
+
 // These seem to be set at one level. tests/control/launchers_test.sh has real nestings.
 TEST(Launcher, TheInnermostCounts) {
   EXPECT_EQ(Summary(kSlurm + kOpenMpi), "3/4 at @");

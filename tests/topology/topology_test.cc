@@ -78,12 +78,30 @@ TEST(Machine, MeasuresHowFarANicIs) {
   EXPECT_EQ(distances(Cpus({0, 3})), (std::vector{0, 1, 1, 0, -1, -1}));
 }
 
-TEST(Machine, GivesEnginesCoresFromTheFarEndAndLeavesOne) {
-  const Machine machine = TwoPackages();
-  const CpuSet mine = Cpus({0, 4, 2, 6, 1});
-  EXPECT_EQ(machine.EngineCpus(mine, /*to_itself=*/true, 0, /*near=*/0), Cpus({1}));
-  EXPECT_EQ(machine.EngineCpus(mine, true, 1, 0), Cpus({2, 6}));
-  EXPECT_EQ(machine.EngineCpus(mine, true, 2, 0), Cpus({0, 4, 2, 6}));
+TEST(Machine, ReadsTheLargestCacheThatACoreHasToItself) {
+  const auto bytes = [](const char* description) {
+    return test::SyntheticMachine(description).AffinityOf(Cpus({1})).core_cache_bytes;
+  };
+  EXPECT_EQ(bytes("l3:1(size=8388608) l2:2(size=524288) l1d:1(size=32768) core:1 pu:2"), 512 << 10);
+  EXPECT_EQ(bytes("l2:1(size=2097152) l1d:4(size=32768) core:1 pu:1"), 32 << 10);
+  EXPECT_EQ(bytes("core:2 pu:1"), 0);
+}
+
+CpuSet Range(int first, int count) { return ~(~CpuSet() << count) << first; }
+
+// Core i has the CPUs 2i and 2i + 1. A cache has 4 cores, and a package 8.
+Machine SixteenCores() { return test::SyntheticMachine("package:2 l3:2 core:4 pu:2"); }
+
+TEST(Machine, GivesEachEngineACoreAndTheNearestFirst) {
+  const Machine machine = SixteenCores();
+  const CpuSet mine = Range(12, 20);
+  int index = 0;
+  for (const int core : {11, 10, 9, 15, 14, 13, 12, 7, 6}) {
+    EXPECT_EQ(machine.EngineCpus(mine, /*to_itself=*/true, index++, /*near=*/19),
+              Range(2 * core, 2));
+  }
+  EXPECT_EQ(machine.EngineCpus(mine, true, index, 19), mine);
+  EXPECT_EQ(machine.EngineCpus(Cpus({0, 2}), true, 0, 0), Cpus({2}));
   EXPECT_EQ(machine.EngineCpus(Cpus({5}), true, 0, 5), Cpus({5}));
 }
 
@@ -91,8 +109,56 @@ TEST(Machine, KeepsEnginesOnSharedCpusInTheCallersPackage) {
   const Machine machine = TwoPackages();
   const CpuSet mine = Cpus({0, 1, 2, 3});
   EXPECT_EQ(machine.EngineCpus(mine, /*to_itself=*/false, 0, /*near=*/3), Cpus({1, 3}));
+  EXPECT_EQ(machine.EngineCpus(mine, false, 1, 3), mine);
   for (const int unknown : {-1, 7, 5000})
     EXPECT_EQ(machine.EngineCpus(mine, false, 0, unknown), mine);
+}
+
+// The spare cores of ranks with these masks, on one host.
+std::vector<int> Spare(const std::vector<CpuSet>& masks, int job_ranks_on_host = 0,
+                       int parent_cores = 16, int quota = 0) {
+  const Machine machine = SixteenCores();
+  std::vector<Location> locations;
+  for (const CpuSet& mask : masks) {
+    locations.push_back({1, machine.AffinityOf(mask)});
+    locations.back().affinity.cpu_quota = quota;
+    locations.back().affinity.parent_cores = parent_cores;
+    locations.back().job_ranks_on_host = job_ranks_on_host;
+  }
+  const Topology topology(locations);
+  std::vector<int> spare(masks.size());
+  for (int rank = 0; rank < std::ssize(masks); ++rank) spare[rank] = topology.SpareCores(rank);
+  return spare;
+}
+
+TEST(SpareCores, AreWholeCoresOfOnePackage) {
+  EXPECT_EQ(Spare({Range(0, 2), Range(2, 6), Range(16, 16)}), (std::vector{0, 2, 7}));
+  EXPECT_EQ(Spare({Range(0, 32)}), std::vector{7});
+  EXPECT_EQ(Spare({Range(10, 22)}), std::vector{2});
+  EXPECT_EQ(Spare({CpuSet()}), std::vector{0});
+}
+
+TEST(SpareCores, AreDividedAmongRanksThatOverlap) {
+  EXPECT_EQ(Spare({Range(0, 32), Range(0, 32)}), (std::vector{3, 3}));
+  EXPECT_EQ(Spare({Range(0, 16), Range(0, 16), Range(16, 16)}), (std::vector{3, 3, 7}));
+  EXPECT_EQ(Spare({Cpus({0, 2, 4, 6}), Cpus({1, 3, 5, 7})}), (std::vector{1, 1}));
+  EXPECT_EQ(Spare(std::vector(3, Range(0, 4))), (std::vector{0, 0, 0}));
+}
+
+TEST(SpareCores, StayWithinTheQuota) {
+  EXPECT_EQ(Spare({Range(0, 16), Range(16, 16)}, 0, 16, /*quota=*/5), (std::vector{1, 1}));
+  EXPECT_EQ(Spare({Range(0, 8)}, /*job_ranks_on_host=*/4, 16, /*quota=*/8), std::vector{1});
+}
+
+TEST(SpareCores, LeaveRoomForTheRestOfTheJob) {
+  // Four ranks are unbound, bound to packages, and bound to four cores each.
+  EXPECT_EQ(Spare({Range(0, 32)}, 4), std::vector{1});
+  EXPECT_EQ(Spare({Range(0, 16)}, 4), std::vector{3});
+  EXPECT_EQ(Spare({Range(0, 8)}, 4), std::vector{3});
+  // The launcher itself has only those four cores.
+  EXPECT_EQ(Spare({Range(0, 8)}, 4, /*parent_cores=*/4), std::vector{0});
+  // Another rank shows that they are not divided.
+  EXPECT_EQ(Spare({Range(0, 8), Range(0, 8)}, 4), (std::vector{0, 0}));
 }
 
 TEST(Topology, OrdersRanksByHostAndThenByPackage) {
@@ -105,7 +171,8 @@ TEST(Topology, OrdersRanksByHostAndThenByPackage) {
   EXPECT_FALSE(topology.one_host());
   EXPECT_TRUE(topology.SameHost(1, 3));
   EXPECT_FALSE(topology.SameHost(0, 1));
-  EXPECT_TRUE(topology.HasCpusToItself(0));
+  EXPECT_TRUE(topology.HasCpusToItself(2));
+  EXPECT_FALSE(topology.HasCpusToItself(0));  // Rank 5 has the other thread of its core.
   EXPECT_FALSE(topology.HasCpusToItself(1));
   EXPECT_TRUE(topology.HasCpusFor(0, 1));
   EXPECT_TRUE(topology.crowded());
