@@ -133,9 +133,10 @@ constexpr Setting kTable[] = {
      "Who runs the work: `auto` (engines, and callers while they wait), `host` (callers alone) or "
      "`offload` (engines alone).",
      ModeOf},
-    {"HCCL_ENGINES", nullptr, "1",
-     "Engine threads over which a process's communicators are spread, 1 to 64.",
-     Integer<&Settings::engines, 1, 64>},
+    {"HCCL_ENGINES", nullptr, "",
+     "Engine threads of a process, 1 to 64. They share each large call. By default, one for each "
+     "core that the rank has to spare, from 1 to 8.",
+     Integer<&Settings::engines, 1, kMostEngines>},
     {"HCCL_TIMEOUT", nullptr, "10min",
      "Deadline for start-up, and for an operation that makes no progress.",
      Duration<&Settings::timeout>},

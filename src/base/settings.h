@@ -25,6 +25,8 @@ constexpr uint8_t Bit(TransportKind kind) { return 1U << static_cast<unsigned>(k
 enum class Mode : uint8_t { kAuto, kHost, kOffload };
 enum class CudaPath : uint8_t { kAuto, kHost, kPeer };
 
+inline constexpr int kMostEngines = 64;
+
 // The defaults are in the table.
 struct Settings {
   uint8_t transports = 0;  // Bits of those asked for; 0 means whichever work.
@@ -33,7 +35,7 @@ struct Settings {
   std::string topology;     // Empty leaves it to discovery.
   std::string calibration;  // A file's path.
   Mode mode = Mode::kAuto;
-  int engines = 0;
+  int engines = 0;  // With 0, the cores that the rank has to spare decide.
   std::chrono::milliseconds timeout{0};
   size_t plan_cache = 0;
   std::string socket_ifname;

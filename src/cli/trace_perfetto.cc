@@ -43,7 +43,7 @@ class PerfettoWriter {
     }
     title_ = absl::StrFormat("rank %d of %s", header.rank, communicator.Title());
     operation_rows_.clear();
-    entry_row_ = 0;
+    entry_rows_.clear();
     return trace.ForEachEvent(
         [&](const TraceEvent& event) { return Add(event, clock(event.begin), clock(event.end)); });
   }
@@ -76,8 +76,11 @@ class PerfettoWriter {
                             "\n",
                             process_, ExactMicroseconds(begin), event.dropped);
     } else if (is_entry) {
-      if (entry_row_ == 0) entry_row_ = NewRow("entries, ");
-      AddSlice(entry_row_, begin, end, "entry", kOpcodeNames[event.entry.opcode],
+      const int worker = event.entry.worker;
+      int& row = entry_rows_[worker];
+      if (row == 0)
+        row = NewRow(worker == 0 ? "entries, " : absl::StrFormat("entries of engine %d, ", worker));
+      AddSlice(row, begin, end, "entry", kOpcodeNames[event.entry.opcode],
                ArgumentsOf(event.entry));
     } else {
       const OpDescriptor& operation = event.operation;
@@ -100,7 +103,7 @@ class PerfettoWriter {
     return operation_rows_.emplace_back(Row{NewRow("operations, "), end}).id;
   }
 
-  int NewRow(const char* content) {
+  int NewRow(const std::string& content) {
     NameRow("thread_name", ++last_row_, content + title_);
     return last_row_;
   }
@@ -133,7 +136,7 @@ class PerfettoWriter {
   size_t process_ = 0;
   std::string title_;
   std::vector<Row> operation_rows_;
-  int entry_row_ = 0;
+  std::map<int, int> entry_rows_;  // By worker.
 };
 
 }  // namespace

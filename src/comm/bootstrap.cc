@@ -29,6 +29,9 @@ StatusOr<Bootstrap> BeginBootstrap(const BootstrapOptions& options, const Config
     HCCL_ASSIGN_OR_RETURN(PeerInfo peer_info,
                           MakePeerInfo(settings, bootstrap.address, bootstrap.network_config));
     if (options.parent != nullptr) peer_info.parent_rank = options.parent->rank();
+    peer_info.engines =
+        BoundsOfEngines(settings, options.ranks, peer_info.OffersRdma(),
+                        options.parent != nullptr ? options.parent->settings().engines : 0);
     return BytesOf(peer_info);
   };
   bootstrap.peer_info = prepare();
@@ -47,8 +50,9 @@ NewCommunicator Assemble(Bootstrap bootstrap, int rank, const std::vector<PeerIn
     bootstrap.session->Run([&](Member& member) { member.Fail(negotiated.status()); });
     return negotiated.status();
   }
-  // The ranks that a split leaves out still run on this host.
   const Topology& topology = negotiated->topology;
+  bootstrap.settings.engines = peer_infos[rank].engines.Count(topology, rank);
+  // The ranks that a split leaves out still run on this host.
   const MaySpin around = parent != nullptr ? parent->may_spin() : MaySpin{true, true};
   const MaySpin may_spin = {around.caller && topology.HasCpusFor(rank, 1),
                             around.engine &&

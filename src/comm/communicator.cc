@@ -36,7 +36,13 @@ Communicator::Communicator(Parts parts)
       session_(std::move(parts.session)),
       submitter_({MakeWorker()}, settings_.mode, parts.may_spin, std::make_shared<CaptureLedger>()),
       observer_(settings_, {rank_, negotiated_.profile.ranks, config_.name}, negotiated_.topology),
-      watchdog_(workers_, rank_, settings_) {}
+      watchdog_(workers_, rank_, settings_) {
+  while (std::cmp_less(workers_.size(), negotiated_.sharing.workers)) {
+    const std::shared_ptr<Worker> worker = MakeWorker();
+    workers_[0].AddSharer(worker);
+    sharers_.emplace_back(Runners{worker}, settings_.mode, may_spin());
+  }
+}
 
 Communicator::~Communicator() {
   workers_.Fail(Error(hcclAborted, "the communicator was destroyed"));
@@ -46,15 +52,18 @@ Communicator::~Communicator() {
 // A worker that has failed calls nothing, so it can outlive this object.
 std::shared_ptr<Worker> Communicator::MakeWorker() {
   const Target& target = negotiated_.profile.target;
-  const auto want = [this, index = workers_.size()](int peer) {
+  const int index = workers_.size();
+  const auto want = [this, index](int peer) {
     session_->Post([=](Member& member) { member.Connect(index, peer); });
   };
   const auto report = [this](const Status& error) {
     session_->Post([error](Member& member) { member.Fail(error); });
   };
   const LinkShape shape = {kLanesPerLink, target.slots, target.slot_bytes};
-  auto worker = std::make_shared<Worker>(std::make_unique<LinkSet>(rank_, ranks(), shape, want),
-                                         workers_.latch(), report);
+  const bool shares = std::cmp_less(index, negotiated_.sharing.workers);
+  auto worker = std::make_shared<Worker>(
+      std::make_unique<LinkSet>(rank_, ranks(), shape, want), workers_.latch(), report,
+      shares ? negotiated_.sharing : Sharing(), shares ? index : 0);
   workers_.Add(worker);
   return worker;
 }
@@ -68,8 +77,14 @@ std::unique_ptr<Submitter> Communicator::AddWorker() try {
   throw;
 }
 
-std::optional<TransportKind> Communicator::TransportTo(int peer) const {
-  const uint8_t kinds = workers_[0].TransportsTo(peer);
+std::optional<TransportKind> Communicator::TransportTo(int peer, const Launch& launch) const {
+  const Slicing slicing = launch.plan->SlicingFor(launch.op.count);
+  const uint64_t longest = launch.blocks() != nullptr ? launch.blocks()->longest : launch.op.count;
+  const Share share(*launch.plan, slicing, negotiated_.sharing, 0);
+  uint8_t kinds = 0;
+  for (int i = static_cast<int>(share.WorkersAmong(slicing.IterationsFor(longest))); i-- > 0;) {
+    kinds |= workers_[i].TransportsTo(peer);
+  }
   if (!std::has_single_bit(kinds)) return std::nullopt;
   return static_cast<TransportKind>(std::countr_zero(kinds));
 }
@@ -86,19 +101,30 @@ Status Communicator::StartWorker(Submitter& submitter) {
 }
 
 Status Communicator::SetUp(Submitter& submitter) {
+  HCCL_RETURN_IF_ERROR(SetUpWorker(submitter, nullptr));
+  for (size_t i = 0; &submitter == &submitter_ && i < sharers_.size(); ++i) {
+    HCCL_RETURN_IF_ERROR(SetUpWorker(sharers_[i], i > 0 ? &sharers_[i - 1] : &submitter_));
+  }
+  observer_.Watch(static_cast<Worker&>(*submitter.runner()), session_->CommunicatorId());
+  return OkStatus();
+}
+
+Status Communicator::SetUpWorker(Submitter& submitter, const Submitter* previous_sharer) {
   auto& worker = static_cast<Worker&>(*submitter.runner());
   Status status;
   worker.WithLinks([&](LinkSet& links) {
-    status = PrepareLinks(links, negotiated_, rank_, settings_, [this] { return timeout(); });
+    status = PrepareLinks(
+        links, negotiated_, rank_, settings_, [this] { return timeout(); },
+        /*may_stay_idle=*/previous_sharer != nullptr);
   });
   HCCL_RETURN_IF_ERROR(status);
   registrations_.Extend(worker);
-  observer_.Watch(worker, session_->CommunicatorId());
   const auto place = [cpus = negotiated_.topology.AffinityOf(rank_).cpus, near = sched_getcpu(),
                       to_itself = negotiated_.topology.HasCpusToItself(rank_)](int index) {
     BindThisThread(Machine::Local()->EngineCpus(cpus, to_itself, index, near));
   };
-  return submitter.AttachEngine({settings_.engines, may_spin().engine, place});
+  return submitter.AttachEngine({settings_.engines, may_spin().engine, place,
+                                 previous_sharer != nullptr ? previous_sharer->engine() : nullptr});
 }
 
 void Communicator::RegisterAllocation(std::span<std::byte> allocation) {
@@ -128,6 +154,7 @@ RankReport Communicator::ReportState(const Label* call) {
   RankReport report;
   std::vector<Worker::Pending> pending;
   for (const std::shared_ptr<Worker>& worker : workers_) {
+    if (worker->runs_only_shares()) continue;
     const Worker::Snapshot snapshot = worker->TakeSnapshot();
     report.collectives += snapshot.collectives;
     report.queued += snapshot.left_out;

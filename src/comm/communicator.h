@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -57,13 +58,14 @@ class Communicator final : private DataPlane {
   Config ConfigToInherit() const { return {config_.name, timeout()}; }
   const Settings& settings() const { return settings_; }
   bool on_one_host() const { return negotiated_.profile.one_host; }
-  // Empty while the link may yet fall back to another.
-  std::optional<TransportKind> TransportTo(int peer) const;
+  // The transport of the links that would carry the launch's data to a peer. It is empty while one
+  // may yet fall back to another, or if they differ.
+  std::optional<TransportKind> TransportTo(int peer, const Launch& launch) const;
   const Address& address() const { return address_; }
   MaySpin may_spin() const { return submitter_.may_spin(); }
   Session& session() const { return *session_; }
   const WorkerSet& workers() const { return workers_; }
-  // It submits to the first worker, which runs collectives and messages.
+  // It submits to the first worker, which runs collectives and messages, and shares out large ones.
   Submitter& submitter() { return submitter_; }
   PlanCache& plans() { return plans_; }
   Windows& windows() { return windows_; }
@@ -141,6 +143,7 @@ class Communicator final : private DataPlane {
 
   std::shared_ptr<Worker> MakeWorker();
   Status SetUp(Submitter& submitter);
+  Status SetUpWorker(Submitter& submitter, const Submitter* previous_sharer);
   void AwaitDelivery(Worker::Clock::time_point deadline);
 
   const int rank_;
@@ -155,6 +158,7 @@ class Communicator final : private DataPlane {
   const std::unique_ptr<Session> session_;
   WorkerSet workers_;
   Submitter submitter_;
+  std::deque<Submitter> sharers_;  // They keep the other workers of `submitter_` on their engines.
   Observer observer_;
   Registrations registrations_;
   Watchdog watchdog_;

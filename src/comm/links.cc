@@ -127,7 +127,7 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
 
 Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank,
                     const Settings& settings,
-                    const std::function<std::chrono::milliseconds()>& timeout) {
+                    const std::function<std::chrono::milliseconds()>& timeout, bool may_stay_idle) {
   HCCL_RETURN_IF_ERROR(links.Prepare(
       {.allowed = [&negotiated,
                    rank](int peer) { return negotiated.TransportsBetween(rank, peer); },
@@ -142,6 +142,7 @@ Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank
   for (int peer = 0; peer < negotiated.profile.ranks; ++peer) {
     if (peer == rank) continue;
     const TransportKind kind = negotiated.TransportBetween(rank, peer);
+    if (may_stay_idle && (kind == TransportKind::kShm || kind == TransportKind::kTcp)) continue;
     // If the pair has another transport, it falls back when it first needs its link.
     if (const Status made = links.Need(kind);
         !made.ok() &&

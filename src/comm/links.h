@@ -15,9 +15,10 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
                              const Settings& settings);
 
 // `agreement` and `settings` must last until the links are closed. `timeout` gives that of
-// operations, which the user may change at any time.
+// operations, which the user may change at any time. A worker that `may_stay_idle` makes only the
+// transports that need memory registered, and the others when it first links.
 Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank,
                     const Settings& settings,
-                    const std::function<std::chrono::milliseconds()>& timeout);
+                    const std::function<std::chrono::milliseconds()>& timeout, bool may_stay_idle);
 
 }  // namespace hccl

@@ -69,6 +69,18 @@ int64_t RdmaRate(const std::vector<PeerInfo>& peer_infos) {
   return megabits * 125'000;
 }
 
+// A call goes at the pace of its slowest rank, so more workers than that has engines gain nothing.
+Sharing SharingOf(const std::vector<PeerInfo>& peer_infos, const Topology& topology) {
+  Sharing sharing = {kMostEngines};
+  for (int rank = 0; rank < std::ssize(peer_infos); ++rank) {
+    sharing.workers =
+        std::min<uint32_t>(sharing.workers, peer_infos[rank].engines.Count(topology, rank));
+    sharing.least_bytes =
+        std::max(sharing.least_bytes, LeastShareBytes(topology.AffinityOf(rank).core_cache_bytes));
+  }
+  return sharing;
+}
+
 }  // namespace
 
 void WidenFor(int64_t rate, Target& target) {
@@ -160,6 +172,7 @@ StatusOr<NegotiatedConfig> Negotiate(const std::vector<PeerInfo>& peer_infos,
     WidenFor(RdmaRate(peer_infos), negotiated.profile.target);
   }
   for (const PeerInfo& peer_info : peer_infos) negotiated.addresses.push_back(peer_info.address);
+  negotiated.sharing = SharingOf(peer_infos, negotiated.topology);
   return negotiated;
 }
 

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "comm/engine_count.h"
 #include "compiler/cost_model.h"
 #include "control/address.h"
+#include "ir/share.h"
 #include "topology/network_config.h"
 #include "topology/topology.h"
 
@@ -24,6 +26,11 @@ struct PeerInfo {
   int32_t parent_rank = 0;    // In the communicator that this one is split from.
   Address address;            // Where it listens.
   int64_t rdma_megabits = 0;  // Of the ports that it may use, together.
+  EngineBounds engines;
+
+  bool OffersRdma() const {
+    return (transports & (Bit(TransportKind::kVerbs) | Bit(TransportKind::kOfi))) != 0;
+  }
 };
 
 // Returns an error that says why, if this rank cannot offer verbs or ofi.
@@ -38,6 +45,7 @@ struct NegotiatedConfig {
   Profile profile;
   std::vector<uint8_t> transports;  // By rank.
   std::vector<Address> addresses;
+  Sharing sharing;
 
   // These return the bits of the transports that both ranks can use, and the best of them.
   uint8_t TransportsBetween(int a, int b) const;

@@ -63,6 +63,14 @@ std::string JsonOf(const Worker::Pending& pending, int64_t now) {
   return "{" + fields + "}";
 }
 
+void AddTo(Counters& sum, const Counters& more) {
+  sum.operations += more.operations;
+  sum.bytes_sent += more.bytes_sent;
+  sum.bytes_received += more.bytes_received;
+  sum.retries += more.retries;
+  sum.worst_latency = std::max(sum.worst_latency, more.worst_latency);
+}
+
 }  // namespace
 
 Observer::Observer(const Settings& settings, const Subject& subject, const Topology& topology)
@@ -72,7 +80,9 @@ Observer::Observer(const Settings& settings, const Subject& subject, const Topol
 
 Observer::~Observer() {
   for (const Watched& each : watched_) {
-    each.worker->WithRecorder([](Recorder& recorder) { recorder.TraceTo(nullptr); });
+    for (Worker* worker : each.with_sharers) {
+      worker->WithRecorder([](Recorder& recorder) { recorder.TraceTo(nullptr); });
+    }
   }
   OnExit();
 }
@@ -86,7 +96,8 @@ std::vector<Observer::Watched> Observer::AllWatched() {
 void Observer::Watch(Worker& worker, uint64_t id) {
   const std::vector<Watched> earlier = AllWatched();
   if (std::ranges::count(earlier, &worker, &Watched::worker) > 0) return;
-  Watched added = {&worker, id ^ earlier.size(), /*one_sided=*/!earlier.empty()};
+  Watched added = {&worker, worker.WithSharers(), id ^ earlier.size(),
+                   /*one_sided=*/!earlier.empty()};
   // A folder that cannot be written is reported now, and not when it is needed.
   if (!settings_.recorder.empty()) {
     const StatusOr<RecordFolder> folder = RunFileTask(kFilePatience, [path = settings_.recorder] {
@@ -102,18 +113,21 @@ void Observer::Watch(Worker& worker, uint64_t id) {
     const MutexLock lock(mutex_);
     watched_.push_back(added);
   }
-  if (added.trace == nullptr) return;
-  worker.WithRecorder([&](Recorder& recorder) { recorder.TraceTo(&added.trace->buffer()); });
+  for (size_t i = 0; added.trace != nullptr && i < added.with_sharers.size(); ++i) {
+    added.with_sharers[i]->WithRecorder(
+        [&](Recorder& recorder) { recorder.TraceTo(&added.trace->buffer(i)); });
+  }
 }
 
 Status Observer::StartTrace(Watched& watched) {
   TraceHeader header = {.communicator = watched.id, .rank = subject_.rank, .ranks = subject_.ranks};
   host_.copy(header.host.data(), header.host.size() - 1);
-  const auto start = [header, path = settings_.trace, stem = FileStem(watched),
-                      name = subject_.name]() -> StatusOr<std::unique_ptr<TraceWriter>> {
+  const auto start =
+      [header, path = settings_.trace, stem = FileStem(watched), name = subject_.name,
+       workers = watched.with_sharers.size()]() -> StatusOr<std::unique_ptr<TraceWriter>> {
     HCCL_ASSIGN_OR_RETURN(const auto folder, RecordFolder::Open("HCCL_TRACE", path));
     HCCL_ASSIGN_OR_RETURN(RecordFolder::File file, folder.Create(stem, kTraceExtension));
-    return TraceWriter::Start(std::move(file), header, name);
+    return TraceWriter::Start(std::move(file), header, name, workers);
   };
   HCCL_ASSIGN_OR_RETURN(watched.trace, RunFileTask(kFilePatience, start));
   return OkStatus();
@@ -145,14 +159,10 @@ void Observer::OnExit() try {
 Counters Observer::Count(std::optional<int> peer) {
   Counters sum;
   for (const Watched& each : AllWatched()) {
-    each.worker->WithRecorder([&](Recorder& recorder) {
-      const Counters own = peer ? recorder.link(*peer) : recorder.Total();
-      sum.operations += own.operations;
-      sum.bytes_sent += own.bytes_sent;
-      sum.bytes_received += own.bytes_received;
-      sum.retries += own.retries;
-      sum.worst_latency = std::max(sum.worst_latency, own.worst_latency);
-    });
+    for (Worker* worker : each.with_sharers) {
+      worker->WithRecorder(
+          [&](Recorder& recorder) { AddTo(sum, peer ? recorder.link(*peer) : recorder.Total()); });
+    }
   }
   return sum;
 }
@@ -173,14 +183,17 @@ Status Observer::WriteRecord(const Watched& watched, const Status& error) {
   for (const Recorder::Record& each : history.finished) finished.push_back(JsonOf(each, now));
   for (const auto& each : history.pending) pending.push_back(JsonOf(each, now));
   Counters total;
-  watched.worker->WithRecorder([&](Recorder& recorder) {
-    total = recorder.Total();
-    for (int peer = 0; peer < subject_.ranks; ++peer) {
-      const Counters& link = recorder.link(peer);
-      if (link.operations == 0 && link.retries == 0) continue;
-      links.push_back(FormatText(R"({"peer": %d, %s})", peer, FieldsOf(link)));
-    }
-  });
+  std::vector<Counters> by_peer(subject_.ranks);
+  for (Worker* worker : watched.with_sharers) {
+    worker->WithRecorder([&](Recorder& recorder) {
+      AddTo(total, recorder.Total());
+      for (int peer = 0; peer < subject_.ranks; ++peer) AddTo(by_peer[peer], recorder.link(peer));
+    });
+  }
+  for (int peer = 0; peer < subject_.ranks; ++peer) {
+    if (by_peer[peer].operations == 0 && by_peer[peer].retries == 0) continue;
+    links.push_back(FormatText(R"({"peer": %d, %s})", peer, FieldsOf(by_peer[peer])));
+  }
   const std::string text = FormatText(
       R"({
   "version": %d,

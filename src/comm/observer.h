@@ -37,9 +37,10 @@ class Observer {
   Counters Count(std::optional<int> peer);
 
  private:
-  // Each worker has files of its own, under an id of its own.
+  // Workers that share calls have their files in common. Any other has its own, under its own id.
   struct Watched {
     Worker* worker;
+    std::vector<Worker*> with_sharers;
     uint64_t id;
     bool one_sided;
     std::optional<RecordFolder> record_folder;

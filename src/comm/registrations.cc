@@ -33,10 +33,17 @@ StatusOr<uint64_t> Registrations::Add(std::span<std::byte> region) {
 StatusOr<uint64_t> Registrations::AddOnDevice(const DeviceRegion& region) {
   const uint64_t id = NewRegistrationId();
   const MutexLock lock(mutex_);
-  Status status;
-  workers_[0]->WithLinks([&](LinkSet& links) { status = links.RegisterOnDevice(id, region); });
-  HCCL_RETURN_IF_ERROR(status);
-  Keep(id, {region.bytes, 1, std::make_shared<char>()});
+  Region added = {region.bytes, 0, std::make_shared<char>()};
+  for (Worker* worker : workers_[0]->WithSharers()) {
+    Status status;
+    worker->WithLinks([&](LinkSet& links) { status = links.RegisterOnDevice(id, region); });
+    if (!status.ok()) {
+      Withdraw(id, added).IgnoreError();
+      return status;
+    }
+    ++added.workers;
+  }
+  Keep(id, added);
   return id;
 }
 

@@ -24,7 +24,7 @@ class Registrations {
 
   // The id is never 0, and never given out again.
   StatusOr<uint64_t> Add(std::span<std::byte> region);
-  // Registers a device's memory for RDMA. Only the first worker gets it.
+  // Registers a device's memory for RDMA. The worker for one-sided operations does not get it.
   StatusOr<uint64_t> AddOnDevice(const DeviceRegion& region);
   // Null unless such a region holds all of `bytes`. It cannot be removed while the lease lasts.
   std::shared_ptr<const void> LeaseOnDevice(std::span<const std::byte> bytes);

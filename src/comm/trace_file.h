@@ -1,5 +1,5 @@
 // The file of one rank's trace on one communicator: a header, the communicator's name, and then
-// TraceEvents in the order of their ends. All lie as they do in memory.
+// TraceEvents, of which each worker's are in the order of their ends. All lie as they do in memory.
 #pragma once
 
 #include <array>

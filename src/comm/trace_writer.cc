@@ -31,7 +31,7 @@ absl::string_view StoredForm(std::span<const TraceEvent> events) {
 
 StatusOr<std::unique_ptr<TraceWriter>> TraceWriter::Start(RecordFolder::File file,
                                                           TraceHeader header,
-                                                          absl::string_view name,
+                                                          absl::string_view name, size_t workers,
                                                           uint64_t most_events) {
   name = name.substr(0, TraceHeader::kLongestName);
   header.name_bytes = name.size();
@@ -42,8 +42,11 @@ StatusOr<std::unique_ptr<TraceWriter>> TraceWriter::Start(RecordFolder::File fil
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   HCCL_RETURN_IF_ERROR(file.Begin(std::string(reinterpret_cast<const char*>(&header), sizeof header)
                                       .append(name.data(), name.size())));
-  HCCL_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(kBufferBytes));
-  auto writer = std::make_unique<TraceWriter>(std::move(file), std::move(memory), most_events);
+  auto writer = std::make_unique<TraceWriter>(std::move(file), most_events);
+  while (writer->buffers_.size() < workers) {
+    HCCL_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(kBufferBytes));
+    writer->buffers_.emplace_back(std::move(memory));
+  }
   HCCL_ASSIGN_OR_RETURN(writer->thread_,
                         StartThread("hccl-trace", [self = writer.get()] { self->Run(); }));
   return writer;
@@ -61,7 +64,7 @@ void TraceWriter::Run() try {
       std::unique_lock lock(mutex_);
       stopping = stop_.wait_for(lock, kDrainPeriod, [this] { return stopping_; });
     }
-    Flush();
+    for (TraceBuffer& buffer : buffers_) Flush(buffer);
   }
   NoteDropped(beyond_room_);
 } catch (const std::bad_alloc&) {
@@ -74,8 +77,8 @@ void TraceWriter::Stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void TraceWriter::Flush() {
-  const uint64_t dropped = buffer_.Drain([this](std::span<const TraceEvent> events) {
+void TraceWriter::Flush(TraceBuffer& buffer) {
+  const uint64_t dropped = buffer.Drain([this](std::span<const TraceEvent> events) {
     const size_t fitting = std::min<uint64_t>(events.size(), room_);
     Write(events.first(fitting));
     room_ -= fitting;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -17,28 +18,29 @@ class TraceWriter {
   static constexpr size_t kBufferBytes = 4 << 20;
   static constexpr uint64_t kMostEvents = uint64_t{1} << 24;  // 1 GiB.
 
-  // It fills in the header's process, clocks and length of the name.
+  // It fills in the header's process, clocks and length of the name. Each of the `workers` gets a
+  // buffer.
   static StatusOr<std::unique_ptr<TraceWriter>> Start(RecordFolder::File file, TraceHeader header,
-                                                      absl::string_view name,
+                                                      absl::string_view name, size_t workers,
                                                       uint64_t most_events = kMostEvents);
-  TraceWriter(RecordFolder::File file, Mapping memory, uint64_t most_events)
-      : file_(std::move(file)), buffer_(std::move(memory)), room_(most_events) {}
+  TraceWriter(RecordFolder::File file, uint64_t most_events)
+      : file_(std::move(file)), room_(most_events) {}
   ~TraceWriter() { Stop(); }
 
-  TraceBuffer& buffer() { return buffer_; }
-  // Writes what the buffer holds, and ends the file.
+  TraceBuffer& buffer(size_t worker) { return buffers_[worker]; }
+  // Writes what the buffers hold, and ends the file.
   void Stop();
   // Only the first call in a process logs, since all its traces share a folder.
   static void WarnOfEnd(const Status& why);
 
  private:
   void Run();
-  void Flush();
+  void Flush(TraceBuffer& buffer);
   void Write(std::span<const TraceEvent> events);
   void NoteDropped(uint64_t count);
 
   const RecordFolder::File file_;
-  TraceBuffer buffer_;
+  std::deque<TraceBuffer> buffers_;
   std::thread thread_;
   std::mutex mutex_;
   std::condition_variable stop_;

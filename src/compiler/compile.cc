@@ -26,6 +26,7 @@ StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int 
   HCCL_RETURN_IF_ERROR(Lower(draft));
   DeriveDependencies(draft);
   MarkLastUses(draft);
+  MarkMulticasts(draft);
   MarkZeroCopy(draft);
   HCCL_RETURN_IF_ERROR(Slice(draft));
   draft.plan.SetCount(call.count);

@@ -12,7 +12,7 @@ bool HasOnlyVerbsLinks(const Communicator& communicator, const Launch& launch) {
   return std::ranges::all_of(launch.plan->lanes, [&](const PreparedPlan::LaneUse& lane) {
     const int peer = launch.op.IsMessage() ? launch.op.peer : lane.peer;
     return peer != OpDescriptor::kAnyPeer && peer != communicator.rank() &&
-           communicator.TransportTo(peer) == TransportKind::kVerbs;
+           communicator.TransportTo(peer, launch) == TransportKind::kVerbs;
   });
 }
 

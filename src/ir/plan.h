@@ -115,6 +115,11 @@ struct Wqe {
   // A peer on the same host may read what it sends where that lies: the source of a SEND, or else
   // the destination in the output. The latter may last until the run ends.
   bool zero_copy : 1 = false;
+  // Several peers get the same bytes, so those on this host read them from one buffer.
+  bool multicast : 1 = false;
+  // A multicast SEND of the bytes that the entry before it has sent, which need not be written
+  // again.
+  bool repeats : 1 = false;
 
   uint32_t signal = 0;  // For kSet and kWait.
 };

@@ -56,7 +56,8 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
          .reduction = reduction,
          .kernel = entry.computes ? FindReduceKernel(call.type, call.op, reduction) : nullptr,
          .entry = entry,
-         .shape = ShapeOf(prepared, entry)});
+         .shape = ShapeOf(prepared, entry),
+         .original = entry.repeats ? steps.back().original : static_cast<uint32_t>(steps.size())});
   }
   cursors.clear();
   cursors.reserve(prepared.subgraphs.size());
@@ -76,6 +77,8 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
   pitch = its_pitch;
   slicing = plan->SlicingFor(count);
   if (blocks != nullptr) slicing.iterations = slicing.IterationsFor(blocks->longest);
+  iterations = slicing.iterations;
+  share = {};
   largest_frame = 0;
   for (Step& step : steps) {
     step.count = count;
@@ -95,14 +98,20 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
         operand.block_offset = first * operand.element_bytes;
       }
     }
-    Seek(step, 0, 0);
+    SeekIteration(step, 0, 0);
     if (step.shape != Shape::kSignal)
-      largest_frame = std::max(largest_frame, step.operands[0].bytes);
+      largest_frame = std::max(largest_frame, step.operands[0].bytes * step.entry.blocks);
   }
 }
 
-void BoundPlan::Seek(Step& step, uint64_t batch, uint32_t turn) const {
-  const Extent piece = slicing.ExtentOf(step.entry, batch + turn, step.count);
+void BoundPlan::KeepShare(const Sharing& sharing, uint32_t worker) {
+  share = Share(*plan, slicing, sharing, worker);
+  iterations = share.CountAmong(iterations);
+  for (Step& step : steps) step.iterations = share.CountAmong(step.iterations);
+}
+
+void BoundPlan::SeekIteration(Step& step, uint64_t iteration, uint32_t turn) const {
+  const Extent piece = slicing.ExtentOf(step.entry, iteration, step.count);
   step.reduction.count = piece.length;
   for (BoundOperand& operand : step.all_operands()) {
     operand.bytes = piece.length * operand.element_bytes;

@@ -7,6 +7,7 @@
 
 #include <vector>
 
+#include "ir/share.h"
 #include "offload/launch.h"
 #include "offload/recorder.h"
 #include "transport/lane.h"
@@ -65,6 +66,7 @@ struct BoundPlan {
     ReduceKernel kernel;  // It also serves `reduction` with one output and no streaming.
     Wqe entry;
     Shape shape;
+    uint32_t original;  // The entry whose bytes it repeats, or else its own.
 
     std::span<BoundOperand> all_operands() const {
       return {operands, size_t{entry.sources} + entry.destinations};
@@ -94,8 +96,13 @@ struct BoundPlan {
   // Blocks lie `pitch` elements apart. With 0, `blocks` says where they lie. Each step is left at
   // its first piece.
   void BindLengths(uint64_t its_count, uint64_t its_pitch, const BlockLayout* blocks);
+  // After BindLengths, it keeps only the iterations of one worker, and numbers them from 0.
+  void KeepShare(const Sharing& sharing, uint32_t worker);
   // Moves the step to its piece in the cursor's batch and that turn.
-  void Seek(Step& step, uint64_t batch, uint32_t turn) const;
+  void Seek(Step& step, uint64_t batch, uint32_t turn) const {
+    SeekIteration(step, share.IterationAt(batch + turn), turn);
+  }
+  void SeekIteration(Step& step, uint64_t iteration, uint32_t turn) const;
 
   uint64_t key = UINT64_MAX;  // OpDescriptor::PlanKey.
   uint64_t count = 0;
@@ -104,9 +111,11 @@ struct BoundPlan {
   bool is_ready = false;
   Cursor* first_cursor = nullptr;
   Slicing slicing;
+  uint64_t iterations = 0;  // Those of `slicing` that are this worker's.
   std::vector<Counters*> peers;
 
   std::shared_ptr<const PreparedPlan> plan;
+  Share share;
   uint64_t size_class = 0;
   Route route = 0;
   uint64_t pitch = 0;

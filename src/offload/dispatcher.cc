@@ -12,25 +12,26 @@ constexpr size_t kQueuesKept = 1024;
 
 }  // namespace
 
-Dispatcher::Dispatcher(LinkSet& links, Recorder& recorder)
+Dispatcher::Dispatcher(LinkSet& links, Recorder& recorder, Sharers* sharers)
     : links_(links),
       recorder_(recorder),
-      collectives_(links, recorder, kCollectivePlansKept, kCallsRemembered),
+      sharers_(sharers),
+      collectives_(links, recorder, sharers, kCollectivePlansKept, kCallsRemembered),
       untagged_(links.ranks()),
       tidy_at_(kQueuesKept) {}
 
 Queue& Dispatcher::QueueFor(Task& task) {
   OpDescriptor& op = task.op;
   if (op.IsCollective() && op.captured == 0) {
-    Number(op);
+    if (!task.IsShare()) Number(op);
     return collectives_;
   }
   // The queue that a task is leaving is still in use.
   if (task.hops == 0 && queues_.size() >= tidy_at_) ForgetIdleQueues();
   if (op.IsCollective()) {
     // It runs only one call, which has two plans if it reads its counts as it runs.
-    return Obtain<CollectiveQueue>({Role::kCaptured, 0, op.route}, links_, recorder_, size_t{2},
-                                   size_t{1});
+    return Obtain<CollectiveQueue>({Role::kCaptured, 0, op.route}, links_, recorder_, sharers_,
+                                   size_t{2}, size_t{1});
   }
   if (op.IsMessage()) return MessageQueueFor(op);
   if (op.type == OpDescriptor::Type::kService) {
@@ -53,9 +54,10 @@ Queue& Dispatcher::MessageQueueFor(const OpDescriptor& op) {
       return FindPlanQueue(receive);
     });
   }
-  if (op.route != MessageRoute(0)) return Obtain<PlanQueue>(KeyOfMessage(op), links_, recorder_);
+  if (op.route != MessageRoute(0))
+    return Obtain<PlanQueue>(KeyOfMessage(op), links_, recorder_, sharers_);
   std::unique_ptr<PlanQueue>& queue = Untagged(op);
-  if (queue == nullptr) queue = std::make_unique<PlanQueue>(links_, recorder_);
+  if (queue == nullptr) queue = std::make_unique<PlanQueue>(links_, recorder_, sharers_);
   return *queue;
 }
 

@@ -12,7 +12,8 @@ namespace hccl {
 
 class Dispatcher {
  public:
-  Dispatcher(LinkSet& links, Recorder& recorder);
+  // `sharers` is null if the worker runs all of each call.
+  Dispatcher(LinkSet& links, Recorder& recorder, Sharers* sharers);
 
   // It makes the queue if need be, and numbers a collective. Idle queues may be freed meanwhile.
   Queue& QueueFor(Task& task);
@@ -63,6 +64,7 @@ class Dispatcher {
 
   LinkSet& links_;
   Recorder& recorder_;
+  Sharers* const sharers_;
   uint32_t collectives_numbered_ = 0;
   CollectiveQueue collectives_;
   // The sends and the receives with tag 0, by peer.

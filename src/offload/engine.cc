@@ -1,6 +1,7 @@
 #include "offload/engine.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/mutex.h"
 #include "base/process.h"
@@ -10,8 +11,23 @@ namespace hccl {
 namespace {
 
 struct Pool {
+  // Equally busy engines take turns. Otherwise, where each communicator has a worker on every
+  // engine, all first workers would be on one.
+  int LeastBusy(int size, absl::FunctionRef<size_t(const Engine&)> load)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    std::tuple<size_t, int, int> least = {SIZE_MAX, 0, 0};
+    for (int step = 0; step < size; ++step) {
+      const int index = (next + step) % size;
+      const std::shared_ptr<Engine> engine = engines[index].lock();
+      least = std::min(least, {engine ? load(*engine) : 0, step, index});
+    }
+    if (size > 1) next = std::get<2>(least) + 1;
+    return std::get<2>(least);
+  }
+
   Mutex mutex;
   std::vector<std::weak_ptr<Engine>> engines ABSL_GUARDED_BY(mutex);
+  int next ABSL_GUARDED_BY(mutex) = 0;
 };
 
 }  // namespace
@@ -21,21 +37,16 @@ StatusOr<std::shared_ptr<Engine>> Engine::Attach(const std::shared_ptr<Runner>& 
   Pool& pool = PerProcess<Pool>();
   const MutexLock lock(pool.mutex);
   if (std::ssize(pool.engines) < options.pool_size) pool.engines.resize(options.pool_size);
-  const auto load = [](const std::weak_ptr<Engine>& slot) {
-    const std::shared_ptr<Engine> engine = slot.lock();
-    return engine ? engine->runners_.size() : 0;
-  };
-  const auto slot =
-      std::min_element(pool.engines.begin(), pool.engines.begin() + options.pool_size,
-                       [&](const auto& a, const auto& b) { return load(a) < load(b); });
-
-  std::shared_ptr<Engine> engine = slot->lock();
+  const auto load = [](const Engine& engine) { return engine.runners_.size(); };
+  const int index = options.after != nullptr ? (options.after->index_ + 1) % options.pool_size
+                                             : pool.LeastBusy(options.pool_size, load);
+  std::shared_ptr<Engine> engine = pool.engines[index].lock();
   if (!engine) {
     engine = std::make_shared<Engine>();
-    const auto index = static_cast<int>(slot - pool.engines.begin());
-    const auto body = [self = engine.get(), index] { self->Run(index); };
+    engine->index_ = index;
+    const auto body = [self = engine.get()] { self->Run(); };
     HCCL_ASSIGN_OR_RETURN(engine->thread_, StartThread("hccl-engine", body));
-    *slot = engine;
+    pool.engines[index] = engine;
   }
   if (options.place && !engine->has_options_.load()) {
     engine->options_ = options;
@@ -51,14 +62,14 @@ Engine::~Engine() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Engine::Run(int index) {
+void Engine::Run() {
   bool placed = false;
   while (!stopping_.load()) try {
       PrepareToWait();
       const uint64_t version = runners_.version();
       Runners runners;
       runners_.CopyTo(runners);
-      if (has_options_.load() && !std::exchange(placed, true)) options_.place(index);
+      if (has_options_.load() && !std::exchange(placed, true)) options_.place(index_);
       WaitUntil([&] { return stopping_.load() || runners_.version() != version; },
                 {runners, placed && options_.spins, &runners_.changed(), /*as_engine=*/true});
     } catch (const std::bad_alloc&) {

@@ -18,9 +18,11 @@ class Engine {
     bool spins = false;
     // Runs first on a new engine's thread, with the engine's index, to give it its CPUs.
     std::function<void(int)> place;
+    // Workers that share calls need engines of their own, so each takes the one after the last's.
+    const Engine* after = nullptr;
   };
 
-  // Gives the runner to the least busy of the pool's first `pool_size` engines.
+  // Gives the runner to one of the pool's first `pool_size` engines, by default the least busy.
   static StatusOr<std::shared_ptr<Engine>> Attach(const std::shared_ptr<Runner>& runner,
                                                   const Options& options);
   ~Engine();
@@ -28,8 +30,9 @@ class Engine {
   void Detach(const std::shared_ptr<Runner>& runner) { runners_.Remove(runner); }
 
  private:
-  void Run(int index);
+  void Run();
 
+  int index_ = 0;  // In the pool.
   RunnerList runners_;
   // These are the first options that said where to place it. A scheduler gives none that do.
   Options options_;

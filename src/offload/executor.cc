@@ -14,34 +14,55 @@ constinit const Executor::Handlers Executor::kCopyHandlers = HandlersFor<Handlin
 void Executor::Load(const Launch& launch) {
   unfinished_ = nullptr;  // If memory runs out, nobody must look at the cursors of the last run.
   BoundPlan& bound = bound_plans_.Obtain(launch, recorder_);
-  Load(bound, launch, launch.blocks(), launch.gate);
-  if (const Scalar* scalar = launch.scalar()) {
+  const BlockLayout* blocks = launch.blocks();
+  if (launch.IsShare()) {
+    const SharedRun::Arguments& arguments = std::get<SharedRun*>(launch.extra)->arguments();
+    blocks = arguments.blocks;
+    scalar_ = arguments.scalar;
+  } else if (const Scalar* scalar = launch.scalar()) {
     scalar_ = *scalar;
     if (scalar->address != nullptr) {
       std::memcpy(scalar_.value.data(), scalar->address, SizeOf(launch.plan->call.type));
     }
+  }
+  if (launch.plan->call.op == ReduceOp::kPreMulSum) {
     for (Step& step : bound.steps) step.reduction.scalar = scalar_.value.data();
   }
+  Load(bound, launch, blocks, launch.gate);
+  if (launch.IsShare()) CountAsContinuation();
   if (launch.gate == nullptr) return;
   first_slot_ = {const_cast<std::byte*>(launch.input), launch.output};
   EnterSegment(0);
 }
 
-[[gnu::noinline]] void Executor::SetUp(uint64_t count, const BlockLayout* blocks, Gate* gate) {
+[[gnu::noinline]] void Executor::SetUp(const Call& call, const BlockLayout* blocks, Gate* gate) {
   BoundPlan& bound = *bound_;
+  const uint64_t count = call.op.count;
   const uint64_t pitch =
       gate != nullptr && gate->segments.pitch != 0 ? gate->segments.pitch : count;
   if (blocks != nullptr || bound.count != count || bound.pitch != pitch) {
     bound.BindLengths(count, pitch, blocks);
+    if (bound.iterations > 1 && sharers_ != nullptr)
+      bound.KeepShare(sharers_->sharing, sharers_->index);
   }
   if (!bound.lanes_stay_open) OpenLanes();
   if (bound.plan->has_state) SetUpState();
   extras_.gate = gate;
   ChooseHandlers();
-  extras_.any = !bound.lanes_stay_open || extras_.zero_copy || gate != nullptr;
+  const bool is_shared = bound.iterations < bound.slicing.iterations;
+  if (is_shared && sharers_->index == 0) StartOtherShares(call, blocks);
+  extras_.any = !bound.lanes_stay_open || extras_.zero_copy || gate != nullptr || is_shared;
   // Whether large frames are read in place depends on where the next run's buffers are.
   bound.is_ready = !extras_.any && !bound.plan->has_state && blocks == nullptr &&
                    recorder_.trace() == nullptr && bound.largest_frame < kMinZeroCopyBytes;
+}
+
+[[gnu::noinline]] void Executor::StartOtherShares(const Call& call, const BlockLayout* blocks) {
+  SharedRun& run = sharers_->TakeRun();
+  run.Start(call, bound_->plan, {blocks, extras_.gate, scalar_},
+            bound_->share.WorkersAmong(bound_->slicing.iterations));
+  extras_.shared_run = &run;
+  extras_.gate = run.first_gate();
 }
 
 [[gnu::noinline]] void Executor::SetUpState() {
@@ -102,7 +123,11 @@ inline const Executor::Handlers& Executor::HandlersOfRun() const {
 }
 
 inline void Executor::ChooseHandlers() {
-  extras_.zero_copy = links_.has_network() ||
+  static constinit std::atomic<uint64_t> multicast_runs = 0;
+  const bool multicasts = bound_->largest_frame >= kMinMulticastBytes &&
+                          bound_->plan->has_multicast && links_.shm_links() > 1;
+  if (multicasts) extras_.multicast_run = ++multicast_runs;
+  extras_.zero_copy = links_.has_network() || multicasts ||
                       (bound_->largest_frame >= kMinZeroCopyBytes && SharedHeap::Get().in_use());
   if (extras_.zero_copy) send_sequences_.assign(bound_->steps.size(), 0);
   const bool loops = extras_.zero_copy || bound_->slicing.iterations > 1;
@@ -132,9 +157,15 @@ bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
 }
 
 [[gnu::noinline]] Progress Executor::TearDown(bool moved) {
-  if (extras_.zero_copy && !AllCompleted()) return moved ? Progress::kMoved : Progress::kBlocked;
+  if (extras_.zero_copy && !AllCompleted()) return Unfinished(moved);
+  extras_.incomplete_peer = kNoRank;
   if (extras_.gate != nullptr && segment_ + 1 < extras_.gate->segments.count) {
     return AwaitNextSegment(moved);
+  }
+  if (SharedRun* const run = extras_.shared_run) {
+    if (!run->OthersHaveFinished()) return Unfinished(moved);
+    run->AdvanceGate();
+    sharers_->GiveBack(*run);
   }
   for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) {
     const PreparedPlan::LaneUse& use = bound_->plan->lanes[i];

@@ -11,6 +11,7 @@
 
 #include "offload/bound_plan_cache.h"
 #include "offload/local_lane.h"
+#include "offload/shared_run.h"
 #include "transport/link_set.h"
 
 namespace hccl {
@@ -24,8 +25,9 @@ class Executor {
     Label found;
   };
 
-  Executor(LinkSet& links, Recorder& recorder, size_t plans_kept = 2)
-      : links_(links), recorder_(recorder), bound_plans_(plans_kept) {}
+  // With `sharers`, it runs only its worker's share of a large call.
+  Executor(LinkSet& links, Recorder& recorder, Sharers* sharers = nullptr, size_t plans_kept = 2)
+      : links_(links), recorder_(recorder), sharers_(sharers), bound_plans_(plans_kept) {}
 
   // Returns the bound plan that serves such a call, or null. Loading a launch may evict it.
   BoundPlan* FindBound(const OpDescriptor& op) { return bound_plans_.Find(op); }
@@ -40,8 +42,8 @@ class Executor {
     label_.number = call.op.number;
     label_.signature = call.op.signature;
     if (!bound.is_ready || bound.count != call.op.count || gate != nullptr) [[unlikely]]
-      SetUp(call.op.count, blocks, gate);
-    end_iteration_ = bound.slicing.iterations;
+      SetUp(call, blocks, gate);
+    end_iteration_ = bound.iterations;
     unfinished_ = bound.first_cursor;
   }
 
@@ -67,7 +69,7 @@ class Executor {
         *place = std::exchange(cursor.next_unfinished, cursor.following);
       }
     }
-    if (unfinished_ != nullptr) return moved ? Progress::kMoved : Progress::kBlocked;
+    if (unfinished_ != nullptr) return Unfinished(moved);
     if (extras_.any) [[unlikely]]
       return TearDown(moved);
     CountOperation();
@@ -75,6 +77,8 @@ class Executor {
   }
 
   const std::optional<UnexpectedFrame>& unexpected() const { return unexpected_; }
+  // Null unless this is the first of several workers that run the call.
+  SharedRun* shared_run() const { return extras_.shared_run; }
   // The peers that the last Advance was held up by.
   std::vector<int> AwaitedPeers() const;
   bool HasMovedData() const;
@@ -104,18 +108,25 @@ class Executor {
     bool continues = false;
     bool links_wanted = false;
     bool zero_copy = false;
-    bool has_posted = false;  // Some SEND has left its source with a link.
+    uint64_t multicast_run = 0;  // For Multicast::Key. It is 0 if the run makes no multicast.
+    bool has_posted = false;     // Some SEND has left its source with a link.
     bool segment_passed = false;
     int incomplete_peer = kNoRank;
     Gate* gate = nullptr;
+    SharedRun* shared_run = nullptr;
   };
 
-  void SetUp(uint64_t count, const BlockLayout* blocks, Gate* gate);
+  void SetUp(const Call& call, const BlockLayout* blocks, Gate* gate);
+  void StartOtherShares(const Call& call, const BlockLayout* blocks);
   void SetUpState();
   void OpenLanes();
   void OpenLane(size_t index);
   void ChooseHandlers();
   const Handlers& HandlersOfRun() const;
+  Progress Unfinished(bool moved) const {
+    if (extras_.shared_run != nullptr) moved |= extras_.shared_run->AdvanceGate();
+    return moved ? Progress::kMoved : Progress::kBlocked;
+  }
   Progress TearDown(bool moved);
   Lane* AwaitLink(const BoundLane& lane);
   void CountOperation() {
@@ -153,9 +164,9 @@ class Executor {
   template <Handling kHandling, Shape kShape>
   static bool MovePiece(Executor& self, Step& step, Cursor& cursor);
   template <Handling kHandling, Shape kShape>
-  bool Transfer(Step& step);
+  bool Transfer(Step& step, const Cursor& cursor);
   template <Shape kShape>
-  static void Produce(Step& step, std::byte* const* addresses, bool zero_copy = false);
+  static void Produce(Step& step, std::byte* const* addresses);
   void ProduceFurtherBlocks(Step& step, std::byte** addresses) const;
   std::byte* AddressOf(const BoundOperand& operand) const {
     return buffers_[static_cast<size_t>(operand.space)] + operand.offset;
@@ -180,8 +191,12 @@ class Executor {
   bool AllCompleted();
   std::optional<bool> IssueWithoutSlot(Step& step, Cursor& cursor);
   void PostReceives(Step& step, Cursor& cursor);
-  std::optional<uint64_t> ProduceWithZeroCopy(Step& step, std::byte** addresses,
-                                              uint64_t zero_copy);
+  std::optional<uint64_t> ProduceWithZeroCopy(Step& step, const Cursor& cursor,
+                                              std::byte** addresses, uint64_t zero_copy);
+  // These two point destinations at memory that is written anyway, and return a bit for each.
+  uint64_t OfferResult(const Step& step, std::byte** addresses) const;
+  uint64_t ShareBuffer(const Step& step, const Cursor& cursor, std::byte** addresses,
+                       uint64_t offered, bool& is_filled) const;
 
   // A device's stream and memory, in executor_device.cc.
 
@@ -192,6 +207,7 @@ class Executor {
 
   LinkSet& links_;
   Recorder& recorder_;
+  Sharers* const sharers_;
   BoundPlanCache bound_plans_;
 
   // The run.

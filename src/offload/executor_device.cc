@@ -12,10 +12,11 @@ constinit const Executor::Handlers Executor::kDeviceHandlers =
 [[gnu::noinline]] void Executor::EnterSegment(uint64_t segment) {
   const Gate::Segments& segments = extras_.gate->segments;
   const uint64_t first = segment * segments.iterations;
+  const Share& share = bound_->share;
   segment_ = segment;
   extras_.segment_passed = false;
   if (segments.iterations > 0) {
-    end_iteration_ = std::min(first + segments.iterations, bound_->slicing.iterations);
+    end_iteration_ = std::min(share.CountAmong(first + segments.iterations), bound_->iterations);
     // A slot starts with the segment's first element, and not with the block's.
     const uint64_t skipped =
         first * bound_->slicing.slice * bound_->slicing.parts * SizeOf(bound_->plan->call.type);
@@ -25,18 +26,16 @@ constinit const Executor::Handlers Executor::kDeviceHandlers =
     }
   }
   signals_.assign(bound_->plan->signals, 0);
-  extras_.incomplete_peer = kNoRank;
-  for (Cursor& cursor : bound_->cursors) cursor.batch = first;
+  for (Cursor& cursor : bound_->cursors) cursor.batch = share.CountAmong(first);
   unfinished_ = bound_->first_cursor;
 }
 
 Progress Executor::AwaitNextSegment(bool moved) {
-  extras_.incomplete_peer = kNoRank;
   if (!std::exchange(extras_.segment_passed, true)) {
     extras_.gate->EndSegment();
     moved = true;
   }
-  if (!extras_.gate->Reached(segment_ + 1)) return moved ? Progress::kMoved : Progress::kBlocked;
+  if (!extras_.gate->Reached(segment_ + 1)) return Unfinished(moved);
   EnterSegment(segment_ + 1);
   return Progress::kMoved;
 }

@@ -12,16 +12,20 @@ bool Executor::RunTraced(Executor& self, Step& step, Cursor& cursor) {
   const uint32_t end_turn = whole ? cursor.turns : cursor.turn;
 
   const Wqe& entry = step.entry;
-  EntryRun run = {.bytes = 0,
-                  .iteration = cursor.batch + first_turn,
-                  .number = self.label_.number,
-                  .entry = self.IndexOf(step),
-                  .from = kNoRank,
-                  .to = kNoRank,
-                  .iterations = end_turn - first_turn,
-                  .opcode = static_cast<uint16_t>(entry.opcode)};
+  const Share& share = self.bound_->share;
+  EntryRun run = {
+      .bytes = 0,
+      .iteration = share.IterationAt(cursor.batch + first_turn),
+      .number = self.label_.number,
+      .entry = self.IndexOf(step),
+      .from = kNoRank,
+      .to = kNoRank,
+      .iterations = end_turn - first_turn,
+      .opcode = static_cast<uint16_t>(entry.opcode),
+      .worker = static_cast<uint16_t>(self.sharers_ != nullptr ? self.sharers_->index : 0)};
   for (uint32_t turn = first_turn; entry.sources > 0 && turn < end_turn; ++turn) {
-    const Extent piece = self.bound_->slicing.ExtentOf(entry, cursor.batch + turn, step.count);
+    const Extent piece =
+        self.bound_->slicing.ExtentOf(entry, share.IterationAt(cursor.batch + turn), step.count);
     run.bytes += piece.length * entry.blocks * step.operands[0].element_bytes;
   }
   // Tracing may have ended since the run began.
@@ -62,11 +66,12 @@ std::string Executor::Position() const {
   }
   for (const Cursor* held = unfinished_; held != nullptr; held = held->next_unfinished) {
     if (held->awaited_peer == kNoRank) continue;
-    return FormatText("entry #%d %s, iteration %d of %d", IndexOf(*held->step),
-                      Name(held->step->entry.opcode), held->batch + held->turn + 1,
-                      bound_->slicing.iterations);
+    return FormatText(
+        "entry #%d %s, iteration %d of %d", IndexOf(*held->step), Name(held->step->entry.opcode),
+        bound_->share.IterationAt(held->batch + held->turn) + 1, bound_->slicing.iterations);
   }
-  return extras_.incomplete_peer != kNoRank ? "after its last entry" : "";
+  if (extras_.incomplete_peer != kNoRank) return "after its last entry";
+  return extras_.shared_run != nullptr ? "waiting for its other engines" : "";
 }
 
 }  // namespace hccl

@@ -63,13 +63,13 @@ template <Executor::Handling kHandling, Executor::Shape kShape>
     } else if constexpr (kHandling == Handling::kZeroCopy) {
       if (const std::optional<bool> issued = self.IssueWithoutSlot(step, cursor)) return *issued;
     }
-    return self.Transfer<kHandling, kShape>(step);
+    return self.Transfer<kHandling, kShape>(step, cursor);
   }
 }
 
 // Waits for every frame and every slot, and then does the whole entry at once.
 template <Executor::Handling kHandling, Executor::Shape kShape>
-bool Executor::Transfer(Step& step) {
+bool Executor::Transfer(Step& step, const Cursor& cursor) {
   using LaneType = std::conditional_t<kHandling == Handling::kSharedMemory, ShmLane, Lane>;
   constexpr bool kSendsWithZeroCopy = kHandling > Handling::kCopy;
   const OperandsOfShape<kShape> shape = {step};
@@ -101,8 +101,10 @@ bool Executor::Transfer(Step& step) {
   });
   if (!all_there) return false;
 
-  if (zero_copy != 0 || (kSendsWithZeroCopy && OffersResult(step.entry))) [[unlikely]] {
-    const std::optional<uint64_t> all = ProduceWithZeroCopy(step, addresses.data(), zero_copy);
+  if (zero_copy != 0 || (kSendsWithZeroCopy && (OffersResult(step.entry) || step.entry.multicast)))
+      [[unlikely]] {
+    const std::optional<uint64_t> all =
+        ProduceWithZeroCopy(step, cursor, addresses.data(), zero_copy);
     if (!all) return false;
     zero_copy = *all;
   } else if (step.reduction.count > 0) {
@@ -135,23 +137,16 @@ bool Executor::Transfer(Step& step) {
 }
 
 // Fills every destination of one block. The kernel writes the first ones, and the rest are copies.
-// With `zero_copy`, peers read the result where it lies. It is then stored once, and stays in the
-// cache for them.
 template <Executor::Shape kShape>
-void Executor::Produce(Step& step, std::byte* const* addresses, bool zero_copy) {
+void Executor::Produce(Step& step, std::byte* const* addresses) {
   const OperandsOfShape<kShape> shape = {step};
   const size_t first = shape.sources();
   size_t next = first;
   const std::byte* result = addresses[0];
   if (shape.computes()) {
-    Reduction stored_once;
-    Reduction& reduction = zero_copy ? stored_once = step.reduction : step.reduction;
+    Reduction& reduction = step.reduction;
     reduction.inputs = addresses;
     reduction.outputs = addresses + first;
-    if (zero_copy) {
-      reduction.num_outputs = 1;
-      reduction.stream = false;
-    }
     step.kernel(reduction);
     if (kShape != Shape::kAny) return;
     next += reduction.num_outputs;
@@ -159,12 +154,8 @@ void Executor::Produce(Step& step, std::byte* const* addresses, bool zero_copy) 
   }
   for (; next < shape.total(); ++next) {
     const size_t bytes = step.operands[next].bytes;
-    // The link has put it there, or the peer will read it there.
-    if (addresses[next] == result ||
-        (zero_copy && next > first && addresses[next] == addresses[first])) {
-      continue;
-    }
-    if (kShape != Shape::kSend && step.reduction.stream && next == first && !zero_copy) {
+    if (addresses[next] == result) continue;  // The link has put it there.
+    if (kShape != Shape::kSend && step.reduction.stream && next == first) {
       StreamingCopy(addresses[next], result, bytes);
     } else if (bytes >= kVectorCopyBytes) {
       VectorCopy(addresses[next], result, bytes);

@@ -1,4 +1,6 @@
 // Runs in which links read or write the user's buffers themselves, or peers read them in place.
+#include <bit>
+
 #include "offload/executor_steps.h"
 
 namespace hccl {
@@ -55,6 +57,7 @@ bool Executor::AllCompleted() {
   if (sends) {
     if (!zero_copy->PostSend(label_, bytes)) return WaitFor(remote);
     remote.lane->counters->bytes_sent += bytes.size();
+    recorder_.bytes_not_copied() += bytes.size();
     extras_.has_posted = true;
     send_sequences_[IndexOf(step)] = zero_copy->sent();
     return true;
@@ -75,10 +78,55 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
   bound_->Seek(step, cursor.batch, cursor.turn);
 }
 
+uint64_t Executor::OfferResult(const Step& step, std::byte** addresses) const {
+  if (!extras_.zero_copy || !OffersResult(step.entry)) return 0;
+  const size_t first = step.entry.sources;
+  uint64_t offered = 0;
+  for (size_t i = first + 1; i < first + step.entry.destinations; ++i) {
+    ZeroCopy* const to = step.operands[i].lane->zero_copy;
+    if (to == nullptr || to->peer_memory() == nullptr ||
+        !to->SavesCopy({addresses[first], step.operands[i].bytes})) {
+      continue;
+    }
+    addresses[i] = addresses[first];
+    offered |= uint64_t{1} << i;
+  }
+  return offered;
+}
+
+// If no buffer is free, each peer gets a copy of its own, so a slow reader holds up no other plan.
+uint64_t Executor::ShareBuffer(const Step& step, const Cursor& cursor, std::byte** addresses,
+                               uint64_t offered, bool& is_filled) const {
+  const Wqe& entry = step.entry;
+  if (!entry.multicast || extras_.multicast_run == 0 ||
+      step.operands[entry.sources].bytes * entry.blocks < kMinMulticastBytes) {
+    return 0;
+  }
+  Multicast* multicast = nullptr;
+  uint64_t readers = 0;
+  for (size_t i = entry.sources; i < size_t{entry.sources} + entry.destinations; ++i) {
+    const BoundLane* const to = step.operands[i].lane;
+    if (to == nullptr || to->zero_copy == nullptr || to->zero_copy->multicast() == nullptr)
+      continue;
+    multicast = to->zero_copy->multicast();
+    readers |= uint64_t{1} << i & ~offered;
+  }
+  if (readers == 0) return 0;
+  const Multicast::Key key = {extras_.multicast_run, cursor.batch + cursor.turn, step.original};
+  std::byte* buffer = entry.repeats ? multicast->Find(key) : nullptr;
+  is_filled = buffer != nullptr;
+  if (!is_filled) buffer = multicast->Acquire(key);
+  if (buffer == nullptr) return 0;
+  for (uint64_t left = readers; left != 0; left &= left - 1)
+    addresses[std::countr_zero(left)] = buffer;
+  return readers;
+}
+
 // Produce, where the sources in `zero_copy` are peers' own buffers, or peers might read the result
-// in this rank's. It returns `zero_copy` with the destinations for which they will, or nothing if
-// it has to wait.
+// in this rank's or in one that they share. It returns `zero_copy` with the destinations for which
+// they will, or nothing if it has to wait.
 [[gnu::noinline]] std::optional<uint64_t> Executor::ProduceWithZeroCopy(Step& step,
+                                                                        const Cursor& cursor,
                                                                         std::byte** addresses,
                                                                         uint64_t zero_copy) {
   const Wqe& entry = step.entry;
@@ -94,17 +142,28 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
   };
   if (!all_peer_sources(&PeerMemory::BeginRead)) return std::nullopt;
 
-  const bool offers = extras_.zero_copy && OffersResult(entry);
-  for (size_t i = sources + 1; offers && i < sources + entry.destinations; ++i) {
-    const std::span result(addresses[sources], operands[i].bytes);
-    ZeroCopy* const to = operands[i].lane->zero_copy;
-    if (to == nullptr || to->peer_memory() == nullptr || !to->SavesCopy(result)) continue;
-    addresses[i] = addresses[sources];
-    zero_copy |= uint64_t{1} << i;
+  bool is_filled = false;
+  const uint64_t offered = OfferResult(step, addresses);
+  const uint64_t sharing = ShareBuffer(step, cursor, addresses, offered, is_filled);
+  zero_copy |= offered | sharing;
+  // Only the first of those that share a buffer has to fill it.
+  const uint64_t skipped = offered | (is_filled ? sharing : sharing & (sharing - 1));
+  recorder_.bytes_not_copied() += std::popcount(skipped) * operands[sources].bytes * entry.blocks;
+
+  // This is the step without them. Its remaining destinations after the first are all lanes.
+  Step stores = step;
+  std::array<std::byte*, 2 * kMaxOperands> kept;
+  size_t total = 0;
+  for (size_t i = 0; i < sources + entry.destinations; ++i) {
+    if ((skipped >> i & 1) == 0) kept[total++] = addresses[i];
   }
-  if (step.reduction.count > 0) {
-    Produce<Shape::kAny>(step, addresses, zero_copy >> sources != 0);
-    if (entry.blocks > 1) ProduceFurtherBlocks(step, addresses);
+  stores.entry.destinations = static_cast<uint8_t>(total - sources);
+  stores.reduction.num_outputs =
+      std::min<int>(step.reduction.num_outputs, stores.entry.destinations);
+  stores.reduction.stream &= offered == 0;  // The peers are about to read it.
+  if (step.reduction.count > 0 && total > sources) {
+    Produce<Shape::kAny>(stores, kept.data());
+    if (entry.blocks > 1) ProduceFurtherBlocks(stores, kept.data());
   }
   return all_peer_sources(&PeerMemory::ValidateRead) ? std::optional(zero_copy) : std::nullopt;
 }

@@ -15,6 +15,7 @@
 namespace hccl {
 
 class Command;
+class SharedRun;
 
 // Where alltoallv's blocks lie, in elements.
 struct BlockLayout {
@@ -56,9 +57,9 @@ struct Call {
 struct Launch : Call {
   // Only a collective or a message has one. Its count is that of the size class.
   std::shared_ptr<const PreparedPlan> plan;
-  // What only some operations have.
+  // What only some operations have. One with a SharedRun is a worker's share of another launch.
   std::variant<std::monostate, Scalar, SourceRank, std::shared_ptr<BlockLayout>,
-               std::shared_ptr<Command>>
+               std::shared_ptr<Command>, SharedRun*>
       extra;
 
   CompletionCounter* completions = nullptr;
@@ -77,6 +78,7 @@ struct Launch : Call {
     return blocks() != nullptr && blocks()->dynamic ? &*blocks()->dynamic : nullptr;
   }
 
+  bool IsShare() const { return std::holds_alternative<SharedRun*>(extra); }
   // Whether the launches before it on its stream have finished.
   bool IsDue() const { return completions->finished() >= after; }
   // It needs a launch that has a plan.

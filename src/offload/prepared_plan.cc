@@ -56,6 +56,7 @@ PreparedPlan::PreparedPlan(Plan compiled, bool streams)
   NumberLanes(*this);
   NumberLocalLanes(*this);
   has_state = scratch_units + signals + local_lanes.size() > 0;
+  for (const Wqe& entry : entries) has_multicast |= entry.multicast;
 }
 
 Reduction PreparedPlan::ReductionOf(const Wqe& entry) const {

@@ -33,6 +33,7 @@ struct PreparedPlan : Plan {
   const uint32_t signature;  // Of its calls' labels.
   const bool streams_output;
   bool has_state = false;  // A run needs scratch, signals or local lanes.
+  bool has_multicast = false;
   std::vector<LaneUse> lanes;
   std::vector<LocalLaneUse> local_lanes;
   // For each operand that is a lane, its place in `lanes`, which `local_lanes` continues.

@@ -33,6 +33,8 @@ class Queue {
   virtual bool HasMovedData() const { return false; }
   // Where the running task stands in its plan, if it has one.
   virtual std::string Position() const { return {}; }
+  // Null unless other workers run shares of the running task.
+  virtual SharedRun* shared_run() const { return nullptr; }
 
   // Only the thread that holds the runner uses these.
   Task* head = nullptr;

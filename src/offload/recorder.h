@@ -41,6 +41,10 @@ class Recorder {
   // Traffic that uses no link is counted here, and never reported.
   Counters& discarded() { return discarded_; }
 
+  // Bytes that were sent without being stored for that peer alone: it read them in the user's
+  // buffer or in one that it shared with other peers, or a NIC did.
+  uint64_t& bytes_not_copied() { return bytes_not_copied_; }
+
   // Returns the time if the operation is to be timed from its start, and otherwise 0.
   int64_t Begin(const OpDescriptor& op, const BlockLayout* blocks) const {
     return (blocks != nullptr ? blocks->longest : op.count) >= timed_count_ ? SteadyNanoseconds()
@@ -73,6 +77,7 @@ class Recorder {
   uint64_t finished_ = 0;
   std::vector<Counters> links_;
   Counters discarded_;
+  uint64_t bytes_not_copied_ = 0;
   uint64_t services_ = 0;
   uint64_t worst_latency_ = 0;
   HashMap<Route, uint32_t> captured_runs_;  // Only a trace needs it.

@@ -28,7 +28,7 @@ struct EntryRun {
   int32_t to;
   uint32_t iterations;
   uint16_t opcode;
-  uint16_t unused = 0;
+  uint16_t worker = 0;  // Among those that share the call.
 };
 
 // It is stored as it lies in memory: see comm/trace_file.h.

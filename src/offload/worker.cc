@@ -8,14 +8,21 @@
 namespace hccl {
 
 Worker::Worker(std::unique_ptr<LinkSet> links, std::shared_ptr<ErrorLatch> latch,
-               std::function<void(Status)> report)
+               std::function<void(Status)> report, const Sharing& sharing, uint32_t index)
     : Runner(std::move(latch), Error(hcclSystemError, "rank %d is out of memory", links->rank())),
       rank_(links->rank()),
       links_(std::move(links)),
       report_(std::move(report)),
       recorder_(links_->ranks()),
-      dispatcher_(*links_, recorder_) {
+      sharers_{sharing, index},
+      dispatcher_(*links_, recorder_, sharing.workers > 1 ? &sharers_ : nullptr) {
   kept_.reserve(kReleaseBatch);
+}
+
+std::vector<Worker*> Worker::WithSharers() {
+  std::vector<Worker*> all = {this};
+  for (const auto& other : sharers_.others) all.push_back(static_cast<Worker*>(other.get()));
+  return all;
 }
 
 Task& Worker::EnqueueCall(const InLineCall& call, CompletionCounter& completions, uint64_t after) {
@@ -56,6 +63,7 @@ bool Worker::AcceptAccesses() {
 }
 
 void Worker::OnEnd(Task& task, bool failed) {
+  if (task.IsShare()) return;  // The first worker records the whole call.
   if (failed) return recorder_.Fail(task.op, task.began);
   if (task.op.type == OpDescriptor::Type::kService) recorder_.CountService();
   recorder_.Finish(task.op, task.plan.get(), task.began);

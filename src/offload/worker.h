@@ -40,9 +40,14 @@ class Worker final : public Runner {
   };
 
   // `report` is told of a failure that the worker finds, and must not block. The worker halts until
-  // `latch` is set.
+  // `latch` is set. It is worker `index` of those that `sharing` counts.
   Worker(std::unique_ptr<LinkSet> links, std::shared_ptr<ErrorLatch> latch,
-         std::function<void(Status)> report);
+         std::function<void(Status)> report, const Sharing& sharing = {}, uint32_t index = 0);
+  // Tells the first worker of the next one, before its first launch.
+  void AddSharer(const std::shared_ptr<Worker>& next) { sharers_.others.push_back(next); }
+  // This worker, and those to which it gives shares of its calls.
+  std::vector<Worker*> WithSharers();
+  bool runs_only_shares() const { return sharers_.index > 0; }
 
   // A blocking caller's hold on the worker. Its calls skip the doorbell and start at once, and only
   // one that has to wait becomes a launch. Clang's thread-safety analysis cannot follow a lock that
@@ -100,6 +105,7 @@ class Worker final : public Runner {
   void WithRecorder(absl::FunctionRef<void(Recorder&)> use);
   // Returns the running launches that have not moved since the last call.
   std::vector<Pending> FindStalls(Clock::time_point now);
+  // A call that several workers share is shown once, with all the peers that they wait for.
   Snapshot TakeSnapshot();
   // A frame that a finished collective did not take shows that the peer's call differed.
   Status CheckNothingIsLeft();
@@ -127,6 +133,7 @@ class Worker final : public Runner {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void AdvanceUntil(const CompletionCounter& completions, uint64_t until, bool spins)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
+  Snapshot TakeOwnSnapshot();
   bool AcceptAccesses() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
   void CountRetries() ABSL_EXCLUSIVE_LOCKS_REQUIRED(lock_);
 
@@ -134,6 +141,7 @@ class Worker final : public Runner {
   const std::unique_ptr<LinkSet> links_ ABSL_PT_GUARDED_BY(lock_);
   const std::function<void(Status)> report_;
   Recorder recorder_ ABSL_GUARDED_BY(lock_);
+  Sharers sharers_;  // The lock guards its runs, and the rest does not change.
   Dispatcher dispatcher_ ABSL_GUARDED_BY(lock_);
   std::vector<std::shared_ptr<const PreparedPlan>> kept_ ABSL_GUARDED_BY(lock_);
   const CompletionCounter::Handle services_ = CompletionCounter::Take();  // Nobody waits for it.

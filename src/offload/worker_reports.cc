@@ -1,4 +1,6 @@
 // What a worker tells the watchdog, `hccl status` and the flight recorder.
+#include <algorithm>
+
 #include "offload/worker.h"
 
 namespace hccl {
@@ -19,6 +21,18 @@ Worker::Pending RunningIn(const Queue& queue, Worker::Clock::time_point now) {
           .stalled = queue.moved ? Worker::Clock::duration{} : now - queue.last_moved};
 }
 
+// The call is shown where its share has waited longest for a peer.
+void AddShare(Worker::Pending& call, const Worker::Pending& share) {
+  if (share.peers.empty()) return;
+  if (call.peers.empty() || share.stalled > call.stalled) {
+    call.entry = share.entry;
+    call.stalled = share.stalled;
+  }
+  for (const int peer : share.peers) {
+    if (std::ranges::count(call.peers, peer) == 0) call.peers.push_back(peer);
+  }
+}
+
 }  // namespace
 
 std::vector<Worker::Pending> Worker::FindStalls(Clock::time_point now) {
@@ -27,14 +41,19 @@ std::vector<Worker::Pending> Worker::FindStalls(Clock::time_point now) {
   const Exclusive exclusive(*this);
   StartClocks();
   for (Queue* queue : active_) {
-    if (std::exchange(queue->moved, false) || !queue->running) {
-      queue->last_moved = now;
-      continue;
-    }
     // A launch behind the head waits for it, so one whose time runs is enough. A paused stall is
     // still reported, so that a broken link is found.
     const Task* timed = queue->head;
     while (timed != nullptr && timed->completions->timeout_paused()) timed = timed->next;
+    SharedRun* const run = queue->shared_run();
+    if (run != nullptr) run->PauseTimeout(timed == nullptr);
+    // The other workers report their own stalls.
+    const bool awaits_shares =
+        run != nullptr && !run->OthersHaveFinished() && queue->AwaitedPeers().empty();
+    if (std::exchange(queue->moved, false) || !queue->running || awaits_shares) {
+      queue->last_moved = now;
+      continue;
+    }
     if (timed == nullptr) queue->last_moved = now;
     stalls.push_back(RunningIn(*queue, now));
   }
@@ -42,6 +61,22 @@ std::vector<Worker::Pending> Worker::FindStalls(Clock::time_point now) {
 }
 
 Worker::Snapshot Worker::TakeSnapshot() {
+  Snapshot snapshot = TakeOwnSnapshot();
+  for (const auto& other : sharers_.others) {
+    for (const Pending& share : static_cast<Worker&>(*other).TakeOwnSnapshot().pending) {
+      for (Pending& call : snapshot.pending) {
+        // A queue runs one launch at a time, and these fields name the queue.
+        if (call.running && call.op.type == share.op.type && call.op.route == share.op.route &&
+            call.op.peer == share.op.peer) {
+          AddShare(call, share);
+        }
+      }
+    }
+  }
+  return snapshot;
+}
+
+Worker::Snapshot Worker::TakeOwnSnapshot() {
   const Exclusive exclusive(*this);
   AdmitLaunches();
   Snapshot snapshot = {dispatcher_.collectives(), recorder_.Last()};

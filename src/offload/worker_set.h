@@ -12,8 +12,8 @@ namespace hccl {
 
 class WorkerSet {
  public:
-  // One runs collectives and messages, and one runs one-sided operations.
-  static constexpr size_t kMostWorkers = 2;
+  // Each engine has one for collectives and messages. The last runs one-sided operations.
+  static constexpr size_t kMostWorkers = kMostEngines + 1;
 
   // Any thread may call any of these. Workers are only ever added, and ranks add them alike.
 
@@ -45,8 +45,13 @@ class WorkerSet {
     for (const auto& worker : *this) worker->FailIfBroken();
   }
 
+  // It leaves out shares, since their call is pending for as long as they are.
   void ForEachPending(absl::FunctionRef<void(const Launch&, Runner::Stage)> visit) const {
-    for (const auto& worker : *this) worker->ForEachPending(visit);
+    for (const auto& worker : *this) {
+      worker->ForEachPending([&](const Launch& launch, Runner::Stage stage) {
+        if (!launch.IsShare()) visit(launch, stage);
+      });
+    }
   }
 
  private:

@@ -36,6 +36,8 @@ class Submitter {
   // The worker on which blocking calls start in line. It is null for a scheduler, and where callers
   // run nothing.
   Worker* in_line_worker() const { return in_line_; }
+  // Null in host mode.
+  const Engine* engine() const { return engine_.get(); }
   Mode mode() const { return mode_; }
   MaySpin may_spin() const { return may_spin_; }
   const std::shared_ptr<CaptureLedger>& ledger() const { return ledger_; }

@@ -20,6 +20,9 @@ class ZeroCopy;
 // Below this size, a copy costs less than waiting for the peer to read the frame in place.
 inline constexpr size_t kMinZeroCopyBytes = 8 << 10;
 
+// Below this size, a copy for each peer costs less than keeping track of one buffer's readers.
+inline constexpr size_t kMinMulticastBytes = 1 << 10;
+
 struct Frame {
   Label label;
   const std::byte* data = nullptr;  // Aligned to 8 bytes, unless it is in the user's memory.
@@ -89,6 +92,29 @@ class PeerMemory {
   ~PeerMemory() = default;
 };
 
+// Buffers that all peers on this host can read. A frame that is written to one can be given to
+// PostSend on each lane that has this capability, and those sends are complete at once.
+class Multicast {
+ public:
+  // Names a buffer's content. No two runs of plans have the same number, and none has 0.
+  struct Key {
+    uint64_t run;
+    uint64_t iteration;
+    uint32_t entry;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  // Returns the buffer that was acquired with this key, or null if it has been reused since.
+  virtual std::byte* Find(const Key& key) = 0;
+  // Returns room for a frame, or null if peers have yet to read all buffers. It must be filled and
+  // posted before the next call.
+  virtual std::byte* Acquire(const Key& key) = 0;
+
+ protected:
+  ~Multicast() = default;
+};
+
 // Transfers that use the user's buffers directly, and so complete later than they are issued.
 class ZeroCopy {
  public:
@@ -108,6 +134,8 @@ class ZeroCopy {
   // Exactly one of these two is not null.
   PostedReceives* receives() const { return receives_; }
   PeerMemory* peer_memory() const { return peer_memory_; }
+  // It is the same for all of a worker's lanes on shared memory, and null for others.
+  Multicast* multicast() const { return multicast_; }
 
   bool OwesAcks() const { return receives_ != nullptr && receives_->owes_acks(); }
   // Returns whether the peer needs no further call at this end, in either direction.
@@ -118,6 +146,7 @@ class ZeroCopy {
 
   PostedReceives* receives_ = nullptr;
   PeerMemory* peer_memory_ = nullptr;
+  Multicast* multicast_ = nullptr;
 };
 
 // A lane with this capability accepts registered GPU memory of any size in PostSend and PostRecv.

@@ -217,6 +217,7 @@ void LinkSet::Publish(int peer) {
   linked_.push_back(peer);
   entry.probe.reset();
   entry.started = true;
+  if (entry.kind == TransportKind::kShm) ++shm_links_;
   transports_to_[peer].store(Bit(entry.kind));
   for (int i = 0; i < shape_.lanes; ++i) lanes_[peer * shape_.lanes + i] = &entry.link->lane(i);
 }

@@ -63,6 +63,8 @@ class LinkSet {
   const std::vector<int>& linked() const { return linked_; }
   void Want(int peer);
   bool has_network() const { return has_network_; }
+  // How many links have started on shared memory.
+  int shm_links() const { return shm_links_; }
 
   void Flush() {
     if (!multiplexing_.empty()) FlushMultiplexers();
@@ -139,6 +141,7 @@ class LinkSet {
   std::array<Status, kTransportNames.size()> make_errors_;  // Why a transport could not be made.
   std::vector<std::atomic<uint8_t>> transports_to_;
   bool has_network_ = false;
+  int shm_links_ = 0;
   std::vector<Lane*> lanes_;
   std::vector<TransportEntry> transports_;
   std::vector<Peer> peers_;  // After the transports, so that links are destroyed first.

@@ -34,6 +34,7 @@ class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private Po
     if (physical_.zero_copy() == nullptr) return;
     zero_copy_ = this;
     peer_memory_ = physical_.zero_copy()->peer_memory();
+    multicast_ = physical_.zero_copy()->multicast();
     if (physical_.zero_copy()->receives() != nullptr) receives_ = this;
   }
 

@@ -108,7 +108,7 @@ TEST(Settings, HaveDefaultsWhenUnsetOrBlank) {
   EXPECT_EQ(settings.transports, 0);
   EXPECT_EQ(settings.mode, Mode::kAuto);
   EXPECT_EQ(settings.timeout, 10min);
-  EXPECT_EQ(settings.engines, 1);
+  EXPECT_EQ(settings.engines, 0);
   EXPECT_FALSE(settings.reproducible);
   EXPECT_FALSE(settings.ib_gid_index.has_value());
 }

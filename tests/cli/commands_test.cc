@@ -203,6 +203,8 @@ TEST(Verify, ShowsCounterexamples) {
   EXPECT_THAT(inject("wrong-chunk"), AllOf(StartsWith("FAILED wrong result:"),
                                            HasSubstr("expected"), HasSubstr("actual")));
   EXPECT_THAT(inject("narrow-partials"), HasSubstr("actual   float16((float16("));
+  EXPECT_THAT(OutputOf("$hccl verify alltoall --algo direct --ranks 4 --inject false-multicast", 1),
+              StartsWith("FAILED bad multicast:"));
   EXPECT_THAT(inject("cyclic-wait"),
               AllOf(StartsWith("FAILED deadlock:"), HasSubstr("by ring on 4 rank")));
 }

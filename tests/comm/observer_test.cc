@@ -151,14 +151,36 @@ std::string ReportOn(const ScratchFolder& folder, TraceOptions options = {}) {
   return report.ok() ? *report : "error: " + std::string(report.status().message());
 }
 
+TEST(Timeline, OfASharedCallHasOneOperationAndTheEntriesOfEachEngine) {
+  const ScratchFolder folder;
+  constexpr size_t kCount = 3 << 20;
+  RunRanks(2, {{"HCCL_TRACE", folder.path()}, {"HCCL_ENGINES", "3"}}, [](Rank& self) {
+    std::vector<int> values(kCount);
+    EXPECT_HCCL_OK(
+        hcclBroadcast(values.data(), values.data(), kCount, hcclInt, 0, self.comm, nullptr));
+  });
+  const TraceSet set = ReadTraces({folder.path()}).value();
+  ASSERT_EQ(set.communicators.size(), 1U);
+  const RankTrace& trace = set.communicators[0].ranks.at(1);
+  EXPECT_EQ(trace.operations, 1U);
+  std::array<uint64_t, 3> bytes{};
+  const auto add = [&](const TraceEvent& event) {
+    if (event.type == TraceEvent::Type::kEntry) bytes.at(event.entry.worker) += event.entry.bytes;
+    return OkStatus();
+  };
+  ASSERT_TRUE(trace.ForEachEvent(add).ok());
+  EXPECT_THAT(bytes, testing::Each(testing::Gt(0U)));
+  EXPECT_EQ(bytes[0] + bytes[1] + bytes[2], kCount * sizeof(int));
+}
+
 TEST(TraceWriter, StopsAtItsLimitAndSaysSo) {
   const ScratchFolder folder;
   const auto writer =
       TraceWriter::Start(
           RecordFolder::Open("X", folder.path())->Create("a", kTraceExtension).value(),
-          {.rank = 1, .ranks = 3}, "", /*most_events=*/5)
+          {.rank = 1, .ranks = 3}, "", /*workers=*/1, /*most_events=*/5)
           .value();
-  for (int i = 0; i < 12; ++i) writer->buffer().Push({i, i, TraceEvent::Type::kOperation, {}});
+  for (int i = 0; i < 12; ++i) writer->buffer(0).Push({i, i, TraceEvent::Type::kOperation, {}});
   writer->Stop();
   EXPECT_THAT(ReportOn(folder), HasSubstr("5 operations, 0 entries\n  Rank 1 dropped 7 events.\n"
                                           "  There is no file of rank 0, nor of 1 more."));

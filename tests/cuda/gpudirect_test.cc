@@ -235,6 +235,14 @@ TEST_F(GpuDirect, EveryCallIsRightBesideARankThatStages) {
   });
 }
 
+TEST_F(GpuDirect, IsSharedByEngines) {
+  Run(2, {{"HCCL_ENGINES", "2"}}, [&](Comms& comms, Gpus& gpus) {
+    constexpr size_t kCount = kSeveralBatches / sizeof(float);
+    RunTrial(Trial({.kind = Kind::kAllGather, .count = kCount}, 2), comms, gpus, 2);
+    EXPECT_EQ(Served(), 2 * kSeveralBatches);
+  });
+}
+
 TEST_F(GpuDirect, WithoutItsFlushTheDataIsNotOnTheGpu) {
   nics_[0].drops_flushes = true;
   Run(2, {}, [&](Comms& comms, Gpus& gpus) {

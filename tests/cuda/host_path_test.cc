@@ -38,6 +38,20 @@ TEST(HostPath, MixesWithHostBuffersOnEveryTransport) {
   }
 }
 
+// A segment ends once all engines have run their shares of it, and a rank on the host has none.
+TEST(HostPath, MixesWithHostBuffersOnSeveralEngines) {
+  ExpectAllCorrect(2, {{"HCCL_ENGINES", "3"}}, kPipelined, /*host_rank=*/1);
+}
+
+TEST(HostPath, IsSharedByEnginesInLittleMemory) {
+  const Trial trial({.count = 2'000'003}, 2);
+  OnGpus(2, {{"HCCL_ENGINES", "2"}, {"HCCL_CUDA_STAGING", "16 MiB"}}, [&](Rank& self, Gpu& gpu) {
+    GpuPart part(trial, self.rank, gpu);
+    ASSERT_HCCL_OK(part.Submit(self.comm));
+    EXPECT_TRUE(part.Correct());
+  });
+}
+
 TEST(HostPath, WorksWhenTheDeviceRunsOneThingAtATime) {
   ExpectAllCorrect(2, kSerialised, kPipelined);
   ExpectAllCorrect(2, {{"CUDA_LAUNCH_BLOCKING", "1"}, {"HCCL_MODE", "offload"}}, kPipelined / 2);

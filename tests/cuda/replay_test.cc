@@ -9,7 +9,8 @@ namespace {
 
 TEST(Replays, RunEveryCallFromTheVeryFirst) {
   const std::vector<Trial> trials = AssortedTrials(2, (kSanitized ? 1 : 3) << 20);
-  for (const Variables& settings : {Variables{}, With(kSerialised, {{"HCCL_TRANSPORT", "tcp"}})}) {
+  for (const Variables& settings :
+       {Variables{}, With(kSerialised, {{"HCCL_TRANSPORT", "tcp"}, {"HCCL_ENGINES", "2"}})}) {
     OnGpus(2, settings, [&](Rank& self, Gpu& gpu) {
       std::deque<GpuPart> parts;
       for (const Trial& trial : trials) parts.emplace_back(trial, self.rank, gpu);

@@ -57,6 +57,7 @@ struct Episode {
   int victim;
   uint64_t seed;
   bool registers;
+  int engines;
   uint64_t far_side;  // A bit for each rank that is cut off from the victim.
   // In the job's own processes.
   const Hosts* hosts;
@@ -137,7 +138,7 @@ void Strike(Rank& me, hcclComm_t comm, Episode& episode) {
 // Until an error, or a while after a fault that may do no harm.
 hcclResult_t RunTraffic(Rank& me, Episode& episode) {
   const std::jthread striker(Strike, std::ref(me), me.comm, std::ref(episode));
-  Traffic traffic(me, episode.seed, episode.registers);
+  Traffic traffic(me, episode.seed, episode.registers, /*large=*/episode.engines > 1);
   for (int quiet_rounds = 0; quiet_rounds < 3;) {
     bool has_passed = false;
     hcclResult_t result = traffic.Next();
@@ -242,6 +243,7 @@ std::set<int> DescriptorsButPipes() {
 
 void LiveWithoutLeaks(Rank& me, Episode& episode) {
   in_test_code = true;
+  setenv("HCCL_ENGINES", std::to_string(episode.engines).c_str(), 1);
   // A sanitizer starts a thread of its own with the first.
   std::thread([] {}).join();
   const std::set<int> descriptors = DescriptorsButPipes();
@@ -355,6 +357,7 @@ TEST(Campaign, NoHangWrongResultWrongCulpritOrLeak) {
       Way way = AllWays()[random() % AllWays().size()];
       if (transport != nullptr) way.transport = transport;
       episode.registers = uses_rdma && random() % 2 == 0;
+      episode.engines = static_cast<int>(Option("CAMPAIGN_ENGINES", episode.seed % 5 == 0 ? 3 : 1));
       if (IsOfNetwork(episode.fault)) {
         ASSERT_TRUE(ranks >= 2 && ranks <= 64);
         episode.far_side = ChooseFarSide(episode, ranks, random);

@@ -16,7 +16,9 @@ hcclResult_t InLibrary(const Rank& me, const Call& call) {
 hcclResult_t Traffic::Next() {
   enum { kAllReduce, kReduce, kReduceScatter, kAllGather, kAllToAll, kBroadcast, kShift, kKinds };
   const int kind = static_cast<int>(random_() % kKinds);
-  const int count = static_cast<int>(random_() % (2U << random_() % 16));
+  const uint32_t limit =
+      large_ && random_() % 2 == 0 ? (2U << 20) / me_.size : 2U << random_() % 16;
+  const int count = static_cast<int>(random_() % limit);
   const int root = static_cast<int>(random_() % me_.size);
   const int salt = ++step_;
   const int me = me_.number;

@@ -12,9 +12,10 @@ inline thread_local bool in_test_code = false;
 
 class Traffic {
  public:
-  // If it `registers`, each call's buffers are registered for that call.
-  Traffic(const Rank& me, uint64_t seed, bool registers = false)
-      : me_(me), random_(seed), registers_(registers) {}
+  // If it `registers`, each call's buffers are registered for that call. If it is `large`, many
+  // calls are large enough for engines to share.
+  Traffic(const Rank& me, uint64_t seed, bool registers = false, bool large = false)
+      : me_(me), random_(seed), registers_(registers), large_(large) {}
 
   hcclResult_t Next();
   // Whether `mine` holds on any rank.
@@ -24,6 +25,7 @@ class Traffic {
   const Rank& me_;
   std::mt19937_64 random_;
   const bool registers_;
+  const bool large_;
   int step_ = 0;
 };
 

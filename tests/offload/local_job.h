@@ -16,10 +16,11 @@ namespace hccl {
 inline constexpr LinkShape kSmallSlots = {kLanesPerLink, 8, 256};
 
 inline std::unique_ptr<LinkSet> MakeLinks(
-    int rank, int ranks, std::function<void(int)> want = [](int /*peer*/) {}) {
-  auto links = std::make_unique<LinkSet>(rank, ranks, kSmallSlots, std::move(want));
+    int rank, int ranks, std::function<void(int)> want = [](int /*peer*/) {},
+    const LinkShape& shape = kSmallSlots) {
+  auto links = std::make_unique<LinkSet>(rank, ranks, shape, std::move(want));
   HCCL_CHECK(links->Prepare({[](int /*peer*/) { return uint8_t{0}; }}).ok());
-  links->Adopt(TransportKind::kShm, MakeShmTransport(kSmallSlots).value());
+  links->Adopt(TransportKind::kShm, MakeShmTransport(shape).value());
   return links;
 }
 
@@ -35,10 +36,11 @@ inline void Connect(LinkSet& dialer, int dialer_rank, LinkSet& answerer, int ans
 
 // With no `algorithm`, it takes the one that the library would.
 inline std::shared_ptr<const PreparedPlan> PlanFor(const Collective& call, int rank, int ranks,
-                                                   const Algorithm* algorithm = nullptr) {
+                                                   const Algorithm* algorithm = nullptr,
+                                                   const LinkShape& shape = kSmallSlots) {
   Profile profile = MakeProfile(ranks, true, TransportKind::kShm, false, {}).value();
-  profile.target.slots = kSmallSlots.slots;
-  profile.target.slot_bytes = kSmallSlots.slot_bytes;
+  profile.target.slots = shape.slots;
+  profile.target.slot_bytes = shape.slot_bytes;
   std::vector<int> order(ranks);
   std::iota(order.begin(), order.end(), 0);
   if (algorithm == nullptr) algorithm = &Select(call, profile);

@@ -272,8 +272,9 @@ def test_groups_leave_nothing_behind(rank, ranks):
         group = dist.new_group()
         dist.barrier(group, async_op=True).get_future().wait()
         dist.destroy_process_group(group)
-    # The store's file may be open at either count.
-    eventually(lambda: resources()[0] <= descriptors + 1 and resources()[1] <= threads)
+    # The store's file may be open at either count, and each of three threads opens an eventfd when
+    # it first sleeps. A leak would leave at least 20.
+    eventually(lambda: resources()[0] <= descriptors + 4 and resources()[1] <= threads)
 
 
 @on_ranks(2)

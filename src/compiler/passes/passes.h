@@ -39,6 +39,8 @@ Status Lower(Draft& draft);
 void DeriveDependencies(Draft& draft);
 // Marks the stores to the output that nothing reads again.
 void MarkLastUses(Draft& draft);
+// Marks the entries that send the same bytes to several peers.
+void MarkMulticasts(Draft& draft);
 // Marks the entries whose data a peer on the same host may read where it lies.
 void MarkZeroCopy(Draft& draft);
 // Chooses the slice and the window.

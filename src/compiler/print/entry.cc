@@ -75,6 +75,7 @@ std::string FormatFlowControl(const Wqe& entry) {
   if (entry.rx_sync) fields.emplace_back("rx_sync");
   if (entry.sync) fields.emplace_back("sync");
   if (entry.fence) fields.emplace_back("fence");
+  if (entry.multicast) fields.emplace_back(entry.repeats ? "repeats" : "multicast");
   return absl::StrJoin(fields, ", ");
 }
 

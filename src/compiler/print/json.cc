@@ -63,6 +63,8 @@ Json EntryAsJson(const Plan& plan, uint32_t index) {
   json["completes"] = bool{entry.completes};
   json["computes"] = bool{entry.computes};
   json["zero_copy"] = bool{entry.zero_copy};
+  json["multicast"] = bool{entry.multicast};
+  json["repeats"] = bool{entry.repeats};
   for (const Operand& source : plan.Sources(entry)) {
     json["sources"].push_back(OperandAsJson(plan, entry, source));
   }

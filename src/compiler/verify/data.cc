@@ -70,6 +70,7 @@ class Evaluation {
         result = result == kUninitialized ? value : expressions_.Fold(result, value);
       }
       if (Divides(plan, entry)) result = Average(result);
+      if (entry.repeats) HCCL_RETURN_IF_ERROR(CheckRepeat(id, number));
       if (IsLane(destination)) continue;
       const Cells cells = data.layout.CellsOf(entry, destination, number);
       std::fill(data.cells.begin() + cells.begin, data.cells.begin() + cells.end,
@@ -77,6 +78,19 @@ class Evaluation {
                      static_cast<int32_t>(id.index), destination.last_use, destination.partial});
     }
     return OkStatus();
+  }
+
+  // A peer gets either the entry's own bytes or the earlier entry's, depending on where it is.
+  Status CheckRepeat(EntryId id, uint32_t number) {
+    const Plan& plan = job_.plans[id.rank];
+    const auto sent_by = [&](uint32_t index) {
+      const Expression result = ranks_[id.rank].results[index][number];
+      const bool partial = plan.Destinations(plan.entries[index])[0].partial;
+      return result == kUninitialized ? result : expressions_.Store(result, plan.call, partial);
+    };
+    if (sent_by(id.index) == sent_by(id.index - 1)) return OkStatus();
+    return Counterexample("bad multicast: an entry repeats other data than its own\n  %s\n  %s",
+                          job_.Show({id.rank, id.index - 1}), job_.Show(id));
   }
 
   StatusOr<Expression> Read(EntryId id, const Operand& source, uint32_t number) {

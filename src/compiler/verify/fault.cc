@@ -48,6 +48,18 @@ bool ReadWrongChunk(Plan& plan, Wqe& entry) {
   return true;
 }
 
+bool RepeatOtherData(Plan& plan, Wqe& entry) {
+  if (&entry == plan.entries.data() || entry.opcode != Opcode::kSend || entry.repeats) return false;
+  Wqe& previous = *(&entry - 1);
+  if (previous.opcode != Opcode::kSend ||
+      (previous.part == entry.part &&
+       plan.Sources(previous)[0].index == plan.Sources(entry)[0].index)) {
+    return false;
+  }
+  previous.multicast = entry.multicast = entry.repeats = true;
+  return true;
+}
+
 std::optional<std::string> ReceiveFirst(Job& job) {
   bool changed = false;
   for (Plan& plan : job.plans) {
@@ -88,6 +100,7 @@ std::optional<std::string> NarrowPartials(Job& job) {
 std::optional<std::string> Inject(Fault fault, Job& job) {
   if (fault == Fault::kCyclicWait) return ReceiveFirst(job);
   if (fault == Fault::kNarrowPartials) return NarrowPartials(job);
+  if (fault == Fault::kFalseMulticast) return ChangeOneEntry(job, RepeatOtherData);
   return ChangeOneEntry(job, fault == Fault::kWrongChunk ? ReadWrongChunk : DropDependency);
 }
 

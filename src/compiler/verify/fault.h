@@ -15,9 +15,10 @@ enum class Fault : uint8_t {
   kWrongChunk,         // One entry reads from the wrong place.
   kCyclicWait,         // Every rank receives before it sends.
   kNarrowPartials,     // Partial results are kept in the call's own type.
+  kFalseMulticast,     // A send reuses the buffer of the one before it, whose data differs.
 };
 inline constexpr std::array kFaultNames = {"dropped-dependency", "wrong-chunk", "cyclic-wait",
-                                           "narrow-partials"};
+                                           "narrow-partials", "false-multicast"};
 
 // Returns what was done, or nothing if these plans have no place for the fault.
 std::optional<std::string> Inject(Fault fault, Job& job);

@@ -129,8 +129,17 @@ class PlanChecker {
     if (OffersResult(entry) && (destinations[0].space != Space::kOutput || entry.blocks > 1)) {
       return "lets a peer read what is not one range of the output";
     }
+    if (entry.repeats && !MayRepeat(entry)) return "repeats what is not a multicast of its size";
     if (OverlapsInPart(entry)) return "writes over part of a source";
     return plan_.call.kind == Kind::kAllToAllV ? CountFault(entry) : nullptr;
+  }
+
+  bool MayRepeat(const Wqe& entry) const {
+    if (entry.opcode != Opcode::kSend || !entry.multicast || index_ == begin_) return false;
+    const Wqe& previous = plan_.entries[index_ - 1];
+    return previous.multicast && !IsSignal(previous) && previous.part == entry.part &&
+           previous.parts == entry.parts && previous.blocks == entry.blocks &&
+           plan_.Destinations(previous)[0].partial == plan_.Destinations(entry)[0].partial;
   }
 
   const char* SignalFault(const Wqe& entry) {

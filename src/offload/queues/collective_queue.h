@@ -12,8 +12,9 @@ Status MismatchError(int rank, const Label& call, int other_rank, const Label& o
 
 class CollectiveQueue final : public PlanQueue {
  public:
-  CollectiveQueue(LinkSet& links, Recorder& recorder, size_t plans_kept, size_t history)
-      : PlanQueue(links, recorder, plans_kept, history), recorder_(recorder) {}
+  CollectiveQueue(LinkSet& links, Recorder& recorder, Sharers* sharers, size_t plans_kept,
+                  size_t history)
+      : PlanQueue(links, recorder, sharers, plans_kept, history), recorder_(recorder) {}
 
   Progress Start(Task& task) override;
   Progress Advance(Task& task) override;

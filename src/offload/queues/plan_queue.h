@@ -9,9 +9,10 @@ namespace hccl {
 class PlanQueue : public Queue {
  public:
   // It keeps `plans_kept` bound plans, and the labels of its last `history` calls, a power of two.
-  PlanQueue(LinkSet& links, Recorder& recorder, size_t plans_kept = 16, size_t history = 1)
+  PlanQueue(LinkSet& links, Recorder& recorder, Sharers* sharers = nullptr, size_t plans_kept = 16,
+            size_t history = 1)
       : rank_(links.rank()),
-        executor_(links, recorder, plans_kept),
+        executor_(links, recorder, sharers, plans_kept),
         history_mask_(history - 1),
         started_(history) {}
 
@@ -30,6 +31,10 @@ class PlanQueue : public Queue {
 
   Progress Start(Task& task) override { return StartPlan(task); }
   Progress Advance(Task& /*task*/) override { return Run(); }
+  void Watch(Sleeper& sleeper) override {
+    if (shared_run() != nullptr) shared_run()->Watch(sleeper);
+  }
+  SharedRun* shared_run() const final { return executor_.shared_run(); }
   std::vector<int> AwaitedPeers() const final { return executor_.AwaitedPeers(); }
   bool HasMovedData() const final { return executor_.HasMovedData(); }
   std::string Position() const final { return executor_.Position(); }

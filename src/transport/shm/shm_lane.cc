@@ -19,7 +19,7 @@ void WriteEachLine([[maybe_unused]] std::span<std::byte> buffer) {
 }  // namespace
 
 ShmLane::ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-                 LinkActivity& link, Heaps* heaps)
+                 LinkActivity& link, Owner* owner)
     : out_(state.directions[out]),
       in_(state.directions[in]),
       taken_(state.taken),
@@ -27,11 +27,13 @@ ShmLane::ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const
       stride_(Stride(shape)),
       slots_(shape.slots),
       link_(link),
-      heaps_(heaps) {
+      owner_(owner),
+      pool_bytes_(MulticastPool::BytesFor(shape)) {
   HCCL_CHECK(shape.slots <= kMaxShmSlots);
-  if (heaps == nullptr) return;
+  if (owner == nullptr) return;
   zero_copy_ = this;
   peer_memory_ = this;
+  multicast_ = &owner->pool();
   zero_copy_sends_.reserve(kMaxShmSlots);
 }
 
@@ -58,9 +60,17 @@ std::byte* ShmLane::ReserveBuffer() {
 bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
   std::byte* slot = Reserve(data.size());
   if (slot == nullptr) return false;
-  if (const std::optional<uint64_t> offset = HeapOffsetOf(data)) {
+  MulticastPool& pool = owner_->pool();
+  if (const std::optional<size_t> buffer = pool.NumberOf(data.data());
+      buffer && owner_->access().ExportPool(pool.file())) {
+    pool.AddReader(*buffer, *this, sent_ + 1);
+    // The lane's own buffer stays reserved for a later frame.
+    const int own = std::exchange(reserved_, static_cast<int>(*buffer));
+    Publish(label, data.size(), ZeroCopyState::kMulticast);
+    reserved_ = own;
+  } else if (const std::optional<uint64_t> offset = HeapOffsetOf(data)) {
     RetireCompletedSends();
-    if (zero_copy_sends_.empty()) heaps_->OnZeroCopySend(*this);
+    if (zero_copy_sends_.empty()) owner_->OnZeroCopySend(*this);
     zero_copy_sends_.push_back({sent_, data.data()});
     unread_since_ = {};
     std::memcpy(next_out_->tiny.data(), &*offset, sizeof *offset);
@@ -73,7 +83,7 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
 }
 
 std::optional<uint64_t> ShmLane::HeapOffsetOf(std::span<const std::byte> data) {
-  return data.size() >= kMinZeroCopyBytes ? heaps_->Export(data) : std::nullopt;
+  return data.size() >= kMinZeroCopyBytes ? owner_->access().ExportHeap(data) : std::nullopt;
 }
 
 void ShmLane::RetireCompletedSends() {
@@ -113,8 +123,11 @@ bool ShmLane::FallBackToCopy(Clock::time_point now, Clock::duration timeout) {
 
 const Frame* ShmLane::PeekBuffer(const Cell& cell) {
   const ZeroCopyState zero_copy = cell.zero_copy.load(std::memory_order_acquire);
-  if (zero_copy == ZeroCopyState::kNone) {
-    front_.data = buffers_ + cell.buffer * stride_;
+  if (zero_copy == ZeroCopyState::kNone || zero_copy == ZeroCopyState::kMulticast) {
+    const std::byte* const buffers =
+        zero_copy == ZeroCopyState::kNone ? buffers_ : owner_->access().ImportPool(pool_bytes_);
+    if (buffers == nullptr) return nullptr;  // The link's health says why.
+    front_.data = buffers + cell.buffer * stride_;
     // The first lines are prefetched while the executor gets ready to read them.
     for (size_t i = 0; i < std::min<size_t>(front_.size, kPrefetchedBytes); i += 64) {
       __builtin_prefetch(front_.data + i);
@@ -124,7 +137,7 @@ const Frame* ShmLane::PeekBuffer(const Cell& cell) {
   if (zero_copy != ZeroCopyState::kPosted && zero_copy != ZeroCopyState::kReading) return nullptr;
   uint64_t offset = 0;
   std::memcpy(&offset, cell.tiny.data(), sizeof offset);
-  front_.data = heaps_->Import(offset, cell.size);
+  front_.data = owner_->access().ImportHeap(offset, cell.size);
   front_.in_peer_memory = true;
   // A frame that cannot be mapped counts as not yet arrived. The sender will fall back to a copy.
   return front_.data != nullptr ? &front_ : nullptr;
@@ -141,7 +154,9 @@ bool ShmLane::ValidateRead() {
   return next_in_->zero_copy.load() == ZeroCopyState::kReading;
 }
 
-void ShmLane::ReleaseBuffer(uint8_t buffer) {
+void ShmLane::ReleaseBuffer(const Cell& cell) {
+  if (cell.zero_copy.load(std::memory_order_relaxed) == ZeroCopyState::kMulticast) return;
+  const uint8_t buffer = cell.buffer;
   const uint64_t held = num_spares_ + (sent_ - credited_) + (reserved_ >= 0 ? 1 : 0);
   if (held < 2 * slots_) {
     spares_[num_spares_++] = buffer;

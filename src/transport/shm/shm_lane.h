@@ -8,6 +8,7 @@
 //
 // A frame in the SharedHeap is sent with zero copy: the cell holds its offset, and the peer reads
 // it in place. If the peer takes too long, the sender falls back to copying the frame to a buffer.
+// A frame for several peers lies in the MulticastPool, and the cell holds its buffer's number.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +21,8 @@
 #include <vector>
 
 #include "transport/link.h"
+#include "transport/shm/memory_access.h"
+#include "transport/shm/multicast_pool.h"
 
 namespace hccl {
 
@@ -31,8 +34,8 @@ struct ShmLaneState {
   static constexpr size_t kFalseSharingBytes = 128;
 
   // Both ends compare-and-swap from kPosted: the reader to kReading, and the sender to kCopying.
-  // The winner has the frame.
-  enum class ZeroCopyState : uint8_t { kNone, kPosted, kReading, kCopying, kRevoked };
+  // The winner has the frame. A kMulticast frame stays as it is.
+  enum class ZeroCopyState : uint8_t { kNone, kPosted, kReading, kCopying, kRevoked, kMulticast };
 
   struct alignas(kFalseSharingBytes) Cell {
     Label label;
@@ -82,27 +85,28 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   };
 
   // What a lane needs of its link for zero copy.
-  class Heaps {
+  class Owner {
    public:
-    // These two forward to HeapAccess.
-    virtual std::optional<uint64_t> Export(std::span<const std::byte> data) = 0;
-    virtual const std::byte* Import(uint64_t offset, size_t bytes) = 0;
+    virtual MemoryAccess& access() = 0;
+    virtual MulticastPool& pool() = 0;
     // Asks for calls of FallBackToCopy for as long as the lane has zero-copy sends in flight.
     virtual void OnZeroCopySend(ShmLane& lane) = 0;
 
    protected:
-    ~Heaps() = default;
+    ~Owner() = default;
   };
 
   using Clock = std::chrono::steady_clock;
 
+  // From one buffer to the next.
+  static size_t Stride(const LinkShape& shape) { return (shape.slot_bytes + 63) / 64 * 64; }
   // Shared bytes for one lane's buffers.
   static size_t BufferBytes(const LinkShape& shape) { return Stride(shape) * 3 * shape.slots; }
 
   // Sends in direction `out` and receives in direction `in`. They are equal for a lane to oneself,
-  // which has no `heaps` and so no zero copy.
+  // which has no `owner` and so no zero copy.
   ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const LinkShape& shape,
-          LinkActivity& link, Heaps* heaps);
+          LinkActivity& link, Owner* owner);
   // Revokes the zero-copy sends that are still in flight.
   ~ShmLane() override;
 
@@ -126,6 +130,10 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   // Copies the newest zero-copy send to its buffer if the peer has read none for `timeout`. Returns
   // true if it did so, or if all sends have completed.
   bool FallBackToCopy(Clock::time_point now, Clock::duration timeout);
+  bool PeerHasReleased(uint64_t frames) {
+    if (credited_ < frames) credited_ = out_.released.load(std::memory_order_acquire);
+    return credited_ >= frames;
+  }
   bool has_zero_copy_sends() const { return !zero_copy_sends_.empty(); }
 
  private:
@@ -141,12 +149,11 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   // This is one page, by the end of which the CPU's own prefetcher has caught up.
   static constexpr size_t kPrefetchedBytes = 4096;
 
-  static size_t Stride(const LinkShape& shape) { return (shape.slot_bytes + 63) / 64 * 64; }
   static bool IsSmall(size_t size) { return size <= sizeof(Cell::small); }
   static bool IsTiny(size_t size) { return size <= sizeof(Cell::tiny); }
   static void AwaitStores();
   std::byte* ReserveBuffer();
-  void ReleaseBuffer(uint8_t buffer);
+  void ReleaseBuffer(const Cell& cell);
   void Publish(const Label& label, size_t size, ZeroCopyState zero_copy);
   std::optional<uint64_t> HeapOffsetOf(std::span<const std::byte> data);
   const Frame* PeekBuffer(const Cell& cell);
@@ -159,7 +166,8 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   const size_t stride_;
   const uint64_t slots_;
   LinkActivity& link_;
-  Heaps* const heaps_;
+  Owner* const owner_;
+  const size_t pool_bytes_;
 
   Cell* next_out_ = out_.cells.data();
   Cell* next_in_ = in_.cells.data();
@@ -258,7 +266,7 @@ inline const Frame* ShmLane::Peek(PeekMode /*mode*/) {
 inline void ShmLane::Release() {
   const Cell& cell = *next_in_;
   credits_received_ += cell.credits;
-  if (!IsSmall(front_.size)) ReleaseBuffer(cell.buffer);
+  if (!IsSmall(front_.size)) ReleaseBuffer(cell);
   next_in_ = &in_.cells[++released_ % kMaxShmSlots];
   in_.released.store(released_, std::memory_order_release);
   link_.MarkDirty();

@@ -1,11 +1,8 @@
 // Links between processes of one host. The dialer makes a memfd, which leaves nothing behind and
 // does not depend on the size of /dev/shm. The link's Unix socket wakes a sleeping peer.
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <deque>
@@ -13,7 +10,6 @@
 
 #include "base/epoll.h"
 #include "base/mapping.h"
-#include "transport/shm/heap_access.h"
 #include "transport/shm/shm_lane.h"
 #include "transport/transports.h"
 
@@ -50,9 +46,10 @@ struct CommonState {
   std::vector<ShmLink*> started;
   std::vector<ShmLane*> zero_copy_lanes;
   ShmLane::TransportActivity activity;
+  MulticastPool pool{shape};
 };
 
-class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane::Heaps {
+class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane::Owner {
  public:
   ShmLink(CommonState& common, bool dialer)
       : LinkActivity{common.activity}, common_(common), side_(dialer ? 0 : 1) {}
@@ -63,18 +60,14 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
     LinkActivity** place = &common_.activity.first_dirty;
     while (*place != nullptr && *place != this) place = &(*place)->next_dirty;
     if (*place != nullptr) *place = next_dirty;
-    for (ShmLane& lane : lanes_) std::erase(common_.zero_copy_lanes, &lane);
+    for (ShmLane& lane : lanes_) {
+      std::erase(common_.zero_copy_lanes, &lane);
+      common_.pool.Forget(lane);
+    }
   }
 
   Status CreateSegment() {
-    HCCL_ASSIGN_OR_RETURN(file_, Fd::Open("cannot create shared memory", [] {
-                            return memfd_create("hccl", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-                          }));
-    // Sealed, since touching a page of a file that has shrunk raises SIGBUS.
-    if (ftruncate(file_.get(), static_cast<off_t>(SegmentBytes(common_.shape))) != 0 ||
-        fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
-      return SystemError("cannot size shared memory");
-    }
+    HCCL_ASSIGN_OR_RETURN(file_, CreateSharedFile(SegmentBytes(common_.shape)));
     return Map(file_.get());
   }
 
@@ -97,7 +90,9 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
     HCCL_RETURN_IF_ERROR(common_.epoll.Watch(socket_.get(), {.ptr = this}));
     common_.started.push_back(this);
     common_.zero_copy_lanes.reserve(common_.started.size() * lanes_.size());
-    heaps_.emplace(socket_.get(), (*flags_)[side_].refuses_heap, (*flags_)[1 - side_].refuses_heap);
+    common_.pool.Reserve(common_.started.size());
+    access_.emplace(socket_.get(), (*flags_)[side_].refuses_heap,
+                    (*flags_)[1 - side_].refuses_heap);
     return OkStatus();
   }
 
@@ -106,7 +101,7 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   Status health() override {
     pollfd end = {.fd = socket_.get(), .events = POLLRDHUP};
     if (poll(&end, 1, 0) == 1) return Error(hcclRemoteError, "the peer closed the link");
-    return OkStatus();
+    return access_ ? access_->error() : OkStatus();
   }
 
   bool Delivered() override { return true; }
@@ -120,7 +115,7 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   }
 
   void DiscardWakeUps() {
-    const ssize_t got = heaps_->ReadSocket();
+    const ssize_t got = access_->ReadSocket();
     if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR)) StopWatching();
   }
 
@@ -137,20 +132,16 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
     peer_asleep_ = &(*flags_)[1 - side_].asleep;
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
     std::byte* buffers = segment_.data() + BuffersOffset(shape);
-    Heaps* heaps = this;
+    Owner* owner = this;
     for (int i = 0; i < shape.lanes; ++i) {
       lanes_.emplace_back(states[i], buffers + i * ShmLane::BufferBytes(shape), side_, 1 - side_,
-                          shape, *this, heaps);
+                          shape, *this, owner);
     }
     return OkStatus();
   }
 
-  std::optional<uint64_t> Export(std::span<const std::byte> data) override {
-    return heaps_->Export(data);
-  }
-  const std::byte* Import(uint64_t offset, size_t bytes) override {
-    return heaps_->Import(offset, bytes);
-  }
+  MemoryAccess& access() override { return *access_; }
+  MulticastPool& pool() override { return common_.pool; }
   void OnZeroCopySend(ShmLane& lane) override {
     if (std::count(common_.zero_copy_lanes.begin(), common_.zero_copy_lanes.end(), &lane) == 0) {
       common_.zero_copy_lanes.push_back(&lane);
@@ -165,7 +156,7 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   Mapping segment_;
   LinkFlags* flags_ = nullptr;
   std::atomic<bool>* peer_asleep_ = nullptr;
-  std::optional<HeapAccess> heaps_;  // Start sets this.
+  std::optional<MemoryAccess> access_;  // Start sets this.
   std::deque<ShmLane> lanes_;
 };
 
@@ -223,7 +214,7 @@ class SelfLane {
   SelfLane(Mapping memory, const LinkShape& shape)
       : memory_(std::move(memory)),
         lane_(*reinterpret_cast<ShmLaneState*>(memory_.data()),
-              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, link_, /*heaps=*/nullptr) {}
+              memory_.data() + sizeof(ShmLaneState), 0, 0, shape, link_, /*owner=*/nullptr) {}
 
   Lane& lane() { return lane_; }
 

@@ -216,6 +216,15 @@ TEST(Result, PartialResultInTheCallsOwnType) {
   }
 }
 
+TEST(Multicast, OfDataThatDiffers) {
+  for (const auto& [kind, verdict] : {std::pair{Kind::kAllToAll, "bad multicast:"},
+                                      {Kind::kAllReduce, "malformed plan: an entry repeats"}}) {
+    Job job = Proved(kind, "direct", 3);
+    ASSERT_TRUE(Inject(Fault::kFalseMulticast, job));
+    EXPECT_THAT(Verdict(job), StartsWith(verdict));
+  }
+}
+
 TEST(Frames, OfPartialResultsTakenForInputsOfTheSameSize) {
   Job job = Proved(Kind::kReduce, "ring", 3);
   Source(job.plans[0], First(job.plans[0], Opcode::kRecvReduce)).partial = false;

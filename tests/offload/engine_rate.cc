@@ -1,0 +1,173 @@
+// Times one rank's allreduce with one engine and with two, against a mock NIC that completes at
+// once. These are figures of docs/performance.md.
+#include <algorithm>
+#include <chrono>
+#include <deque>
+
+#include "offload/engine.h"
+#include "offload/local_job.h"
+#include "offload/wait.h"
+#include "offload/worker_set.h"
+#include "topology/machine.h"
+
+namespace hccl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// In an allreduce on two ranks, the peer's frames are like this rank's own. So each frame that is
+// sent arrives here at once, in a receive buffer that the NIC is taken to have filled.
+class MirrorLane final : public Lane, private ZeroCopy, private PostedReceives {
+ public:
+  MirrorLane(const LinkShape& shape, bool registered)
+      : shape_(shape),
+        registered_(registered),
+        buffers_(2 * shape.slots * shape.slot_bytes),
+        frames_(shape.slots) {
+    zero_copy_ = this;
+    receives_ = this;
+  }
+
+  std::byte* Reserve(size_t /*size*/) override {
+    return sent_ - released_ < frames_.size() ? Buffer(sent_ % shape_.slots) : nullptr;
+  }
+  void Commit(const Label& label, size_t size) override {
+    const size_t slot = sent_++ % shape_.slots;
+    frames_[slot] = {label, Buffer(shape_.slots + slot), size};
+  }
+  const Frame* Peek(PeekMode /*mode*/) override {
+    return released_ < sent_ ? &frames_[released_ % shape_.slots] : nullptr;
+  }
+  void Release() override { ++released_; }
+
+ private:
+  bool SavesCopy(std::span<const std::byte> /*buffer*/) override { return registered_; }
+  bool PostSend(const Label& label, std::span<const std::byte> data) override {
+    if (Reserve(data.size()) == nullptr) return false;
+    Commit(label, data.size());
+    return true;
+  }
+  uint64_t sent() const override { return sent_; }
+  uint64_t completed() override { return sent_; }
+  void PostRecv(int ahead, const Label& /*label*/, std::span<std::byte> destination) override {
+    frames_[(released_ + ahead) % shape_.slots].data = destination.data();
+  }
+  bool owes_acks() const override { return false; }
+  std::byte* Buffer(size_t index) { return &buffers_[index * shape_.slot_bytes]; }
+
+  const LinkShape shape_;
+  const bool registered_;
+  std::vector<std::byte> buffers_;
+  std::vector<Frame> frames_;
+  uint64_t sent_ = 0;
+  uint64_t released_ = 0;
+};
+
+class MockNic final : public Transport {
+ public:
+  MockNic(const LinkShape& shape, bool registered) : shape_(shape), registered_(registered) {}
+
+  StatusOr<std::unique_ptr<Link>> Open(int /*peer*/, bool /*dialer*/) override {
+    struct MirrorLink final : Link {
+      MirrorLink(const LinkShape& shape, bool registered) {
+        while (std::ssize(lanes) < shape.lanes) lanes.emplace_back(shape, registered);
+      }
+      Greeting greeting() const override { return {}; }
+      Status Accept(const Greeting& /*peer*/) override { return OkStatus(); }
+      Status Start(Fd /*socket*/) override { return OkStatus(); }
+      Lane& lane(int index) override { return lanes[index]; }
+      Status health() override { return OkStatus(); }
+      bool Delivered() override { return true; }
+
+      std::deque<MirrorLane> lanes;
+    };
+    return std::make_unique<MirrorLink>(shape_, registered_);
+  }
+  void Flush() override {}
+  bool Poll() override { return false; }
+  bool PrepareToSleep() override { return true; }
+  int wake_fd() const override { return -1; }
+  MemoryRegistry* registry() override { return nullptr; }
+
+ private:
+  const LinkShape shape_;
+  const bool registered_;
+};
+
+// Rank 0 of two. As for a blocking call, the calling thread runs the first worker.
+class LoneRank {
+ public:
+  LoneRank(const Profile& profile, uint32_t workers, bool registered) {
+    const LinkShape shape = {kLanesPerLink, profile.target.slots, profile.target.slot_bytes};
+    const Sharing sharing = {workers, LeastShareBytes(LocalAffinity()->core_cache_bytes)};
+    for (uint32_t index = 0; index < workers; ++index) {
+      auto links = std::make_unique<LinkSet>(0, 2, shape, [](int /*peer*/) {});
+      links->Adopt(TransportKind::kVerbs, std::make_unique<MockNic>(shape, registered));
+      HCCL_CHECK(links->Open(1, TransportKind::kVerbs, true).ok() && links->Start(1, {}).ok());
+      const auto worker =
+          std::make_shared<Worker>(std::move(links), workers_.latch(), nullptr, sharing, index);
+      workers_.Add(worker);
+      if (index == 0) continue;
+      workers_[0].AddSharer(worker);
+      const auto place = [cpus = LocalAffinity()->cpus](int engine) {
+        BindThisThread(Machine::Local()->EngineCpus(cpus, /*to_itself=*/true, engine, 0));
+      };
+      engine_ = Engine::Attach(worker, {.spins = true, .place = place}).value();
+    }
+  }
+
+  void Run(Launch launch) {
+    const uint64_t before = completions_->finished();
+    launch.completions = completions_.get();
+    workers_[0].Submit(launch);
+    const std::shared_ptr<Runner> first = *workers_.begin();
+    WaitUntil([&] { return completions_->finished() > before; },
+              {{&first, 1}, /*spins=*/true, &completions_->advanced()});
+  }
+
+ private:
+  WorkerSet workers_;
+  std::shared_ptr<Engine> engine_;
+  const CompletionCounter::Handle completions_ = CompletionCounter::Take();
+};
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+void Measure(size_t bytes, bool registered) {
+  constexpr size_t kBatchBytes = 256 << 20;
+  const Profile profile = MakeProfile(2, false, TransportKind::kVerbs, false, {}).value();
+  const Collective call = {.count = bytes / sizeof(float), .in_place = true};
+  const std::array order = {0, 1};
+  const auto plan = std::make_shared<PreparedPlan>(
+      Compile(Select(call, profile), call, {order, 0}, profile.target).value(), /*streams=*/false);
+  std::vector<std::byte> data(bytes);
+  std::array ranks = {LoneRank(profile, 1, registered), LoneRank(profile, 2, registered)};
+  std::array<std::vector<double>, 2> rates;
+  std::vector<double> ratios;
+  for (int pair = 0; pair < 21; ++pair) {
+    for (const int side : {pair % 2, 1 - pair % 2}) {
+      const Clock::time_point start = Clock::now();
+      for (size_t done = 0; done < kBatchBytes; done += bytes) {
+        ranks[side].Run(LaunchFor(plan, call.count, data.data(), data.data()));
+      }
+      rates[side].push_back(kBatchBytes /
+                            std::chrono::duration<double, std::nano>(Clock::now() - start).count());
+    }
+    ratios.push_back(rates[1].back() / rates[0].back());
+  }
+  absl::PrintF("%-10s %7d %9.1f %9.1f %6.2f\n", registered ? "registered" : "plain", bytes >> 20,
+               Median(rates[0]), Median(rates[1]), Median(ratios));
+}
+
+}  // namespace
+}  // namespace hccl
+
+int main() {
+  absl::PrintF("memory         MiB 1: GB/s   2: GB/s  ratio\n");
+  for (const bool registered : {false, true}) {
+    for (const size_t mebibytes : {1, 4, 16, 64, 256}) hccl::Measure(mebibytes << 20, registered);
+  }
+}

@@ -1,0 +1,214 @@
+// What several workers, or several readers of one buffer, do for a call. One thread advances all
+// ranks' workers, in an order that a seed gives.
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include <deque>
+#include <random>
+
+#include "offload/local_job.h"
+#include "offload/worker_set.h"
+
+namespace hccl {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+const Algorithm& AlgorithmNamed(Kind kind, absl::string_view name) {
+  return *std::ranges::find_if(
+      Algorithms(), [&](const Algorithm& each) { return each.kind == kind && each.name == name; });
+}
+
+class SharingJob {
+ public:
+  SharingJob(int ranks, uint32_t workers, const LinkShape& shape = kSmallSlots)
+      : shape_(shape), ranks_(ranks) {
+    for (uint32_t index = 0; index < workers; ++index) {
+      std::vector<std::unique_ptr<LinkSet>> links;
+      for (int rank = 0; rank < ranks; ++rank) {
+        links.push_back(MakeLinks(
+            rank, ranks, [](int /*peer*/) {}, shape));
+        for (int peer = 0; peer < rank; ++peer) Connect(*links[peer], peer, *links[rank], rank);
+      }
+      for (int rank = 0; rank < ranks; ++rank) {
+        WorkerSet& set = ranks_[rank].workers;
+        const auto worker = std::make_shared<Worker>(
+            std::move(links[rank]), set.latch(),
+            [](const Status& error) { ADD_FAILURE() << error; }, Sharing{workers}, index);
+        if (index > 0) set[0].AddSharer(worker);
+        set.Add(worker);
+      }
+    }
+  }
+  ~SharingJob() {
+    for (Rank& rank : ranks_) rank.workers.Fail(Error(hcclAborted, "the test is over"));
+  }
+
+  WorkerSet& workers(int rank) { return ranks_[rank].workers; }
+  CompletionCounter& completions(int rank) { return *ranks_[rank].completions; }
+
+  // The inputs are floats whose sum depends on its order, and the same in every job.
+  void Submit(int rank, const Collective& call, const Algorithm& algorithm) {
+    Rank& me = ranks_[rank];
+    const int ranks = static_cast<int>(ranks_.size());
+    const BlockCounts blocks = BlocksOf(call, rank, ranks);
+    me.input.resize(call.count * blocks.input);
+    for (size_t i = 0; i < me.input.size(); ++i)
+      me.input[i] = 1.0F / static_cast<float>(1 + rank + 7 * i);
+    me.output.assign(call.count * blocks.output, -1);
+    Launch launch = LaunchFor(PlanFor(call, rank, ranks, &algorithm, shape_), call.count,
+                              reinterpret_cast<std::byte*>(me.input.data()),
+                              reinterpret_cast<std::byte*>(me.output.data()));
+    launch.completions = me.completions.get();
+    me.workers[0].Submit(launch);
+  }
+  void Advance(int rank, int worker) {
+    while (workers(rank)[worker].TryAdvance(1) == Worker::Attempt::kMoved) {
+    }
+  }
+  // Returns each rank's output, as it is when its first worker ends the call.
+  std::vector<std::vector<float>> Run(const Collective& call, const Algorithm& algorithm) {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) Submit(rank, call, algorithm);
+    std::vector<std::vector<float>> outputs(ranks_.size());
+    for (size_t left = ranks_.size(), passes = 0; left > 0; ++passes) {
+      HCCL_CHECK(passes < 10'000'000);
+      const size_t rank = random_() % ranks_.size();
+      WorkerSet& set = ranks_[rank].workers;
+      const bool was_pending = set[0].HasLaunches();
+      set[static_cast<int>(random_() % set.size())].TryAdvance(1);
+      if (!was_pending || set[0].HasLaunches()) continue;
+      outputs[rank] = ranks_[rank].output;
+      --left;
+    }
+    return outputs;
+  }
+  uint64_t Read(int rank, int worker, absl::FunctionRef<uint64_t(Recorder&)> counter) {
+    uint64_t value = 0;
+    workers(rank)[worker].WithRecorder([&](Recorder& recorder) { value = counter(recorder); });
+    return value;
+  }
+
+ private:
+  struct Rank {
+    WorkerSet workers;
+    CompletionCounter::Handle completions = CompletionCounter::Take();
+    std::vector<float> input;
+    std::vector<float> output;
+  };
+
+  const LinkShape shape_;
+  std::deque<Rank> ranks_;
+  std::mt19937 random_{1};
+};
+
+uint64_t BytesSent(Recorder& recorder) { return recorder.Total().bytes_sent; }
+
+TEST(Shares, CoverEachIterationOnceInWholeBatchesOrWithinOne) {
+  const Plan plan = {.ranks = 4};
+  for (const uint32_t workers : {1, 2, 5, 16}) {
+    for (const uint64_t least_bytes : {0, 1000, 9000}) {
+      for (uint64_t iterations = 1; iterations < 150; ++iterations) {
+        const Slicing slicing = {.slice = 64, .window = 4, .iterations = iterations};
+        std::vector<int> runs(iterations);
+        for (uint32_t worker = 0; worker < workers; ++worker) {
+          const Share share(plan, slicing, {workers, least_bytes}, worker);
+          const uint64_t count = share.CountAmong(iterations);
+          ASSERT_EQ(count > 0, worker < share.WorkersAmong(iterations));
+          for (uint64_t own = 0; own < count; ++own) {
+            ++runs.at(share.IterationAt(own));
+            // A device's segments end between the plan's batches, and must not cut a worker's.
+            ASSERT_EQ(share.IterationAt(own) / 4, share.IterationAt(own / 4 * 4) / 4);
+          }
+        }
+        ASSERT_THAT(runs, testing::Each(1));
+      }
+    }
+  }
+}
+
+TEST(Shares, GiveTheBitsOfOneWorkerWithEveryAlgorithm) {
+  constexpr int kRanks = 3;
+  SharingJob alone(kRanks, 1);
+  for (const uint32_t workers : {2, 5, 16}) {
+    SharingJob job(kRanks, workers);
+    for (const Algorithm& algorithm : Algorithms()) {
+      if (algorithm.kind == Kind::kAllToAllV || algorithm.kind >= Kind::kSendRecv) continue;
+      for (const uint64_t count : {500, 7001}) {
+        const Collective call = {
+            .count = count, .root = HasRoot(algorithm.kind) ? 1 : 0, .kind = algorithm.kind};
+        ASSERT_TRUE(job.Run(call, algorithm) == alone.Run(call, algorithm))
+            << Describe(call) << " by " << algorithm.name << " on " << workers << " workers";
+      }
+    }
+    for (int worker = 0; std::cmp_less(worker, workers); ++worker) {
+      EXPECT_GT(job.Read(0, worker, BytesSent), 0) << "worker " << worker;
+    }
+  }
+}
+
+TEST(Shares, AreReportedAsOneCallThatWaitsForWhatAnyOfThemDoes) {
+  SharingJob job(2, 2);
+  const Algorithm& ring = AlgorithmNamed(Kind::kAllReduce, "ring");
+  for (const int rank : {0, 1}) job.Submit(rank, {.count = 4000}, ring);
+  // Rank 1's second engine never runs.
+  for (int round = 0; round < 100; ++round) {
+    job.Advance(0, 0);
+    job.Advance(0, 1);
+    job.Advance(1, 0);
+  }
+  WorkerSet& workers = job.workers(0);
+  const std::vector<Worker::Pending> pending = workers[0].TakeSnapshot().pending;
+  ASSERT_EQ(pending.size(), 1);
+  EXPECT_THAT(pending[0].peers, ElementsAre(1));
+  EXPECT_THAT(pending[0].entry, HasSubstr("iteration 5 of 32"));
+  EXPECT_EQ(job.workers(1)[0].TakeSnapshot().pending.at(0).entry, "waiting for its other engines");
+
+  const auto stalls = [&](int worker) { return workers[worker].FindStalls(Worker::Clock::now()); };
+  for (const int worker : {0, 1}) EXPECT_THAT(stalls(worker), IsEmpty());
+  EXPECT_THAT(stalls(0), IsEmpty());
+  EXPECT_GT(stalls(1).at(0).stalled.count(), 0);
+  job.completions(0).set_timeout_paused(true);
+  stalls(0);
+  EXPECT_EQ(stalls(1).at(0).stalled.count(), 0);
+
+  const uint64_t finished = job.completions(0).finished();
+  workers.Fail(Error(hcclAborted, "stopped"));
+  EXPECT_EQ(job.completions(0).finished(), finished + 1);
+  EXPECT_THAT(job.completions(0).TakeError().message(), HasSubstr("stopped"));
+  EXPECT_FALSE(workers[1].HasLaunches());
+}
+
+// A peer cannot read private memory, so each distinct byte that leaves a rank must be stored in
+// shared memory once. That is the least possible.
+TEST(Multicast, StoresEachDistinctByteOnceHoweverManyPeersReadIt) {
+  constexpr LinkShape kShape = {kLanesPerLink, 8, 1024};
+  constexpr uint64_t kBlock = 6 * 256;  // It takes more than one batch.
+  for (const int ranks : {8, 32, 64}) {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    if (std::cmp_less(limit.rlim_cur, 2 * ranks * ranks)) GTEST_SKIP() << "too few descriptors";
+    SharingJob job(ranks, 1, kShape);
+    const auto stored = [&](int rank) {
+      return job.Read(rank, 0, [](Recorder& recorder) {
+        return BytesSent(recorder) - recorder.bytes_not_copied();
+      });
+    };
+    for (const Kind kind : {Kind::kAllGather, Kind::kBroadcast, Kind::kAllReduce}) {
+      const uint64_t count = kind == Kind::kAllReduce ? kBlock * ranks : kBlock;
+      const std::array before = {stored(0), stored(ranks - 1)};
+      const auto outputs = job.Run({.count = count, .kind = kind}, AlgorithmNamed(kind, "direct"));
+      EXPECT_EQ(stored(0) - before[0], count * sizeof(float)) << Name(kind) << " on " << ranks;
+      EXPECT_EQ(stored(ranks - 1) - before[1],
+                kind == Kind::kBroadcast ? 0 : count * sizeof(float));
+      EXPECT_EQ(std::ranges::count(outputs, outputs[0]), ranks);
+      EXPECT_EQ(std::ranges::count(outputs[0], -1), 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hccl
