@@ -5,13 +5,37 @@
 
 #include <filesystem>
 #include <stdexcept>
+#include <vector>
 
 namespace hccl::perf {
 
-void ReserveCpuForRankZero(const Job& job) {
-  cpu_set_t mine;
+namespace {
+
+std::vector<cpu_set_t> CpuMasks(const Comm& comm) {
+  cpu_set_t mine = {};
   sched_getaffinity(0, sizeof mine, &mine);
-  const std::vector<cpu_set_t> masks = AllGatherValue(job.comm(), mine);
+  return AllGatherValue(comm, mine);
+}
+
+}  // namespace
+
+// Each rank counts the ranks of its host that are confined to its own CPUs.
+bool RanksShareCpus(const Job& job) {
+  const std::vector<cpu_set_t> masks = CpuMasks(job.world());
+  const int me = job.world().rank();
+  int confined = 0;
+  for (int rank = 0; rank < job.world().size(); ++rank) {
+    cpu_set_t both;
+    CPU_OR(&both, &masks[me], &masks[rank]);
+    if (job.processes()[rank].host == job.processes()[me].host && CPU_EQUAL(&both, &masks[me])) {
+      ++confined;
+    }
+  }
+  return job.Total(confined > CPU_COUNT(&masks[me]) ? 1 : 0) > 0;
+}
+
+void ReserveCpuForRankZero(const Job& job) {
+  const std::vector<cpu_set_t> masks = CpuMasks(job.comm());
   const auto beside_zero = [&](int rank) {
     return job.processes()[rank].host == job.processes()[0].host;
   };

@@ -45,7 +45,11 @@ Benchmark::Benchmark(Options options, MpiBackend* mpi)
       job_(Join(mpi), options_.split, options_.device),
       prints_table_(job_.is_first() && options_.json != kStandardOutput &&
                     options_.csv != kStandardOutput),
-      results_{LibraryVersion(), mpi ? mpi->Version() : "", job_.processes()} {}
+      results_{LibraryVersion(),
+               mpi                 ? mpi->Version()
+               : options_.baseline ? "hccl's blocking calls"
+                                   : "",
+               job_.processes()} {}
 
 // All ranks learn the answer, so that none reports rank 0's absence as another error.
 bool Benchmark::CanWriteFiles() const {
@@ -75,8 +79,12 @@ bool Benchmark::Run() {
   }
   MemoryUse memory = {};
   if (options_.reports_memory) memory.started = job_.ResidentBytes();
-  job_.Allocate(bytes, options_.memory);
+  job_.Allocate(bytes, options_.memory, /*as_windows=*/options_.via != Via::kSend);
   if (options_.reports_memory) memory.allocated = job_.ResidentBytes();
+
+  if (options_.baseline && options_.measure == Quantity::kTime) {
+    results_.cache_hit_ns = comparer_.emplace(job_, options_, mpi_).cache_hit_ns();
+  }
 
   if (prints_table_) PrintPreamble(options_, results_);
   if (job_.is_first()) WarnOfCollectivesLeftOut();
@@ -131,11 +139,15 @@ void Benchmark::WarnOfCollectivesLeftOut() const {
 // A communicator reads HCCL_ALGO when it is made.
 void Benchmark::UseAlgorithm(const std::string& algorithm) {
   hccl_.reset();
+  blocking_.reset();
   if (!algorithm.empty()) {
     setenv("HCCL_ALGO", algorithm == kLibraryChoice ? "" : algorithm.c_str(), 1);
     job_.Renew();
   }
-  hccl_.emplace(job_.comm(), job_.gpu(), options_.blocking, options_.launch);
+  hccl_.emplace(job_, options_.blocking, options_.launch, options_.via);
+  if (options_.baseline == Baseline::kBlocking) {
+    blocking_.emplace(job_, /*blocking=*/true, Launch::kCall, Via::kSend);
+  }
 }
 
 Section Benchmark::RunSweep(const std::vector<Series>& sweep, const std::string& algorithm) {
@@ -162,11 +174,13 @@ Section Benchmark::RunSweep(const std::vector<Series>& sweep, const std::string&
 
 Row Benchmark::RunCase(const Case& c, const Pattern& pattern) {
   Row row = {c, Bytes(c, job_.ranks())};
+  Backend* theirs = mpi_;
+  if (blocking_) theirs = &*blocking_;
   for (const bool in_place : {false, true}) {
     if (in_place && !HasInPlaceForm(c)) break;
     Workload workload(c, in_place, pattern, job_, options_.unalign);
-    Measurement m = mpi_ ? Compare(workload, *hccl_, *mpi_, job_, options_)
-                         : Measure(workload, *hccl_, job_, options_);
+    Measurement m = comparer_ ? comparer_->Compare(workload, *hccl_, *theirs)
+                              : Measure(workload, *hccl_, job_, options_);
     AddRates(m, c, job_, options_);
     row.placements[in_place] = m;
   }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "comparer.h"
 #include "hccl_backend.h"
 #include "job.h"
 #include "mpi_backend.h"
@@ -44,6 +45,8 @@ class Benchmark {
   MpiBackend* mpi_;
   Job job_;
   std::optional<HcclBackend> hccl_;
+  std::optional<HcclBackend> blocking_;  // The other side of --compare blocking.
+  std::optional<Comparer> comparer_;
   const bool prints_table_;
   Results results_;
   uint64_t wrong_ = 0;

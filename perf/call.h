@@ -127,6 +127,10 @@ struct Call : Case {
 enum class Launch : uint8_t { kCall, kGraph, kTrigger };
 inline constexpr std::array kLaunchNames = {"call", "graph", "trigger"};
 
+// How a sendrecv moves its data.
+enum class Via : uint8_t { kSend, kPut, kGet };
+inline constexpr std::array kViaNames = {"send", "put", "get"};
+
 // A library under test.
 class Backend {
  public:

@@ -38,23 +38,26 @@ void RefuseTimingConflicts(const Options& o) {
   const bool replays = o.graph_launches > 0;
   const bool singly = o.per_iteration || o.barriers;
   RefuseIf(o.skew && !Includes(o, Kind::kAllToAllV), "--skew is for alltoallv");
+  RefuseIf(o.via != Via::kSend && (o.collectives != std::vector{Kind::kSendRecv} ||
+                                   o.measure != Quantity::kTime || o.soak_s > 0 || o.device.cuda),
+           "--via is for the time or rate of sendrecv alone, on --device cpu, without --soak");
   RefuseIf(o.reports_rate &&
-               (o.collectives != std::vector{Kind::kSendRecv} || o.compare_mpi || o.soak_s > 0),
+               (o.collectives != std::vector{Kind::kSendRecv} || o.baseline || o.soak_s > 0),
            "--measure rate is for sendrecv alone, without --compare or --soak");
-  RefuseIf(o.soak_s > 0 && (o.compare_mpi || o.aggregated > 1 || o.cycles != 1 || replays ||
+  RefuseIf(o.soak_s > 0 && (o.baseline || o.aggregated > 1 || o.cycles != 1 || replays ||
                             o.reports_cpu_time || o.skipped > 0 || o.checks == 0),
            "--soak times and checks single calls, without --compare, -m, -N, -G, -C, -K or -c 0");
-  RefuseIf(o.compare_mpi && o.aggregated > 1, "--compare mpi times single calls, so -m must be 1");
-  RefuseIf(
-      o.compare_mpi && (singly || replays || o.reports_cpu_time || o.split),
-      "--compare mpi times batches on all ranks, without --latency, -I, -z 3, -G, -C or a split");
+  RefuseIf(o.baseline && o.aggregated > 1, "--compare times single calls, so -m must be 1");
+  RefuseIf(o.baseline && (singly || replays || o.reports_cpu_time || o.split),
+           "--compare times batches on all ranks, without --latency, -I, -z 3, -G, -C or a split");
   RefuseIf(o.launch != Launch::kCall && !replays && o.aggregated > 1,
            "a graph cannot be launched in a group, so -m must be 1");
   RefuseIf(replays && singly, "-G runs all iterations as one graph, without --latency, -I or -z 3");
   const int64_t captured = replays ? iterations * o.aggregated : 0;
-  const int calls_each = Includes(o, Kind::kSendRecv) ? 2 : 1;
+  const int calls_each = o.via == Via::kGet ? 3 : Includes(o, Kind::kSendRecv) ? 2 : 1;
   RefuseIf(!o.device.cuda && captured * calls_each > kMostCallsInHostGraph,
-           "-G takes at most 4096 calls in its graph, and a sendrecv is two; lower -n or -m");
+           "-G takes at most 4096 calls in its graph, and a sendrecv is two, or three by get; "
+           "lower -n or -m");
   RefuseIf(captured > kMostCallsAtOnce,
            "-G takes at most 100000 calls in a CUDA graph; lower -n or -m");
   RefuseIf(o.per_iteration && iterations > kMostSamples,
@@ -65,13 +68,13 @@ void RefuseTimingConflicts(const Options& o) {
       singly || replays || o.reports_cpu_time || o.split || !o.algorithms.empty() ||
           o.min_busbw_gbps > 0,
       "--latency, --soak, --algo, --min-busbw, -I, -G, -C and a split go only with --measure time");
-  RefuseIf(o.compare_mpi &&
-               (o.measure != Quantity::kOverlap || o.collectives != std::vector{Kind::kAllReduce}),
-           "--compare goes with --measure time, or the overlap of allreduce");
+  RefuseIf(o.baseline && (o.baseline != Baseline::kMpi || o.measure != Quantity::kOverlap ||
+                          o.collectives != std::vector{Kind::kAllReduce}),
+           "--compare goes with --measure time, or the overlap of allreduce against MPI");
 }
 
 void RefuseGpuConflicts(const Options& o) {
-  RefuseIf(o.compare_mpi || o.measure != Quantity::kTime || o.launch == Launch::kTrigger,
+  RefuseIf(o.baseline || o.measure != Quantity::kTime || o.launch == Launch::kTrigger,
            "--compare, --launch trigger, and --measure but for time and rate need --device cpu");
   RefuseIf(o.memory == Memory::kWindow, "windows are in host memory, so -R 2 needs --device cpu");
 }

@@ -1,6 +1,7 @@
 #include "export.h"
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "record.h"
 
@@ -22,16 +23,33 @@ Json FieldsOf(const Options& options, const Section& section, const Row& row) {
   return fields;
 }
 
+// A distance that no pair was at has the same fields, with no figures.
+void AddDistances(const Comparison& comparison, Json& fields) {
+  for (const bool far : {false, true}) {
+    const std::string prefix = std::string(kDistanceNames[far]) + '_';
+    const std::optional<PairMedians>& medians = comparison.by_distance[far];
+    fields[prefix + "pairs"] = medians ? medians->pairs : 0;
+    for (const auto& [name, figure] : {std::pair{"time_us", &PairMedians::our_us},
+                                       {"mpi_time_us", &PairMedians::their_us},
+                                       {"ratio", &PairMedians::ratio},
+                                       {"round_trip_ns", &PairMedians::round_trip_ns}}) {
+      fields[prefix + name] = medians ? Json((*medians).*figure) : Json();
+    }
+  }
+}
+
 Json FieldsOf(const Measurement& m) {
   Json fields = {{"time_us", m.time_us},
                  {"algbw_gbps", m.algbw_gbps},
                  {"busbw_gbps", m.busbw_gbps},
                  {"wrong", m.wrong ? Json(*m.wrong) : Json()}};
   if (m.comparison) {
-    fields["mpi_time_us"] = m.comparison->mpi_time_us;
-    fields["mpi_wrong"] = m.comparison->mpi_wrong;
-    fields["ratio"] = m.comparison->ratio;
-    fields["step_ratio"] = m.comparison->step_ratio;
+    fields["mpi_time_us"] = m.comparison->all.their_us;
+    fields["mpi_wrong"] = m.comparison->their_wrong;
+    fields["ratio"] = m.comparison->all.ratio;
+    fields["step_ratio"] = m.comparison->all.step_ratio;
+    fields["pairs"] = m.comparison->all.pairs;
+    AddDistances(*m.comparison, fields);
   }
   if (m.latency) {
     fields["samples"] = m.latency->samples;
@@ -48,14 +66,24 @@ Json FieldsOf(const Measurement& m) {
   return fields;
 }
 
+Json FieldsOf(const Summary::Ratios& ratios) {
+  return {{"geomean_ratio", ratios.geometric_mean},
+          {"geomean_step_ratio", ratios.step_geometric_mean},
+          {"worst_ratio", ratios.worst},
+          {"worst_size_bytes", ratios.worst_bytes},
+          {"rows", ratios.rows}};
+}
+
 Json FieldsOf(const Summary& summary) {
   Json fields = {{"wrong", summary.wrong()}, {"avg_busbw_gbps", summary.average_busbw_gbps()}};
   for (const bool in_place : {false, true}) {
     if (const std::optional<Summary::Ratios> ratios = summary.ratios(in_place)) {
-      fields[kPlacementNames[in_place]] = {{"geomean_ratio", ratios->geometric_mean},
-                                           {"geomean_step_ratio", ratios->step_geometric_mean},
-                                           {"worst_ratio", ratios->worst},
-                                           {"worst_size_bytes", ratios->worst_bytes}};
+      fields[kPlacementNames[in_place]] = FieldsOf(*ratios);
+    }
+    for (const bool far : {false, true}) {
+      if (const std::optional<Summary::Ratios> ratios = summary.ratios(in_place, far)) {
+        fields[kPlacementNames[in_place]][kDistanceNames[far]] = FieldsOf(*ratios);
+      }
     }
   }
   return fields;
@@ -95,7 +123,13 @@ std::string ToJson(const Options& options, const Results& results) {
                               {"allocated", results.memory->allocated},
                               {"finished", results.memory->finished}};
   }
-  if (options.compare_mpi) json["mpi_version"] = results.mpi_version;
+  if (options.via != Via::kSend) json["via"] = kViaNames[static_cast<size_t>(options.via)];
+  if (options.baseline) json["mpi_version"] = results.baseline;
+  if (options.baseline == Baseline::kBlocking) json["compare"] = "blocking";
+  if (results.cache_hit_ns) {
+    json["cache_hit_ns"] = *results.cache_hit_ns;
+    json["far_above_ns"] = kMostHitsInNearRoundTrip * *results.cache_hit_ns;
+  }
   for (const Process& process : results.processes) json["hosts"].push_back(process.host);
   if (options.device.cuda) {
     json["device"] = "cuda";

@@ -19,10 +19,15 @@ void InOneGroup(int calls, const auto& call) {
 
 }  // namespace
 
-HcclBackend::HcclBackend(const Comm& comm, Gpu* gpu, bool blocking, Launch launch)
-    : comm_(comm), gpu_(gpu), blocking_(blocking), launch_(launch) {
-  if (gpu) {
-    Check(hcclCommConnectGpus(comm.get(), gpu->stream()));
+HcclBackend::HcclBackend(const Job& job, bool blocking, Launch launch, Via via)
+    : job_(job),
+      comm_(job.comm()),
+      gpu_(job.gpu()),
+      blocking_(blocking),
+      launch_(launch),
+      via_(via) {
+  if (gpu_) {
+    Check(hcclCommConnectGpus(comm_.get(), gpu_->stream()));
   } else if (!blocking) {
     stream_.emplace();
   }
@@ -95,6 +100,32 @@ void HcclBackend::MakeOp() {
   owns_op_ = true;
 }
 
+// Whichever way the data goes, it ends once the output is there and the input may be reused.
+void HcclBackend::PassAroundRing(hcclStream_t stream) {
+  const Call& c = *call_;
+  const hcclDataType_t type = c.type.id;
+  hcclComm_t comm = comm_.get();
+  const int rank = comm_.rank();
+  const int ranks = comm_.size();
+  const int next = (rank + 1) % ranks;
+  const int previous = (rank + ranks - 1) % ranks;
+  if (via_ == Via::kPut) {
+    Check(hcclPutSignal(c.send, c.count, type, next, job_.output_window(), c.recv - job_.output(),
+                        0, 0, 0, comm, stream));
+    comm_.WaitSignal(previous, 0, 1, stream);
+  } else if (via_ == Via::kGet) {
+    Check(hcclGet(c.recv, c.count, type, previous, job_.input_window(), c.send - job_.input(), comm,
+                  stream));
+    comm_.Signal(previous, 0, stream);
+    comm_.WaitSignal(next, 0, 1, stream);
+  } else {
+    Group group;
+    Check(hcclSend(c.send, c.count, type, next, comm, stream));
+    Check(hcclRecv(c.recv, c.count, type, previous, comm, stream));
+    group.End();
+  }
+}
+
 hcclResult_t HcclBackend::Dispatch(hcclStream_t stream) {
   const Call& c = *call_;
   const hcclDataType_t type = c.type.id;
@@ -120,15 +151,9 @@ hcclResult_t HcclBackend::Dispatch(hcclStream_t stream) {
       return hcclGather(c.send, c.recv, c.count, type, c.root, comm, stream);
     case Kind::kScatter:
       return hcclScatter(c.send, c.recv, c.count, type, c.root, comm, stream);
-    case Kind::kSendRecv: {
-      const int rank = comm_.rank();
-      const int ranks = comm_.size();
-      Group group;
-      Check(hcclSend(c.send, c.count, type, (rank + 1) % ranks, comm, stream));
-      Check(hcclRecv(c.recv, c.count, type, (rank + ranks - 1) % ranks, comm, stream));
-      group.End();
+    case Kind::kSendRecv:
+      PassAroundRing(stream);
       return hcclSuccess;
-    }
     case Kind::kBarrier:
       return hcclBarrier(comm, stream);
   }

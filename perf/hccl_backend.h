@@ -8,13 +8,14 @@
 #include "call.h"
 #include "gpu.h"
 #include "hccl/hccl.hpp"
+#include "job.h"
 
 namespace hccl::perf {
 
 class HcclBackend final : public Backend {
  public:
-  // `gpu` may be null. If it is not, all ranks must construct the backend together.
-  HcclBackend(const Comm& comm, Gpu* gpu, bool blocking, Launch launch);
+  // If the job has GPUs, all ranks must construct the backend together.
+  HcclBackend(const Job& job, bool blocking, Launch launch, Via via);
   ~HcclBackend() override { DestroyOp(); }
 
   void Prepare(const Call& call) override;
@@ -57,13 +58,16 @@ class HcclBackend final : public Backend {
   void Record(hcclStream_t stream, int groups, int calls);
   Graph CaptureOnHost(int groups, int calls);
   hcclResult_t Dispatch(hcclStream_t stream);
+  void PassAroundRing(hcclStream_t stream);
   void MakeOp();
   void DestroyOp();
 
+  const Job& job_;
   const Comm& comm_;
   Gpu* const gpu_;
   const bool blocking_;
   const Launch launch_;
+  const Via via_;
   uint64_t submitted_ = 0;
   // These are on separate cache lines, since this thread writes one and an engine the other.
   alignas(128) uint64_t trigger_ = 0;

@@ -84,7 +84,7 @@ void Job::Register() {
   for (std::byte* buffer : buffers_) {
     const std::span memory(buffer, bytes_);
     if (memory_ == Memory::kRegistered) registrations_.push_back(comm().Register(memory));
-    if (memory_ == Memory::kWindow) windows_.push_back(comm().RegisterWindow(memory));
+    if (has_windows_) windows_.push_back(comm().RegisterWindow(memory));
   }
 }
 
@@ -123,9 +123,10 @@ std::byte* Job::AllocateOnHost(bool shared) {
   return host_buffers_.back().get();
 }
 
-void Job::Allocate(size_t bytes, Memory kind) {
+void Job::Allocate(size_t bytes, Memory kind, bool as_windows) {
   bytes_ = std::max<size_t>(bytes, 1);
   memory_ = kind;
+  has_windows_ = as_windows || kind == Memory::kWindow;
   RequireMemory(gpu_ ? 1 : kBuffers);
   for (int i = 0; i < kBuffers; ++i) {
     buffers_.push_back(gpu_ ? gpu_->Allocate(bytes_) : AllocateOnHost(kind != Memory::kHeap));

@@ -55,10 +55,13 @@ class Job {
   // Replaces it by a new one, which reads the settings anew. Nothing may still use the old one.
   void Renew();
 
-  // Makes both buffers, page-aligned, and touches all their pages.
-  void Allocate(size_t bytes, Memory kind);
+  // Makes both buffers, page-aligned, and touches all their pages. With `as_windows` they become
+  // windows, whatever their kind.
+  void Allocate(size_t bytes, Memory kind, bool as_windows);
   std::byte* input() const { return buffers_[0]; }
   std::byte* output() const { return buffers_[1]; }
+  hcclWindow_t input_window() const { return windows_[0]; }
+  hcclWindow_t output_window() const { return windows_[1]; }
   // With a GPU, both buffers are in its memory, and values pass through a staging buffer on the
   // host.
   Gpu* gpu() const { return gpu_.get(); }
@@ -83,6 +86,7 @@ class Job {
   std::vector<Process> processes_;
   size_t bytes_ = 0;
   Memory memory_ = Memory::kHeap;
+  bool has_windows_ = false;
   std::unique_ptr<Gpu> gpu_;
   std::vector<std::unique_ptr<std::byte, void (*)(void*)>> host_buffers_;
   std::vector<std::byte*> buffers_;

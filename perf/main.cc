@@ -38,7 +38,7 @@ void PrepareProcess(const Options& options) {
   }
   // Later changes then replace one pointer, and do not move the environment under other threads.
   if (!options.algorithms.empty()) setenv("HCCL_ALGO", "", 1);
-  if (options.compare_mpi) {
+  if (options.baseline == Baseline::kMpi) {
     // MPI mallocs scratch in each large call. Were that unmapped when freed, as by default, it
     // would pay for page faults every time.
     mallopt(M_MMAP_MAX, 0);
@@ -58,7 +58,7 @@ int Main(int argc, char** argv) {
     const std::optional<Options> options = ParseOptions(argc, argv);
     if (!options) return 0;
     PrepareProcess(*options);
-    if (options->compare_mpi) mpi = LoadMpi(options->command);
+    if (options->baseline == Baseline::kMpi) mpi = LoadMpi(options->command);
     const bool passed = benchmark.emplace(*options, mpi.get()).Run();
     benchmark.reset();
     if (mpi) mpi->Finalize();

@@ -1,6 +1,7 @@
 #include "measure.h"
 
-#include <algorithm>
+#include <functional>
+#include <vector>
 
 #include "latencies.h"
 #include "layout.h"
@@ -8,94 +9,6 @@
 
 namespace hccl::perf {
 namespace {
-
-// A batch is far shorter than any drift in the machine's speed, and most see no interrupt.
-constexpr double kBatchUs = 1000;
-constexpr double kComparisonUs = 250'000;
-constexpr int kFewestPairs = 10;
-constexpr int kMostPairs = 200;
-// From this size, ranks may drift further apart while rewriting than they do leaving a barrier.
-constexpr size_t kAlignFromBytes = 16 << 10;
-
-// One library's side of a comparison. Both sides run this same code.
-class Side {
- public:
-  // The times of one call on the slowest rank. A step is a call with its rewriting and reading.
-  struct Times {
-    double call_us;
-    double step_us;
-  };
-
-  Side(Backend& backend, Workload& workload, MpiBackend& mpi, const Job& job)
-      : backend_(backend),
-        workload_(workload),
-        mpi_(mpi),
-        job_(job),
-        // Left alone, a root that only sends would run ahead, and hide the latency.
-        align_(HasRoot(workload.call().collective) ||
-               Bytes(workload.call(), job.ranks()) >= kAlignFromBytes) {
-    backend.Prepare(workload.call());
-  }
-
-  Times RunBatch(int calls) {
-    mpi_.Barrier();
-    // Untimed calls warm the caches after the other library's batch, and bring the ranks into step.
-    for (int i = 0; i < calls / 8; ++i) Step();
-    Clock::duration in_calls{};
-    const Clock::time_point start = Clock::now();
-    for (int i = 0; i < calls; ++i) in_calls += Step();
-    const double step_us = Microseconds(Clock::now() - start) / calls;
-    const double call_us = NetMicroseconds(in_calls, calls);
-    mpi_.Barrier();
-    return {job_.Combine(RankStatistic::kMax, call_us), job_.Combine(RankStatistic::kMax, step_us)};
-  }
-
-  uint64_t TotalWrong() const { return job_.Total(wrong_); }
-
- private:
-  Clock::duration Step() {
-    workload_.RewriteInput();
-    if (align_) mpi_.Barrier();
-    const Clock::time_point start = Clock::now();
-    backend_.Run();
-    const Clock::duration elapsed = Clock::now() - start;
-    wrong_ += workload_.CountWrong(backend_.Result());
-    return elapsed;
-  }
-
-  Backend& backend_;
-  Workload& workload_;
-  MpiBackend& mpi_;
-  const Job& job_;
-  bool align_;
-  size_t wrong_ = 0;
-};
-
-struct Schedule {
-  int calls;  // The number of calls in a batch.
-  int pairs;  // The number of pairs of batches. It is even, so each library goes first as often.
-};
-
-Schedule WarmUpAndSchedule(Side& ours, Side& theirs, const Options& options) {
-  const auto both_us = [&](int calls) {
-    const double first = ours.RunBatch(calls).step_us;
-    return first + theirs.RunBatch(calls).step_us;
-  };
-  const auto calls_to_fill = [](double pair_us) {
-    return static_cast<int>(std::clamp(2 * kBatchUs / pair_us, 1.0, 1e5));
-  };
-  // The first calls connect, compile and fault pages in; the fastest of the rest is the best
-  // estimate.
-  double step_pair_us = both_us(1);
-  for (int i = 0; i < options.warmups && i * step_pair_us < kComparisonUs / 4; ++i) {
-    step_pair_us = std::min(step_pair_us, both_us(calls_to_fill(step_pair_us)));
-  }
-  const int calls = options.iterations.value_or(calls_to_fill(step_pair_us));
-  if (options.iterations) return {calls, kFewestPairs};
-  const double pairs =
-      std::clamp<double>(kComparisonUs / (calls * step_pair_us), kFewestPairs, kMostPairs);
-  return {calls, static_cast<int>(pairs) / 2 * 2};
-}
 
 // This rank's mean times for one call.
 struct OwnTimes {
@@ -176,34 +89,13 @@ Measurement Measure(Workload& workload, HcclBackend& hccl, const Job& job, const
   size_t wrong = 0;
   for (int i = 0; i < options.checks; ++i) {
     workload.RewriteInput();
+    // A put or a get must not reach a buffer that its owner is still reading or rewriting.
+    if (options.via != Via::kSend) job.world().Barrier();
     hccl.Run();
     wrong += workload.CountWrong(hccl.Result());
   }
   if (options.checks > 0) measurement.wrong = job.Total(wrong);
   return measurement;
-}
-
-Measurement Compare(Workload& workload, HcclBackend& hccl, MpiBackend& mpi, const Job& job,
-                    const Options& options) {
-  Side ours(hccl, workload, mpi, job);
-  Side theirs(mpi, workload, mpi, job);
-  const Schedule schedule = WarmUpAndSchedule(ours, theirs, options);
-
-  std::vector<double> our_us, their_us, ratios, step_ratios;
-  for (int pair = 0; pair < schedule.pairs; ++pair) {
-    const bool ours_first = pair % 2 == 0;
-    const Side::Times first = (ours_first ? ours : theirs).RunBatch(schedule.calls);
-    const Side::Times second = (ours_first ? theirs : ours).RunBatch(schedule.calls);
-    const Side::Times& our = ours_first ? first : second;
-    const Side::Times& their = ours_first ? second : first;
-    our_us.push_back(our.call_us);
-    their_us.push_back(their.call_us);
-    ratios.push_back(their.call_us / our.call_us);
-    step_ratios.push_back(their.step_us / our.step_us);
-  }
-  // Both were held to the same expected bits, so with nothing wrong they also equal each other.
-  return {Median(our_us), ours.TotalWrong(),
-          Comparison{Median(their_us), Median(ratios), Median(step_ratios), theirs.TotalWrong()}};
 }
 
 void AddRates(Measurement& m, const Case& c, const Job& job, const Options& options) {

@@ -118,10 +118,23 @@ Device ChooseDevice(const Flag& flag) {
 }
 
 struct SizeFlags {
-  Flag min, max, step, factor;
+  Flag min, max, step, factor, list;
 };
 
+std::vector<uint64_t> ChooseListedSizes(const SizeFlags& flags, bool between) {
+  if (between || flags.min.given() || flags.max.given() || flags.step.given() ||
+      flags.factor.given()) {
+    flags.list.Refuse("it takes the place of -b, -e, -i, -f and --between");
+  }
+  std::set<uint64_t> sizes;
+  for (const absl::string_view word : absl::StrSplit(flags.list.text(), ',')) {
+    sizes.insert(flags.list.Take(ParseBytes(word)));
+  }
+  return {sizes.begin(), sizes.end()};
+}
+
 std::vector<uint64_t> ChooseSizes(const SizeFlags& flags, bool between) {
+  if (flags.list.given()) return ChooseListedSizes(flags, between);
   uint64_t min = flags.min.Bytes();
   uint64_t max = flags.max.Bytes();
   if (!flags.min.given()) min = std::min(min, max);
@@ -184,7 +197,9 @@ struct CaseFlags {
       {line, "-b,--minbytes", "SIZE", "32M", "First size"},
       {line, "-e,--maxbytes", "SIZE", "32M", "Last size"},
       {line, "-i,--stepbytes", "SIZE", "1M", "Step between sizes"},
-      {line, "-f,--stepfactor", "X", "", "Factor between sizes, such as 2 or 1.5, in place of -i"}};
+      {line, "-f,--stepfactor", "X", "", "Factor between sizes, such as 2 or 1.5, in place of -i"},
+      {line, "--sizes", "LIST", "",
+       "Just these sizes, such as 12,5K,3M, rounded only to elements"}};
   Flag between{line, "--between", "Also 1.5 times each power of two; -f is then 2 by default"};
   Flag types{line, "-d,--datatype", "LIST", "float", "Types, such as half,int32, or all"};
   Flag ops{line, "-o,--op", "LIST", "sum",
@@ -192,6 +207,7 @@ struct CaseFlags {
   Flag root{line, "-r,--root", "RANK", "0", "The root, or all"};
   Flag algorithms{line, "--algo", "LIST", "", "Algorithms in turn, such as auto,ring, or all"};
   Flag skew{line, "--skew", "S", "", "Alltoallv sends rank r a share in proportion to (r+1)^-S"};
+  Flag via{line, "--via", "HOW", "send", "Sendrecv moves its data by send, put or get"};
   Flag split{line, "--split", "RULE", "",
              "Groups of ranks side by side, such as \"MOD 8\" or \"DIV 8\""};
   Flag device{line, "--device", "WHERE", "cpu",
@@ -205,6 +221,8 @@ struct CaseFlags {
     options.ops = Choose(ops, kOps);
     if (!IsAll(root.text()) && root.text() != "-1") options.root = root.Integer(0, INT32_MAX);
     options.sizes = ChooseSizes(sizes, between.given());
+    options.exact_sizes = sizes.list.given();
+    options.via = static_cast<Via>(via.Take(ParseChoice(via.text(), kViaNames)));
     options.algorithms = ChooseAlgorithms(algorithms, options.collectives);
     if (skew.given()) options.skew = skew.Number(100);
     options.split = ChooseSplit(split);
@@ -235,7 +253,10 @@ struct TimingFlags {
   Flag launch{line, "--launch", "HOW", "call", "call, graph, or trigger for an armed graph"};
   Flag measure{line, "--measure", "WHAT", "time",
                "time, rate of messages, or on a stream: submit, overlap, isolation"};
-  Flag compare{line, "--compare", "mpi", "", "Time MPI too, by turns; needs mpirun"};
+  Flag compare{line, "--compare", "WITH", "",
+               "Also time, by turns, mpi (needs mpirun) or hccl's blocking calls"};
+  Flag compare_time{line, "--compare-time", "TIME", "250ms", "For each size and placement"};
+  Flag pairs{line, "--pairs", "N", "10", "The fewest pairs of batches, however long they take"};
   Flag soak{line, "--soak", "TIME", "", "Run all cases in turn for this long, such as 8h"};
   Flag progress{line, "--progress", "TIME", "",
                 "Between a soak's lines of progress (a tenth of it, at most 10s)"};
@@ -272,8 +293,23 @@ struct TimingFlags {
     if (timeout.given() && timeout.text() != "0") {
       options.timeout_ms = timeout.Take(ParseDuration(timeout.text())).count();
     }
-    options.compare_mpi = compare.given();
-    if (compare.given()) compare.Take(ParseChoice(compare.text(), std::array{"mpi"}));
+    ReadComparison(options);
+  }
+
+  void ReadComparison(Options& options) const {
+    for (const Flag& flag : {compare_time, pairs}) {
+      if (flag.given() && !(compare.given() && options.measure == Quantity::kTime)) {
+        flag.Refuse("it is for --compare, with --measure time");
+      }
+    }
+    if (!compare.given()) return;
+    if (compare_time.given() && iterations.given()) {
+      compare_time.Refuse("with -n, --pairs sets the length of a comparison");
+    }
+    options.baseline =
+        static_cast<Baseline>(compare.Take(ParseChoice(compare.text(), kBaselineNames)));
+    options.compare_s = compare_time.Seconds();
+    options.pairs = pairs.Integer(1, kMostPairs);
   }
 
   // A rate is measured as a time, and only shown differently.

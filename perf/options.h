@@ -13,11 +13,16 @@ namespace hccl::perf {
 
 inline constexpr int kDefaultIterations = 20;
 inline constexpr int kMostCallsAtOnce = 100'000;  // In a group or a CUDA graph.
+inline constexpr int kMostPairs = 100'000;        // Of batches, in a comparison.
 inline constexpr const char* kStandardOutput = "-";
 
 enum class Quantity : uint8_t { kTime, kSubmit, kOverlap, kIsolation };
 inline constexpr std::array kQuantityNames = {"time", "submit", "overlap", "isolation"};
 constexpr const char* Name(Quantity q) { return kQuantityNames[static_cast<size_t>(q)]; }
+
+// What --compare times hccl against.
+enum class Baseline : uint8_t { kMpi, kBlocking };
+inline constexpr std::array kBaselineNames = {"mpi", "blocking"};
 
 struct Options {
   std::vector<Kind> collectives;
@@ -25,7 +30,9 @@ struct Options {
   std::vector<Op> ops;
   std::optional<int> root;      // Empty for every root in turn.
   std::vector<uint64_t> sizes;  // In bytes, rising.
+  bool exact_sizes = false;     // Blocks are not rounded down to 16 bytes.
   std::optional<double> skew;
+  Via via = Via::kSend;
   std::vector<std::string> algorithms;  // Empty to leave HCCL_ALGO as it is.
   std::optional<SplitRule> split;
 
@@ -47,7 +54,9 @@ struct Options {
   Device device;
   Memory memory = Memory::kHeap;
   size_t unalign = 0;  // In elements.
-  bool compare_mpi = false;
+  std::optional<Baseline> baseline;
+  double compare_s = 0;  // The time for comparing one size and placement.
+  int pairs = 0;         // The fewest pairs of batches in that comparison.
   std::optional<int64_t> timeout_ms;
   double min_busbw_gbps = 0;
 

@@ -99,10 +99,13 @@ Record RecordIn(const JsonValue& root) {
     for (const JsonValue& host : list->items) hosts.insert(host.text);
   }
   record.hosts = static_cast<int>(hosts.size());
+  const bool beside_mpi = !record.mpi_version.empty() && root.Find("compare") == nullptr;
   record.method = {{"hosts", absl::StrCat(record.hosts)},
-                   {"compared with MPI", record.mpi_version.empty() ? "false" : "true"}};
+                   {"compared with MPI", beside_mpi ? "true" : "false"}};
   for (const auto& [key, usual] : {std::pair{"blocking", "true"},
                                    {"launch", "call"},
+                                   {"via", "send"},
+                                   {"compare", "none"},
                                    {"device", "cpu"},
                                    {"registered", "false"},
                                    {"groups", "1"},

@@ -15,23 +15,28 @@ void Summary::Add(const Row& row) {
 
     const std::optional<Comparison>& comparison = measurement->comparison;
     if (!comparison) continue;
-    wrong_ += comparison->mpi_wrong;
-    RatioSums& sums = ratio_sums_[in_place];
-    sums.log += std::log(comparison->ratio);
-    sums.step_log += std::log(comparison->step_ratio);
-    if (++sums.count == 1 || comparison->ratio < sums.worst) {
-      sums.worst = comparison->ratio;
-      sums.worst_bytes = row.bytes;
+    wrong_ += comparison->their_wrong;
+    overall_[in_place].Add(comparison->all, row.bytes);
+    for (const bool far : {false, true}) {
+      const std::optional<PairMedians>& medians = comparison->by_distance[far];
+      if (medians) by_distance_[in_place][far].Add(*medians, row.bytes);
     }
   }
 }
 
-std::optional<Summary::Ratios> Summary::ratios(bool in_place) const {
-  const RatioSums& sums = ratio_sums_[in_place];
-  if (sums.count == 0) return std::nullopt;
-  const auto count = static_cast<double>(sums.count);
-  return Ratios{std::exp(sums.log / count), std::exp(sums.step_log / count), sums.worst,
-                sums.worst_bytes};
+void Summary::RatioSums::Add(const PairMedians& medians, uint64_t bytes) {
+  log += std::log(medians.ratio);
+  step_log += std::log(medians.step_ratio);
+  if (++count == 1 || medians.ratio < worst) {
+    worst = medians.ratio;
+    worst_bytes = bytes;
+  }
+}
+
+std::optional<Summary::Ratios> Summary::RatioSums::ratios() const {
+  if (count == 0) return std::nullopt;
+  const auto rows = static_cast<double>(count);
+  return Ratios{std::exp(log / rows), std::exp(step_log / rows), worst, worst_bytes, count};
 }
 
 std::string Section::Title() const {

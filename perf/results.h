@@ -8,18 +8,10 @@
 #include <vector>
 
 #include "call.h"
+#include "comparison.h"
 #include "job.h"
 
 namespace hccl::perf {
-
-// Ratios are MPI's time over hccl's, so above 1 hccl is faster.
-struct Comparison {
-  double mpi_time_us;
-  double ratio;
-  // This ratio also counts rewriting the input and reading the result, to show costs left to those.
-  double step_ratio;
-  uint64_t mpi_wrong;
-};
 
 // Summarizes the times of single iterations, each taken on its slowest rank.
 struct Latency {
@@ -59,6 +51,7 @@ class Summary {
     double step_geometric_mean;
     double worst;
     uint64_t worst_bytes;
+    size_t rows;
   };
 
   void Add(const Row& row);
@@ -66,10 +59,16 @@ class Summary {
   // Counts the wrong elements of both libraries.
   uint64_t wrong() const { return wrong_; }
   double average_busbw_gbps() const { return busbw_sum_ / static_cast<double>(measurements_); }
-  std::optional<Ratios> ratios(bool in_place) const;
+  std::optional<Ratios> ratios(bool in_place) const { return overall_[in_place].ratios(); }
+  std::optional<Ratios> ratios(bool in_place, bool far) const {
+    return by_distance_[in_place][far].ratios();
+  }
 
  private:
   struct RatioSums {
+    void Add(const PairMedians& medians, uint64_t bytes);
+    std::optional<Ratios> ratios() const;
+
     size_t count = 0;
     double log = 0;
     double step_log = 0;
@@ -80,7 +79,8 @@ class Summary {
   uint64_t wrong_ = 0;
   size_t measurements_ = 0;
   double busbw_sum_ = 0;
-  std::array<RatioSums, 2> ratio_sums_;
+  std::array<RatioSums, 2> overall_;
+  std::array<std::array<RatioSums, 2>, 2> by_distance_;
 };
 
 struct Section {
@@ -104,10 +104,11 @@ struct MemoryUse {
 
 struct Results {
   std::string hccl_version;
-  std::string mpi_version;  // Empty without --compare mpi.
+  std::string baseline;  // What hccl is compared with. It is empty without --compare.
   std::vector<Process> processes;
   std::vector<Section> sections;
   std::optional<MemoryUse> memory;
+  std::optional<double> cache_hit_ns;  // It is empty unless the cores' distance is measured.
 
   int groups() const;
 };

@@ -13,10 +13,11 @@ namespace {
 
 // Where there is a block for each rank, nccl-tests rounds it down to 16 bytes. Where that would
 // leave nothing, a block here keeps its elements, and at least one.
-size_t CountFor(uint64_t bytes, Kind collective, const Type& type, int ranks) {
+size_t CountFor(uint64_t bytes, Kind collective, const Type& type, int ranks, bool exact) {
   if (bytes == 0 || collective == Kind::kBarrier) return 0;
   uint64_t block = bytes / Blocks(collective, ranks);
-  if ((ScattersInput(collective) || GathersOutput(collective)) && block >= 16) block -= block % 16;
+  const bool has_blocks = ScattersInput(collective) || GathersOutput(collective);
+  if (has_blocks && !exact && block >= 16) block -= block % 16;
   return std::max<size_t>(block / type.size, 1);
 }
 
@@ -41,8 +42,9 @@ std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks
   std::string why_not;
   for (const Type& type : options.types) {
     std::vector<size_t> counts(options.sizes.size());
-    std::transform(options.sizes.begin(), options.sizes.end(), counts.begin(),
-                   [&](uint64_t bytes) { return CountFor(bytes, collective, type, ranks); });
+    std::transform(options.sizes.begin(), options.sizes.end(), counts.begin(), [&](uint64_t bytes) {
+      return CountFor(bytes, collective, type, ranks, options.exact_sizes);
+    });
     counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
     for (const Op& op : ops) {
       for (const int root : RootsFor(collective, options, ranks)) {

@@ -7,6 +7,8 @@
 #include <map>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "base/parse.h"
 
 namespace hccl::perf {
@@ -15,6 +17,7 @@ namespace {
 constexpr std::array kPlacementTitles = {"out-of-place", "in-place"};
 
 constexpr int kCaseWidth = 52;
+constexpr int kComparisonWidth = 38;  // Of one placement's columns.
 
 // A column that appears once for out-of-place calls and once for in-place calls.
 struct Column {
@@ -34,12 +37,13 @@ Column LatencyColumn(const char* name) {
 // Our own columns come after those of nccl-tests.
 std::vector<Column> ColumnsFor(const Options& options) {
   using M = const Measurement&;
-  if (options.compare_mpi) {
+  if (options.baseline) {
     return {{"hccl", "(us)", 9, [](M m) { return FormatTime(m.time_us); }},
-            {"mpi", "(us)", 9, [](M m) { return FormatTime(m.comparison->mpi_time_us); }},
-            {"ratio", "", 6, [](M m) { return Decimal(m.comparison->ratio); }},
+            {kBaselineNames[static_cast<size_t>(*options.baseline)], "(us)", 9,
+             [](M m) { return FormatTime(m.comparison->all.their_us); }},
+            {"ratio", "", 6, [](M m) { return Decimal(m.comparison->all.ratio); }},
             {"#wrong", "", 6, [](M m) {
-               return absl::StrFormat("%d/%d", m.wrong.value_or(0), m.comparison->mpi_wrong);
+               return absl::StrFormat("%d/%d", m.wrong.value_or(0), m.comparison->their_wrong);
              }}};
   }
   std::vector<Column> columns = {
@@ -84,6 +88,27 @@ std::string CaseCells(const Row& row) {
                          row.op.name, row.root);
 }
 
+// The line has the columns of its row, and starts with #, so that parsers of the table skip it.
+void PrintDistance(const Row& row, bool far) {
+  std::string cells;
+  std::vector<std::string> round_trips;
+  for (const std::optional<Measurement>& m : row.placements) {
+    if (!m || !m->comparison || !m->comparison->by_distance[far]) {
+      cells.append(kComparisonWidth, ' ');
+      continue;
+    }
+    const PairMedians& medians = *m->comparison->by_distance[far];
+    absl::StrAppendFormat(&cells, "  %9s  %9s  %6.2f  %6s", FormatTime(medians.our_us),
+                          FormatTime(medians.their_us), medians.ratio,
+                          absl::StrFormat("[%d]", medians.pairs));
+    round_trips.push_back(absl::StrFormat("%.0f", medians.round_trip_ns));
+  }
+  if (round_trips.empty()) return;
+  const std::string title = absl::StrFormat("%s, round trip %s ns", kDistanceNames[far],
+                                            absl::StrJoin(round_trips, " and "));
+  absl::PrintF("#%*s%s\n", kCaseWidth - 1, title, absl::StripTrailingAsciiWhitespace(cells));
+}
+
 // The sections have the same rows. Each line starts with #, so that parsers of the table skip it.
 void PrintFastest(const std::vector<const Section*>& sections) {
   const auto is_choice = [](const Section* section) {
@@ -116,7 +141,7 @@ void PrintFastest(const std::vector<const Section*>& sections) {
 }  // namespace
 
 void PrintPreamble(const Options& options, const Results& results) {
-  std::printf("# hccl-perf %s: %s, %s memory%s\n", results.hccl_version.c_str(),
+  std::printf("# hccl-perf %s: %s, %s memory%s%s\n", results.hccl_version.c_str(),
               options.launch == Launch::kTrigger ? "triggered graphs"
               : options.launch == Launch::kGraph
                   ? (options.blocking ? "blocking graphs" : "graphs on a stream")
@@ -124,16 +149,27 @@ void PrintPreamble(const Options& options, const Results& results) {
                                  : "calls on a stream",
               std::array{options.device.cuda ? "plain" : "malloc", "registered",
                          "window"}[static_cast<size_t>(options.memory)],
-              options.device.cuda ? " on GPUs" : "");
+              options.device.cuda ? " on GPUs" : "",
+              std::array{"", ", by put", ", by get"}[static_cast<size_t>(options.via)]);
   std::printf("# minBytes %" PRIu64 " maxBytes %" PRIu64, options.sizes.front(),
               options.sizes.back());
   if (options.measure != Quantity::kTime) {
-    std::printf("%s%s\n", options.compare_mpi ? " beside " : "", results.mpi_version.c_str());
-  } else if (options.compare_mpi) {
+    std::printf("%s%s\n", options.baseline ? " beside " : "", results.baseline.c_str());
+  } else if (options.baseline) {
     std::printf(
         "\n# Against %s, in alternating batches on the slowest rank.\n"
-        "# ratio: the median of MPI's time over hccl's. #wrong: hccl's/MPI's.\n",
-        results.mpi_version.c_str());
+        "# ratio: the median of the other's time over hccl's. #wrong: hccl's/the other's.\n",
+        results.baseline.c_str());
+    if (results.cache_hit_ns) {
+      std::printf(
+          "# Ranks 0 and 1 are far if a cache line's round trip takes over %.0f ns, which is %g "
+          "hits "
+          "of %.1f ns in the last-level cache.\n"
+          "# Under each row are its near and far pairs of batches, with their number in "
+          "brackets.\n",
+          kMostHitsInNearRoundTrip * *results.cache_hit_ns, kMostHitsInNearRoundTrip,
+          *results.cache_hit_ns);
+    }
   } else {
     std::printf(" warmup iters: %d iters: %d agg iters: %d validation: %d\n", options.warmups,
                 options.iterations.value_or(kDefaultIterations), options.aggregated,
@@ -168,6 +204,7 @@ void PrintRow(const Options& options, const Row& row) {
     return m ? column.cell(*m) : "N/A";
   };
   PrintLine(options, CaseCells(row), cell, Timestamp());
+  for (const bool far : {false, true}) PrintDistance(row, far);
 }
 
 void PrintClosing(const Options& options, const Section& section) {
@@ -186,6 +223,13 @@ void PrintClosing(const Options& options, const Section& section) {
         "reading)\n",
         kPlacementTitles[in_place], ratios->geometric_mean, ratios->worst,
         FormatBytes(ratios->worst_bytes).c_str(), ratios->step_geometric_mean);
+    for (const bool far : {false, true}) {
+      const std::optional<Summary::Ratios> part = summary.ratios(in_place, far);
+      if (!part) continue;
+      absl::PrintF("#   %-19s: geometric mean %.2f, worst %.2f at %s (%d of %d rows)\n",
+                   kDistanceNames[far], part->geometric_mean, part->worst,
+                   FormatBytes(part->worst_bytes), part->rows, ratios->rows);
+    }
   }
   std::printf("#\n# Collective test concluded: %s\n", section.Title().c_str());
   std::fflush(stdout);

@@ -5,6 +5,7 @@ target_link_libraries(faulty_allreduce PRIVATE hccl::hccl ${CMAKE_DL_LIBS})
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 hccl_test(perf_test SOURCES ${sources}
+          ${PROJECT_SOURCE_DIR}/perf/comparison.cc
           ${PROJECT_SOURCE_DIR}/perf/pattern.cc
           ${PROJECT_SOURCE_DIR}/perf/histogram.cc
           USES hccl_base hccl_test_reference nlohmann_json::nlohmann_json)

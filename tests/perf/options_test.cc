@@ -10,6 +10,7 @@ TEST_F(PerfTest, StepsThroughSizes) {
   EXPECT_THAT(Sizes(command + "-b 64 -e 216 -f 1.5"), ElementsAre(64, 96, 144, 216));
   EXPECT_THAT(Sizes(command + "-b 8 -e 32 --between"), ElementsAre(8, 12, 16, 24, 32));
   EXPECT_THAT(Sizes(command + "-b 0 -e 8 -f 2"), ElementsAre(0, 4, 8));
+  EXPECT_THAT(Sizes(std::string(kAlone) + "allgather --sizes 1K,20,21"), ElementsAre(20, 1024));
 }
 
 TEST_F(PerfTest, ExplainsBadCommandLines) {
@@ -32,6 +33,12 @@ TEST_F(PerfTest, ExplainsBadCommandLines) {
       {"allreduce -g 8", "hccl run -n N"},
       {"allreduce --compare nccl", "not one of mpi"},
       {"allreduce --compare mpi -m 2", "-m must be 1"},
+      {"allreduce --pairs 4", "it is for --compare"},
+      {"allreduce --compare blocking --compare-time 1s -n 4", "--pairs sets the length"},
+      {"allreduce --compare blocking --measure overlap", "against MPI"},
+      {"allreduce --sizes 8,,16", "--sizes: \"\" is not a size"},
+      {"allreduce --sizes 8 -e 16", "takes the place of -b"},
+      {"allreduce --via put", "sendrecv alone"},
       {"allreduce --json --csv", "same place"},
       {"allreduce --algo bruck", "not one of auto, direct"},
       {"allreduce --skew 1", "is for alltoallv"},
