@@ -29,7 +29,6 @@ if(MPI_CXX_FOUND)
   target_link_libraries(hccl_perf_mpi PRIVATE hccl::hccl MPI::MPI_CXX)
   add_dependencies(hccl_perf hccl_perf_mpi)
   install(TARGETS hccl_perf_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-  add_subdirectory(race)
 endif()
 
 add_executable(growth EXCLUDE_FROM_ALL growth/growth.cc)

@@ -8,9 +8,8 @@ import statistics
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from peers import LONGEST_RUN_S
+from peers import LONGEST_RUN_S, Folders
 from report import row, size_text
 
 ROUNDS = 9
@@ -33,9 +32,9 @@ VARIANTS = (
 )
 
 
-def _time(folder: Path, variant: Variant, size: int) -> float:
-    programs = folder / "hccl/bin"
-    file = folder / "results/overhead.json"
+def _time(folders: Folders, variant: Variant, size: int) -> float:
+    programs = folders.build / "bin"
+    file = folders.work / "results/overhead.json"
     calls = min(max((64 << 20) // (size * variant.ranks), 3), 4000)
     command = [programs / "hccl", "run", "-n", variant.ranks, programs / "hccl-perf", "allreduce"]
     command += ["-b", size, "-e", size, "-n", calls, "-d", variant.datatype]
@@ -50,7 +49,7 @@ def _time(folder: Path, variant: Variant, size: int) -> float:
     return float(json.loads(file.read_text())["results"][0]["out_of_place"]["time_us"])
 
 
-def overhead_table(folder: Path, least: int, most: int) -> str:
+def overhead_table(folders: Folders, least: int, most: int) -> str:
     """A type or a mode needs a job of its own, so short jobs take the place of batches."""
     sizes = [size for size in (8, 4 << 10, 64 << 10, 1 << 20, 32 << 20) if least <= size <= most]
     lines = [
@@ -62,7 +61,7 @@ def overhead_table(folder: Path, least: int, most: int) -> str:
         plain = Variant("", variant.ranks)
         shares = (
             statistics.median(
-                _time(folder, plain, size) / _time(folder, variant, size) for _ in range(ROUNDS)
+                _time(folders, plain, size) / _time(folders, variant, size) for _ in range(ROUNDS)
             )
             for size in sizes
         )

@@ -27,6 +27,12 @@ if(TARGET hccl_perf_mpi)
   set_property(TEST perf_test APPEND PROPERTY ENVIRONMENT "MPIRUN=${mpirun}")
 endif()
 
+find_program(HCCL_PYTHON python3)
+if(HCCL_PYTHON)
+  add_test(NAME race_test COMMAND ${HCCL_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/race_test.py)
+  set_property(TEST race_test PROPERTY ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/perf/race)
+endif()
+
 # scripts/count-instructions compiles this itself. The target lets the build and clang-tidy check it.
 find_path(HCCL_VALGRIND_HEADERS valgrind/callgrind.h)
 if(HCCL_VALGRIND_HEADERS)
