@@ -50,18 +50,35 @@ class Owners {
     return others;
   }
 
+  std::vector<std::vector<int>> OthersByLevel(int way) const {
+    std::vector<std::vector<int>> others(levels());
+    for (int level = 0; level < levels(); ++level) others[level] = Others(level, way);
+    return others;
+  }
+
   Interval PositionsIn(int level, int group) const { return tree_.PositionsIn(level, group); }
 
-  // By this rank's height, the blocks from the farthest to its own. Each group starts with a
+  // The blocks of each stage are a subgraph, and an edge has the channel of the stage at its upper
+  // end. So no sum passes from one subgraph to another, and all stages work at once. Each height is
+  // a stage, except that those inside a host share one: a core cannot work on them at once, and
+  // only two channels have lanes to themselves.
+  int StageOf(int height) const {
+    const int shared = std::max(std::min(tree_.levels_in_host(), levels() - 1), 1);
+    return height == 0 ? 0 : std::max(height - shared, 0) + 1;
+  }
+  int ChannelOf(int height) const { return std::max(StageOf(height) - 1, 0); }
+  Division division() const { return {1, 1, ChannelOf(levels()) + 1, true}; }
+
+  // By this rank's stage, the blocks from the farthest to its own. Each group starts with a
   // different member, so that none is everyone's first. The ranks of a group agree on the order of
   // the blocks outside it.
-  std::vector<std::vector<int>> ByHeight() const {
-    std::vector<std::vector<int>> blocks(levels() + 1);
+  std::vector<std::vector<int>> ByStage() const {
+    std::vector<std::vector<int>> blocks(StageOf(levels()) + 1);
     for (int level = levels() - 1; level >= 0; --level) {
       for (const int member : Others(level, 1)) {
         const Interval far = PositionsIn(level - 1, member);
         for (int block = far.begin; block < far.end(); ++block) {
-          blocks[Height(group_.me, block)].push_back(block);
+          blocks[StageOf(Height(group_.me, block))].push_back(block);
         }
       }
     }
@@ -75,10 +92,6 @@ class Owners {
   const Group& group_;
   const Hierarchy& tree_;
 };
-
-// The blocks of each height are a subgraph, and an edge has the channel of its upper end. So no sum
-// passes from one subgraph to another, and all levels work at once.
-Division TreesDivision(const Hierarchy& tree) { return {1, 1, std::max(tree.levels(), 1), true}; }
 
 // Reorders sends to the ranks of the innermost group, so that each rank starts a round of them with
 // a different one. Those to one rank keep their order.
@@ -98,16 +111,17 @@ void Stagger(std::vector<int>& blocks, const Owners& owners, const Group& group)
 void ReduceScatter(Schedule& s, const Collective& /*call*/, const Group& group) {
   const auto fabric = FabricOf(group);
   const Owners owners(group, fabric->narrow_hierarchy());
-  s.Divide(TreesDivision(fabric->narrow_hierarchy()));
-  std::vector<std::vector<int>> blocks = owners.ByHeight();
+  s.Divide(owners.division());
+  std::vector<std::vector<int>> blocks = owners.ByStage();
   if (owners.levels() > 0) Stagger(blocks[0], owners, group);
-  std::vector<std::vector<int>> others;
+  const std::vector<std::vector<int>> others = owners.OthersByLevel(-1);
   std::vector<Chunks> terms;
-  for (int height = 0; height <= owners.levels(); ++height) {
+  for (const std::vector<int>& stage : blocks) {
     s.BeginSubgraph(0);
-    for (const int block : blocks[height]) {
+    for (const int block : stage) {
+      const int height = owners.Height(group.me, block);
       terms = {s.Input(group.At(block))};
-      s.UseChannel(std::max(height - 1, 0));
+      s.UseChannel(owners.ChannelOf(height));
       for (int level = 0; level < height; ++level) {
         for (const int member : others[level]) {
           const int child = owners.In(level - 1, member, block);
@@ -121,31 +135,30 @@ void ReduceScatter(Schedule& s, const Collective& /*call*/, const Group& group) 
       }
       const Chunks sum = terms.size() == 1 ? terms[0] : s.Reduce(terms, s.Partial(terms[0]));
       const int parent = owners.Around(height, block);
-      s.UseChannel(owners.Height(parent, block) - 1);
+      s.UseChannel(owners.ChannelOf(owners.Height(parent, block)));
       s.Send(group.At(parent), sum);
     }
-    if (height < owners.levels()) others.push_back(owners.Others(height, -1));
   }
 }
 
 void AllGather(Schedule& s, const Collective& /*call*/, const Group& group) {
   const auto fabric = FabricOf(group);
   const Owners owners(group, fabric->narrow_hierarchy());
-  s.Divide(TreesDivision(fabric->narrow_hierarchy()));
-  const std::vector<std::vector<int>> blocks = owners.ByHeight();
-  std::vector<std::vector<int>> others(owners.levels());
-  for (int level = 0; level < owners.levels(); ++level) others[level] = owners.Others(level, 1);
-  for (int height = owners.levels(); height >= 0; --height) {
+  s.Divide(owners.division());
+  const std::vector<std::vector<int>> blocks = owners.ByStage();
+  const std::vector<std::vector<int>> others = owners.OthersByLevel(1);
+  for (auto stage = blocks.rbegin(); stage != blocks.rend(); ++stage) {
     s.BeginSubgraph(0);
-    for (auto block = blocks[height].rbegin(); block != blocks[height].rend(); ++block) {
+    for (auto block = stage->rbegin(); block != stage->rend(); ++block) {
+      const int height = owners.Height(group.me, *block);
       Chunks data = s.Input();
       if (height < owners.levels()) {
         const int parent = owners.Around(height, *block);
-        s.UseChannel(owners.Height(parent, *block) - 1);
+        s.UseChannel(owners.ChannelOf(owners.Height(parent, *block)));
         data = s.Receive(group.At(parent), s.Output(group.At(*block)));
       }
       for (int level = height - 1; level >= 0; --level) {
-        s.UseChannel(height - 1);
+        s.UseChannel(owners.ChannelOf(height));
         for (const int member : others[level]) {
           s.Send(group.At(owners.In(level - 1, member, *block)), data);
         }

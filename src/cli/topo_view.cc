@@ -37,6 +37,28 @@ std::string LinksOf(const Fabric& fabric, int index) {
   return text + kOrigins[static_cast<size_t>(link.origin)];
 }
 
+std::string CostOf(const HostLevel& level) {
+  return absl::StrFormat("a level in a host; reading from another takes %d times as long (assumed)",
+                         level.read_cost);
+}
+
+// The same groups, with each level inside the hosts as a tier, which is how they are drawn.
+Fabric WithLevelsAsTiers(const Fabric& fabric) {
+  std::vector<Tier> tiers;
+  for (const HostLevel& level : fabric.host_levels()) {
+    Tier tier = {{level.name}, {}, {"any"}};
+    for (const int label : level.label_of) {
+      tier.label_of.push_back(label - kUnbound);
+      while (std::ssize(tier.names) <= tier.label_of.back()) {
+        tier.names.push_back(absl::StrCat(std::ssize(tier.names) + kUnbound));
+      }
+    }
+    tiers.push_back(std::move(tier));
+  }
+  tiers.insert(tiers.end(), fabric.tiers().begin(), fabric.tiers().end());
+  return {std::move(tiers), fabric.order()};
+}
+
 std::string RanksIn(const Fabric& fabric, const Interval& group) {
   std::vector<int> ranks(fabric.order().begin() + group.begin,
                          fabric.order().begin() + group.end());
@@ -156,13 +178,17 @@ std::string FiguresAsText(const Description& description) {
 std::string NetworkAsText(const Network& network) {
   const Fabric& fabric = network.profile.links->fabric();
   std::string text = Printable(TitleOf(network)) + "\n" + FiguresAsText(network.description) + "\n";
+  for (const HostLevel& level : fabric.host_levels()) {
+    absl::StrAppendFormat(&text, "%-10s %s\n", level.name, CostOf(level));
+  }
   for (int tier = 0; tier < std::ssize(fabric.tiers()); ++tier) {
     absl::StrAppendFormat(&text, "%-10s %s\n", Printable(fabric.tiers()[tier].name),
                           Printable(LinksOf(fabric, tier)));
   }
   if (fabric.grid()) return text;
   text += "\n";
-  AddTree(fabric, static_cast<int>(fabric.tiers().size()) - 1, {0, fabric.ranks()}, "", text);
+  const Fabric tree = WithLevelsAsTiers(fabric);
+  AddTree(tree, static_cast<int>(tree.tiers().size()) - 1, {0, fabric.ranks()}, "", text);
   return text;
 }
 
@@ -175,10 +201,15 @@ std::string NetworkAsSvg(const Network& network) {
   for (int tier = tiers - 1; tier >= 0; --tier, top += 18) {
     svg.Text({16, top}, absl::StrCat(fabric.tiers()[tier].name, ": ", LinksOf(fabric, tier)));
   }
+  const std::vector<HostLevel>& levels = fabric.host_levels();
+  for (auto level = levels.rbegin(); level != levels.rend(); ++level, top += 18) {
+    svg.Text({16, top}, absl::StrCat(level->name, ": ", CostOf(*level)));
+  }
   if (fabric.grid()) {
     DrawGrid(svg, fabric, top);
   } else {
-    DrawTree(svg, fabric, tiers - 1, {0, fabric.ranks()}, 16, top);
+    const Fabric tree = WithLevelsAsTiers(fabric);
+    DrawTree(svg, tree, static_cast<int>(tree.tiers().size()) - 1, {0, fabric.ranks()}, 16, top);
   }
   return svg.Finish();
 }

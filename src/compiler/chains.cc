@@ -1,7 +1,9 @@
 #include "compiler/chains.h"
 
+#include <iterator>
 #include <map>
 #include <queue>
+#include <tuple>
 
 namespace hccl::chains {
 
@@ -16,15 +18,33 @@ void Raise(Chain& longest, const Chain& other) {
 }
 
 void FindCounterparts(std::vector<Message>& messages) {
-  std::map<std::pair<int, Wide>, std::queue<const Message*>> sends;
+  std::map<std::tuple<int, Wide, int>, std::queue<const Message*>> sends;
+  const auto key = [](const Message& message) {
+    return std::tuple(message.channel, message.hop.latency_ps, message.read_cost);
+  };
   for (const Message& each : messages) {
-    if (each.sends) sends[{each.channel, each.hop.latency_ps}].push(&each);
+    if (each.sends) sends[key(each)].push(&each);
   }
   for (Message& each : messages) {
-    std::queue<const Message*>& alike = sends[{each.channel, each.hop.latency_ps}];
+    std::queue<const Message*>& alike = sends[key(each)];
     if (each.sends || alike.empty()) continue;
     each.counterpart = alike.front();
     alike.pop();
+  }
+}
+
+void Causes::Add(Message& message, const Chunks& data) {
+  if (data.space != Space::kOutput) return;
+  if (!message.sends) {
+    output_[{data.block, data.part}] = {&message, data.part + data.parts};
+    return;
+  }
+  const auto after = output_.lower_bound({data.block, data.part + data.parts});
+  if (after == output_.begin()) return;
+  const auto& [start, received] = *std::prev(after);
+  if (start.first == data.block && received.end > data.part &&
+      received.message->subgraph < message.subgraph) {
+    message.cause = received.message;
   }
 }
 
@@ -34,25 +54,27 @@ void PassSend(Progress& subgraph, Message& send) {
     subgraph.first_arrival_ps = kNeverPs;
     subgraph.receiving_ps = 0;
   }
+  if (send.cause != nullptr) Raise(subgraph.received, send.cause->chain);
   auto& links = subgraph.wire_time_by_link;
   auto link = std::ranges::find(links, send.slowest_link, &std::pair<int, Wide>::first);
   if (link == links.end()) link = links.insert(link, {send.slowest_link, 0});
-  link->second = std::max(link->second, subgraph.received.wire_time) + send.hop.wire_time;
+  link->second = std::max(link->second, subgraph.received.wire_time);
+  if (!send.repeats) link->second += send.hop.wire_time;
 
-  send.sent = subgraph.sent;
-  Raise(send.sent, subgraph.received);
-  ++send.sent.messages;
-  send.sent.message_ps += send.hop.message_ps;
-  send.sent.wire_time = link->second;
-  Raise(subgraph.sent, send.sent);
+  send.chain = subgraph.sent;
+  Raise(send.chain, subgraph.received);
+  ++send.chain.messages;
+  send.chain.message_ps += send.hop.message_ps;
+  send.chain.wire_time = link->second;
+  Raise(subgraph.sent, send.chain);
   // If the peers do as this rank does, their first message arrives when its own first does.
   subgraph.first_arrival_ps =
-      std::min(subgraph.first_arrival_ps, send.sent.empty_ps() + send.hop.latency_ps);
+      std::min(subgraph.first_arrival_ps, send.chain.empty_ps() + send.hop.latency_ps);
   subgraph.last_send = &send;
   ++subgraph.next;
 }
 
-void PassReceive(Progress& subgraph, const Message& receive, Chain chain) {
+void PassReceive(Progress& subgraph, Message& receive, Chain chain) {
   ++chain.rounds;
   chain.latency_ps += receive.hop.latency_ps;
   chain.rounds_wire_time += receive.hop.wire_time;
@@ -70,6 +92,7 @@ void PassReceive(Progress& subgraph, const Message& receive, Chain chain) {
   subgraph.receiving_ps += receive.hop.message_ps;
   subgraph.is_receiving = true;
   Raise(subgraph.received, chain);
+  receive.chain = chain;
   ++subgraph.next;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -16,11 +17,15 @@ struct Message {
   int channel;
   int subgraph;
   int slowest_link = 0;
+  int read_cost = 1;     // See Path.
+  bool repeats = false;  // A send whose bytes an earlier one of its multicast has written.
   bool matched = false;  // A receive has been paired with this send.
   // For a receive: this rank's send that is most like it, if there is one.
   const Message* counterpart = nullptr;
-  Chain hop;   // This message alone.
-  Chain sent;  // The longest chain that ends with this send, once its subgraph has got here.
+  // For a send: the receive that brought its data, if that is in an earlier subgraph.
+  const Message* cause = nullptr;
+  Chain hop;    // This message alone.
+  Chain chain;  // The longest chain that ends with this message, once its subgraph has got here.
 };
 
 // How far the chains have been followed through the messages of one subgraph.
@@ -46,11 +51,26 @@ void Raise(Number& most, std::type_identity_t<Number> other) {
 
 void Raise(Chain& longest, const Chain& other);
 
-// Pairs a rank's receives with its own sends on the same channel and of the same latency, in order.
+// Pairs a rank's receives with its own sends on the same channel and of the same distance, in
+// order.
 void FindCounterparts(std::vector<Message>& messages);
+
+// Finds the causes of a rank's sends, as its messages are added in order.
+class Causes {
+ public:
+  // `data` is what the message is sent from, or received into.
+  void Add(Message& message, const Chunks& data);
+
+ private:
+  struct Received {
+    const Message* message;
+    int end;  // The part after its last.
+  };
+  std::map<std::pair<int, int>, Received> output_;  // By block and first part.
+};
 
 // These take a subgraph past its next message. `chain` is that of the matching send.
 void PassSend(Progress& subgraph, Message& send);
-void PassReceive(Progress& subgraph, const Message& receive, Chain chain);
+void PassReceive(Progress& subgraph, Message& receive, Chain chain);
 
 }  // namespace hccl::chains

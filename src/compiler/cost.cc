@@ -40,6 +40,13 @@ std::tuple<bool, int, int> LaneOf(const Message* message) {
   return {message->sends, message->peer, message->channel};
 }
 
+// Whether a send comes right after `earlier`, and has the same data. MarkMulticasts finds these in
+// the plan, which would take too long to compile for each algorithm.
+bool Repeats(const Step& send, const Step& earlier) {
+  return &send == &earlier + 1 && send.subgraph == earlier.subgraph &&
+         send.sources[0] == earlier.sources[0];
+}
+
 // The position in the middle of its group at every level, which is neither a root nor at the edge
 // of a group.
 int TypicalPosition(const Hierarchy& tree) {
@@ -53,11 +60,13 @@ int TypicalPosition(const Hierarchy& tree) {
 
 class Derivation {
  public:
-  Derivation(const Algorithm& algorithm, const Collective& call, const Routes& routes)
+  Derivation(const Algorithm& algorithm, const Collective& call, const Routes& routes,
+             bool multicasts)
       : algorithm_(algorithm),
         call_(CommonPartOf(call, routes.fabric())),
         routes_(routes),
         fabric_(routes.fabric()),
+        multicasts_(multicasts),
         enough_for_a_tree_(12 * int64_t{fabric_.ranks()} + 512),
         unread_(fabric_.ranks()),
         ranks_(fabric_.ranks()),
@@ -67,8 +76,10 @@ class Derivation {
   Cost Run() {
     ReadSample();
     FindBusiestLink();
+    FindBusiestCore();
     // So far, each part has had an element, and not each block.
     cost_.busiest_wire_time /= cost_.division.parts;
+    cost_.core_wire_time /= cost_.division.parts;
     cost_.critical_path.wire_time /= cost_.division.parts;
     cost_.critical_path.rounds_wire_time /= cost_.division.parts;
     return cost_;
@@ -84,6 +95,8 @@ class Derivation {
     for (int tier = 1; tier < std::ssize(fabric_.tiers()); ++tier) {
       if (!fabric_.tiers()[tier].per_rank) Read(order[fabric_.GroupAround(tier - 1, 0).size - 1]);
     }
+    // And the first rank of a cache or package has those that are read from afar.
+    for (const HostLevel& level : fabric_.host_levels()) Read(order[level.groups[1].begin]);
     // The first ranks and the last have a tree's longest chains.
     std::vector<int> starts = {order.back(), order[1], typical};
     for (const int rank : starts) {
@@ -107,6 +120,21 @@ class Derivation {
     if (unread_ == 0) return;
     for (const LinkClass& each : classes_) {
       consider(each.typical_link, std::ranges::max(each.typical_bytes) * each.shared_time);
+    }
+  }
+
+  // The bandwidth of memory is that of a core that writes one byte for each that it reads, so each
+  // takes half of the time. Data that goes one way, to or from a root, takes all of it: its buffers
+  // have to come back.
+  void FindBusiestCore() {
+    if (HasRoot(call_.kind) || !fabric_.tiers()[0].link.is_memory) {
+      cost_.core_wire_time = cost_.busiest_wire_time;
+      return;
+    }
+    for (int link = 0; link < routes_.links(); link += 2) {
+      if (routes_.ClassOf(link) != 0) continue;
+      Raise(cost_.core_wire_time,
+            WireTime(bytes_[link] + bytes_[link + 1], 2 * Wide{routes_.RateOf(link)}));
     }
   }
 
@@ -156,8 +184,20 @@ class Derivation {
     cost_.division = schedule.division();
     RankMessages& mine = *(ranks_[rank] = std::make_unique<RankMessages>(RankMessages{rank}));
     mine.messages.reserve(schedule.steps().size());
+    chains::Causes causes;
+    const Step* last_send = nullptr;
+    bool is_written = false;  // The data of `last_send` is in shared memory.
     const auto add = [&](const Step& step, const Chunks& lane, bool sends, const Path& route) {
-      AddMessage(mine, step.subgraph, lane, sends, route);
+      Message message = {sends, lane.id, lane.channel, step.subgraph};
+      if (sends && multicasts_) {
+        is_written = is_written && Repeats(step, *last_send);
+        message.repeats = route.is_memory && std::exchange(is_written, true);
+        last_send = &step;
+      }
+      AddMessage(mine, message, BytesOf(lane, call_), route);
+      if (cost_.division.pipelined) {
+        causes.Add(mine.messages.back(), sends ? step.sources[0] : step.destinations[0]);
+      }
     };
     ForEachMessage(schedule, rank, routes_, add);
     SortByLane(mine);
@@ -182,16 +222,28 @@ class Derivation {
     Raise(cost_.copied_chunks, copied);
   }
 
-  void AddMessage(RankMessages& mine, int subgraph, const Chunks& lane, bool sends,
-                  const Path& route) {
-    const int64_t bytes = BytesOf(lane, call_);
-    Message message = {sends, lane.id, lane.channel, subgraph};
+  void LoadLinks(const Message& message, int64_t bytes, const Path& route) {
+    if (!route.is_memory) {
+      // If the peer has been read, its end of the message has been counted.
+      if (ranks_[message.peer] != nullptr) return;
+      for (const int link : route.links) bytes_[link] += bytes;
+    } else if (!message.sends) {
+      // Only the sender knows whether it multicasts, so in memory each end counts its own link.
+      bytes_[route.links.back()] += bytes * route.read_cost;
+    } else if (message.repeats) {
+      Raise(cost_.multicast_bytes, bytes);
+    } else {
+      bytes_[route.links.front()] += bytes;
+    }
+  }
+
+  void AddMessage(RankMessages& mine, Message message, int64_t bytes, const Path& route) {
+    LoadLinks(message, bytes, route);
+    message.read_cost = route.read_cost;
     message.hop = {1, 1, route.latency_ps, route.message_ps};
     std::array<int, kMaxTiers> crossings{};
     std::array<int, kMaxTiers> first_link{};
     for (const int link : route.links) {
-      // If the peer has been read, its end of the message has been counted.
-      if (ranks_[lane.id] == nullptr) bytes_[link] += bytes;
       if (crossings[routes_.ClassOf(link)]++ == 0) first_link[routes_.ClassOf(link)] = link;
     }
     for (size_t i = 0; i < classes_.size(); ++i) {
@@ -206,8 +258,8 @@ class Derivation {
       message.slowest_link = first_link[i];
     }
     const int index = static_cast<int>(mine.messages.size());
-    if (std::ssize(mine.subgraphs) <= subgraph)
-      mine.subgraphs.resize(subgraph + 1, {index, index, index});
+    if (std::ssize(mine.subgraphs) <= message.subgraph)
+      mine.subgraphs.resize(message.subgraph + 1, {index, index, index});
     ++mine.subgraphs.back().end;
     mine.messages.push_back(message);
   }
@@ -243,6 +295,15 @@ class Derivation {
       int end;
     };
     std::vector<Goal> goals;
+    // Returns whether `waiter` has to wait while the subgraph of `message` is taken past it. If
+    // that waits too, the algorithm deadlocks, which is for the verifier to report.
+    const auto waits_for = [&](Progress& waiter, RankMessages& owner, const Message& message) {
+      Progress& theirs = owner.subgraphs[message.subgraph];
+      const int index = static_cast<int>(&message - owner.messages.data());
+      if (theirs.next > index || theirs.waits) return false;
+      goals.push_back({&owner, &theirs, index + 1});
+      return waiter.waits = true;
+    };
     goals.reserve(start.subgraphs.size());
     for (Progress& subgraph : start.subgraphs) goals.push_back({&start, &subgraph, subgraph.end});
     std::ranges::reverse(goals);
@@ -255,25 +316,18 @@ class Derivation {
       }
       Message& message = rank->messages[subgraph->next];
       if (message.sends) {
+        if (message.cause != nullptr && waits_for(*subgraph, *rank, *message.cause)) continue;
         PassSend(*subgraph, message);
         continue;
       }
       Message* send = SendFor(rank->rank, message, subgraph->next == subgraph->begin);
       if (send != nullptr) {
-        RankMessages& sender = *ranks_[message.peer];
-        Progress& theirs = sender.subgraphs[send->subgraph];
-        const int index = static_cast<int>(send - sender.messages.data());
-        // If they wait too, the algorithm deadlocks, which is for the verifier to report.
-        if (theirs.next <= index && !theirs.waits) {
-          subgraph->waits = true;
-          goals.push_back({&sender, &theirs, index + 1});
-          continue;
-        }
+        if (waits_for(*subgraph, *ranks_[message.peer], *send)) continue;
         send->matched = true;
       }
       const bool is_reply = subgraph->last_send != nullptr && !cost_.division.pipelined;
       PassReceive(*subgraph, message,
-                  send != nullptr ? send->sent : Assumed(*subgraph, message, is_reply));
+                  send != nullptr ? send->chain : Assumed(*subgraph, message, is_reply));
       Raise(cost_.critical_path, subgraph->received);
       cost_.waits_for_replies |= is_reply;
     }
@@ -295,9 +349,9 @@ class Derivation {
   // receiver was when it sent the counterpart: in this round, or else in an earlier stage.
   Chain Assumed(const Progress& subgraph, const Message& receive, bool is_reply) const {
     const Message* own = receive.counterpart;
-    if (!is_reply) return own != nullptr && own->subgraph < receive.subgraph ? own->sent : Chain();
-    if (own != nullptr && own->sent.messages > 0 && own->sent.rounds == subgraph.sent.rounds)
-      return own->sent;
+    if (!is_reply) return own != nullptr && own->subgraph < receive.subgraph ? own->chain : Chain();
+    if (own != nullptr && own->chain.messages > 0 && own->chain.rounds == subgraph.sent.rounds)
+      return own->chain;
     // This rank is at the edge of a group. A chain takes its longer route only once in each group.
     const Wide longer_ps =
         std::max<Wide>(receive.hop.latency_ps - subgraph.last_send->hop.latency_ps, 0);
@@ -310,6 +364,7 @@ class Derivation {
   const Collective call_;
   const Routes& routes_;
   const Fabric& fabric_;
+  const bool multicasts_;
   const int64_t enough_for_a_tree_;  // In steps.
   int64_t steps_ = 0;                // Of all ranks that have been read.
   int64_t last_steps_ = 0;           // Of the last one, which the next is expected to have too.
@@ -322,8 +377,9 @@ class Derivation {
 
 }  // namespace
 
-Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes) {
-  return Derivation(algorithm, call, routes).Run();
+Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes,
+                bool multicasts) {
+  return Derivation(algorithm, call, routes, multicasts).Run();
 }
 
 Schedule ScheduleAt(const Algorithm& algorithm, const Collective& call, const Fabric& fabric,

@@ -49,6 +49,9 @@ struct Cost {
 
   int busiest_link = -1;
   Wide busiest_wire_time = 0;
+  // If cores move the bytes, the wire time of the busiest one's writes and reads together.
+  Wide core_wire_time = 0;
+  int64_t multicast_bytes = 0;  // Of the widest multicast, for an element in each of its chunks.
   Wide busiest_message_ps = 0;  // What any rank spends on sending messages, or on receiving them.
   Wide least_latency_ps = kNeverPs;
   // The lane that needs the most credits for its latency.
@@ -68,7 +71,9 @@ inline Collective CommonPartOf(const Collective& call, const Fabric& fabric) {
 }
 
 // Of the call's common part. It takes time in proportion to the ranks, which must be at least two.
-Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes);
+// `multicasts` says whether its frames have kMinMulticastBytes.
+Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes,
+                bool multicasts = true);
 
 // The steps of the rank at `position` for all of CallsOfRank.
 Schedule ScheduleAt(const Algorithm& algorithm, const Collective& call, const Fabric& fabric,

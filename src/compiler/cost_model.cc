@@ -20,7 +20,11 @@ bool MustFoldInRankOrder(const Collective& call, const Profile& profile) {
 const char* WhyUnsuited(const Algorithm& algorithm, const Collective& call,
                         const Profile& profile) {
   const LinkModel& model = *profile.links;
-  if (algorithm.suits != Suits::kAny && (model.on_cpus() || !IsSuited(algorithm, model.fabric()))) {
+  const Fabric& fabric = model.fabric();
+  // Cutting a host into levels saves nothing unless some of its ranks are nearer than others.
+  const bool is_flat_host =
+      model.on_cpus() && (fabric.host_levels().empty() || !fabric.tiers()[0].link.is_memory);
+  if (algorithm.suits != Suits::kAny && (is_flat_host || !IsSuited(algorithm, fabric))) {
     return algorithm.suits == Suits::kGrids ? "it is for a torus or mesh" : "it is for tiers";
   }
   if (MustFoldInRankOrder(call, profile) && !algorithm.folds_in_rank_order) {

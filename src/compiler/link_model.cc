@@ -39,12 +39,13 @@ Wide OnCpus(const Cost& cost, const Collective& call, const CallSize& size) {
                        (cost.copied_chunks * kCopyBytePs + cost.reduced_chunks * reduce_byte_ps) /
                        cost.division.parts;
   const Chain& path = cost.critical_path;
-  const Wide wait_ps = path.latency_ps +
+  // The longest chain of a pipeline may stay in one stage, but the first slice goes through all.
+  const Wide stages_ps = cost.division.pipelined ? path.rounds * cost.least_latency_ps : 0;
+  const Wide wait_ps = std::max(path.latency_ps, stages_ps) +
                        std::max<Wide>(path.message_ps - cost.busiest_message_ps, 0) +
-                       Picoseconds(std::max<Wide>(path.wire_time - cost.busiest_wire_time, 0),
+                       Picoseconds(std::max<Wide>(path.wire_time - cost.core_wire_time, 0),
                                    std::min(size.count, size.full));
-  return wait_ps + cost.busiest_message_ps + Picoseconds(cost.busiest_wire_time, size.count) +
-         work_ps;
+  return wait_ps + cost.busiest_message_ps + Picoseconds(cost.core_wire_time, size.count) + work_ps;
 }
 
 // Links work beside the ranks, so the slowest of them, of the ranks and of the lanes sets the pace.
@@ -99,11 +100,21 @@ auto KeyOf(const Algorithm& algorithm, const Collective& call) {
 
 }  // namespace
 
-const Cost& LinkModel::CostOf(const Algorithm& algorithm, const Collective& call) const {
-  const Key key = KeyOf(algorithm, call);
+const Cost& LinkModel::Derived(const Algorithm& algorithm, const Collective& call,
+                               bool multicasts) const {
+  const std::pair key(KeyOf(algorithm, call), multicasts);
   const MutexLock lock(mutex_);
   if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
-  return costs_.emplace(key, DeriveCost(algorithm, call, routes_)).first->second;
+  return costs_.emplace(key, DeriveCost(algorithm, call, routes_, multicasts)).first->second;
+}
+
+const Cost& LinkModel::CostOf(const Algorithm& algorithm, const Collective& call) const {
+  const Cost& cost = Derived(algorithm, call, /*multicasts=*/true);
+  // A call of several iterations has frames of at least half a slot, which is large enough.
+  const bool is_too_small =
+      cost.multicast_bytes > 0 &&
+      Wide{call.count} * cost.multicast_bytes < Wide{kMinMulticastBytes} * cost.division.parts;
+  return is_too_small ? Derived(algorithm, call, /*multicasts=*/false) : cost;
 }
 
 Wide LinkModel::Estimate(const Cost& cost, const Collective& call, const Target& target) const {
@@ -112,8 +123,9 @@ Wide LinkModel::Estimate(const Cost& cost, const Collective& call, const Target&
                   : OnLinks(cost, call, size, target, fabric_.grid().has_value());
 }
 
-Wide LinkModel::CorrectionAt(const Algorithm& algorithm, const Cost& cost, const Collective& call,
+Wide LinkModel::CorrectionAt(const Algorithm& algorithm, const Collective& call,
                              const Target& target) const {
+  const Cost& cost = CostOf(algorithm, call);
   constexpr Effort kBrief = {.usual = 10'000, .most = 400'000};
   // Compiling and running a step takes about as long as eight crossings of a link.
   if (std::cmp_greater(8 * cost.steps, kBrief.most)) return kExact;
@@ -136,7 +148,7 @@ Wide LinkModel::Corrected(const Algorithm& algorithm, const Collective& call,
   Collective below = CommonPartOf(call, fabric_);
   // All calls whose bytes hardly count share the correction of an empty one.
   if (16 * Picoseconds(cost.busiest_wire_time, here.count) <= estimate) {
-    return estimate * CorrectionAt(algorithm, cost, below, target) / kExact;
+    return estimate * CorrectionAt(algorithm, below, target) / kExact;
   }
   below.count = std::bit_floor(here.count);
   Collective above = below;
@@ -146,9 +158,9 @@ Wide LinkModel::Corrected(const Algorithm& algorithm, const Collective& call,
   const auto measure = size_of(below).iterations < size_of(above).iterations ? &CallSize::iterations
                                                                              : &CallSize::count;
   const uint64_t way = here.*measure - size_of(below).*measure;
-  Wide correction = CorrectionAt(algorithm, cost, below, target);
+  Wide correction = CorrectionAt(algorithm, below, target);
   if (way > 0) {
-    correction += (CorrectionAt(algorithm, cost, above, target) - correction) * way /
+    correction += (CorrectionAt(algorithm, above, target) - correction) * way /
                   (size_of(above).*measure - size_of(below).*measure);
   }
   return estimate * correction / kExact;

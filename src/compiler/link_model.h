@@ -22,7 +22,7 @@ class LinkModel {
   const Routes& routes() const { return routes_; }
   bool on_cpus() const { return on_cpus_; }
 
-  // It is derived on first use.
+  // It is derived on first use. The count says only whether frames are large enough to multicast.
   const Cost& CostOf(const Algorithm& algorithm, const Collective& call) const;
 
   // Picoseconds, by a formula.
@@ -37,15 +37,15 @@ class LinkModel {
   // An algorithm, and the bytes of an element: as a result, as an input and as a partial result.
   using Key = std::tuple<const Algorithm*, size_t, size_t, size_t>;
 
+  const Cost& Derived(const Algorithm& algorithm, const Collective& call, bool multicasts) const;
   // The simulated time over the estimate, in fixed point.
-  Wide CorrectionAt(const Algorithm& algorithm, const Cost& cost, const Collective& call,
-                    const Target& target) const;
+  Wide CorrectionAt(const Algorithm& algorithm, const Collective& call, const Target& target) const;
 
   const Fabric fabric_;
   const Routes routes_;
   const bool on_cpus_;
   mutable Mutex mutex_;
-  mutable HashMap<Key, Cost> costs_ ABSL_GUARDED_BY(mutex_);
+  mutable HashMap<std::pair<Key, bool>, Cost> costs_ ABSL_GUARDED_BY(mutex_);
   mutable HashMap<std::pair<Key, uint64_t>, Wide> corrections_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -111,6 +111,9 @@ StatusOr<Profile> MakeProfile(Fabric fabric, bool one_host, std::optional<Transp
                               bool crowded, const Settings& settings) {
   const bool on_cpus = one_host && (fabric.tiers()[0].is_host || !fabric.HasKnownNetwork());
   CompleteLinks(fabric, one_host, slowest, crowded);
+  fabric.link(0).is_memory =
+      one_host ? on_cpus && slowest.value_or(TransportKind::kShm) == TransportKind::kShm
+               : fabric.tiers()[0].is_host;
   Profile profile = {.ranks = fabric.ranks(),
                      .one_host = one_host,
                      .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}

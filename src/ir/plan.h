@@ -27,6 +27,9 @@ inline constexpr int kChannels = 32;
 inline constexpr int kLocalChannels = 256;
 // Sources, and destinations, of one entry.
 inline constexpr int kMaxOperands = 16;
+// A multicast's frames share a buffer from this size on. Below it, a copy for each peer costs less
+// than keeping track of one buffer's readers.
+inline constexpr size_t kMinMulticastBytes = 1 << 10;
 
 // Every opcode but SET and WAIT folds its sources from left to right and stores the result in each
 // destination. The opcode names the combination.

@@ -27,8 +27,8 @@ std::vector<int> SortedBy(size_t ranks, const Key& key) {
 
 }  // namespace
 
-Fabric::Fabric(std::vector<Tier> tiers, std::vector<int> order)
-    : tiers_(std::move(tiers)), order_(std::move(order)) {
+Fabric::Fabric(std::vector<Tier> tiers, std::vector<int> order, std::vector<Locality> localities)
+    : tiers_(std::move(tiers)), order_(std::move(order)), localities_(std::move(localities)) {
   tiers_[0].per_rank = true;
   for (const Tier& tier : tiers_) {
     std::stable_sort(order_.begin(), order_.end(),
@@ -75,12 +75,18 @@ void Fabric::Index() {
   groups.reserve(tiers_.size());
   for (int tier = 0; tier < std::ssize(tiers_); ++tier) groups.push_back(Groups(tier));
   hierarchy_ = Hierarchy(groups, ranks());
-  narrow_hierarchy_ = Hierarchy(groups, kWidestLevel);
+  if (tiers_[0].is_host && !localities_.empty()) {
+    host_levels_ = FindHostLevels(localities_, order_, groups[0]);
+  }
+  const int inside = static_cast<int>(host_levels_.size());
+  for (int i = 0; i < inside; ++i) groups.insert(groups.begin() + i, host_levels_[i].groups);
+  narrow_hierarchy_ = Hierarchy(groups, kWidestLevel, inside > 0 ? inside + 1 : 0);
 }
 
 Fabric Fabric::Part(std::span<const int> ranks) const {
-  const auto pick = [&](const std::vector<int>& by_rank) {
-    std::vector<int> picked;
+  const auto pick = [&]<typename T>(const std::vector<T>& by_rank) {
+    std::vector<T> picked;
+    if (by_rank.empty()) return picked;
     picked.reserve(ranks.size());
     for (const int rank : ranks) picked.push_back(by_rank[rank]);
     return picked;
@@ -89,7 +95,8 @@ Fabric Fabric::Part(std::span<const int> ranks) const {
   std::vector<Tier> tiers;
   tiers.reserve(tiers_.size());
   for (const Tier& tier : tiers_) tiers.push_back({tier, pick(tier.label_of), tier.names});
-  return {std::move(tiers), SortedBy(ranks.size(), [&](int i) { return PositionOf(ranks[i]); })};
+  return {std::move(tiers), SortedBy(ranks.size(), [&](int i) { return PositionOf(ranks[i]); }),
+          pick(localities_)};
 }
 
 bool Fabric::HasKnownNetwork() const {

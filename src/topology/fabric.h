@@ -10,6 +10,7 @@
 
 #include "topology/box.h"
 #include "topology/hierarchy.h"
+#include "topology/host_levels.h"
 
 namespace hccl {
 
@@ -24,6 +25,8 @@ struct LinkSpec {
   int64_t message_ps = 0;  // What each message over it costs its sender, and its receiver.
   int count = 1;
   Origin origin = Origin::kDescribed;
+  // It stands for shared memory: a rank writes on its link up, and its peers read on theirs down.
+  bool is_memory = false;
 };
 
 // A tier joins its members into groups. The first tier's members are ranks, and each other's are
@@ -44,8 +47,9 @@ struct Tier : TierSpec {
 
 class Fabric {
  public:
-  // The last tier must have one group. Within a group of the first, ranks keep their `order`.
-  Fabric(std::vector<Tier> tiers, std::vector<int> order);
+  // The last tier must have one group. Within a group of the first, ranks keep their `order`. If
+  // that tier is the hosts, `localities` may say where in them each rank is.
+  Fabric(std::vector<Tier> tiers, std::vector<int> order, std::vector<Locality> localities = {});
   // It has one tier, which holds the links between neighbours.
   Fabric(const Grid& grid, const LinkSpec& link, std::vector<int> node_of);
   // One switch, with the ranks in this order.
@@ -73,9 +77,11 @@ class Fabric {
   std::vector<Interval> Groups(int tier) const;
   // "rack r7", or "rank 3" in tier -1.
   std::string NameOfGroupAround(int tier, int position) const;
+  // The levels inside the hosts, from the innermost out. They are not tiers, and have no links.
+  const std::vector<HostLevel>& host_levels() const { return host_levels_; }
   // The tree of groups, without the tiers that add no grouping.
   const Hierarchy& hierarchy() const { return hierarchy_; }
-  // The same, with wide tiers cut into several levels.
+  // The same, with the hosts' levels, and with wide tiers cut into several levels.
   const Hierarchy& narrow_hierarchy() const { return narrow_hierarchy_; }
 
   const std::optional<Grid>& grid() const { return grid_; }
@@ -91,6 +97,8 @@ class Fabric {
   std::vector<int> node_of_;
   std::vector<int> order_;
   std::vector<int> position_of_;
+  std::vector<Locality> localities_;  // By rank, or empty.
+  std::vector<HostLevel> host_levels_;
   std::vector<std::vector<Interval>> group_around_;  // By tier and position.
   Hierarchy hierarchy_;
   Hierarchy narrow_hierarchy_;

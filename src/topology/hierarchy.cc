@@ -25,9 +25,10 @@ int NextRadix(int common, int most, int widest) {
 
 }  // namespace
 
-Hierarchy::Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest) {
+Hierarchy::Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest, int in_host) {
   const int positions = tiers.back()[0].size;
   for (const std::vector<Interval>& groups : tiers) {
+    const bool is_in_host = &groups - tiers.data() < in_host;
     std::vector<int> counts;
     int common = 0;
     for (const Interval& group : groups) {
@@ -36,7 +37,7 @@ Hierarchy::Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest
       common = std::gcd(common, counts.back());
     }
     int most = *std::max_element(counts.begin(), counts.end());
-    while (most > widest) {
+    while (most > widest && !is_in_host) {
       const int radix = NextRadix(common, most, widest);
       if (radix == 1) break;
       AddLevel(std::vector(std::reduce(counts.begin(), counts.end()) / radix, radix), positions);
@@ -45,6 +46,7 @@ Hierarchy::Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest
       most /= radix;
     }
     if (most > 1) AddLevel(counts, positions);
+    if (is_in_host) levels_in_host_ = levels();
   }
 }
 

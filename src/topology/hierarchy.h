@@ -21,10 +21,13 @@ class Hierarchy {
  public:
   Hierarchy() = default;
   // From the positions of each tier's groups. A tier that joins nothing gets no level. One whose
-  // groups have more than `widest` members gets several, as far as they all divide evenly.
-  Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest);
+  // groups have more than `widest` members gets several, as far as they all divide evenly. The
+  // first `in_host` tiers are a host and its parts, and are never cut.
+  Hierarchy(const std::vector<std::vector<Interval>>& tiers, int widest, int in_host = 0);
 
   int levels() const { return static_cast<int>(levels_.size()); }
+  // How many levels came from the `in_host` tiers.
+  int levels_in_host() const { return levels_in_host_; }
   int GroupOf(int level, int position) const {
     return level < 0 ? position : levels_[level].group_of[position];
   }
@@ -45,6 +48,7 @@ class Hierarchy {
   void AddLevel(const std::vector<int>& counts, int positions);
 
   std::vector<Level> levels_;
+  int levels_in_host_ = 0;
 };
 
 }  // namespace hccl

@@ -50,6 +50,14 @@ std::vector<int> OrderOnHosts(Locations locations) {
   return order;
 }
 
+Fabric PlaceInTiers(std::vector<Tier> tiers, Locations locations) {
+  std::vector<Locality> localities;
+  for (const Location& location : locations) {
+    localities.push_back({location.affinity.package, location.affinity.cache});
+  }
+  return {std::move(tiers), OrderOnHosts(locations), std::move(localities)};
+}
+
 // Slurm gives no figures. A switch is assumed to have half as many links up as it has hosts below.
 int AssumedUplinks(const Tier& members, const Tier& hosts) {
   HashMap<int, HashSet<int>> below;
@@ -75,7 +83,7 @@ Fabric Discover(Locations locations) {
     add(absl::StrCat("switch", tiers.size()), Labels(locations, key));
   }
   add("network", std::vector<int>(locations.size()));
-  return {std::move(tiers), OrderOnHosts(locations)};
+  return PlaceInTiers(std::move(tiers), locations);
 }
 
 // The number by which the description knows each rank.
@@ -177,7 +185,7 @@ StatusOr<Fabric> Fit(const Description& description, Locations locations) {
         "nothing joins rank 0 to rank %d, which is in another \"%s\"; add a tier around it",
         apart - last.begin(), tiers.back().name);
   }
-  return Fabric(std::move(tiers), OrderOnHosts(locations));
+  return PlaceInTiers(std::move(tiers), locations);
 }
 
 // Returns the hosts that the description names, in the order of their groups.

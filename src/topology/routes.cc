@@ -117,6 +117,13 @@ Path Routes::ThroughTiers(int from, int to) const {
   for (int tier = top; tier >= first; --tier) {
     route.links.push_back(Number(PlaceOf(tier, to), tier, true));
   }
+  route.is_memory = top == 0 && fabric_.tiers()[0].link.is_memory;
+  if (!route.is_memory) return route;
+  for (const HostLevel& level : fabric_.host_levels()) {
+    if (level.label_of[fabric_.order()[from]] != level.label_of[fabric_.order()[to]]) {
+      route.read_cost = level.read_cost;
+    }
+  }
   return route;
 }
 

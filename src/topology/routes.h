@@ -18,6 +18,9 @@ struct Path {
   absl::InlinedVector<int, 8> links;
   int64_t latency_ps = 0;
   int64_t message_ps = 0;
+  // It has two links, which are the sender's writes to shared memory and the receiver's reads.
+  bool is_memory = false;
+  int read_cost = 1;  // The second link carries each byte this many times. See HostLevel.
 };
 
 class Routes {

@@ -20,9 +20,6 @@ class ZeroCopy;
 // Below this size, a copy costs less than waiting for the peer to read the frame in place.
 inline constexpr size_t kMinZeroCopyBytes = 8 << 10;
 
-// Below this size, a copy for each peer costs less than keeping track of one buffer's readers.
-inline constexpr size_t kMinMulticastBytes = 1 << 10;
-
 struct Frame {
   Label label;
   const std::byte* data = nullptr;  // Aligned to 8 bytes, unless it is in the user's memory.

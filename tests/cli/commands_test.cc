@@ -1,4 +1,7 @@
 #include <gmock/gmock.h>
+#include <sched.h>
+
+#include <vector>
 
 #include "cli/shell.h"
 
@@ -172,6 +175,31 @@ TEST(Topo, ShowsWhatAJobDiscovers) {
       AllOf(HasSubstr("switch1 1: rank 1"), HasSubstr("rank 1: CPUs"), HasSubstr("package 0")));
   EXPECT_THAT(OutputOf("HCCL_TOPOLOGY=torus:2x2 $hccl run -n 3 $hccl topo", 1),
               HasSubstr("HCCL_TOPOLOGY: torus:2x2: it has 4 ranks, but the job has 3"));
+}
+
+// hwloc is told that each CPU is a package, and five ranks take two of them in turn.
+TEST(Topo, ShowsThePackagesThatCollectivesFollow) {
+  cpu_set_t mask;
+  ASSERT_EQ(sched_getaffinity(0, sizeof(mask), &mask), 0);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  if (cpus.size() < 2) GTEST_SKIP() << "this process has only one CPU";
+  const std::string run = absl::StrFormat(
+      R"(HWLOC_SYNTHETIC='package:%d core:1 pu:1' $hccl run -n 5 --bind none \
+      sh -c 'exec taskset -c $((HCCL_RANK %% 2 ? %d : %d)) "$@"' sh )",
+      cpus[1] + 1, cpus[1], cpus[0]);
+  EXPECT_THAT(OutputOf(run + "$hccl topo"),
+              AllOf(HasSubstr("\npackage    a level in a host"),
+                    HasSubstr(absl::StrFormat("\n    package %d: ranks 0,2,4\n", cpus[0])),
+                    HasSubstr(absl::StrFormat("\n    package %d: ranks 1,3\n", cpus[1]))));
+  // hccl-perf fails on a wrong result.
+  for (const char* collective : {"allreduce", "reducescatter", "allgather", "broadcast"}) {
+    OutputOf(absl::StrFormat(
+        R"(HCCL_ALGO=hierarchical %s "${HCCL_COMMAND%%/*}/hccl-perf" %s -b 640 -e 3M -f 64 -w 0 -n 1)",
+        run, collective));
+  }
 }
 
 TEST(Tune, WritesAFileThatJobsAgreeOn) {

@@ -133,7 +133,8 @@ std::string ChoicesOf(Kind kind, DataType type, const Profile& profile) {
   return choices;
 }
 
-// The figures for shared memory were tuned by measurement to give these.
+// The figures for shared memory were tuned by measurement to give these, except where they follow
+// from multicast: on 8 ranks, for oneshot and for a direct broadcast from 1 KiB.
 TEST(CostModel, KeepsItsMeasuredChoicesOnOneHost) {
   struct Row {
     int ranks;
@@ -145,11 +146,12 @@ TEST(CostModel, KeepsItsMeasuredChoicesOnOneHost) {
         Row{2, true, {"oneshot 589824 direct", "oneshot 196608 direct", "direct", "direct"}},
         Row{8,
             false,
-            {"oneshot 512 recursive-doubling 2304 direct", "oneshot 768 direct",
-             "direct 576 binomial 212992 ring", "direct 512 binomial 180224 ring"}},
+            {"oneshot 512 recursive-doubling 1024 oneshot 1536 recursive-doubling 2304 direct",
+             "oneshot 768 direct 1024 oneshot 1280 direct", "direct 576 binomial 1024 direct",
+             "direct 512 binomial 180224 ring"}},
         Row{8,
             true,
-            {"oneshot 6656 direct", "oneshot 5632 direct", "direct 18432 binomial 294912 ring",
+            {"oneshot 12288 direct", "oneshot 8192 direct", "direct",
              "direct 15360 binomial 245760 ring"}}}) {
     const Profile profile = MakeProfile(ranks, true, TransportKind::kShm, crowded, {}).value();
     EXPECT_EQ(ChoicesOf(Kind::kAllReduce, DataType::kFloat32, profile), choices[0]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <queue>
+#include <utility>
 
 namespace hccl {
 namespace {
@@ -14,17 +15,25 @@ int64_t FrameBytes(const Plan& plan, const Wqe& entry, uint64_t iteration) {
 }  // namespace
 
 Replay::Replay(std::span<const Plan> plans, const Routes& routes, int slots)
-    : plans_(plans), routes_(routes), slots_(slots), bytes_(routes.links()) {
+    : plans_(plans),
+      routes_(routes),
+      slots_(slots),
+      bytes_(routes.links()),
+      delivered_(routes.classes()) {
   for (const Plan& plan : plans) {
-    lane_of_.emplace_back(plan.operands.size(), -1);
+    uses_.emplace_back(plan.operands.size());
     for (const Subgraph& subgraph : plan.subgraphs) {
-      runners_.push_back({static_cast<int>(lane_of_.size()) - 1, subgraph});
-      for (uint32_t i = subgraph.begin; i < subgraph.end; ++i) AddEntry(plan, plan.entries[i]);
+      runners_.push_back({static_cast<int>(uses_.size()) - 1, subgraph});
+      bool is_written = false;
+      for (uint32_t i = subgraph.begin; i < subgraph.end; ++i) {
+        is_written = is_written && plan.entries[i].repeats;
+        AddEntry(plan, plan.entries[i], is_written);
+      }
     }
   }
 }
 
-void Replay::AddEntry(const Plan& plan, const Wqe& entry) {
+void Replay::AddEntry(const Plan& plan, const Wqe& entry, bool& is_written) {
   const int runner = static_cast<int>(runners_.size()) - 1;
   const uint64_t last = plan.slicing.iterations - 1;
   for (uint32_t i = 0; i < entry.sources + entry.destinations; ++i) {
@@ -34,12 +43,18 @@ void Replay::AddEntry(const Plan& plan, const Wqe& entry) {
     const bool sends = i >= entry.sources;
     const int number = sends ? LaneFor(plan.rank, peer, operand.channel)
                              : LaneFor(peer, plan.rank, operand.channel);
-    lane_of_.back()[entry.first_operand + i] = number;
     Lane& lane = lanes_[number];
+    const bool repeats = sends && lane.is_memory && std::exchange(is_written, true);
+    uses_.back()[entry.first_operand + i] = {number, repeats};
     (sends ? lane.sender : lane.receiver) = runner;
     if (!sends) continue;
-    for (const int link : std::span(links_).subspan(lane.first_link, lane.links)) {
-      bytes_[link] += Wide{last} * FrameBytes(plan, entry, 0) + FrameBytes(plan, entry, last);
+    const int64_t full = FrameBytes(plan, entry, 0);
+    const int64_t rest = FrameBytes(plan, entry, last);
+    for (uint32_t stage = 0; stage < lane.links; ++stage) {
+      const int link = links_[lane.first_link + stage];
+      bytes_[link] +=
+          Wide{last} * lane.BytesAt(stage, full, repeats) + lane.BytesAt(stage, rest, repeats);
+      if (routes_.Counts(link)) delivered_[routes_.ClassOf(link)] += Wide{last} * full + rest;
     }
   }
 }
@@ -55,18 +70,19 @@ int Replay::LaneFor(int from, int to, int channel) {
                       .first_link = static_cast<uint32_t>(links_.size()),
                       .links = static_cast<uint32_t>(route.links.size()),
                       .latency_ps = route.latency_ps,
-                      .message_ps = route.message_ps});
+                      .message_ps = route.message_ps,
+                      .is_memory = route.is_memory,
+                      .read_cost = route.read_cost});
     links_.insert(links_.end(), route.links.begin(), route.links.end());
   }
   return entry->second;
 }
 
 Load Replay::load() const {
-  Load load = {std::vector<double>(routes_.classes())};
+  Load load;
+  for (const Wide bytes : delivered_) load.bytes.push_back(static_cast<double>(bytes));
   for (int link = 0; link < routes_.links(); ++link) {
     if (bytes_[link] == 0) continue;
-    if (routes_.Counts(link))
-      load.bytes[routes_.ClassOf(link)] += static_cast<double>(bytes_[link]);
     const Wide busy_ps = bytes_[link] * kSecondPs / routes_.RateOf(link);
     if (busy_ps <= load.busiest_ps) continue;
     load.busiest_ps = busy_ps;
@@ -114,6 +130,7 @@ class Replay::Running {
     int lane;
     uint32_t stage;
     int64_t bytes;
+    bool repeats;
     Wide tail;  // When the frame's last byte gets here.
 
     bool operator<(const Event& other) const {
@@ -144,8 +161,9 @@ class Replay::Running {
     Wide receives_from = 0;
   };
 
-  void Post(Wide time, int lane, uint32_t stage, int64_t bytes = 0, Wide tail = 0) {
-    events_.push({time, posted_++, lane, stage, bytes, tail});
+  void Post(Wide time, int lane, uint32_t stage, int64_t bytes = 0, bool repeats = false,
+            Wide tail = 0) {
+    events_.push({time, posted_++, lane, stage, bytes, repeats, tail});
   }
 
   void Handle(const Event& event) {
@@ -155,7 +173,7 @@ class Replay::Running {
       if (cursors_[lane.sender].awaited_lane == event.lane) Wake(lane.sender);
       return;
     }
-    if (event.stage < lane.links) return Cross(event.lane, event.stage, event.bytes, event.tail);
+    if (event.stage < lane.links) return Cross(event);
     if (event.stage != kDelivery) {
       Wide& free = ranks_[lane.to].receives_from;
       const Wide start = std::max(now_, free);
@@ -167,13 +185,15 @@ class Replay::Running {
       Wake(lane.receiver);
   }
 
-  void Cross(int number, uint32_t stage, int64_t bytes, Wide tail) {
-    const Lane& lane = replay_.lanes_[number];
-    LinkState& link = links_[replay_.links_[lane.first_link + stage]];
+  void Cross(const Event& frame) {
+    const Lane& lane = replay_.lanes_[frame.lane];
+    LinkState& link = links_[replay_.links_[lane.first_link + frame.stage]];
     const Wide start = std::max(now_, link.free);
-    link.free = start + Picoseconds(link.byte_time, bytes);
-    tail = std::max(tail, link.free) + link.latency_ps;
-    Post(stage + 1 == lane.links ? tail : start + link.latency_ps, number, stage + 1, bytes, tail);
+    link.free =
+        start + Picoseconds(link.byte_time, lane.BytesAt(frame.stage, frame.bytes, frame.repeats));
+    const Wide tail = std::max(frame.tail, link.free) + link.latency_ps;
+    Post(frame.stage + 1 == lane.links ? tail : start + link.latency_ps, frame.lane,
+         frame.stage + 1, frame.bytes, frame.repeats, tail);
   }
 
   void Wake(int first) {
@@ -219,25 +239,27 @@ class Replay::Running {
       if (signal.raised <= cursor.iteration) signal.waiters.push_back(runner);
       return signal.raised > cursor.iteration;
     }
-    const std::span<const int> lanes(&replay_.lane_of_[number][entry.first_operand],
-                                     entry.sources + entry.destinations);
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      if (lanes[i] < 0) continue;
-      if ((i < entry.sources ? lanes_[lanes[i]].arrived : lanes_[lanes[i]].credits) == 0) {
-        cursor.awaited_lane = lanes[i];
+    const std::span<const LaneUse> uses(&replay_.uses_[number][entry.first_operand],
+                                        entry.sources + entry.destinations);
+    for (size_t i = 0; i < uses.size(); ++i) {
+      const int used = uses[i].lane;
+      if (used < 0) continue;
+      if ((i < entry.sources ? lanes_[used].arrived : lanes_[used].credits) == 0) {
+        cursor.awaited_lane = used;
         return false;
       }
     }
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      if (lanes[i] < 0) continue;
-      const Lane& lane = replay_.lanes_[lanes[i]];
+    for (size_t i = 0; i < uses.size(); ++i) {
+      const int used = uses[i].lane;
+      if (used < 0) continue;
+      const Lane& lane = replay_.lanes_[used];
       if (i < entry.sources) {
-        --lanes_[lanes[i]].arrived;
-        Post(now_ + lane.latency_ps, lanes[i], kCredit);
+        --lanes_[used].arrived;
+        Post(now_ + lane.latency_ps, used, kCredit);
       } else {
-        --lanes_[lanes[i]].credits;
+        --lanes_[used].credits;
         rank.sends_from = std::max(now_, rank.sends_from) + lane.message_ps;
-        Post(rank.sends_from, lanes[i], 0, FrameBytes(plan, entry, cursor.iteration));
+        Post(rank.sends_from, used, 0, FrameBytes(plan, entry, cursor.iteration), uses[i].repeats);
       }
     }
     return true;

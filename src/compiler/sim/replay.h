@@ -3,12 +3,14 @@
 // A subgraph blocks on each entry as it does in the executor: until its frames have arrived and its
 // lanes have credit. A frame costs its sender and its receiver the route's time for a message. It
 // queues at each link of its route, first come first served, and cuts through to the next. Its
-// credit comes back after the route's latency. Copying and reducing take no time. Times are
-// integers, so that all ranks get the same.
+// credit comes back after the route's latency. On shared memory, the frames of a multicast cross
+// their sender's link once. Copying and reducing take no time. Times are integers, so that all
+// ranks get the same.
 #pragma once
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/hash_map.h"
@@ -51,13 +53,27 @@ class Replay {
     uint32_t links = 0;
     int64_t latency_ps = 0;
     int64_t message_ps = 0;
+    bool is_memory = false;
+    int read_cost = 1;
+
+    // What a frame puts on the link at this place along the route.
+    int64_t BytesAt(uint32_t stage, int64_t bytes, bool repeats) const {
+      if (stage > 0) return bytes * read_cost;
+      return repeats && std::cmp_greater_equal(bytes, kMinMulticastBytes) ? 0 : bytes;
+    }
+  };
+  // What an operand is to the replay.
+  struct LaneUse {
+    int lane = -1;
+    bool repeats = false;  // An earlier operand has put the same data in shared memory.
   };
   struct Runner {
     int plan;  // In plans_.
     Subgraph subgraph;
   };
 
-  void AddEntry(const Plan& plan, const Wqe& entry);
+  // `is_written` says whether the data that the entry sends is in shared memory, before and after.
+  void AddEntry(const Plan& plan, const Wqe& entry, bool& is_written);
   int LaneFor(int from, int to, int channel);
 
   const std::span<const Plan> plans_;
@@ -66,9 +82,10 @@ class Replay {
   std::vector<Runner> runners_;
   std::vector<Lane> lanes_;
   HashMap<uint64_t, int> lane_numbers_;
-  std::vector<std::vector<int>> lane_of_;  // By plan and operand.
-  std::vector<int> links_;                 // The lanes' routes, one after another.
-  std::vector<Wide> bytes_;                // By link.
+  std::vector<std::vector<LaneUse>> uses_;  // By plan and operand.
+  std::vector<int> links_;                  // The lanes' routes, one after another.
+  std::vector<Wide> bytes_;                 // By link.
+  std::vector<Wide> delivered_;  // By class of link. A multicast counts for each receiver.
 };
 
 }  // namespace hccl
