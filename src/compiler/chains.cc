@@ -11,6 +11,7 @@ void Raise(Chain& longest, const Chain& other) {
   Raise(longest.rounds, other.rounds);
   Raise(longest.messages, other.messages);
   Raise(longest.wire_time, other.wire_time);
+  Raise(longest.unicast_wire_time, other.unicast_wire_time);
   Raise(longest.rounds_wire_time, other.rounds_wire_time);
   if (other.empty_ps() <= longest.empty_ps()) return;
   longest.latency_ps = other.latency_ps;
@@ -18,7 +19,7 @@ void Raise(Chain& longest, const Chain& other) {
 }
 
 void FindCounterparts(std::vector<Message>& messages) {
-  std::map<std::tuple<int, Wide, int>, std::queue<const Message*>> sends;
+  std::map<std::tuple<int, int64_t, int>, std::queue<const Message*>> sends;
   const auto key = [](const Message& message) {
     return std::tuple(message.channel, message.hop.latency_ps, message.read_cost);
   };
@@ -55,17 +56,20 @@ void PassSend(Progress& subgraph, Message& send) {
     subgraph.receiving_ps = 0;
   }
   if (send.cause != nullptr) Raise(subgraph.received, send.cause->chain);
-  auto& links = subgraph.wire_time_by_link;
-  auto link = std::ranges::find(links, send.slowest_link, &std::pair<int, Wide>::first);
-  if (link == links.end()) link = links.insert(link, {send.slowest_link, 0});
-  link->second = std::max(link->second, subgraph.received.wire_time);
-  if (!send.repeats) link->second += send.hop.wire_time;
+  auto& links = subgraph.links;
+  auto link = std::ranges::find(links, send.slowest_link, &LinkProgress::link);
+  if (link == links.end()) link = links.insert(link, {send.slowest_link});
+  Raise(link->wire_time, subgraph.received.wire_time);
+  if (!send.repeats) link->wire_time += send.hop.wire_time;
+  Raise(link->unicast_wire_time, subgraph.received.unicast_wire_time);
+  link->unicast_wire_time += send.hop.wire_time;
 
   send.chain = subgraph.sent;
   Raise(send.chain, subgraph.received);
   ++send.chain.messages;
   send.chain.message_ps += send.hop.message_ps;
-  send.chain.wire_time = link->second;
+  send.chain.wire_time = link->wire_time;
+  send.chain.unicast_wire_time = link->unicast_wire_time;
   Raise(subgraph.sent, send.chain);
   // If the peers do as this rank does, their first message arrives when its own first does.
   subgraph.first_arrival_ps =
@@ -75,10 +79,11 @@ void PassSend(Progress& subgraph, Message& send) {
 }
 
 void PassReceive(Progress& subgraph, Message& receive, Chain chain) {
+  const Hop& hop = receive.hop;
   ++chain.rounds;
-  chain.latency_ps += receive.hop.latency_ps;
-  chain.rounds_wire_time += receive.hop.wire_time;
-  Raise(chain, receive.hop);
+  chain.latency_ps += hop.latency_ps;
+  chain.rounds_wire_time += hop.wire_time;
+  Raise(chain, {1, 1, hop.latency_ps, hop.message_ps, hop.wire_time, hop.wire_time});
   // A rank also takes its messages one at a time, from when the first arrives. One that has sent
   // nothing knows their real times, and starts again after a gap.
   if (subgraph.last_send == nullptr &&
@@ -89,7 +94,7 @@ void PassReceive(Progress& subgraph, Message& receive, Chain chain) {
   subgraph.first_arrival_ps = std::min(subgraph.first_arrival_ps, chain.empty_ps());
   chain.message_ps +=
       std::max<Wide>(subgraph.first_arrival_ps + subgraph.receiving_ps - chain.empty_ps(), 0);
-  subgraph.receiving_ps += receive.hop.message_ps;
+  subgraph.receiving_ps += hop.message_ps;
   subgraph.is_receiving = true;
   Raise(subgraph.received, chain);
   receive.chain = chain;

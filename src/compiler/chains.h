@@ -10,6 +10,13 @@
 
 namespace hccl::chains {
 
+// What one message takes.
+struct Hop {
+  int64_t latency_ps = 0;
+  int64_t message_ps = 0;
+  Wide wire_time = 0;
+};
+
 // Where a schedule sends or receives.
 struct Message {
   bool sends;
@@ -24,8 +31,15 @@ struct Message {
   const Message* counterpart = nullptr;
   // For a send: the receive that brought its data, if that is in an earlier subgraph.
   const Message* cause = nullptr;
-  Chain hop;    // This message alone.
+  Hop hop;
   Chain chain;  // The longest chain that ends with this message, once its subgraph has got here.
+};
+
+// The wire times at which one of a rank's links has carried a subgraph's sends so far.
+struct LinkProgress {
+  int link;
+  Wide wire_time = 0;
+  Wide unicast_wire_time = 0;
 };
 
 // How far the chains have been followed through the messages of one subgraph.
@@ -41,7 +55,7 @@ struct Progress {
   Wide first_arrival_ps = kNeverPs;
   Wide receiving_ps = 0;
   const Message* last_send = nullptr;
-  absl::InlinedVector<std::pair<int, Wide>, 2> wire_time_by_link;
+  absl::InlinedVector<LinkProgress, 2> links;
 };
 
 template <typename Number>

@@ -27,6 +27,7 @@ struct RankMessages {
   std::vector<Message> messages;
   std::vector<Message*> by_lane;  // Sorted by LaneOf, and in order within a lane.
   std::vector<Progress> subgraphs;
+  bool has_counterparts = false;  // They are needed only if a sender has not been read.
 };
 
 // The links of a tier, or of an axis.
@@ -60,29 +61,25 @@ int TypicalPosition(const Hierarchy& tree) {
 
 class Derivation {
  public:
-  Derivation(const Algorithm& algorithm, const Collective& call, const Routes& routes,
-             bool multicasts)
+  Derivation(const Algorithm& algorithm, const Collective& call, const Routes& routes)
       : algorithm_(algorithm),
         call_(CommonPartOf(call, routes.fabric())),
         routes_(routes),
         fabric_(routes.fabric()),
-        multicasts_(multicasts),
         enough_for_a_tree_(12 * int64_t{fabric_.ranks()} + 512),
         unread_(fabric_.ranks()),
         ranks_(fabric_.ranks()),
         bytes_(routes.links()),
+        repeated_bytes_(routes.links()),
         classes_(routes.classes()) {}
 
-  Cost Run() {
+  Costs Run() {
     ReadSample();
-    FindBusiestLink();
-    FindBusiestCore();
-    // So far, each part has had an element, and not each block.
-    cost_.busiest_wire_time /= cost_.division.parts;
-    cost_.core_wire_time /= cost_.division.parts;
-    cost_.critical_path.wire_time /= cost_.division.parts;
-    cost_.critical_path.rounds_wire_time /= cost_.division.parts;
-    return cost_;
+    const Cost multicast = WithLoads();
+    if (multicast_bytes_ == 0) return {multicast, multicast};
+    for (int link = 0; link < routes_.links(); ++link) bytes_[link] += repeated_bytes_[link];
+    cost_.critical_path.wire_time = cost_.critical_path.unicast_wire_time;
+    return {multicast, WithLoads(), multicast_bytes_};
   }
 
  private:
@@ -108,11 +105,25 @@ class Derivation {
     }
   }
 
-  void FindBusiestLink() {
+  // Completes the cost with what `bytes_` asks of the links.
+  Cost WithLoads() const {
+    Cost cost = cost_;
+    FindBusiestLink(cost);
+    FindBusiestCore(cost);
+    // So far, each part has had an element, and not each block.
+    Chain& path = cost.critical_path;
+    for (Wide* wire_time : {&cost.busiest_wire_time, &cost.core_wire_time, &path.wire_time,
+                            &path.unicast_wire_time, &path.rounds_wire_time}) {
+      *wire_time /= cost.division.parts;
+    }
+    return cost;
+  }
+
+  void FindBusiestLink(Cost& cost) const {
     const auto consider = [&](int link, Wide wire_time) {
-      if (wire_time <= cost_.busiest_wire_time) return;
-      cost_.busiest_wire_time = wire_time;
-      cost_.busiest_link = link;
+      if (wire_time <= cost.busiest_wire_time) return;
+      cost.busiest_wire_time = wire_time;
+      cost.busiest_link = link;
     };
     for (int link = 0; link < routes_.links(); ++link) {
       if (bytes_[link] > 0) consider(link, WireTime(bytes_[link], routes_.RateOf(link)));
@@ -126,14 +137,14 @@ class Derivation {
   // The bandwidth of memory is that of a core that writes one byte for each that it reads, so each
   // takes half of the time. Data that goes one way, to or from a root, takes all of it: its buffers
   // have to come back.
-  void FindBusiestCore() {
+  void FindBusiestCore(Cost& cost) const {
     if (HasRoot(call_.kind) || !fabric_.tiers()[0].link.is_memory) {
-      cost_.core_wire_time = cost_.busiest_wire_time;
+      cost.core_wire_time = cost.busiest_wire_time;
       return;
     }
     for (int link = 0; link < routes_.links(); link += 2) {
       if (routes_.ClassOf(link) != 0) continue;
-      Raise(cost_.core_wire_time,
+      Raise(cost.core_wire_time,
             WireTime(bytes_[link] + bytes_[link + 1], 2 * Wide{routes_.RateOf(link)}));
     }
   }
@@ -189,7 +200,7 @@ class Derivation {
     bool is_written = false;  // The data of `last_send` is in shared memory.
     const auto add = [&](const Step& step, const Chunks& lane, bool sends, const Path& route) {
       Message message = {sends, lane.id, lane.channel, step.subgraph};
-      if (sends && multicasts_) {
+      if (sends) {
         is_written = is_written && Repeats(step, *last_send);
         message.repeats = route.is_memory && std::exchange(is_written, true);
         last_send = &step;
@@ -201,7 +212,6 @@ class Derivation {
     };
     ForEachMessage(schedule, rank, routes_, add);
     SortByLane(mine);
-    FindCounterparts(mine.messages);
     CountLocalWork(schedule);
   }
 
@@ -231,7 +241,8 @@ class Derivation {
       // Only the sender knows whether it multicasts, so in memory each end counts its own link.
       bytes_[route.links.back()] += bytes * route.read_cost;
     } else if (message.repeats) {
-      Raise(cost_.multicast_bytes, bytes);
+      repeated_bytes_[route.links.front()] += bytes;
+      Raise(multicast_bytes_, bytes);
     } else {
       bytes_[route.links.front()] += bytes;
     }
@@ -240,7 +251,7 @@ class Derivation {
   void AddMessage(RankMessages& mine, Message message, int64_t bytes, const Path& route) {
     LoadLinks(message, bytes, route);
     message.read_cost = route.read_cost;
-    message.hop = {1, 1, route.latency_ps, route.message_ps};
+    message.hop = {route.latency_ps, route.message_ps};
     std::array<int, kMaxTiers> crossings{};
     std::array<int, kMaxTiers> first_link{};
     for (const int link : route.links) {
@@ -266,6 +277,7 @@ class Derivation {
 
   // It also counts the rank's peers, messages and frames, which are then in runs.
   void SortByLane(RankMessages& mine) {
+    mine.by_lane.reserve(mine.messages.size());
     for (Message& message : mine.messages) mine.by_lane.push_back(&message);
     std::ranges::stable_sort(mine.by_lane, {}, LaneOf);
     std::array<Wide, 2> message_ps{};  // For receiving and for sending.
@@ -279,10 +291,11 @@ class Derivation {
       previous = message;
       Raise(cost_.peers, peers[message->sends] += same_peer ? 0 : 1);
       Raise(cost_.busiest_message_ps, message_ps[message->sends] += message->hop.message_ps);
-      cost_.least_latency_ps = std::min(cost_.least_latency_ps, message->hop.latency_ps);
-      if (frames * message->hop.latency_ps > Wide{cost_.lane_frames} * cost_.lane_latency_ps) {
+      cost_.least_latency_ps = std::min<Wide>(cost_.least_latency_ps, message->hop.latency_ps);
+      if (Wide{frames} * message->hop.latency_ps >
+          Wide{cost_.lane_frames} * cost_.lane_latency_ps) {
         cost_.lane_frames = frames;
-        cost_.lane_latency_ps = static_cast<int64_t>(message->hop.latency_ps);
+        cost_.lane_latency_ps = message->hop.latency_ps;
       }
     }
   }
@@ -324,6 +337,8 @@ class Derivation {
       if (send != nullptr) {
         if (waits_for(*subgraph, *ranks_[message.peer], *send)) continue;
         send->matched = true;
+      } else if (!std::exchange(rank->has_counterparts, true)) {
+        FindCounterparts(rank->messages);
       }
       const bool is_reply = subgraph->last_send != nullptr && !cost_.division.pipelined;
       PassReceive(*subgraph, message,
@@ -364,22 +379,22 @@ class Derivation {
   const Collective call_;
   const Routes& routes_;
   const Fabric& fabric_;
-  const bool multicasts_;
   const int64_t enough_for_a_tree_;  // In steps.
   int64_t steps_ = 0;                // Of all ranks that have been read.
   int64_t last_steps_ = 0;           // Of the last one, which the next is expected to have too.
   int unread_;
   std::vector<std::unique_ptr<RankMessages>> ranks_;  // Null until a rank has been read.
   std::vector<int64_t> bytes_;                        // By link.
+  std::vector<int64_t> repeated_bytes_;               // By link: what multicasts save it.
+  int64_t multicast_bytes_ = 0;
   std::vector<LinkClass> classes_;
   Cost cost_;
 };
 
 }  // namespace
 
-Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes,
-                bool multicasts) {
-  return Derivation(algorithm, call, routes, multicasts).Run();
+Costs DeriveCosts(const Algorithm& algorithm, const Collective& call, const Routes& routes) {
+  return Derivation(algorithm, call, routes).Run();
 }
 
 Schedule ScheduleAt(const Algorithm& algorithm, const Collective& call, const Fabric& fabric,

@@ -32,7 +32,8 @@ struct Chain {
   Wide latency_ps = 0;
   Wide message_ps = 0;
   Wide wire_time = 0;
-  Wide rounds_wire_time = 0;  // Without the messages that the rounds queue behind.
+  Wide unicast_wire_time = 0;  // If each peer of a multicast were sent a copy of its own.
+  Wide rounds_wire_time = 0;   // Without the messages that the rounds queue behind.
 
   // Its time for a call of no elements.
   Wide empty_ps() const { return latency_ps + message_ps; }
@@ -51,7 +52,6 @@ struct Cost {
   Wide busiest_wire_time = 0;
   // If cores move the bytes, the wire time of the busiest one's writes and reads together.
   Wide core_wire_time = 0;
-  int64_t multicast_bytes = 0;  // Of the widest multicast, for an element in each of its chunks.
   Wide busiest_message_ps = 0;  // What any rank spends on sending messages, or on receiving them.
   Wide least_latency_ps = kNeverPs;
   // The lane that needs the most credits for its latency.
@@ -64,6 +64,20 @@ struct Cost {
   int64_t copied_chunks = 0;
 };
 
+// Small frames are not multicast, so an algorithm has two costs. They differ only in wire times.
+struct Costs {
+  Cost multicast;
+  Cost unicast;
+  int64_t multicast_bytes = 0;  // Of the widest multicast, for an element in each of its chunks.
+
+  // A call of several iterations has frames of at least half a slot, which is large enough.
+  const Cost& For(uint64_t count) const {
+    const bool is_large =
+        Wide{count} * multicast_bytes >= Wide{kMinMulticastBytes} * multicast.division.parts;
+    return is_large ? multicast : unicast;
+  }
+};
+
 // The call without its count, and without what may differ between ranks or between calls that are
 // priced alike. Its root is the first rank in the fabric's order.
 inline Collective CommonPartOf(const Collective& call, const Fabric& fabric) {
@@ -71,9 +85,7 @@ inline Collective CommonPartOf(const Collective& call, const Fabric& fabric) {
 }
 
 // Of the call's common part. It takes time in proportion to the ranks, which must be at least two.
-// `multicasts` says whether its frames have kMinMulticastBytes.
-Cost DeriveCost(const Algorithm& algorithm, const Collective& call, const Routes& routes,
-                bool multicasts = true);
+Costs DeriveCosts(const Algorithm& algorithm, const Collective& call, const Routes& routes);
 
 // The steps of the rank at `position` for all of CallsOfRank.
 Schedule ScheduleAt(const Algorithm& algorithm, const Collective& call, const Fabric& fabric,

@@ -100,21 +100,13 @@ auto KeyOf(const Algorithm& algorithm, const Collective& call) {
 
 }  // namespace
 
-const Cost& LinkModel::Derived(const Algorithm& algorithm, const Collective& call,
-                               bool multicasts) const {
-  const std::pair key(KeyOf(algorithm, call), multicasts);
-  const MutexLock lock(mutex_);
-  if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
-  return costs_.emplace(key, DeriveCost(algorithm, call, routes_, multicasts)).first->second;
-}
-
 const Cost& LinkModel::CostOf(const Algorithm& algorithm, const Collective& call) const {
-  const Cost& cost = Derived(algorithm, call, /*multicasts=*/true);
-  // A call of several iterations has frames of at least half a slot, which is large enough.
-  const bool is_too_small =
-      cost.multicast_bytes > 0 &&
-      Wide{call.count} * cost.multicast_bytes < Wide{kMinMulticastBytes} * cost.division.parts;
-  return is_too_small ? Derived(algorithm, call, /*multicasts=*/false) : cost;
+  const Key key = KeyOf(algorithm, call);
+  const MutexLock lock(mutex_);
+  auto found = costs_.find(key);
+  if (found == costs_.end())
+    found = costs_.emplace(key, DeriveCosts(algorithm, call, routes_)).first;
+  return found->second.For(call.count);
 }
 
 Wide LinkModel::Estimate(const Cost& cost, const Collective& call, const Target& target) const {

@@ -37,7 +37,6 @@ class LinkModel {
   // An algorithm, and the bytes of an element: as a result, as an input and as a partial result.
   using Key = std::tuple<const Algorithm*, size_t, size_t, size_t>;
 
-  const Cost& Derived(const Algorithm& algorithm, const Collective& call, bool multicasts) const;
   // The simulated time over the estimate, in fixed point.
   Wide CorrectionAt(const Algorithm& algorithm, const Collective& call, const Target& target) const;
 
@@ -45,7 +44,7 @@ class LinkModel {
   const Routes routes_;
   const bool on_cpus_;
   mutable Mutex mutex_;
-  mutable HashMap<std::pair<Key, bool>, Cost> costs_ ABSL_GUARDED_BY(mutex_);
+  mutable HashMap<Key, Costs> costs_ ABSL_GUARDED_BY(mutex_);
   mutable HashMap<std::pair<Key, uint64_t>, Wide> corrections_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -81,7 +81,7 @@ TEST(Cost, IsThatOfTheTextbook) {
     for (const ClosedForm& form : Textbook(ranks, 4 * count)) {
       SCOPED_TRACE(testing::Message() << form.name << " " << Name(form.kind) << " on " << ranks);
       const Cost cost =
-          DeriveCost(AlgorithmNamed(form.kind, form.name), {.kind = form.kind}, routes);
+          DeriveCosts(AlgorithmNamed(form.kind, form.name), {.kind = form.kind}, routes).unicast;
       EXPECT_EQ(cost.critical_path.rounds, form.rounds);
       EXPECT_EQ(static_cast<int64_t>(cost.busiest_message_ps), form.messages);
       EXPECT_NEAR(static_cast<double>(Picoseconds(cost.busiest_wire_time, count)),
@@ -94,14 +94,16 @@ TEST(Cost, CountsPartialResultsInTheirOwnTypeAndTheWorkOfARank) {
   const Fabric fabric = UnitSwitch(8);
   const Routes routes(fabric);
   const Cost ring =
-      DeriveCost(AlgorithmNamed(Kind::kAllReduce, "ring"), {.type = DataType::kFloat16}, routes);
+      DeriveCosts(AlgorithmNamed(Kind::kAllReduce, "ring"), {.type = DataType::kFloat16}, routes)
+          .unicast;
   // For each part: one input, six partial results in float32, and seven results.
   EXPECT_EQ(static_cast<int64_t>(Picoseconds(ring.busiest_wire_time, 8)), 2 + 6 * 4 + 7 * 2);
   EXPECT_EQ(ring.reduced_chunks, 7);
   EXPECT_EQ(ring.copied_chunks, 0);
   EXPECT_EQ(ring.peers, 1);
   const Cost bruck =
-      DeriveCost(AlgorithmNamed(Kind::kAllToAll, "bruck"), {.kind = Kind::kAllToAll}, routes);
+      DeriveCosts(AlgorithmNamed(Kind::kAllToAll, "bruck"), {.kind = Kind::kAllToAll}, routes)
+          .unicast;
   EXPECT_EQ(bruck.copied_chunks, 3 * 4 + 8);
   EXPECT_EQ(bruck.peers, 3);
 }
@@ -113,7 +115,7 @@ TEST(Cost, IsDerivedEvenFromAnAlgorithmThatDeadlocks) {
                              s.Send(group.At(group.me + 1), s.Input());
                            }};
   const Fabric fabric = UnitSwitch(3);
-  EXPECT_EQ(DeriveCost(stuck, {}, Routes(fabric)).critical_path.rounds, 3);
+  EXPECT_EQ(DeriveCosts(stuck, {}, Routes(fabric)).unicast.critical_path.rounds, 3);
 }
 
 TEST(Algorithms, EachCollectiveHasOneAndEachReductionOneInRankOrder) {
