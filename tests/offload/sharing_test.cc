@@ -46,19 +46,19 @@ class SharingJob {
     for (Rank& rank : ranks_) rank.workers.Fail(Error(hcclAborted, "the test is over"));
   }
 
+  int ranks() const { return static_cast<int>(ranks_.size()); }
   WorkerSet& workers(int rank) { return ranks_[rank].workers; }
   CompletionCounter& completions(int rank) { return *ranks_[rank].completions; }
 
   // The inputs are floats whose sum depends on its order, and the same in every job.
   void Submit(int rank, const Collective& call, const Algorithm& algorithm) {
     Rank& me = ranks_[rank];
-    const int ranks = static_cast<int>(ranks_.size());
-    const BlockCounts blocks = BlocksOf(call, rank, ranks);
+    const BlockCounts blocks = BlocksOf(call, rank, ranks());
     me.input.resize(call.count * blocks.input);
     for (size_t i = 0; i < me.input.size(); ++i)
       me.input[i] = 1.0F / static_cast<float>(1 + rank + 7 * i);
     me.output.assign(call.count * blocks.output, -1);
-    Launch launch = LaunchFor(PlanFor(call, rank, ranks, &algorithm, shape_), call.count,
+    Launch launch = LaunchFor(PlanFor(call, rank, ranks(), &algorithm, shape_), call.count,
                               reinterpret_cast<std::byte*>(me.input.data()),
                               reinterpret_cast<std::byte*>(me.output.data()));
     launch.completions = me.completions.get();
@@ -180,9 +180,53 @@ TEST(Shares, AreReportedAsOneCallThatWaitsForWhatAnyOfThemDoes) {
   EXPECT_FALSE(workers[1].HasLaunches());
 }
 
-// A peer cannot read private memory, so each distinct byte that leaves a rank must be stored in
-// shared memory once. That is the least possible.
-TEST(Multicast, StoresEachDistinctByteOnceHoweverManyPeersReadIt) {
+// The bytes that a rank copies into shared memory, and out of it.
+struct Copied {
+  uint64_t written;
+  uint64_t read;
+};
+
+// By rank.
+std::vector<Copied> CopiedBy(SharingJob& job, const Collective& call, const Algorithm& algorithm) {
+  const auto so_far = [&](int rank) {
+    const auto written = [](Recorder& r) { return BytesSent(r) - r.bytes_not_copied(); };
+    const auto read = [](Recorder& r) { return r.Total().bytes_received; };
+    return Copied{job.Read(rank, 0, written), job.Read(rank, 0, read)};
+  };
+  std::vector<Copied> copied(job.ranks());
+  for (int rank = 0; rank < job.ranks(); ++rank) copied[rank] = so_far(rank);
+  const auto outputs = job.Run(call, algorithm);
+  EXPECT_EQ(std::ranges::count(outputs, outputs[0]), job.ranks());
+  EXPECT_EQ(std::ranges::count(outputs[0], -1), 0);
+  for (int rank = 0; rank < job.ranks(); ++rank) {
+    const Copied now = so_far(rank);
+    copied[rank] = {now.written - copied[rank].written, now.read - copied[rank].read};
+  }
+  return copied;
+}
+
+// A peer cannot read private memory, so a rank must write each distinct byte that leaves it, and
+// read each one that it lacks. In an allreduce, an element takes n - 1 transfers to be summed and
+// n - 1 to be spread, which the ranks share evenly.
+Copied LeastCopied(const Collective& call, int rank, int ranks) {
+  const uint64_t bytes = call.count * sizeof(float);
+  if (call.kind == Kind::kAllGather) return {bytes, bytes * (ranks - 1)};
+  if (call.kind == Kind::kAllReduce) return {bytes, 2 * bytes * (ranks - 1) / ranks};
+  return rank == call.root ? Copied{bytes, 0} : Copied{0, bytes};
+}
+
+void ExpectLeastCopied(SharingJob& job, const Collective& call, const Algorithm& algorithm) {
+  const std::vector<Copied> copied = CopiedBy(job, call, algorithm);
+  for (int rank = 0; rank < job.ranks(); ++rank) {
+    SCOPED_TRACE(testing::Message() << Describe(call) << " on rank " << rank << " of "
+                                    << job.ranks() << " by " << algorithm.name);
+    const Copied least = LeastCopied(call, rank, job.ranks());
+    ASSERT_EQ(copied[rank].written, least.written);
+    ASSERT_EQ(copied[rank].read, least.read);
+  }
+}
+
+TEST(Multicast, CopiesTheLeastPossibleHoweverManyPeersRead) {
   constexpr LinkShape kShape = {kLanesPerLink, 8, 1024};
   constexpr uint64_t kBlock = 6 * 256;  // It takes more than one batch.
   for (const int ranks : {8, 32, 64}) {
@@ -192,21 +236,41 @@ TEST(Multicast, StoresEachDistinctByteOnceHoweverManyPeersReadIt) {
     ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
     if (std::cmp_less(limit.rlim_cur, 2 * ranks * ranks)) GTEST_SKIP() << "too few descriptors";
     SharingJob job(ranks, 1, kShape);
-    const auto stored = [&](int rank) {
-      return job.Read(rank, 0, [](Recorder& recorder) {
-        return BytesSent(recorder) - recorder.bytes_not_copied();
-      });
-    };
     for (const Kind kind : {Kind::kAllGather, Kind::kBroadcast, Kind::kAllReduce}) {
       const uint64_t count = kind == Kind::kAllReduce ? kBlock * ranks : kBlock;
-      const std::array before = {stored(0), stored(ranks - 1)};
-      const auto outputs = job.Run({.count = count, .kind = kind}, AlgorithmNamed(kind, "direct"));
-      EXPECT_EQ(stored(0) - before[0], count * sizeof(float)) << Name(kind) << " on " << ranks;
-      EXPECT_EQ(stored(ranks - 1) - before[1],
-                kind == Kind::kBroadcast ? 0 : count * sizeof(float));
-      EXPECT_EQ(std::ranges::count(outputs, outputs[0]), ranks);
-      EXPECT_EQ(std::ranges::count(outputs[0], -1), 0);
+      ExpectLeastCopied(job, {.count = count, .kind = kind}, AlgorithmNamed(kind, "direct"));
     }
+  }
+}
+
+// These run on the library's own slots, and the largest calls use each shared buffer several times.
+TEST(Multicast, LeadsToTheAllreduceThatCopiesLeast) {
+  constexpr int kRanks = 8;
+  const auto profile = [](bool crowded) {
+    return MakeProfile(kRanks, true, TransportKind::kShm, crowded, {}).value();
+  };
+  const Target target = profile(false).target;
+  SharingJob job(kRanks, 1, {kLanesPerLink, target.slots, target.slot_bytes});
+  constexpr uint64_t kFirst = (256 << 10) / sizeof(float);
+  constexpr uint64_t kLast = (4 << 20) / sizeof(float);
+  const Algorithm& chosen = Select({.count = kFirst}, profile(false));
+  for (const Profile& each : {profile(false), profile(true)}) {
+    for (uint64_t count = kFirst; count <= kLast; count = SizeClassOf(count + 1)) {
+      EXPECT_STREQ(Select({.count = count}, each).name, chosen.name) << count;
+    }
+  }
+  for (const uint64_t count : {kFirst, 3 * kFirst, kLast}) {
+    ExpectLeastCopied(job, {.count = count}, chosen);
+  }
+
+  const Collective call = {.count = kFirst};
+  const Copied least = LeastCopied(call, 0, kRanks);
+  for (const Algorithm& other : Algorithms()) {
+    if (other.kind != call.kind || &other == &chosen) continue;
+    if (Objection(other, call, profile(false)) != nullptr) continue;
+    uint64_t total = 0;
+    for (const Copied& each : CopiedBy(job, call, other)) total += each.written + each.read;
+    EXPECT_GT(total, kRanks * (least.written + least.read)) << other.name;
   }
 }
 
