@@ -33,11 +33,14 @@ void ExchangeWithAll(Rank& me) {
   EXPECT_TRUE(received == expected);
 }
 
+// The links are counted before the large allreduce, which maps multicast buffers too, and may bring
+// up the links of further engines.
 void ExpectLinks(Rank& me, int shm, int tcp) {
   ExchangeWithAll(me);
-  EXPECT_TRUE(Ok(me.Sum(kLarge / 4)));
   EXPECT_EQ(SharedSegments(), shm);
   EXPECT_EQ(BusyTcpSockets(kBlock), tcp);
+  me.Barrier();
+  EXPECT_TRUE(Ok(me.Sum(kLarge / 4)));
   me.Barrier();
 }
 
