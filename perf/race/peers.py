@@ -128,7 +128,12 @@ def other_libraries(folders: Folders) -> list[Peer]:
             "allreduce allgather reducescatter alltoall alltoallv broadcast reduce sendrecv "
             "barrier".split(),
             # Its worker thread would have no core, so the caller makes the progress.
-            environment={**intel_settings, "CCL_ATL_TRANSPORT": "mpi", "CCL_WORKER_OFFLOAD": "0"},
+            environment={
+                **intel_settings,
+                "CCL_ATL_TRANSPORT": "mpi",
+                "CCL_WORKER_OFFLOAD": "0",
+                "CCL_KVS_IFACE": "lo",
+            },
         ),
         Peer(
             "Gloo",
