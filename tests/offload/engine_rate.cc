@@ -100,12 +100,13 @@ class LoneRank {
   LoneRank(const Profile& profile, uint32_t workers, bool registered) {
     const LinkShape shape = {kLanesPerLink, profile.target.slots, profile.target.slot_bytes};
     const Sharing sharing = {workers, LeastShareBytes(LocalAffinity()->core_cache_bytes)};
+    const auto fail = [](const Status& error) { HCCL_CHECK(error.ok()); };
     for (uint32_t index = 0; index < workers; ++index) {
       auto links = std::make_unique<LinkSet>(0, 2, shape, [](int /*peer*/) {});
       links->Adopt(TransportKind::kVerbs, std::make_unique<MockNic>(shape, registered));
       HCCL_CHECK(links->Open(1, TransportKind::kVerbs, true).ok() && links->Start(1, {}).ok());
       const auto worker =
-          std::make_shared<Worker>(std::move(links), workers_.latch(), nullptr, sharing, index);
+          std::make_shared<Worker>(std::move(links), workers_.latch(), fail, sharing, index);
       workers_.Add(worker);
       if (index == 0) continue;
       workers_[0].AddSharer(worker);
@@ -141,8 +142,12 @@ void Measure(size_t bytes, bool registered) {
   const Profile profile = MakeProfile(2, false, TransportKind::kVerbs, false, {}).value();
   const Collective call = {.count = bytes / sizeof(float), .in_place = true};
   const std::array order = {0, 1};
+  // Its two ranks do the same at each step, as MirrorLane needs.
+  const Algorithm& ring = *std::ranges::find_if(Algorithms(), [&](const Algorithm& each) {
+    return each.kind == call.kind && each.name == absl::string_view("ring");
+  });
   const auto plan = std::make_shared<PreparedPlan>(
-      Compile(Select(call, profile), call, {order, 0}, profile.target).value(), /*streams=*/false);
+      Compile(ring, call, {order, 0}, profile.target).value(), /*streams=*/false);
   std::vector<std::byte> data(bytes);
   std::array ranks = {LoneRank(profile, 1, registered), LoneRank(profile, 2, registered)};
   std::array<std::vector<double>, 2> rates;
