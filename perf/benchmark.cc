@@ -83,7 +83,7 @@ bool Benchmark::Run() {
   if (options_.reports_memory) memory.allocated = job_.ResidentBytes();
 
   if (options_.baseline && options_.measure == Quantity::kTime) {
-    results_.cache_hit_ns = comparer_.emplace(job_, options_, mpi_).cache_hit_ns();
+    results_.memory_load_ns = comparer_.emplace(job_, options_, mpi_).memory_load_ns();
   }
 
   if (prints_table_) PrintPreamble(options_, results_);

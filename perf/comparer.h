@@ -19,8 +19,8 @@ class Comparer {
   Comparer(const Job& job, const Options& options, MpiBackend* mpi);
 
   // It is empty where the distance of the cores is not measured.
-  std::optional<double> cache_hit_ns() const {
-    return probe_ ? std::optional(probe_->cache_hit_ns()) : std::nullopt;
+  std::optional<double> memory_load_ns() const {
+    return probe_ ? std::optional(probe_->memory_load_ns()) : std::nullopt;
   }
 
   // Times both on the same buffers, in short alternating batches. Before each call the input is

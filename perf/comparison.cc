@@ -24,11 +24,11 @@ PairMedians MediansOf(std::span<const BatchPair> pairs) {
 
 }  // namespace
 
-Comparison SumUpPairs(std::span<const BatchPair> pairs, double cache_hit_ns) {
+Comparison SumUpPairs(std::span<const BatchPair> pairs, double memory_load_ns) {
   Comparison comparison = {MediansOf(pairs)};
   for (const bool far : {false, true}) {
     const auto is_at_distance = [&](std::optional<double> ns) {
-      return ns && (*ns > kMostHitsInNearRoundTrip * cache_hit_ns) == far;
+      return ns && (*ns > kMostLoadsInNearRoundTrip * memory_load_ns) == far;
     };
     std::vector<BatchPair> steady;
     for (const BatchPair& pair : pairs) {

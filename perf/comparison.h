@@ -12,10 +12,9 @@ namespace hccl::perf {
 // The figures for each distance are indexed by whether it is far.
 inline constexpr std::array kDistanceNames = {"near", "far"};
 
-// Between cores that share a cache, a line's round trip is two writes and two reads. Each goes to
-// the shared cache and on to the other core, which takes about as long as two hits in that cache.
-// The limit is half as much again as those eight.
-inline constexpr double kMostHitsInNearRoundTrip = 12;
+// A line's round trip through a shared cache takes about as long as one load from memory. Without
+// one it takes three or four.
+inline constexpr double kMostLoadsInNearRoundTrip = 2;
 
 // The times of one call on the slowest rank. A step is a call with its rewriting and reading.
 struct BatchTimes {
@@ -49,6 +48,6 @@ struct Comparison {
 };
 
 // `pairs` must not be empty. A pair counts for a distance only if it began and ended at it.
-Comparison SumUpPairs(std::span<const BatchPair> pairs, double cache_hit_ns);
+Comparison SumUpPairs(std::span<const BatchPair> pairs, double memory_load_ns);
 
 }  // namespace hccl::perf

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <numeric>
 #include <random>
 #include <string>
 #include <utility>
@@ -15,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "affinity.h"
+#include "base/load_time.h"
 #include "timing.h"
 
 namespace hccl::perf {
@@ -30,29 +30,9 @@ constexpr size_t kSharedBytes = (kTimedLines + 1) * kLineStride;
 // A rank that has not answered after this long has lost its core, or is being woken.
 constexpr std::chrono::microseconds kLongestAnswer{500};
 
-// Follows a random cycle through four times the second-level cache, so nearly every load misses it.
-double TimeCacheHitNs() {
-  struct alignas(kLineStride / 2) Line {
-    const Line* next;
-  };
-  constexpr size_t kAssumedSecondLevelBytes = 1 << 20;
-  const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  std::vector<Line> lines(4 * (reported > 0 ? reported : kAssumedSecondLevelBytes) / sizeof(Line));
-  std::vector<size_t> order(lines.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), std::minstd_rand(std::random_device()()));
-  for (size_t i = 0; i < order.size(); ++i) {
-    lines[order[i]].next = &lines[order[(i + 1) % order.size()]];
-  }
-  Clock::duration least = Clock::duration::max();
-  const Line* at = lines.data();
-  for (int trial = 0; trial < 8; ++trial) {
-    const Clock::time_point start = Clock::now();
-    for (size_t i = 0; i < lines.size(); ++i) at = at->next;
-    asm volatile("" : : "r"(at) : "memory");  // Nothing else reads the result.
-    least = std::min(least, Clock::now() - start);
-  }
-  return Microseconds(least) * 1e3 / static_cast<double>(lines.size());
+double TimeMemoryLoadNs() {
+  const std::optional<LoadTimes> times = MeasureLoadTimes();
+  return times ? static_cast<double>(times->memory_ns - times->cached_ns) : 0;
 }
 
 // Ranks 0 and 1 get the same memory, or none if they cannot.
@@ -82,13 +62,13 @@ std::optional<DistanceProbe> DistanceProbe::Open(const Job& job) {
   }
   Mapping lines = ShareLines(job);
   if (job.Total(lines.data() != nullptr ? 1 : 0) < 2) return std::nullopt;
-  return DistanceProbe(job, std::move(lines));
+  const double memory_load_ns = job.Combine(RankStatistic::kRankZero, TimeMemoryLoadNs());
+  if (memory_load_ns <= 0) return std::nullopt;
+  return DistanceProbe(job, std::move(lines), memory_load_ns);
 }
 
-DistanceProbe::DistanceProbe(const Job& job, Mapping lines)
-    : job_(&job),
-      lines_(std::move(lines)),
-      cache_hit_ns_(job.Combine(RankStatistic::kRankZero, job.is_first() ? TimeCacheHitNs() : 0)) {}
+DistanceProbe::DistanceProbe(const Job& job, Mapping lines, double memory_load_ns)
+    : job_(&job), lines_(std::move(lines)), memory_load_ns_(memory_load_ns) {}
 
 // The line's value is all that the ranks tell each other, so no ordering is needed. Each
 // measurement has its own range of values, so one that was given up does not disturb the next.

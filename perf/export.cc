@@ -126,9 +126,9 @@ std::string ToJson(const Options& options, const Results& results) {
   if (options.via != Via::kSend) json["via"] = kViaNames[static_cast<size_t>(options.via)];
   if (options.baseline) json["mpi_version"] = results.baseline;
   if (options.baseline == Baseline::kBlocking) json["compare"] = "blocking";
-  if (results.cache_hit_ns) {
-    json["cache_hit_ns"] = *results.cache_hit_ns;
-    json["far_above_ns"] = kMostHitsInNearRoundTrip * *results.cache_hit_ns;
+  if (results.memory_load_ns) {
+    json["memory_load_ns"] = *results.memory_load_ns;
+    json["far_above_ns"] = kMostLoadsInNearRoundTrip * *results.memory_load_ns;
   }
   for (const Process& process : results.processes) json["hosts"].push_back(process.host);
   if (options.device.cuda) {

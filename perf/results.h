@@ -108,7 +108,7 @@ struct Results {
   std::vector<Process> processes;
   std::vector<Section> sections;
   std::optional<MemoryUse> memory;
-  std::optional<double> cache_hit_ns;  // It is empty unless the cores' distance is measured.
+  std::optional<double> memory_load_ns;  // It is empty unless the cores' distance is measured.
 
   int groups() const;
 };

@@ -160,15 +160,14 @@ void PrintPreamble(const Options& options, const Results& results) {
         "\n# Against %s, in alternating batches on the slowest rank.\n"
         "# ratio: the median of the other's time over hccl's. #wrong: hccl's/the other's.\n",
         results.baseline.c_str());
-    if (results.cache_hit_ns) {
+    if (results.memory_load_ns) {
       std::printf(
           "# Ranks 0 and 1 are far if a cache line's round trip takes over %.0f ns, which is %g "
-          "hits "
-          "of %.1f ns in the last-level cache.\n"
+          "loads of %.0f ns from memory.\n"
           "# Under each row are its near and far pairs of batches, with their number in "
           "brackets.\n",
-          kMostHitsInNearRoundTrip * *results.cache_hit_ns, kMostHitsInNearRoundTrip,
-          *results.cache_hit_ns);
+          kMostLoadsInNearRoundTrip * *results.memory_load_ns, kMostLoadsInNearRoundTrip,
+          *results.memory_load_ns);
     }
   } else {
     std::printf(" warmup iters: %d iters: %d agg iters: %d validation: %d\n", options.warmups,

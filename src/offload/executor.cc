@@ -177,6 +177,25 @@ bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
   return Progress::kDone;
 }
 
+// A copy into or out of shared memory is made in the way that its lane has found fastest.
+[[gnu::noinline]] void Executor::CopyLarge(const Step& step, size_t operand, std::byte* to,
+                                           const std::byte* from) {
+  const auto tuner_of = [&](size_t i) {
+    const BoundLane* const bound = step.operands[i].lane;
+    return bound != nullptr && step.entry.blocks == 1 ? bound->lane->copy_tuner() : nullptr;
+  };
+  const size_t bytes = step.operands[operand].bytes;
+  if (step.reduction.stream && operand == step.entry.sources) {
+    Copy(CopyMethod::kStreaming, to, from, bytes);
+  } else if (CopyTuner* const writer = tuner_of(operand)) {
+    Copy(writer->BeginWrite(bytes), to, from, bytes);
+    writer->EndWrite();
+  } else {
+    const CopyTuner* const reader = tuner_of(0);
+    Copy(reader != nullptr ? reader->ReadMethod(bytes) : CopyMethod::kVector, to, from, bytes);
+  }
+}
+
 // Blocks lie packed in a frame, a slice apart in scratch, and a pitch apart in the user's buffers,
 // times the operand's stride.
 [[gnu::noinline]] void Executor::ProduceFurtherBlocks(Step& step, std::byte** addresses) const {

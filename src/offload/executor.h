@@ -167,6 +167,7 @@ class Executor {
   bool Transfer(Step& step, const Cursor& cursor);
   template <Shape kShape>
   static void Produce(Step& step, std::byte* const* addresses);
+  static void CopyLarge(const Step& step, size_t operand, std::byte* to, const std::byte* from);
   void ProduceFurtherBlocks(Step& step, std::byte** addresses) const;
   std::byte* AddressOf(const BoundOperand& operand) const {
     return buffers_[static_cast<size_t>(operand.space)] + operand.offset;
@@ -193,6 +194,7 @@ class Executor {
   void PostReceives(Step& step, Cursor& cursor);
   std::optional<uint64_t> ProduceWithZeroCopy(Step& step, const Cursor& cursor,
                                               std::byte** addresses, uint64_t zero_copy);
+  bool PeerShouldRead(const Step& step, PeerMemory& peer, size_t bytes) const;
   // These two point destinations at memory that is written anyway, and return a bit for each.
   uint64_t OfferResult(const Step& step, std::byte** addresses) const;
   uint64_t ShareBuffer(const Step& step, const Cursor& cursor, std::byte** addresses,

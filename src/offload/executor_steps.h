@@ -155,12 +155,10 @@ void Executor::Produce(Step& step, std::byte* const* addresses) {
   for (; next < shape.total(); ++next) {
     const size_t bytes = step.operands[next].bytes;
     if (addresses[next] == result) continue;  // The link has put it there.
-    if (kShape != Shape::kSend && step.reduction.stream && next == first) {
-      StreamingCopy(addresses[next], result, bytes);
-    } else if (bytes >= kVectorCopyBytes) {
-      VectorCopy(addresses[next], result, bytes);
-    } else {
+    if (bytes < kLargeCopyBytes) {
       std::memcpy(addresses[next], result, bytes);
+    } else {
+      CopyLarge(step, next, addresses[next], result);
     }
   }
 }

@@ -39,6 +39,11 @@ bool Executor::AllCompleted() {
   return true;
 }
 
+// Where the call is larger than the caches, its lines are evicted before anyone writes them again.
+bool Executor::PeerShouldRead(const Step& step, PeerMemory& peer, size_t bytes) const {
+  return bound_->plan->streams_output || peer.BeatsCopying(bytes * step.iterations);
+}
+
 // A large, plain send or receive of the user's memory may need no slot. Empty if the entry is still
 // to be transferred.
 [[gnu::noinline]] std::optional<bool> Executor::IssueWithoutSlot(Step& step, Cursor& cursor) {
@@ -51,9 +56,11 @@ bool Executor::AllCompleted() {
     return std::nullopt;
   }
   // A peer may read in place only the sends that the compiler has marked.
-  if (zero_copy->peer_memory() != nullptr && !(sends && step.entry.zero_copy)) return std::nullopt;
+  PeerMemory* const peer = zero_copy->peer_memory();
+  if (peer != nullptr && !(sends && step.entry.zero_copy)) return std::nullopt;
   const std::span<std::byte> bytes = BytesOf(memory);
   if (!zero_copy->SavesCopy(bytes)) return std::nullopt;
+  if (peer != nullptr && !PeerShouldRead(step, *peer, bytes.size())) return std::nullopt;
   if (sends) {
     if (!zero_copy->PostSend(label_, bytes)) return WaitFor(remote);
     remote.lane->counters->bytes_sent += bytes.size();
@@ -85,7 +92,8 @@ uint64_t Executor::OfferResult(const Step& step, std::byte** addresses) const {
   for (size_t i = first + 1; i < first + step.entry.destinations; ++i) {
     ZeroCopy* const to = step.operands[i].lane->zero_copy;
     if (to == nullptr || to->peer_memory() == nullptr ||
-        !to->SavesCopy({addresses[first], step.operands[i].bytes})) {
+        !to->SavesCopy({addresses[first], step.operands[i].bytes}) ||
+        !PeerShouldRead(step, *to->peer_memory(), step.operands[i].bytes)) {
       continue;
     }
     addresses[i] = addresses[first];
@@ -150,7 +158,8 @@ uint64_t Executor::ShareBuffer(const Step& step, const Cursor& cursor, std::byte
   const uint64_t skipped = offered | (is_filled ? sharing : sharing & (sharing - 1));
   recorder_.bytes_not_copied() += std::popcount(skipped) * operands[sources].bytes * entry.blocks;
 
-  // This is the step without them. Its remaining destinations after the first are all lanes.
+  // This is the step without them. Its remaining destinations after the first are all lanes, and
+  // it does not matter which of those lanes' tuners chooses how they are filled.
   Step stores = step;
   std::array<std::byte*, 2 * kMaxOperands> kept;
   size_t total = 0;

@@ -14,6 +14,7 @@
 
 namespace hccl {
 
+class CopyTuner;
 class DeviceAccess;
 class ZeroCopy;
 
@@ -53,10 +54,13 @@ class Lane {
   // On a lane without this capability, a send is complete as soon as it is committed.
   ZeroCopy* zero_copy() const { return zero_copy_; }
   DeviceAccess* device_access() const { return device_access_; }
+  // A lane has it if another core reads the very buffers that this end fills.
+  CopyTuner* copy_tuner() const { return copy_tuner_; }
 
  protected:
   ZeroCopy* zero_copy_ = nullptr;
   DeviceAccess* device_access_ = nullptr;
+  CopyTuner* copy_tuner_ = nullptr;
 };
 
 // The receiving half of ZeroCopy on a network, where the link writes frames to the user's buffers.
@@ -75,7 +79,7 @@ class PostedReceives {
 };
 
 // The receiving half of ZeroCopy on one host, where the receiver reads the sender's own buffer. The
-// two calls must surround the reading of a frame that is in_peer_memory.
+// first two calls must surround the reading of a frame that is in_peer_memory.
 class PeerMemory {
  public:
   // Stops the sender from moving the frame. Returns false if the sender has just moved it, and the
@@ -84,6 +88,9 @@ class PeerMemory {
   // Returns false if the peer has failed and may have reused the memory. The bytes that were read
   // are then invalid, and the lane stalls.
   virtual bool ValidateRead() = 0;
+  // For the sender: returns whether the peer should read in place a block of this many bytes, in
+  // a call that fits the caches.
+  virtual bool BeatsCopying(uint64_t block_bytes) = 0;
 
  protected:
   ~PeerMemory() = default;

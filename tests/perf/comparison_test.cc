@@ -20,7 +20,7 @@ TEST(ComparisonTest, CountsAPairForADistanceOnlyIfItStayedThere) {
   const std::vector pairs = {PairWith(2, 60, 70),   PairWith(4, 70, 80),  PairWith(9, 80, 300),
                              PairWith(1, 300, 320), PairWith(9, 320, {}), PairWith(9, {}, 60),
                              PairWith(9, 300, 60)};
-  const perf::Comparison comparison = perf::SumUpPairs(pairs, /*cache_hit_ns=*/15);
+  const perf::Comparison comparison = perf::SumUpPairs(pairs, /*memory_load_ns=*/90);
   EXPECT_EQ(comparison.all.pairs, 7);
   EXPECT_EQ(comparison.all.ratio, 9);
   EXPECT_THAT(comparison.by_distance,
@@ -30,8 +30,8 @@ TEST(ComparisonTest, CountsAPairForADistanceOnlyIfItStayedThere) {
 
 TEST(ComparisonTest, JudgesDistanceByTheCachesLatency) {
   const std::vector pairs = {PairWith(2, 300, 300)};
-  EXPECT_FALSE(perf::SumUpPairs(pairs, /*cache_hit_ns=*/15).by_distance[0]);
-  EXPECT_TRUE(perf::SumUpPairs(pairs, /*cache_hit_ns=*/50).by_distance[0]);
+  EXPECT_FALSE(perf::SumUpPairs(pairs, /*memory_load_ns=*/90).by_distance[0]);
+  EXPECT_TRUE(perf::SumUpPairs(pairs, /*memory_load_ns=*/300).by_distance[0]);
 }
 
 constexpr const char* kBriefly = " -n 2 -w 0 --pairs 3 --compare blocking";
@@ -39,7 +39,7 @@ constexpr const char* kBriefly = " -n 2 -w 0 --pairs 3 --compare blocking";
 TEST_F(PerfTest, MeasuresTheDistanceOnlyOfRanksWithTheirOwnCores) {
   const std::string run = Ranks(2) + "allreduce -e 8" + kBriefly;
   const json crowded = Checked("taskset -c " + std::to_string(sched_getcpu()) + ' ' + run);
-  EXPECT_FALSE(crowded.contains("cache_hit_ns"));
+  EXPECT_FALSE(crowded.contains("memory_load_ns"));
   const json& unplaced = crowded["results"][0]["in_place"];
   EXPECT_EQ(unplaced.at("pairs"), 4);
   EXPECT_EQ(unplaced.at("near_pairs"), 0);
@@ -50,7 +50,7 @@ TEST_F(PerfTest, MeasuresTheDistanceOnlyOfRanksWithTheirOwnCores) {
   if (CPU_COUNT(&cpus) < 2) GTEST_SKIP() << "there is only one CPU";
   EXPECT_THAT(Succeed(run + " --json r.json"), HasSubstr("Ranks 0 and 1 are far if"));
   const json report = json::parse(Read("r.json"));
-  EXPECT_GT(report.at("far_above_ns"), report.at("cache_hit_ns"));
+  EXPECT_GT(report.at("far_above_ns"), report.at("memory_load_ns"));
   Succeed(std::string(kAlone) + "compare r.json r.json");
 }
 

@@ -233,11 +233,20 @@ ReduceKernel FindReduceKernel(DataType type, ReduceOp op, const Reduction& form)
   return HWY_DYNAMIC_DISPATCH(FindKernel)(type, op, form);
 }
 
-void StreamingCopy(std::byte* destination, const std::byte* source, size_t bytes) {
-  HWY_DYNAMIC_DISPATCH(CopyPastCache)(destination, source, bytes);
-}
-
-void VectorCopy(std::byte* destination, const std::byte* source, size_t bytes) {
+void Copy(CopyMethod method, std::byte* destination, const std::byte* source, size_t bytes) {
+  if (method == CopyMethod::kStreaming) {
+    return HWY_DYNAMIC_DISPATCH(CopyPastCache)(destination, source, bytes);
+  }
+#if defined(__x86_64__)
+  // On AMD's Zen, `rep movsb` crawls if the destination is a few bytes ahead of the source in its
+  // page, as two buffers from malloc often are. glibc's memcpy would use it even then.
+  const uintptr_t ahead =
+      (reinterpret_cast<uintptr_t>(destination) - reinterpret_cast<uintptr_t>(source)) % 4096;
+  if (method == CopyMethod::kString && (ahead == 0 || ahead >= 64)) {
+    asm volatile("rep movsb" : "+D"(destination), "+S"(source), "+c"(bytes) : : "memory");
+    return;
+  }
+#endif
   HWY_DYNAMIC_DISPATCH(CopyThroughCache)(destination, source, bytes);
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "base/copy_method.h"
 #include "base/data_type.h"
 
 namespace hccl {
@@ -42,14 +43,8 @@ using ReduceKernel = void (*)(const Reduction&);
 // from `form` only in their addresses and count. Without a form, it serves all.
 ReduceKernel FindReduceKernel(DataType type, ReduceOp op, const Reduction& form = {});
 
-// memcpy whose stores bypass the cache, and are ordered before later ones.
-void StreamingCopy(std::byte* destination, const std::byte* source, size_t bytes);
-
-// memcpy for kVectorCopyBytes or more. From there glibc uses `rep movsb`, which on AMD's Zen is
-// several times slower between buffers a few bytes apart in their pages, as two from malloc often
-// are.
-inline constexpr size_t kVectorCopyBytes = 2048;
-void VectorCopy(std::byte* destination, const std::byte* source, size_t bytes);
+// Its stores are ordered before later ones, by every method.
+void Copy(CopyMethod method, std::byte* destination, const std::byte* source, size_t bytes);
 
 // The instruction set in use, such as "AVX2".
 std::string KernelInstructionSet();

@@ -1,5 +1,7 @@
 #include "transport/shm/shm_lane.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -8,7 +10,7 @@ namespace hccl {
 namespace {
 
 // AMD's caches migrate a line only where each core writes it in turn. Otherwise the reader keeps a
-// shared copy, and the sender's next stores take several times as long.
+// shared copy, and the sender's next ordinary stores take several times as long.
 void WriteEachLine([[maybe_unused]] std::span<std::byte> buffer) {
 #if defined(__x86_64__)
   if (!__builtin_cpu_is("amd")) return;
@@ -28,11 +30,13 @@ ShmLane::ShmLane(ShmLaneState& state, std::byte* buffers, int out, int in, const
       slots_(shape.slots),
       link_(link),
       owner_(owner),
-      pool_bytes_(MulticastPool::BytesFor(shape)) {
+      pool_bytes_(MulticastPool::BytesFor(shape)),
+      tuner_(out_.copy_requests, in_.copy_requests) {
   HCCL_CHECK(shape.slots <= kMaxShmSlots);
   if (owner == nullptr) return;
   zero_copy_ = this;
   peer_memory_ = this;
+  copy_tuner_ = &tuner_;
   multicast_ = &owner->pool();
   zero_copy_sends_.reserve(kMaxShmSlots);
 }
@@ -73,8 +77,7 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
     if (zero_copy_sends_.empty()) owner_->OnZeroCopySend(*this);
     zero_copy_sends_.push_back({sent_, data.data()});
     unread_since_ = {};
-    std::memcpy(next_out_->tiny.data(), &*offset, sizeof *offset);
-    Publish(label, data.size(), ZeroCopyState::kPosted);
+    Publish(label, data.size(), ZeroCopyState::kPosted, *offset);
   } else {
     std::copy(data.begin(), data.end(), slot);
     Commit(label, data.size());
@@ -84,6 +87,13 @@ bool ShmLane::PostSend(const Label& label, std::span<const std::byte> data) {
 
 std::optional<uint64_t> ShmLane::HeapOffsetOf(std::span<const std::byte> data) {
   return data.size() >= kMinZeroCopyBytes ? owner_->access().ExportHeap(data) : std::nullopt;
+}
+
+// A copy within the first-level cache costs less than the wait for the peer's ack. Lines that a far
+// peer has read take several times as long to write again, by hccl or by the caller.
+bool ShmLane::BeatsCopying(uint64_t block_bytes) {
+  static const int64_t first_level_bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
+  return std::cmp_greater(block_bytes, first_level_bytes) && !owner_->distance().IsFar();
 }
 
 void ShmLane::RetireCompletedSends() {
@@ -121,7 +131,16 @@ bool ShmLane::FallBackToCopy(Clock::time_point now, Clock::duration timeout) {
   return true;
 }
 
+ShmLane::LargeFrame ShmLane::LargeFrameIn(const Cell& cell) {
+  LargeFrame large{};
+  static_assert(sizeof large <= sizeof cell.tiny);
+  std::memcpy(static_cast<void*>(&large), cell.tiny.data(), sizeof large);
+  return large;
+}
+
 const Frame* ShmLane::PeekBuffer(const Cell& cell) {
+  const LargeFrame large = LargeFrameIn(cell);
+  tuner_.BeginRead(large.stamp);
   const ZeroCopyState zero_copy = cell.zero_copy.load(std::memory_order_acquire);
   if (zero_copy == ZeroCopyState::kNone || zero_copy == ZeroCopyState::kMulticast) {
     const std::byte* const buffers =
@@ -135,9 +154,7 @@ const Frame* ShmLane::PeekBuffer(const Cell& cell) {
     return &front_;
   }
   if (zero_copy != ZeroCopyState::kPosted && zero_copy != ZeroCopyState::kReading) return nullptr;
-  uint64_t offset = 0;
-  std::memcpy(&offset, cell.tiny.data(), sizeof offset);
-  front_.data = owner_->access().ImportHeap(offset, cell.size);
+  front_.data = owner_->access().ImportHeap(large.heap_offset, cell.size);
   front_.in_peer_memory = true;
   // A frame that cannot be mapped counts as not yet arrived. The sender will fall back to a copy.
   return front_.data != nullptr ? &front_ : nullptr;
@@ -155,14 +172,21 @@ bool ShmLane::ValidateRead() {
 }
 
 void ShmLane::ReleaseBuffer(const Cell& cell) {
-  if (cell.zero_copy.load(std::memory_order_relaxed) == ZeroCopyState::kMulticast) return;
-  const uint8_t buffer = cell.buffer;
+  const CopyTuner::Stamp stamp = LargeFrameIn(cell).stamp;
+  if (cell.zero_copy.load(std::memory_order_relaxed) != ZeroCopyState::kMulticast) {
+    KeepOrFree(cell.buffer, !front_.in_peer_memory && stamp.request.method == CopyMethod::kVector);
+  }
+  tuner_.EndRead(stamp, front_.size);
+  if (owner_ != nullptr && front_.size >= kMinZeroCopyBytes) owner_->distance().WriteLine();
+}
+
+void ShmLane::KeepOrFree(uint8_t buffer, bool had_ordinary_stores) {
   const uint64_t held = num_spares_ + (sent_ - credited_) + (reserved_ >= 0 ? 1 : 0);
   if (held < 2 * slots_) {
     spares_[num_spares_++] = buffer;
     return;
   }
-  if (!front_.in_peer_memory) WriteEachLine({buffers_ + buffer * stride_, front_.size});
+  if (had_ordinary_stores) WriteEachLine({buffers_ + buffer * stride_, front_.size});
   taken_.fetch_and(~(uint64_t{1} << buffer), std::memory_order_release);
 }
 

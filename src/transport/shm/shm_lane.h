@@ -16,13 +16,16 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "transport/copy_tuner.h"
 #include "transport/link.h"
 #include "transport/shm/memory_access.h"
 #include "transport/shm/multicast_pool.h"
+#include "transport/shm/peer_distance.h"
 
 namespace hccl {
 
@@ -46,7 +49,7 @@ struct ShmLaneState {
     std::atomic<ZeroCopyState> zero_copy;
     // The frame's number plus one. Its release store publishes all of the frame.
     std::atomic<uint8_t> ready;
-    // Shares a cache line with `ready`. For a zero-copy send, it holds the heap offset.
+    // It shares a cache line with `ready`. For a frame that is not small, it holds a LargeFrame.
     std::array<std::byte, 32> tiny;
     std::array<std::byte, 192> small;
   };
@@ -56,6 +59,7 @@ struct ShmLaneState {
     // The receiver stores this with release order after reading. The sender loads it only when it
     // runs out of credit or waits for a completion.
     alignas(kFalseSharingBytes) std::atomic<uint64_t> released;
+    alignas(kFalseSharingBytes) CopyTuner::Requests copy_requests;
   };
 
   std::array<Direction, 2> directions;
@@ -89,6 +93,7 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
    public:
     virtual MemoryAccess& access() = 0;
     virtual MulticastPool& pool() = 0;
+    virtual PeerDistance& distance() = 0;
     // Asks for calls of FallBackToCopy for as long as the lane has zero-copy sends in flight.
     virtual void OnZeroCopySend(ShmLane& lane) = 0;
 
@@ -126,6 +131,7 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   uint64_t completed() override;
   bool BeginRead() override;
   bool ValidateRead() override;
+  bool BeatsCopying(uint64_t block_bytes) override;
 
   // Copies the newest zero-copy send to its buffer if the peer has read none for `timeout`. Returns
   // true if it did so, or if all sends have completed.
@@ -139,6 +145,10 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
  private:
   using Cell = ShmLaneState::Cell;
   using ZeroCopyState = ShmLaneState::ZeroCopyState;
+  struct LargeFrame {
+    CopyTuner::Stamp stamp;
+    uint64_t heap_offset;  // For a zero-copy send.
+  };
   struct ZeroCopySend {
     uint64_t number;
     const std::byte* data;
@@ -151,10 +161,12 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
 
   static bool IsSmall(size_t size) { return size <= sizeof(Cell::small); }
   static bool IsTiny(size_t size) { return size <= sizeof(Cell::tiny); }
+  static LargeFrame LargeFrameIn(const Cell& cell);
   static void AwaitStores();
   std::byte* ReserveBuffer();
   void ReleaseBuffer(const Cell& cell);
-  void Publish(const Label& label, size_t size, ZeroCopyState zero_copy);
+  void KeepOrFree(uint8_t buffer, bool had_ordinary_stores);
+  void Publish(const Label& label, size_t size, ZeroCopyState zero_copy, uint64_t heap_offset = 0);
   std::optional<uint64_t> HeapOffsetOf(std::span<const std::byte> data);
   const Frame* PeekBuffer(const Cell& cell);
   void RetireCompletedSends();
@@ -194,6 +206,7 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   std::vector<ZeroCopySend> zero_copy_sends_;
   // This is cleared whenever a zero-copy send is posted or completes.
   Clock::time_point unread_since_;
+  CopyTuner tuner_;
 };
 
 // No later load starts, even speculatively, until the earlier stores own their cache lines.
@@ -213,7 +226,8 @@ inline std::byte* ShmLane::Reserve(size_t size) {
   return IsSmall(size) ? next_out_->small.data() : ReserveBuffer();
 }
 
-inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero_copy) {
+inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero_copy,
+                             uint64_t heap_offset) {
   Cell& cell = *next_out_;
   const uint64_t credits = std::min<uint64_t>(released_ - credits_sent_, UINT8_MAX);
   credits_sent_ += credits;
@@ -226,6 +240,8 @@ inline void ShmLane::Publish(const Label& label, size_t size, ZeroCopyState zero
     cell.tiny = staged_;
   } else if (!IsSmall(size)) {
     cell.buffer = static_cast<uint8_t>(std::exchange(reserved_, -1));
+    const LargeFrame large = {tuner_.TakeStamp(), heap_offset};
+    std::memcpy(cell.tiny.data(), &large, sizeof large);
     cell.zero_copy.store(zero_copy, std::memory_order_relaxed);
   }
   cell.ready.store(ready, std::memory_order_release);

@@ -16,7 +16,7 @@
 namespace hccl {
 namespace {
 
-// A segment holds these flags, then each lane's state, then each lane's buffers.
+// A segment holds the DistancePage, these flags, each lane's state, and each lane's buffers.
 //
 // A sleeper sets its flag, fences, and looks at its lanes. A sender publishes, fences, and looks at
 // the flag. So at least one of them sees the other.
@@ -30,7 +30,7 @@ using LinkFlags = std::array<EndFlags, 2>;
 constexpr std::chrono::microseconds kZeroCopyTimeout{20};
 
 size_t BuffersOffset(const LinkShape& shape) {
-  return sizeof(LinkFlags) + sizeof(ShmLaneState) * shape.lanes;
+  return sizeof(DistancePage) + sizeof(LinkFlags) + sizeof(ShmLaneState) * shape.lanes;
 }
 
 size_t SegmentBytes(const LinkShape& shape) {
@@ -128,7 +128,9 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   Status Map(int file) {
     const LinkShape& shape = common_.shape;
     HCCL_ASSIGN_OR_RETURN(segment_, Mapping::Shared(file, SegmentBytes(shape)));
-    flags_ = reinterpret_cast<LinkFlags*>(segment_.data());
+    auto* page = reinterpret_cast<DistancePage*>(segment_.data());
+    distance_.emplace(*page, side_);
+    flags_ = reinterpret_cast<LinkFlags*>(page + 1);
     peer_asleep_ = &(*flags_)[1 - side_].asleep;
     auto* states = reinterpret_cast<ShmLaneState*>(flags_ + 1);
     std::byte* buffers = segment_.data() + BuffersOffset(shape);
@@ -142,6 +144,7 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
 
   MemoryAccess& access() override { return *access_; }
   MulticastPool& pool() override { return common_.pool; }
+  PeerDistance& distance() override { return *distance_; }
   void OnZeroCopySend(ShmLane& lane) override {
     if (std::count(common_.zero_copy_lanes.begin(), common_.zero_copy_lanes.end(), &lane) == 0) {
       common_.zero_copy_lanes.push_back(&lane);
@@ -156,7 +159,8 @@ class ShmLink final : public Link, public ShmLane::LinkActivity, private ShmLane
   Mapping segment_;
   LinkFlags* flags_ = nullptr;
   std::atomic<bool>* peer_asleep_ = nullptr;
-  std::optional<MemoryAccess> access_;  // Start sets this.
+  std::optional<PeerDistance> distance_;  // Map sets this.
+  std::optional<MemoryAccess> access_;    // Start sets this.
   std::deque<ShmLane> lanes_;
 };
 

@@ -414,7 +414,7 @@ TEST(ReduceTest, IgnoresAndKeepsTheThreadsFloatMode) {
   }
 }
 
-void CheckAtEveryAlignment(void (*copy)(std::byte*, const std::byte*, size_t)) {
+void CheckAtEveryAlignment(CopyMethod method) {
   for (const auto& [name, targets] : InstructionSets()) {
     hwy::SetSupportedTargetsForTest(targets);
     for (size_t bytes : {0, 1, 31, 63, 64, 65, 127, 128, 200, 4096, 100003}) {
@@ -422,15 +422,16 @@ void CheckAtEveryAlignment(void (*copy)(std::byte*, const std::byte*, size_t)) {
       for (size_t offset = 0; offset < kCacheLine; ++offset) {
         const Placed source(content, (offset * 7 + bytes) % kCacheLine);
         const Placed destination(Bytes(bytes, std::byte{0x5a}), offset);
-        copy(destination.data(), source.data(), bytes);
+        Copy(method, destination.data(), source.data(), bytes);
         ASSERT_TRUE(destination.Holds(content)) << name << ", " << bytes << " at " << offset;
       }
     }
   }
 }
 
-TEST(CopyTest, Streaming) { CheckAtEveryAlignment(StreamingCopy); }
-TEST(CopyTest, Vector) { CheckAtEveryAlignment(VectorCopy); }
+TEST(CopyTest, Streaming) { CheckAtEveryAlignment(CopyMethod::kStreaming); }
+TEST(CopyTest, Vector) { CheckAtEveryAlignment(CopyMethod::kVector); }
+TEST(CopyTest, String) { CheckAtEveryAlignment(CopyMethod::kString); }
 
 }  // namespace
 }  // namespace hccl
