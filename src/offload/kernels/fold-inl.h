@@ -13,6 +13,8 @@
 #include <type_traits>
 
 #include "hwy/highway.h"
+#include "offload/kernels/blocks-inl.h"
+#include "offload/kernels/divisor-inl.h"
 #include "offload/kernels/formats-inl.h"
 #include "offload/kernels/overflow-inl.h"
 #include "offload/kernels/reduce.h"
@@ -63,30 +65,28 @@ HWY_INLINE V Apply(V a, V b) {
   if constexpr (kOperator == Operator::kXor) return hn::Xor(a, b);
 }
 
-// Highway has non-temporal stores only on x86, and only for 16 bytes or more.
-template <class D>
-inline constexpr bool kCanStream = HWY_ARCH_X86&& hn::MaxLanes(D()) * sizeof(hn::TFromD<D>) >= 16;
-
-// Narrow floats are summed in float32, and their partial sums are stored in it.
+// Narrow floats, and integers for an average, are summed in a wider type. Their partial sums are
+// stored in it.
 template <class Format, Operator kOperator>
 inline constexpr bool kHasWidePartials = kOperator == Operator::kAdd &&
                                          sizeof(typename Format::Stored) <
                                              sizeof(typename Format::Computed);
 
-// Whether no operand of a sum is wide or scaled.
+// Whether a sum has two or more inputs, and no wide operand.
 template <class Format>
-HWY_INLINE bool IsPlain(const Reduction& r) {
+HWY_INLINE bool IsRaw(const Reduction& r) {
   if (kHasWidePartials<Format, Operator::kAdd> && (r.partial_inputs != 0 || r.partial_outputs)) {
     return false;
   }
-  return r.scaled_inputs == 0;
+  return r.num_inputs > 1;
 }
 
 // What a loop knows of its operands at compile time, so that the tests on them compile away.
 enum class Form : uint8_t {
   kAny,
-  kPlain,  // Two or more inputs that satisfy IsPlain(). The first two pointers stay in registers.
-  kPair,   // Exactly two such inputs, into one output, with no divisor and no streaming.
+  kScaled,  // It satisfies IsRaw(). The first two pointers stay in registers.
+  kPlain,   // The same, with no scaling.
+  kPair,    // The same, with two inputs, one output, and no divisor or streaming.
 };
 
 template <class Format, Operator kOperator, Form kForm>
@@ -104,35 +104,35 @@ class Fold {
  private:
   using Stored = typename Format::Stored;
   using Computed = typename Format::Computed;
-  static constexpr bool kPlain = kForm != Form::kAny;
+  static constexpr bool kRaw = kForm != Form::kAny;
   static constexpr bool kPair = kForm == Form::kPair;
   static constexpr bool kFloat = std::is_floating_point_v<Computed>;
-  static constexpr bool kHasWide = !kPlain && kHasWidePartials<Format, kOperator>;
+  static constexpr bool kHasWide = !kRaw && kHasWidePartials<Format, kOperator>;
   // Sums of float16 and of the 8-bit floats are far within the range of float32.
   static constexpr bool kMayOverflow =
       kFloat && kOperator == Operator::kAdd &&
       (std::is_same_v<Stored, Computed> || std::is_same_v<Format, Bfloat16>);
-  static constexpr bool kHasScaling = !kPlain && kOperator == Operator::kAdd;
-  // The 8-bit floats are bound by their conversions, and would gain only code.
-  static constexpr size_t kUnroll = kFloat && sizeof(Stored) == 1 ? 2 : 4;
-  // Splitting pairs reorders the lanes, which wide operands would not match.
-  template <size_t kVectors>
-  static constexpr bool kSplitsPairs = kPlain&& std::is_same_v<Format, Bfloat16>&& kVectors > 1;
+  static constexpr bool kAveragesIntegers = !kFloat && kHasWidePartials<Format, kOperator>;
+  static constexpr bool kHasScaling = (kForm == Form::kAny || kForm == Form::kScaled) &&
+                                      kOperator == Operator::kAdd && !kAveragesIntegers;
+  static constexpr bool kDivides = kAveragesIntegers || (kFloat && kOperator == Operator::kAdd);
+  using Divisor =
+      std::conditional_t<kAveragesIntegers,
+                         IntegerDivisor<Computed, 8 * sizeof(Stored), std::is_signed_v<Stored>>,
+                         FloatDivisor>;
 
-  // Copies the fields, as the compiler must assume that any store to an output changes `r`.
   HWY_INLINE Fold(const Reduction& r, bool stream)
       : inputs_(r.inputs),
         first_input_(r.inputs[0]),
-        second_input_(kPlain ? r.inputs[1] : nullptr),
-        first_output_(r.outputs[0]),
-        last_output_(r.outputs[kPair ? 0 : r.num_outputs - 1]),
+        second_input_(kRaw ? r.inputs[1] : nullptr),
+        outputs_(r, kPair ? 1 : r.num_outputs, stream),
         num_inputs_(kPair ? 2 : r.num_inputs),
         wide_inputs_(kHasWide ? r.partial_inputs : 0),
         scaled_inputs_(kHasScaling ? r.scaled_inputs : 0),
-        divisor_(kPair ? 1 : r.divisor),
-        two_outputs_(!kPair && r.num_outputs == 2),
+        divides_(kDivides && !kPair && r.divisor != 1),
         wide_outputs_(kHasWide && r.partial_outputs),
-        stream_(stream) {
+        of_two_(kPair || (kRaw && num_inputs_ == 2 && scaled_inputs_ == 0 && r.divisor <= 2)),
+        divisor_(r.divisor) {
     if (scaled_inputs_ != 0) {
       const hn::CappedTag<Computed, 1> d;
       scalar_ = hn::GetLane(LoadElements<Format>(d, r.scalar, 0));
@@ -160,112 +160,66 @@ class Fold {
   HWY_INLINE bool Blocks(D d, size_t& index, size_t end) const {
     constexpr size_t kBlock = kVectors * hn::MaxLanes(D());
     for (; end - index >= kBlock; index += kBlock) {
+      Block<Format, kRaw, D, kVectors> block;
       hn::Vec<D> totals[kVectors];
-      Load(d, 0, first_input_, index, totals);
-      if constexpr (kPlain) Accumulate(d, 1, second_input_, index, totals);
-      for (int input = kPlain ? 2 : 1; input < num_inputs_; ++input) {
-        Accumulate(d, input, inputs_[input], index, totals);
+      Load(d, block, 0, first_input_, index, totals);
+      if constexpr (kRaw) Accumulate(d, block, 1, second_input_, index, totals);
+      for (int input = kRaw ? 2 : 1; input < num_inputs_; ++input) {
+        Accumulate(d, block, input, inputs_[input], index, totals);
       }
+      const bool wide = kHasWide && wide_outputs_;
       if constexpr (kFloat) {
-        if (HWY_UNLIKELY(!AllFinite(d, totals))) {
+        if ((wide || !block.kStoresAnyNan) && HWY_UNLIKELY(!AllFinite(d, totals))) {
           if constexpr (kMayOverflow) return false;
           for (auto& total : totals) total = Canonical(d, total);
         }
-        Divide(d, totals);
       }
-      Store(d, index, totals);
+      if constexpr (kDivides) {
+        if (divides_) divisor_.Divide(d, totals);
+      }
+      if (wide) {
+        outputs_.Write(d, index, totals);
+      } else {
+        block.Store(outputs_, index, totals, of_two_);
+      }
     }
     return true;
   }
 
-  template <class D, size_t kVectors>
-  HWY_INLINE void Load(D d, int input, const std::byte* array, size_t index,
+  template <class D, class B, size_t kVectors>
+  HWY_INLINE void Load(D d, B& block, int input, const std::byte* array, size_t index,
                        hn::Vec<D> (&values)[kVectors]) const {
-    if constexpr (kSplitsPairs<kVectors>) {
-      const Stored* from = reinterpret_cast<const Stored*>(array) + index;
-      for (size_t k = 0; k < kVectors; k += 2) {
-        const auto pairs = hn::LoadU(hn::Repartition<Stored, D>(), from + k * hn::Lanes(d));
-        Format::DecodePairs(d, pairs, values[k], values[k + 1]);
-      }
-    } else if (kHasWide && (wide_inputs_ >> input & 1) != 0) {
+    if (kHasWide && (wide_inputs_ >> input & 1) != 0) {
       const Computed* from = reinterpret_cast<const Computed*>(array) + index;
       for (size_t k = 0; k < kVectors; ++k) values[k] = hn::LoadU(d, from + k * hn::Lanes(d));
     } else {
-      for (size_t k = 0; k < kVectors; ++k) {
-        values[k] = LoadElements<Format>(d, array, index + k * hn::Lanes(d));
-      }
+      block.Load(array, index, values);
     }
     if constexpr (kHasScaling) {
-      if ((scaled_inputs_ >> input & 1) == 0) return;
+      if (!__builtin_expect(scaled_inputs_ >> input & 1, kForm == Form::kScaled)) return;
       for (auto& value : values) value = Multiply(value, hn::Set(d, scalar_));
     }
   }
 
-  template <class D, size_t kVectors>
-  HWY_INLINE void Accumulate(D d, int input, const std::byte* array, size_t index,
+  template <class D, class B, size_t kVectors>
+  HWY_INLINE void Accumulate(D d, B& block, int input, const std::byte* array, size_t index,
                              hn::Vec<D> (&totals)[kVectors]) const {
     hn::Vec<D> values[kVectors];
-    Load(d, input, array, index, values);
+    Load(d, block, input, array, index, values);
     for (size_t k = 0; k < kVectors; ++k) totals[k] = Apply<kOperator>(totals[k], values[k]);
-  }
-
-  // An infinity or a NaN in any shows in their sum, and one test of that is cheaper than one of
-  // each. A sum that overflows by itself only sends its block the slower way.
-  template <class D, size_t kVectors>
-  static HWY_INLINE bool AllFinite(D d, const hn::Vec<D> (&totals)[kVectors]) {
-    auto sum = totals[0];
-    for (size_t k = 1; k < kVectors; ++k) sum = hn::Add(sum, totals[k]);
-    return hn::AllFalse(d, hn::IsNaN(hn::Sub(sum, sum)));
-  }
-
-  template <class D, size_t kVectors>
-  HWY_INLINE void Divide(D d, hn::Vec<D> (&totals)[kVectors]) const {
-    if (kOperator != Operator::kAdd || divisor_ == 1) return;
-    for (auto& total : totals) total = hn::Div(total, hn::Set(d, static_cast<Computed>(divisor_)));
-  }
-
-  template <class D, size_t kVectors>
-  HWY_INLINE void Store(D d, size_t index, const hn::Vec<D> (&totals)[kVectors]) const {
-    if constexpr (kSplitsPairs<kVectors>) {
-      const hn::Repartition<Stored, D> stored;
-      hn::Vec<decltype(stored)> pairs[kVectors / 2];
-      for (size_t k = 0; k < kVectors; k += 2) {
-        pairs[k / 2] = Format::EncodePairs(d, totals[k], totals[k + 1]);
-      }
-      return Write(stored, index, pairs);
-    }
-    if (kHasWide && wide_outputs_) return Write(d, index, totals);
-    const hn::Rebind<Stored, D> stored;
-    hn::Vec<decltype(stored)> encoded[kVectors];
-    for (size_t k = 0; k < kVectors; ++k) encoded[k] = Format::Encode(d, totals[k]);
-    Write(stored, index, encoded);
-  }
-
-  template <class D, size_t kVectors>
-  HWY_INLINE void Write(D d, size_t index, const hn::Vec<D> (&values)[kVectors]) const {
-    auto* to = reinterpret_cast<hn::TFromD<D>*>(first_output_) + index;
-    if (kCanStream<D> && stream_) {
-      for (size_t k = 0; k < kVectors; ++k) hn::Stream(values[k], d, to + k * hn::Lanes(d));
-    } else {
-      for (size_t k = 0; k < kVectors; ++k) hn::StoreU(values[k], d, to + k * hn::Lanes(d));
-    }
-    if (!two_outputs_) return;
-    to = reinterpret_cast<hn::TFromD<D>*>(last_output_) + index;
-    for (size_t k = 0; k < kVectors; ++k) hn::StoreU(values[k], d, to + k * hn::Lanes(d));
   }
 
   const std::byte* const* inputs_;
   const std::byte* first_input_;
   const std::byte* second_input_;
-  std::byte* first_output_;
-  std::byte* last_output_;
+  Outputs outputs_;
   int num_inputs_;
   uint32_t wide_inputs_;
   uint32_t scaled_inputs_;
-  uint32_t divisor_;
-  bool two_outputs_;
+  bool divides_;
   bool wide_outputs_;
-  bool stream_;
+  bool of_two_;  // As in Block::Store().
+  Divisor divisor_;
   Computed scalar_ = 1;
 };
 

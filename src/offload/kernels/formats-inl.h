@@ -1,6 +1,7 @@
 // How each element type is held in memory and computed on. A format has a `Stored` and a `Computed`
 // lane type, and converts vectors of them with Decode and Encode. Both take the tag of the computed
-// vector. Encode is given only canonical NaNs.
+// vector. Encode is given only canonical NaNs. A narrow float also names two of its bit patterns:
+// kLargest is the largest magnitude that is not a NaN, and kNan is the canonical NaN.
 
 // Highway includes this once for each instruction set.
 #if defined(HCCL_KERNELS_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -10,10 +11,10 @@
 #define HCCL_KERNELS_FORMATS_INL_H
 #endif
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "hwy/highway.h"
 
@@ -58,18 +59,74 @@ struct Bool : Native<uint8_t> {
   }
 };
 
-// To nearest, with ties to even.
-template <int kShift, class V>
-HWY_INLINE V ShiftRightRounded(V bits) {
+// An integer in wider lanes, in which the sum for an average cannot wrap.
+template <typename T, typename Sum>
+struct Widened {
+  using Stored = T;
+  using Computed = Sum;
+
+  template <class D, class V>
+  static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
+    if constexpr (sizeof(Sum) < 8) {
+      return hn::PromoteTo(d, stored);
+    } else if constexpr (sizeof(T) < 4) {
+      return hn::PromoteTo(d, hn::PromoteTo(hn::Rebind<int32_t, D>(), stored));
+    } else {
+      return hn::BitCast(d, hn::PromoteTo(hn::Rebind<hwy::MakeWide<T>, D>(), stored));
+    }
+  }
+  template <class D>
+  static HWY_INLINE auto Encode(D /*d*/, hn::Vec<D> value) {
+    const auto bits = hn::BitCast(hn::RebindToUnsigned<D>(), value);
+    return hn::BitCast(hn::Rebind<T, D>(),
+                       hn::TruncateTo(hn::Rebind<std::make_unsigned_t<T>, D>(), bits));
+  }
+};
+
+// A narrow float as an integer key with the same order, so that min and max need not widen it. The
+// keys are rotated until the NaNs of both signs lie at the end that wins.
+template <class Format, bool kIsMin>
+struct Ordered {
+  using Stored = std::make_signed_t<typename Format::Stored>;
+  using Computed = Stored;
+
+  template <class D, class V>
+  static HWY_INLINE V Decode(D d, V stored) {
+    return hn::Add(FlipNegative(d, stored), hn::Set(d, kRotation));
+  }
+  template <class D, class V>
+  static HWY_INLINE V Encode(D d, V key) {
+    const auto nan = kIsMin ? hn::Lt(key, hn::Set(d, Limits::min() + 2 * kNans))
+                            : hn::Gt(key, hn::Set(d, Limits::max() - 2 * kNans));
+    return hn::IfThenElse(nan, hn::Set(d, Format::kNan),
+                          FlipNegative(d, hn::Sub(key, hn::Set(d, kRotation))));
+  }
+
+ private:
+  using Limits = std::numeric_limits<Stored>;
+  static constexpr int kNans = Limits::max() - Format::kLargest;  // Of each sign.
+  static constexpr int kRotation = kIsMin ? kNans : -kNans;
+
+  template <class D, class V>
+  static HWY_INLINE V FlipNegative(D d, V bits) {
+    return hn::Xor(bits, hn::And(hn::BroadcastSignBit(bits), hn::Set(d, Limits::max())));
+  }
+};
+
+// Rounds the bits above the lowest kDropped to nearest, with ties to even.
+template <int kDropped, class V>
+HWY_INLINE V RoundAbove(V bits) {
   const hn::DFromV<V> d;
-  const V odd = hn::And(hn::ShiftRight<kShift>(bits), hn::Set(d, 1));
-  return hn::ShiftRight<kShift>(hn::Add(hn::Add(bits, hn::Set(d, (1 << (kShift - 1)) - 1)), odd));
+  const V odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(d, 1));
+  return hn::Add(hn::Add(bits, hn::Set(d, (1 << (kDropped - 1)) - 1)), odd);
 }
 
 // The top half of a float32. Highway's own conversion truncates in some versions.
 struct Bfloat16 {
   using Stored = int16_t;  // Signed, so that the saturating DemoteTo keeps every pattern.
   using Computed = float;
+  static constexpr int kLargest = 0x7f80;
+  static constexpr int kNan = 0x7fc0;
 
   template <class D, class V>
   static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
@@ -77,52 +134,41 @@ struct Bfloat16 {
   }
   template <class D>
   static HWY_INLINE auto Encode(D /*d*/, hn::Vec<D> value) {
-    return hn::DemoteTo(hn::Rebind<Stored, D>(),
-                        ShiftRightRounded<16>(hn::BitCast(hn::RebindToSigned<D>(), value)));
-  }
-
-  // A whole vector of elements splits into the even and the odd ones with no costly shuffle.
-  template <class D, class V>
-  static HWY_INLINE void DecodePairs(D d, V stored, hn::Vec<D>& even, hn::Vec<D>& odd) {
-    const hn::RebindToSigned<D> di;
-    even = hn::BitCast(d, hn::ShiftLeft<16>(hn::BitCast(di, stored)));
-    odd = hn::BitCast(d, hn::And(hn::BitCast(di, stored), hn::Set(di, ~0xffff)));
-  }
-  // The halves are gathered first, so that one rounding serves both vectors.
-  template <class D>
-  static HWY_INLINE auto EncodePairs(D /*d*/, hn::Vec<D> even, hn::Vec<D> odd) {
-    const hn::RebindToUnsigned<D> du;
-    const hn::Repartition<uint16_t, D> halves;
-    const auto one = hn::Set(halves, 1);
-    const auto kept = hn::OddEven(hn::BitCast(halves, odd),
-                                  hn::BitCast(halves, hn::ShiftRight<16>(hn::BitCast(du, even))));
-    const auto dropped = hn::OddEven(hn::BitCast(halves, hn::ShiftLeft<16>(hn::BitCast(du, odd))),
-                                     hn::BitCast(halves, even));
-    // Its top bit says that `dropped` is above a half, or is a half while `kept` is odd.
-    const auto excess = hn::SaturatedSub(hn::Or(dropped, hn::And(kept, one)), one);
-    return hn::BitCast(hn::Repartition<Stored, D>(), hn::Add(kept, hn::ShiftRight<15>(excess)));
+    const auto rounded = RoundAbove<16>(hn::BitCast(hn::RebindToSigned<D>(), value));
+    return hn::DemoteTo(hn::Rebind<Stored, D>(), hn::ShiftRight<16>(rounded));
   }
 };
 
-// A float with fewer exponent bits than float32. One without infinity saturates, and has one NaN.
-template <typename Bits, int kMantissaBits, bool kHasInfinity>
-class Minifloat {
- public:
-  using Stored = Bits;
+struct Float16 {
+  using Stored = uint16_t;
   using Computed = float;
+  static constexpr int kLargest = 0x7c00;
+  static constexpr int kNan = 0x7e00;
 
+#if HWY_TARGET != HWY_SCALAR
+  template <class D, class V>
+  static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
+    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), stored));
+  }
+  template <class D>
+  static HWY_INLINE auto Encode(D /*d*/, hn::Vec<D> value) {
+    return hn::BitCast(hn::Rebind<Stored, D>(),
+                       hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value));
+  }
+#else
+  // Highway's emulation of the hardware conversions mishandles infinity and rounding.
   template <class D, class V>
   static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
     const hn::RebindToSigned<D> di;
     const auto bits = hn::PromoteTo(di, stored);
-    const auto magnitude = hn::And(bits, hn::Set(di, kMagnitudeMask));
+    const auto magnitude = hn::And(bits, hn::Set(di, 0x7fff));
     const auto subnormal = hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, kSmallest));
     const auto normal = hn::Add(hn::ShiftLeft<kDroppedBits>(magnitude), hn::Set(di, kRebias));
     const auto finite = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, kSmallestNormal)),
                                        hn::BitCast(di, subnormal), normal);
-    const auto special = hn::IfThenElseZero(hn::Gt(magnitude, hn::Set(di, kLargestFinite)),
-                                            hn::Set(di, kFloat32Infinity));
-    const auto sign = hn::ShiftLeft<kSignShift>(hn::Xor(bits, magnitude));
+    const auto special =
+        hn::IfThenZeroElse(hn::Lt(magnitude, hn::Set(di, kLargest)), hn::Set(di, kFloat32Infinity));
+    const auto sign = hn::ShiftLeft<16>(hn::Xor(bits, magnitude));
     return hn::BitCast(d, hn::Or(hn::Or(finite, special), sign));
   }
 
@@ -134,74 +180,91 @@ class Minifloat {
     const auto anchor = hn::Set(d, kSmallest * (1 << 23));
     const auto subnormal =
         hn::Sub(hn::BitCast(di, hn::Add(hn::Abs(value), anchor)), hn::BitCast(di, anchor));
-    const auto normal = ShiftRightRounded<kDroppedBits>(hn::Sub(magnitude, hn::Set(di, kRebias)));
+    const auto normal = hn::ShiftRight<kDroppedBits>(
+        RoundAbove<kDroppedBits>(hn::Sub(magnitude, hn::Set(di, kRebias))));
     auto bits = hn::IfThenElse(hn::Lt(normal, hn::Set(di, kSmallestNormal + 1)), subnormal, normal);
-    bits = hn::Min(bits, hn::Set(di, kOverflow));
+    bits = hn::Min(bits, hn::Set(di, kLargest));
     bits =
         hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, kFloat32Infinity)), hn::Set(di, kNan), bits);
-    const auto sign = hn::And(hn::ShiftRight<kSignShift>(hn::BitCast(di, value)),
-                              hn::Set(di, kMagnitudeMask + 1));
+    const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(di, value)), hn::Set(di, 0x8000));
     return hn::DemoteTo(hn::Rebind<Stored, D>(), hn::Or(bits, sign));
   }
 
  private:
-  static constexpr int kWidth = 8 * sizeof(Bits);
-  static constexpr int kBias = (1 << (kWidth - 2 - kMantissaBits)) - 1;
-  static constexpr int kDroppedBits = 23 - kMantissaBits;
-  static constexpr int kSignShift = 32 - kWidth;
-  static constexpr int32_t kRebias = (127 - kBias) << 23;
+  static constexpr int kDroppedBits = 13;
+  static constexpr int32_t kRebias = (127 - 15) << 23;
   static constexpr int32_t kFloat32Infinity = 0x7f800000;
-  static constexpr float kSmallest = std::bit_cast<float>((128 - kBias - kMantissaBits) << 23);
-
-  // Patterns of this format.
-  static constexpr int32_t kMagnitudeMask = (1 << (kWidth - 1)) - 1;
-  static constexpr int32_t kSmallestNormal = 1 << kMantissaBits;
-  static constexpr int32_t kLargestFinite = kMagnitudeMask - (kHasInfinity ? kSmallestNormal : 1);
-  static constexpr int32_t kOverflow = kLargestFinite + (kHasInfinity ? 1 : 0);
-  static constexpr int32_t kNan = kHasInfinity ? kOverflow + kSmallestNormal / 2 : kMagnitudeMask;
-};
-
-// Only the hardware conversions will do: Highway's emulation mishandles infinity and rounding.
-#if HWY_TARGET == HWY_SCALAR
-using Float16 = Minifloat<uint16_t, 10, true>;
-#else
-struct Float16 {
-  using Stored = uint16_t;
-  using Computed = float;
-
-  template <class D, class V>
-  static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
-    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), stored));
-  }
-  template <class D>
-  static HWY_INLINE auto Encode(D /*d*/, hn::Vec<D> value) {
-    return hn::BitCast(hn::Rebind<Stored, D>(),
-                       hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value));
-  }
-};
+  static constexpr int32_t kSmallestNormal = 0x400;
+  static constexpr float kSmallest = 0x1p-24F;
 #endif
-
-// The 8-bit floats widen through float16, which is quicker. This one is the top half of a float16.
-struct Float8e5m2 : Minifloat<uint8_t, 2, true> {
-  template <class D, class V>
-  static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
-    return Float16::Decode(d, hn::ShiftLeft<8>(hn::PromoteTo(hn::Rebind<uint16_t, D>(), stored)));
-  }
 };
 
-// With its fields moved to where float16 has them, it reads as 1/256 of its value.
-struct Float8e4m3 : Minifloat<uint8_t, 3, false> {
+// The 8-bit floats convert through float16. An e5m2 is the top half of one. An e4m3 whose fields
+// are moved to where float16 has them reads as 1/256 of its value. It has no infinity, saturates,
+// and has one NaN of each sign.
+template <int kExponentBits>
+struct Float8 {
+  using Stored = uint8_t;
+  using Computed = float;
+  static constexpr bool kHasInfinity = kExponentBits == 5;
+  static constexpr int kLargest = kHasInfinity ? 0x7c : 0x7e;
+  static constexpr int kNan = kHasInfinity ? 0x7e : 0x7f;
+  static constexpr float kUnit = kHasInfinity ? 1 : 256;  // What a float16 of 1 stands for.
+
   template <class D, class V>
   static HWY_INLINE hn::Vec<D> Decode(D d, V stored) {
-    const hn::Rebind<uint16_t, D> du;
-    const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(du, stored));
-    // The sign is now one place too low, and moves up when added to itself.
-    const auto half = hn::Add(bits, hn::And(bits, hn::Set(du, 0x4000)));
-    const auto nan = hn::Set(du, 0x7f << 7);
-    const auto is_nan = hn::VecFromMask(du, hn::Eq(hn::And(bits, nan), nan));
-    return hn::Mul(Float16::Decode(d, hn::Or(half, is_nan)), hn::Set(d, 256));
+    const auto value = Float16::Decode(d, ToFloat16(hn::Rebind<uint16_t, D>(), stored));
+    return kHasInfinity ? value : hn::Mul(value, hn::Set(d, kUnit));
+  }
+
+  template <class D>
+  static HWY_INLINE auto Encode(D d, hn::Vec<D> value) {
+    const hn::Rebind<uint16_t, D> dh;
+    if constexpr (!kHasInfinity) value = hn::Mul(value, hn::Set(d, 1 / kUnit));
+    const auto half = Float16::Encode(d, RoundToOdd(d, value));
+    auto bits = RoundAbove<8>(Aligned(dh, half));
+    if constexpr (!kHasInfinity) {
+      bits = hn::IfThenElse(hn::Eq(half, hn::Set(dh, Float16::kNan)), hn::Set(dh, kNan << 8),
+                            hn::Or(bits, hn::And(half, hn::Set(dh, 0x8000))));
+    }
+    return hn::TruncateTo(hn::Rebind<Stored, D>(), hn::ShiftRight<8>(bits));
+  }
+
+  template <class DH, class V>
+  static HWY_INLINE hn::Vec<DH> ToFloat16(DH dh, V stored) {
+    const auto half = TopByteToFloat16(dh, hn::ShiftLeft<8>(hn::PromoteTo(dh, stored)));
+    if constexpr (kHasInfinity) return half;
+    // Only a NaN carries into the top bit of the exponent, which makes it a NaN of float16.
+    return hn::Or(half, hn::And(hn::Add(half, hn::Set(dh, 0x80)), hn::Set(dh, 0x4000)));
+  }
+
+  // This one takes the NaN of e4m3 for a number. For e5m2, the bottom bytes must be zero.
+  template <class DH>
+  static HWY_INLINE hn::Vec<DH> TopByteToFloat16(DH dh, hn::Vec<DH> bytes) {
+    if constexpr (kHasInfinity) return bytes;
+    const auto moved = hn::ShiftRight<1>(hn::BitCast(hn::RebindToSigned<DH>(), bytes));
+    return hn::And(hn::BitCast(dh, moved), hn::Set(dh, 0xbf80));
+  }
+
+  // Moves a float16's fields to where the top byte has them. An e4m3 loses its sign, and saturates.
+  template <class DH>
+  static HWY_INLINE hn::Vec<DH> Aligned(DH dh, hn::Vec<DH> half) {
+    return kHasInfinity ? half : hn::Min(hn::Add(half, half), hn::Set(dh, kLargest << 8));
+  }
+
+  // Rounding to float16 first could make a tie of what was none. So this keeps six bits of
+  // mantissa, which float16 holds even at the smallest tie, and sets the last if any were dropped.
+  template <class D>
+  static HWY_INLINE hn::Vec<D> RoundToOdd(D d, hn::Vec<D> value) {
+    const hn::RebindToUnsigned<D> du;
+    const auto bits = hn::BitCast(du, value);
+    const auto dropped = hn::Set(du, (1 << (23 - 6)) - 1);
+    const auto carry = hn::Add(hn::And(bits, dropped), dropped);
+    return hn::BitCast(d, hn::AndNot(dropped, hn::Or(bits, carry)));
   }
 };
+using Float8e4m3 = Float8<4>;
+using Float8e5m2 = Float8<5>;
 
 }  // namespace hccl::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -66,17 +66,31 @@ void SumOfPair(const Reduction& r) {
   Fold<Format, Operator::kAdd, Form::kPair>::Run(r, 0, r.count, /*stream=*/false);
 }
 
-template <class Format, Operator kOperator>
+// This spares a small sum the tests of Kernel(), which its form has already settled.
+template <class Format>
+void PlainSum(const Reduction& r) {
+  if (HWY_UNLIKELY(!InDefaultFloatMode())) return RunInDefaultFloatMode(PlainSum<Format>, r);
+  RunFold<Format, Operator::kAdd, Form::kPlain>(r, 0, r.count, /*stream=*/false);
+}
+
+// Only the commonest reductions earn further copies of the loop. The one for plain sums computes
+// in `Plain`.
+template <class Format, Operator kOperator, class Plain = Format>
 void Kernel(const Reduction& r) {
   using Computed = typename Format::Computed;
+  constexpr bool kFloat = std::is_floating_point_v<Computed>;
   FoldRange fold = RunFold<Format, kOperator, Form::kAny>;
-  if constexpr (std::is_floating_point_v<Computed>) {
+  if constexpr (kFloat || kHasWidePartials<Format, kOperator>) {
     if (HWY_UNLIKELY(!InDefaultFloatMode())) {
-      return RunInDefaultFloatMode(Kernel<Format, kOperator>, r);
+      return RunInDefaultFloatMode(Kernel<Format, kOperator, Plain>, r);
     }
-    // Only the commonest reductions earn a second copy of the loop.
-    if constexpr (kOperator == Operator::kAdd && sizeof(typename Format::Stored) > 1) {
-      if (r.num_inputs > 1 && IsPlain<Format>(r)) fold = RunFold<Format, kOperator, Form::kPlain>;
+    if constexpr (kOperator == Operator::kAdd) {
+      if (r.scaled_inputs == 0 && IsRaw<Format>(r)) {
+        fold = RunFold<Plain, kOperator, Form::kPlain>;
+      } else if constexpr (HWY_TARGET != HWY_SCALAR && kFloat &&
+                           kHasWidePartials<Format, kOperator>) {
+        if (IsRaw<Format>(r)) fold = RunFold<Format, kOperator, Form::kScaled>;
+      }
     }
   }
   if (!r.stream) return fold(r, 0, r.count, false);
@@ -93,6 +107,18 @@ void BitwiseKernel(const Reduction& r) {
 }
 
 template <typename T>
+ReduceKernel FindIntegerAverage() {
+  if constexpr (sizeof(T) == 8) {
+    return WithDefaultFloatMode<Average64<std::is_signed_v<T>>::Run>;
+  } else {
+    // The first is as in PartialTypeOf. The second holds the sum of one call's own inputs.
+    using Partial = std::conditional_t<sizeof(T) == 1, int32_t, int64_t>;
+    using Twice = hwy::MakeWide<std::make_signed_t<T>>;
+    return Kernel<Widened<T, Partial>, Operator::kAdd, Widened<T, Twice>>;
+  }
+}
+
+template <typename T>
 ReduceKernel FindIntegerKernel(ReduceOp op) {
   using Wrapping = Native<std::make_unsigned_t<T>>;
   switch (op) {
@@ -100,7 +126,7 @@ ReduceKernel FindIntegerKernel(ReduceOp op) {
     case ReduceOp::kPreMulSum:
       return Kernel<Wrapping, Operator::kAdd>;
     case ReduceOp::kAvg:
-      return WithDefaultFloatMode<IntegerAverage<T>::Run>;
+      return FindIntegerAverage<T>();
     case ReduceOp::kProd:
       return Kernel<Wrapping, Operator::kMul>;
     case ReduceOp::kMin:
@@ -120,15 +146,18 @@ ReduceKernel FindIntegerKernel(ReduceOp op) {
 template <class Format>
 ReduceKernel FindFloatKernel(ReduceOp op, const Reduction& form) {
   if (op == ReduceOp::kProd) return WithDefaultFloatMode<FloatProduct<Format>::Run>;
-  if (op == ReduceOp::kMin) return Kernel<Format, Operator::kMin>;
-  if (op == ReduceOp::kMax) return Kernel<Format, Operator::kMax>;
-  if constexpr (sizeof(typename Format::Stored) > 1) {
-    if (form.num_inputs == 2 && form.num_outputs == 1 && form.divisor == 1 && !form.stream &&
-        IsPlain<Format>(form)) {
-      return SumOfPair<Format>;
-    }
+  constexpr bool kNarrow = sizeof(typename Format::Stored) < 4;
+  if (op == ReduceOp::kMin) {
+    return Kernel<std::conditional_t<kNarrow, Ordered<Format, true>, Format>, Operator::kMin>;
   }
-  return Kernel<Format, Operator::kAdd>;
+  if (op == ReduceOp::kMax) {
+    return Kernel<std::conditional_t<kNarrow, Ordered<Format, false>, Format>, Operator::kMax>;
+  }
+  if (form.scaled_inputs != 0 || form.stream || !IsRaw<Format>(form)) {
+    return Kernel<Format, Operator::kAdd>;
+  }
+  const bool pair = form.num_inputs == 2 && form.num_outputs == 1 && form.divisor == 1;
+  return pair ? SumOfPair<Format> : PlainSum<Format>;
 }
 
 ReduceKernel FindBoolKernel(ReduceOp op) {
