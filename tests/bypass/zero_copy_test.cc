@@ -8,6 +8,9 @@
 namespace hccl::test {
 namespace {
 
+// Peers read in place only the blocks that exceed the first-level cache.
+constexpr size_t kBlockBytes = 80 << 10;
+
 class AllocatedMemory : public BypassTest {};
 
 TEST_P(AllocatedMemory, GivesTheSameResultsWhicheverRanksUseIt) {
@@ -16,7 +19,7 @@ TEST_P(AllocatedMemory, GivesTheSameResultsWhicheverRanksUseIt) {
     std::vector<Call> calls;
     for (size_t i = 0; i < (kSanitized ? 1 : 3) * kKindNames.size(); ++i) {
       Call call = RandomCall(static_cast<Kind>(i % kKindNames.size()), ranks, 1 << 20, random);
-      if (call.kind != Kind::kBarrier) call.count += (24 << 10) / SizeOf(call.type);
+      if (call.kind != Kind::kBarrier) call.count += ranks * kBlockBytes / SizeOf(call.type);
       call.allocated = i % 2 == 0 ? kEveryRank : random();
       calls.push_back(call);
     }
@@ -27,7 +30,7 @@ TEST_P(AllocatedMemory, GivesTheSameResultsWhicheverRanksUseIt) {
 TEST_P(AllocatedMemory, NeverDeliversWhatAnEarlierAllocationHeld) {
   Run(2, [](Rank& self) {
     for (int round = 1; round <= 12; ++round) {
-      const Allocation values(20000 + 30000 * (round % 3));
+      const Allocation values(2 * kBlockBytes / sizeof(int) + 30000 * (round % 3));
       ASSERT_TRUE(AllAre(values, 0));
       if (round % 4 != 0) std::ranges::fill(values, round);
       ASSERT_HCCL_OK(Sum(values, self.comm, nullptr));
@@ -40,7 +43,7 @@ TEST_P(AllocatedMemory, NeverDeliversWhatAnEarlierAllocationHeld) {
 TEST_P(AllocatedMemory, IsFreeOnceASendHasEnded) {
   std::barrier sent(2);
   Run(2, [&](Rank& self) {
-    const Allocation values(10000);
+    const Allocation values(kBlockBytes / sizeof(int));
     for (const int tag : {0, 3}) {
       if (self.rank == 0) {
         std::ranges::fill(values, 5 + tag);

@@ -6,8 +6,10 @@
 #include <deque>
 #include <random>
 
+#include "base/shared_heap.h"
 #include "offload/local_job.h"
 #include "offload/worker_set.h"
+#include "transport/shm/peer_distance.h"
 
 namespace hccl {
 namespace {
@@ -43,7 +45,15 @@ class SharingJob {
     }
   }
   ~SharingJob() {
-    for (Rank& rank : ranks_) rank.workers.Fail(Error(hcclAborted, "the test is over"));
+    for (Rank& rank : ranks_) {
+      rank.workers.Fail(Error(hcclAborted, "the test is over"));
+      if (rank.allocated != nullptr) SharedHeap::Get().Free(rank.allocated);
+    }
+  }
+
+  // Later calls have their inputs in memory as from hcclMemAlloc.
+  void AllocateInputs(size_t bytes) {
+    for (Rank& rank : ranks_) rank.allocated = SharedHeap::Get().Allocate(bytes)->data();
   }
 
   int ranks() const { return static_cast<int>(ranks_.size()); }
@@ -58,8 +68,10 @@ class SharingJob {
     for (size_t i = 0; i < me.input.size(); ++i)
       me.input[i] = 1.0F / static_cast<float>(1 + rank + 7 * i);
     me.output.assign(call.count * blocks.output, -1);
+    const std::span input = std::as_bytes(std::span(me.input));
+    if (me.allocated != nullptr) std::ranges::copy(input, me.allocated);
     Launch launch = LaunchFor(PlanFor(call, rank, ranks(), &algorithm, shape_), call.count,
-                              reinterpret_cast<std::byte*>(me.input.data()),
+                              me.allocated != nullptr ? me.allocated : input.data(),
                               reinterpret_cast<std::byte*>(me.output.data()));
     launch.completions = me.completions.get();
     me.workers[0].Submit(launch);
@@ -96,6 +108,7 @@ class SharingJob {
     CompletionCounter::Handle completions = CompletionCounter::Take();
     std::vector<float> input;
     std::vector<float> output;
+    std::byte* allocated = nullptr;
   };
 
   const LinkShape shape_;
@@ -271,6 +284,34 @@ TEST(Multicast, LeadsToTheAllreduceThatCopiesLeast) {
     uint64_t total = 0;
     for (const Copied& each : CopiedBy(job, call, other)) total += each.written + each.read;
     EXPECT_GT(total, kRanks * (least.written + least.read)) << other.name;
+  }
+}
+
+// The limit stands in for the distance, since one thread runs both ranks.
+TEST(ZeroCopyChoice, IsForLargeBlocksOfNearPeersAndKeepsTheBits) {
+  const Target target = MakeProfile(2, true, TransportKind::kShm, false, {})->target;
+  SharingJob job(2, 1, {kLanesPerLink, target.slots, target.slot_bytes});
+  const Collective large = {.count = 256 << 10};
+  const Algorithm& direct = AlgorithmNamed(large.kind, "direct");
+  const auto expected = job.Run(large, direct);
+  job.AllocateInputs(large.count * sizeof(float));
+  const auto not_copied = [&] {
+    return job.Read(0, 0, [](Recorder& recorder) { return recorder.bytes_not_copied(); });
+  };
+  // The earlier calls give the ranks time to take their samples.
+  const auto reads_in_place = [&](const Collective& call, int64_t far_above_ns) {
+    const int64_t measured = PeerDistance::FarAboveNs().exchange(far_above_ns);
+    for (int i = 0; i < 12; ++i) EXPECT_TRUE(job.Run(large, direct) == expected);
+    const uint64_t before = not_copied();
+    job.Run(call, direct);
+    PeerDistance::FarAboveNs() = measured;
+    return not_copied() > before;
+  };
+  EXPECT_TRUE(reads_in_place(large, INT64_MAX));
+  EXPECT_FALSE(reads_in_place(large, -1));
+  EXPECT_TRUE(reads_in_place(large, INT64_MAX));
+  if (sysconf(_SC_LEVEL1_DCACHE_SIZE) > 0) {
+    EXPECT_FALSE(reads_in_place({.count = 2 * kMinZeroCopyBytes / sizeof(float)}, INT64_MAX));
   }
 }
 

@@ -8,7 +8,8 @@ if(HCCL_SANITIZE MATCHES thread)
   target_compile_definitions(hccl_link_conformance PRIVATE HCCL_TEST_TSAN)
 endif()
 
-hccl_test(shm_test SOURCES memory_test.cc shm_test.cc USES hccl_link_conformance LABELS threads)
+hccl_test(shm_test SOURCES copy_tuner_test.cc memory_test.cc shm_test.cc
+          USES hccl_link_conformance LABELS threads)
 hccl_test(tcp_test SOURCES link_set_test.cc rails_test.cc tcp_rails_test.cc tcp_test.cc
           USES hccl_link_conformance LABELS memory)
 
