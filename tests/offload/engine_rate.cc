@@ -1,10 +1,12 @@
 // Times one rank's allreduce with one engine and with two, against a mock NIC that completes at
-// once. These are figures of docs/performance.md.
+// once, and the same work on two bare threads. These are figures of docs/performance.md.
 #include <algorithm>
 #include <chrono>
 #include <deque>
+#include <thread>
 
 #include "offload/engine.h"
+#include "offload/kernels/reduce.h"
 #include "offload/local_job.h"
 #include "offload/wait.h"
 #include "offload/worker_set.h"
@@ -94,6 +96,10 @@ class MockNic final : public Transport {
   const bool registered_;
 };
 
+void PlaceAsEngine(int index) {
+  BindThisThread(Machine::Local()->EngineCpus(LocalAffinity()->cpus, /*to_itself=*/true, index, 0));
+}
+
 // Rank 0 of two. As for a blocking call, the calling thread runs the first worker.
 class LoneRank {
  public:
@@ -110,10 +116,7 @@ class LoneRank {
       workers_.Add(worker);
       if (index == 0) continue;
       workers_[0].AddSharer(worker);
-      const auto place = [cpus = LocalAffinity()->cpus](int engine) {
-        BindThisThread(Machine::Local()->EngineCpus(cpus, /*to_itself=*/true, engine, 0));
-      };
-      engine_ = Engine::Attach(worker, {.spins = true, .place = place}).value();
+      engine_ = Engine::Attach(worker, {.spins = true, .place = PlaceAsEngine}).value();
     }
   }
 
@@ -132,13 +135,34 @@ class LoneRank {
   const CompletionCounter::Handle completions_ = CompletionCounter::Take();
 };
 
+// The copies and sums that the allreduce makes on `data`, with no plan and no synchronisation.
+void RunBare(std::span<std::byte> data, size_t calls, const Target& target, bool registered) {
+  const size_t bytes = target.slot_bytes;
+  const ReduceKernel sum = FindReduceKernel(DataType::kFloat32, ReduceOp::kSum);
+  std::vector<std::byte> buffers(2 * target.slots * bytes);
+  size_t frames = 0;
+  for (size_t call = 0; call < calls; ++call) {
+    for (size_t offset = 0; offset < data.size() / 2; offset += bytes) {
+      std::byte* const own = &data[offset];
+      std::byte* const peers = own + data.size() / 2;
+      std::byte* const sent = &buffers[4 * (frames++ % (target.slots / 2)) * bytes];
+      const std::byte* const received = sent + 2 * bytes;
+      const std::array<const std::byte*, 2> inputs = {own, received};
+      const std::array outputs = {own, sent + bytes};
+      if (!registered) Copy(CopyMethod::kVector, sent, peers, bytes);
+      sum({inputs.data(), outputs.data(), bytes / sizeof(float), 2, registered ? 1 : 2});
+      if (!registered) Copy(CopyMethod::kVector, peers, received + bytes, bytes);
+    }
+  }
+}
+
 double Median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
 }
 
 void Measure(size_t bytes, bool registered) {
-  constexpr size_t kBatchBytes = 256 << 20;
+  constexpr size_t kBatchBytes = 1 << 30;
   const Profile profile = MakeProfile(2, false, TransportKind::kVerbs, false, {}).value();
   const Collective call = {.count = bytes / sizeof(float), .in_place = true};
   const std::array order = {0, 1};
@@ -150,28 +174,43 @@ void Measure(size_t bytes, bool registered) {
       Compile(ring, call, {order, 0}, profile.target).value(), /*streams=*/false);
   std::vector<std::byte> data(bytes);
   std::array ranks = {LoneRank(profile, 1, registered), LoneRank(profile, 2, registered)};
-  std::array<std::vector<double>, 2> rates;
-  std::vector<double> ratios;
-  for (int pair = 0; pair < 21; ++pair) {
-    for (const int side : {pair % 2, 1 - pair % 2}) {
+  const size_t calls = kBatchBytes / bytes;
+  const auto run_engines = [&](LoneRank& rank) {
+    for (size_t i = 0; i < calls; ++i) {
+      rank.Run(LaunchFor(plan, call.count, data.data(), data.data()));
+    }
+  };
+  const auto run_bare_threads = [&] {
+    const std::jthread second([&] {
+      PlaceAsEngine(0);
+      RunBare(std::span(data).last(bytes / 2), calls, profile.target, registered);
+    });
+    RunBare(std::span(data).first(bytes / 2), calls, profile.target, registered);
+  };
+  std::array<std::vector<double>, 3> rates;
+  std::vector<double> speedups;
+  std::vector<double> shares;
+  for (size_t round = 0; round < 15; ++round) {
+    for (size_t turn = 0; turn < rates.size(); ++turn) {
+      const size_t side = (round + turn) % rates.size();
       const Clock::time_point start = Clock::now();
-      for (size_t done = 0; done < kBatchBytes; done += bytes) {
-        ranks[side].Run(LaunchFor(plan, call.count, data.data(), data.data()));
-      }
+      side < ranks.size() ? run_engines(ranks[side]) : run_bare_threads();
       rates[side].push_back(kBatchBytes /
                             std::chrono::duration<double, std::nano>(Clock::now() - start).count());
     }
-    ratios.push_back(rates[1].back() / rates[0].back());
+    speedups.push_back(rates[1].back() / rates[0].back());
+    shares.push_back(rates[1].back() / rates[2].back());
   }
-  absl::PrintF("%-10s %7d %9.1f %9.1f %6.2f\n", registered ? "registered" : "plain", bytes >> 20,
-               Median(rates[0]), Median(rates[1]), Median(ratios));
+  absl::PrintF("%-10s %5d %9.1f %9.1f %9.1f %8.2f %8.2f\n", registered ? "registered" : "plain",
+               bytes >> 20, Median(rates[0]), Median(rates[1]), Median(rates[2]), Median(speedups),
+               Median(shares));
 }
 
 }  // namespace
 }  // namespace hccl
 
 int main() {
-  absl::PrintF("memory         MiB 1: GB/s   2: GB/s  ratio\n");
+  absl::PrintF("memory       MiB   1: GB/s   2: GB/s bare GB/s    2 / 1 2 / bare\n");
   for (const bool registered : {false, true}) {
     for (const size_t mebibytes : {1, 4, 16, 64, 256}) hccl::Measure(mebibytes << 20, registered);
   }
