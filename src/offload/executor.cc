@@ -105,10 +105,17 @@ void Executor::OpenLane(size_t index) {
   lane.device_access = lane.lane->device_access();
 }
 
-// Asks for all of the plan's links, so that they connect side by side.
+// Asks for all of the links that the run will use, so that they connect side by side.
 [[gnu::noinline]] Lane* Executor::AwaitLink(const BoundLane& lane) {
   if (!std::exchange(extras_.links_wanted, true)) {
-    for (size_t i = 0; i < bound_->plan->lanes.size(); ++i) links_.Want(bound_->lanes[i].peer);
+    for (Step& step : bound_->steps) {
+      if (step.iterations == 0) continue;
+      for (const BoundOperand& operand : step.all_operands()) {
+        if (operand.lane != nullptr && operand.lane->lane == nullptr) {
+          links_.Want(operand.lane->peer);
+        }
+      }
+    }
   }
   OpenLane(&lane - bound_->lanes.data());
   // A link that has fallen back from shared memory may be the worker's first on a network.

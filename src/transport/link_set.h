@@ -51,8 +51,9 @@ class LinkSet {
     return route < kDedicatedLanes ? LinkLane(peer, static_cast<int>(route))
                                    : OpenSharedLane(peer, route, sends, receives);
   }
+  // `lane` is null if the run ended without the link, as a share with nothing for the peer can.
   void CloseLane(int peer, Route route, Lane* lane, bool sends, bool receives) {
-    if (route >= kDedicatedLanes) CloseSharedLane(peer, *lane, sends, receives);
+    if (route >= kDedicatedLanes && lane != nullptr) CloseSharedLane(peer, *lane, sends, receives);
   }
   // Whether a frame from the peer waits on the route. It makes no system call.
   bool HasFrame(int peer, Route route);

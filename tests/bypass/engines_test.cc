@@ -62,6 +62,32 @@ TEST_P(SharedCalls, AreRightOfEveryKindBlockingOnAStreamAndInAGraph) {
   });
 }
 
+// Only ranks 0 and 1 exchange much, so the second engines never need a link to rank 2.
+TEST_P(SharedCalls, MayBeginWithAnUnevenAlltoallvInAGraph) {
+  constexpr int kRanks = 3;
+  RunWith(2, kRanks, [&](Rank& self) {
+    std::array<size_t, kRanks> counts{};
+    std::array<size_t, kRanks> offsets{};
+    for (int peer = 0; peer < kRanks; ++peer) {
+      counts[peer] = self.rank + peer == 1 ? CountFor(2) : 3;
+      if (peer > 0) offsets[peer] = offsets[peer - 1] + counts[peer - 1];
+    }
+    const std::vector<int> input(offsets.back() + counts.back(), self.rank);
+    std::vector<int> output(input.size(), -1);
+    const ScopedStream stream;
+    hcclGraph_t graph = Captured([&](hcclStream_t on) {
+      EXPECT_HCCL_OK(hcclAlltoAllv(input.data(), counts.data(), offsets.data(), output.data(),
+                                   counts.data(), offsets.data(), hcclInt, self.comm, on));
+    });
+    EXPECT_HCCL_OK(hcclGraphLaunch(graph, stream));
+    EXPECT_HCCL_OK(hcclStreamSynchronize(stream));
+    for (int peer = 0; peer < kRanks; ++peer) {
+      EXPECT_TRUE(AllAre(std::span(output).subspan(offsets[peer], counts[peer]), peer));
+    }
+    EXPECT_HCCL_OK(hcclGraphDestroy(graph));
+  });
+}
+
 // The ring's order of addition differs between parts, so any change of the slices would show.
 TEST_P(SharedCalls, GiveTheSameBitsAndCountersWithAnyNumberOfEngines) {
   constexpr int kRanks = 3;
