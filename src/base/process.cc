@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <random>
 #include <system_error>
 
 namespace hccl {
@@ -10,6 +11,13 @@ namespace hccl {
 void internal::WatchForks() {
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { fork_epoch.fetch_add(1, std::memory_order_relaxed); });
+}
+
+uint64_t ProcessKey() {
+  struct Key {
+    const uint64_t value = uint64_t{std::random_device()()} << 32 | std::random_device()();
+  };
+  return PerProcess<Key>().value;
 }
 
 SignalsBlocked::SignalsBlocked() {

@@ -21,6 +21,9 @@ void WatchForks();
 // Counts the forks between the first process and this one.
 inline uint32_t ForkEpoch() { return internal::fork_epoch.load(std::memory_order_relaxed); }
 
+// A random number that tells this process from others, even where containers repeat process ids.
+uint64_t ProcessKey();
+
 namespace internal {
 
 template <typename T>

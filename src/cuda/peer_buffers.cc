@@ -1,7 +1,6 @@
 #include "cuda/peer_buffers.h"
 
 #include <map>
-#include <random>
 
 #include "base/mutex.h"
 #include "base/process.h"
@@ -21,7 +20,6 @@ void FreeOnceClosed(const std::shared_ptr<PeerBuffers::Export>& buffer) {
 struct PeerBuffers::Allocation {
   // A process cannot open its own handles, so its ranks find each other's memory here.
   struct Registry {
-    const uint64_t process = uint64_t{std::random_device()()} << 32 | std::random_device()();
     Mutex mutex;
     std::map<CUdeviceptr, std::weak_ptr<Allocation>> by_address ABSL_GUARDED_BY(mutex);
   };
@@ -57,7 +55,7 @@ std::vector<std::weak_ptr<const PeerBuffers::Export>> PeerBuffers::Exports() con
 
 Status PeerBuffers::Allocate(size_t spare, BufferInfo& info) {
   auto& registry = PerProcess<Allocation::Registry>();
-  info = {.process = registry.process, .context = context()};
+  info = {.process = ProcessKey(), .context = context()};
   HCCL_RETURN_IF_ERROR(HCCL_CUDA(cuMemAlloc, &info.address, kBytes + spare));
   allocations_.push_back(std::make_shared<Allocation>(owner_, info.address));
   {
@@ -74,7 +72,7 @@ Status PeerBuffers::Open(const std::vector<BufferInfo>& infos) {
   for (const BufferInfo& info : infos) {
     CUdeviceptr& address = addresses_.emplace_back(info.address);
     if (&info == &infos[rank_]) continue;
-    if (info.process != registry.process) {
+    if (info.process != ProcessKey()) {
       HCCL_ASSIGN_OR_RETURN(Fd connection, ConnectToExporter(info.exporter));
       HCCL_RETURN_IF_ERROR(
           HCCL_CUDA(cuIpcOpenMemHandle, &address, info.handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/process.h"
 #include "base/settings.h"
 
 namespace hccl {
@@ -31,6 +33,12 @@ StatusOr<Location> LocalLocation(uint64_t host) {
   }
   location.SetSwitches(EnvironmentValue("SLURM_TOPOLOGY_ADDR").value_or(""),
                        EnvironmentValue("SLURM_TOPOLOGY_ADDR_PATTERN").value_or(""));
+  // OpenMP's variable may list a number for each level of nesting.
+  const std::string threads = EnvironmentValue("OMP_NUM_THREADS").value_or("");
+  if (int count = 0; absl::SimpleAtoi(threads.substr(0, threads.find(',')), &count)) {
+    location.compute_threads = std::max(count, 1);
+  }
+  location.process = ProcessKey();
   return location;
 }
 

@@ -23,6 +23,8 @@ struct Location {
   int32_t job_rank = 0;
   int32_t job_ranks = 0;
   int32_t job_ranks_on_host = 0;  // 0 if the launcher does not say.
+  int32_t compute_threads = 1;    // The threads that the application says it computes on.
+  uint64_t process = 0;           // Equal for ranks that are threads of one process. 0 if unknown.
 
   void SetHostName(absl::string_view name);
   // From SLURM_TOPOLOGY_ADDR and SLURM_TOPOLOGY_ADDR_PATTERN, which may be empty.

@@ -35,10 +35,15 @@ bool Topology::crowded() const {
 }
 
 int Topology::SpareCores(int rank) const {
+  const Location& location = locations_[rank];
+  const auto is_in_its_process = [&](int other) {
+    return other != rank && location.process != 0 && locations_[other].process == location.process;
+  };
+  if (std::ranges::any_of(hosts_[host_of_[rank]].ranks, is_in_its_process)) return 0;
   const Affinity& affinity = AffinityOf(rank);
   int cores = affinity.cores_in_package / RanksOnCoresOf(rank);
   if (affinity.cpu_quota > 0) cores = std::min(cores, affinity.cpu_quota / RanksOnHostOf(rank));
-  return std::max(cores - 1, 0);
+  return std::max(cores - location.compute_threads, 0);
 }
 
 int Topology::RanksOnHostOf(int rank) const {

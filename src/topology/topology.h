@@ -31,8 +31,9 @@ class Topology {
   bool crowded() const;
   // Whether no other rank of the job may run on the cores of `rank`.
   bool HasCpusToItself(int rank) const { return RanksOnCoresOf(rank) == 1; }
-  // The physical cores that `rank` can count on besides one for its own thread, which may be none.
-  // They are in one package, and remain its own even if all ranks that may run there do.
+  // The physical cores that `rank` can count on besides those of its own threads, which may be
+  // none. They are in one package, and remain its own even if all ranks that may run there do.
+  // Ranks that are threads of one process have none, since they would all get the same engines.
   int SpareCores(int rank) const;
 
  private:

@@ -1,4 +1,5 @@
-hccl_test(topology_test SOURCES description_test.cc topology_test.cc USES hccl_topology)
+hccl_test(topology_test SOURCES description_test.cc topology_test.cc
+          USES hccl_test_ranks hccl_topology)
 hccl_test(topology_jobs_test SOURCES jobs_test.cc USES hccl_test_trial)
 if(NOT HCCL_SANITIZE)
   add_test(NAME shaped_net_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/shaped_net_test.sh

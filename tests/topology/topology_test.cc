@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "support/ranks.h"
 #include "topology/scratch_file.h"
 #include "topology/synthetic_machine.h"
 
@@ -148,6 +149,29 @@ TEST(SpareCores, AreDividedAmongRanksThatOverlap) {
 TEST(SpareCores, StayWithinTheQuota) {
   EXPECT_EQ(Spare({Range(0, 16), Range(16, 16)}, 0, 16, /*quota=*/5), (std::vector{1, 1}));
   EXPECT_EQ(Spare({Range(0, 8)}, /*job_ranks_on_host=*/4, 16, /*quota=*/8), std::vector{1});
+}
+
+TEST(SpareCores, LeaveRoomForTheThreadsThatOpenMpIsToldOf) {
+  for (const auto& [threads, spare] : std::vector<std::pair<const char*, int>>{
+           {"", 7}, {"1", 7}, {" 6 ", 2}, {"3,2", 5}, {"15", 0}, {"0", 7}, {"many", 7}}) {
+    const test::ScopedEnvironment environment(test::Variables{{"OMP_NUM_THREADS", threads}});
+    Location location = LocalLocation(1).value();
+    location.affinity = SixteenCores().AffinityOf(Range(0, 16));
+    EXPECT_EQ(Topology({location}).SpareCores(0), spare) << threads;
+  }
+}
+
+TEST(SpareCores, AreNoneForRanksThatAreThreadsOfOneProcess) {
+  std::vector locations(3, LocalLocation(1).value());
+  for (Location& each : locations) {
+    each.affinity = SixteenCores().AffinityOf(Range(0, 16));
+    each.compute_threads = 1;
+  }
+  ++locations[2].process;
+  const Topology topology(locations);
+  EXPECT_EQ(topology.SpareCores(0), 0);
+  EXPECT_EQ(topology.SpareCores(1), 0);
+  EXPECT_EQ(topology.SpareCores(2), 1);
 }
 
 TEST(SpareCores, LeaveRoomForTheRestOfTheJob) {
