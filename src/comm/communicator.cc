@@ -17,10 +17,12 @@ Group GroupOf(const Topology& topology, int rank) {
   return {topology.order(), topology.fabric().PositionOf(rank), &topology.fabric()};
 }
 
-// Two ranks' inputs and outputs of this size fill the last cache.
-uint64_t StreamingBytes() {
+// Buffers of this size fill a rank's part of the last cache. A rank that seems to be alone there
+// counts on half, since its application and unbound peers use it too.
+uint64_t StreamingBytes(const Topology& topology, int rank) {
   const uint64_t cache = Machine::Local()->LastCacheBytes();
-  return cache > 0 ? cache / 4 : std::numeric_limits<uint64_t>::max();
+  if (cache == 0) return std::numeric_limits<uint64_t>::max();
+  return cache / std::max(topology.RanksInCacheOf(rank), 2);
 }
 
 }  // namespace
@@ -32,7 +34,7 @@ Communicator::Communicator(Parts parts)
       address_(parts.address),
       negotiated_(std::move(parts.negotiated)),
       plans_(negotiated_.profile, GroupOf(negotiated_.topology, rank_), settings_.plan_cache,
-             StreamingBytes()),
+             StreamingBytes(negotiated_.topology, rank_)),
       session_(std::move(parts.session)),
       submitter_({MakeWorker()}, settings_.mode, parts.may_spin, std::make_shared<CaptureLedger>()),
       observer_(settings_, {rank_, negotiated_.profile.ranks, config_.name}, negotiated_.topology),

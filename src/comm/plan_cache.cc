@@ -35,8 +35,9 @@ StatusOr<std::shared_ptr<const PreparedPlan>> PlanCache::Make(const Collective& 
   }
   // In place, the lines are in the cache already, from being read.
   const BlockCounts blocks = BlocksOf(call, group_.rank(), group_.size());
+  const uint64_t touched = call.in_place ? blocks.output : blocks.input + blocks.output;
   const bool streams_output = !(call.in_place && blocks.input >= blocks.output) &&
-                              call.count * SizeOf(call.type) * blocks.output >= streaming_bytes_;
+                              call.count * SizeOf(call.type) * touched >= streaming_bytes_;
   return std::make_shared<const PreparedPlan>(std::move(plan), streams_output);
 }
 

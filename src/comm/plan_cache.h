@@ -16,7 +16,8 @@ namespace hccl {
 
 class PlanCache {
  public:
-  // `group` must outlive the cache. Outputs of `streaming_bytes` or more bypass the CPU's cache.
+  // `group` must outlive the cache. The output of a call bypasses the CPU's cache if its buffers
+  // have `streaming_bytes` or more together.
   PlanCache(Profile profile, const Group& group, size_t capacity, uint64_t streaming_bytes)
       : profile_(std::move(profile)),
         group_(group),

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <bitset>
 #include <chrono>
 
 namespace hccl {
@@ -31,10 +32,13 @@ class Backoff {
     if (waited_ >= kStayAwake || now < no_yield_until_) return true;
     sched_yield();
     // Yielding to a thread that computes loses a whole time slice, whereas a sleeper that is woken
-    // gets the core back at once.
+    // gets the core back at once. A few slow yields are only a peer that was late for its call.
     const Clock::duration lost = Clock::now() - now;
-    if (lost > kStayAwake)
+    slow_yields_ <<= 1;
+    slow_yields_[0] = lost > kStayAwake;
+    if (slow_yields_[0] && slow_yields_.count() >= kSlowYieldsToBan) {
       no_yield_until_ = now + std::min<Clock::duration>(16 * lost, kLongestBan);
+    }
     return false;
   }
 
@@ -44,7 +48,9 @@ class Backoff {
   // Some twenty times what it costs to be woken.
   static constexpr std::chrono::microseconds kStayAwake{1000};
   static constexpr std::chrono::milliseconds kLongestBan{200};
+  static constexpr size_t kSlowYieldsToBan = 3;
 
+  static inline thread_local std::bitset<8> slow_yields_;  // A bit for each of the latest yields.
   static inline thread_local Clock::time_point no_yield_until_;
   bool spins_;
   Clock::time_point since_;

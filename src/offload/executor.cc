@@ -6,6 +6,20 @@
 #include "offload/executor_steps.h"
 
 namespace hccl {
+namespace {
+
+// For copies that no other core takes part in, a thread is both ends of a tuner.
+void CopyLocally(std::byte* to, const std::byte* from, size_t bytes) {
+  static thread_local CopyTuner::Requests requests;
+  static thread_local CopyTuner tuner(requests, requests);
+  tuner.BeginWrite(bytes);
+  Copy(tuner.ReadMethod(bytes), to, from, bytes);
+  tuner.EndWrite();
+  const CopyTuner::Stamp stamp = tuner.TakeStamp();
+  tuner.CountFrame(stamp.request, bytes, stamp.ns);
+}
+
+}  // namespace
 
 constinit const Executor::Handlers Executor::kSharedMemoryHandlers =
     HandlersFor<Handling::kSharedMemory>();
@@ -197,9 +211,10 @@ bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
   } else if (CopyTuner* const writer = tuner_of(operand)) {
     Copy(writer->BeginWrite(bytes), to, from, bytes);
     writer->EndWrite();
+  } else if (const CopyTuner* const reader = tuner_of(0)) {
+    Copy(reader->ReadMethod(bytes), to, from, bytes);
   } else {
-    const CopyTuner* const reader = tuner_of(0);
-    Copy(reader != nullptr ? reader->ReadMethod(bytes) : CopyMethod::kVector, to, from, bytes);
+    CopyLocally(to, from, bytes);
   }
 }
 

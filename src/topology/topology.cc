@@ -46,6 +46,14 @@ int Topology::SpareCores(int rank) const {
   return std::max(cores - location.compute_threads, 0);
 }
 
+int Topology::RanksInCacheOf(int rank) const {
+  const int cache = AffinityOf(rank).cache;
+  const auto is_in_it = [&](int other) { return AffinityOf(other).cache == cache; };
+  return cache < 0
+             ? 1
+             : static_cast<int>(std::ranges::count_if(hosts_[host_of_[rank]].ranks, is_in_it));
+}
+
 int Topology::RanksOnHostOf(int rank) const {
   return std::max(static_cast<int>(hosts_[host_of_[rank]].ranks.size()),
                   locations_[rank].job_ranks_on_host);

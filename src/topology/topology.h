@@ -35,6 +35,9 @@ class Topology {
   // none. They are in one package, and remain its own even if all ranks that may run there do.
   // Ranks that are threads of one process have none, since they would all get the same engines.
   int SpareCores(int rank) const;
+  // The ranks that are bound inside the same last-level cache as `rank`, or 1 if it is not bound
+  // so.
+  int RanksInCacheOf(int rank) const;
 
  private:
   struct Host {

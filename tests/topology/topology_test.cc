@@ -185,6 +185,13 @@ TEST(SpareCores, LeaveRoomForTheRestOfTheJob) {
   EXPECT_EQ(Spare({Range(0, 8), Range(0, 8)}, 4), (std::vector{0, 0}));
 }
 
+TEST(Topology, CountsTheRanksOfOneHostThatAreBoundInsideACache) {
+  const auto in = [](uint64_t host, int16_t cache) { return Location{host, {.cache = cache}}; };
+  const Topology topology({in(1, 0), in(1, 0), in(1, 1), in(2, 0), in(1, -1), in(1, -1)});
+  EXPECT_EQ(topology.RanksInCacheOf(0), 2);
+  for (const int rank : {2, 3, 4}) EXPECT_EQ(topology.RanksInCacheOf(rank), 1) << rank;
+}
+
 TEST(Topology, OrdersRanksByHostAndThenByPackage) {
   const Machine machine = TwoPackages();
   const auto on = [&](uint64_t host, int cpu) {

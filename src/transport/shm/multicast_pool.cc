@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "transport/shm/shm_lane.h"
 
@@ -35,8 +36,10 @@ std::byte* MulticastPool::Find(const Key& key) {
 }
 
 // Buffers are taken in turn, so that a batch's frames last until all peers have been sent them.
+// Each run starts with the first, which is the likeliest to be still in the cache.
 std::byte* MulticastPool::Acquire(const Key& key) {
   if (memory_.data() == nullptr && !Map()) return nullptr;
+  if (std::exchange(last_run_, key.run) != key.run) next_ = 0;
   for (size_t tried = 0; tried < buffers_.size(); ++tried) {
     const size_t number = next_++ % buffers_.size();
     if (!buffers_[number].IsFree()) continue;

@@ -60,6 +60,7 @@ class MulticastPool final : public Multicast {
   const size_t stride_;
   std::vector<Buffer> buffers_;
   size_t next_ = 0;
+  uint64_t last_run_ = 0;
   // These are made on first use. If that fails, each peer is sent a copy of its own.
   Fd file_;
   Mapping memory_;
