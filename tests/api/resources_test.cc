@@ -124,14 +124,15 @@ struct Peak {
   int64_t kib_before_largest = 0;
 };
 
-constexpr int64_t kLargestBytes = 16 << 20;
+constexpr int64_t kLargestBytes = 32 << 20;
 
 Peak PeakOfRank(const hcclUniqueId& id, int rank, int ranks) {
   EveryCall calls(ranks, kLargestBytes);
   const int64_t own = StatusKib("VmRSS:");
   Rank self = {rank, ranks, nullptr};
   EXPECT_HCCL_OK(hcclCommInitRank(&self.comm, ranks, id, rank));
-  for (const size_t bytes : {1 << 10, 64 << 10, 4 << 20}) calls.Make(self, bytes, ScopedStream());
+  // The last of these is large enough to use every multicast buffer.
+  for (const size_t bytes : {1 << 10, 64 << 10, 8 << 20}) calls.Make(self, bytes, ScopedStream());
   const int64_t before_largest = StatusKib("VmHWM:") - own;
   calls.Make(self, kLargestBytes, nullptr);
   EXPECT_HCCL_OK(hcclCommDestroy(self.comm));

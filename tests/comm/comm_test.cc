@@ -166,8 +166,9 @@ TEST_F(PlanCacheTest, StreamsOnlyLargeOutputsThatWereNotJustRead) {
     const auto plan = Find(call);
     return plan->ReductionOf(plan->entries.back()).stream;
   };
-  EXPECT_FALSE(streams({.count = 960, .kind = Kind::kReduce}));
-  EXPECT_TRUE(streams({.count = 1024, .kind = Kind::kReduce}));
+  // The input and the output count together.
+  EXPECT_FALSE(streams({.count = 480, .kind = Kind::kReduce}));
+  EXPECT_TRUE(streams({.count = 512, .kind = Kind::kReduce}));
   EXPECT_FALSE(streams({.count = 1024, .kind = Kind::kReduce, .in_place = true}));
 }
 
