@@ -174,7 +174,8 @@ def install_module(folders: Folders, module: Module) -> None:
     command += [f"-l{name}" for name in module.libraries]
 
     headers = [*SOURCES.glob("perf/*.h"), *SOURCES.glob("include/hccl/*.h")]
-    newest = max(file.stat().st_mtime for file in (source, *headers, SOURCES / "src/ir/collective.h"))
+    headers.append(SOURCES / "src/ir/collective.h")
+    newest = max(file.stat().st_mtime for file in (source, *headers))
     stamp = library.with_suffix(".command")
     if stamp.exists() and stamp.stat().st_mtime > newest and stamp.read_text() == str(command):
         return
