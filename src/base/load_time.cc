@@ -28,13 +28,15 @@ TimedLoad TimeLoad(const std::atomic<uint64_t>& word) {
 
 std::optional<LoadTimes> MeasureLoadTimes() {
 #if defined(__x86_64__)
-  // It has a page to itself, so that nothing else fetches it.
+  // Each has a page to itself, so that nothing else fetches it. Pages differ in how far their
+  // memory is, also in a guest that shows one NUMA node, so the nearest counts.
   struct alignas(4096) Page {
     std::atomic<uint64_t> word;
   };
-  static constinit Page page{};
-  const auto median_ns = [](bool from_memory) {
-    std::array<int64_t, 31> ns{};
+  static constinit std::array<Page, 16> pages{};
+  const auto median_ns = [](Page& page, bool from_memory) {
+    page.word.store(1, std::memory_order_relaxed);  // Until then, it is the shared page of zeros.
+    std::array<int64_t, 9> ns{};
     for (int64_t& each : ns) {
       if (from_memory) __builtin_ia32_clflush(&page);
       __builtin_ia32_mfence();
@@ -43,7 +45,12 @@ std::optional<LoadTimes> MeasureLoadTimes() {
     std::ranges::sort(ns);
     return ns[ns.size() / 2];
   };
-  return LoadTimes{.cached_ns = median_ns(false), .memory_ns = median_ns(true)};
+  LoadTimes least = {INT64_MAX, INT64_MAX};
+  for (Page& page : pages) {
+    least.cached_ns = std::min(least.cached_ns, median_ns(page, false));
+    least.memory_ns = std::min(least.memory_ns, median_ns(page, true));
+  }
+  return least;
 #else
   return std::nullopt;
 #endif
