@@ -24,6 +24,8 @@ struct TcpInterface {
 
 struct RailPlan {
   int rank = 0;
+  // The process's place among its job's on this host, which is the same in all its communicators.
+  int local_rank = 0;
   // The shared lane has this many times the slots of another.
   int shared_windows = 1;
   // The interfaces that TCP may use. With none, a link uses only the socket that it is given.
