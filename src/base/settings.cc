@@ -90,16 +90,24 @@ Status RelaxedOrdering(absl::string_view text, Settings& into) {
   return OkStatus();
 }
 
+template <auto kField>
 Status Family(absl::string_view text, Settings& into) {
   HCCL_ASSIGN_OR_RETURN(const size_t choice,
                         ParseChoice(text, std::array{"AF_INET", "AF_INET6", "ipv4", "ipv6"}));
-  into.socket_family = choice % 2 == 0 ? AF_INET : AF_INET6;
+  into.*kField = choice % 2 == 0 ? AF_INET : AF_INET6;
   return OkStatus();
 }
 
-Status GidIndex(absl::string_view text, Settings& into) {
-  HCCL_ASSIGN_OR_RETURN(const int64_t index, ParseInteger(text, -1, 255));
-  if (index >= 0) into.ib_gid_index = static_cast<int>(index);
+// -1 leaves the choice to hccl.
+template <auto kField, int kMax>
+Status TableIndex(absl::string_view text, Settings& into) {
+  HCCL_ASSIGN_OR_RETURN(const int64_t index, ParseInteger(text, -1, kMax));
+  if (index >= 0) into.*kField = static_cast<int>(index);
+  return OkStatus();
+}
+
+Status AddressRange(absl::string_view text, Settings& into) {
+  HCCL_ASSIGN_OR_RETURN(into.ib_address_range, IpRange::Parse(text));
   return OkStatus();
 }
 
@@ -148,7 +156,8 @@ constexpr Setting kTable[] = {
      "names and `^` to exclude. TCP links stripe over all that it names.",
      Text<&Settings::socket_ifname>, TranslateInterfaces},
     {"HCCL_SOCKET_FAMILY", "NCCL_SOCKET_FAMILY", "",
-     "`AF_INET` or `AF_INET6`, to use only that one.", Family, TranslateFamily},
+     "`AF_INET` or `AF_INET6`, to use only that one.", Family<&Settings::socket_family>,
+     TranslateFamily},
     {"HCCL_SOCKET_STREAMS", "NCCL_NSOCKS_PERTHREAD", "1",
      "TCP connections to a peer over each interface, 1 to 16.",
      Integer<&Settings::socket_streams, 1, 16>, TranslateCount<16>},
@@ -162,12 +171,22 @@ constexpr Setting kTable[] = {
      Text<&Settings::tier_nics>},
     {"HCCL_IB_HCA", "NCCL_IB_HCA", "",
      "RDMA devices to choose from, written like interfaces, each with an optional `:port`. A rank "
-     "stripes over the nearest.",
+     "stripes over the nearest of the fastest.",
      Text<&Settings::ib_hca>},
     {"HCCL_IB_GID_INDEX", "NCCL_IB_GID_INDEX", "-1",
-     "The GID to use on RoCE. With -1, the port's best RoCE v2 entry.", GidIndex, TranslateNumber},
-    {"HCCL_IB_QPS_PER_CONNECTION", "NCCL_IB_QPS_PER_CONNECTION", "1",
-     "Queue pairs to a peer on each rail, 1 to 16. Several let ECMP spread the traffic.",
+     "The GID to use on RoCE. With -1, the port's best RoCE v2 entry.",
+     TableIndex<&Settings::ib_gid_index, 255>, TranslateNumber},
+    {"HCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_RANGE", "",
+     "On RoCE, only GIDs in this range are used, such as `10.1.0.0/16`.", AddressRange},
+    {"HCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY", "AF_INET",
+     "`AF_INET` or `AF_INET6`: the family to prefer on a RoCE port that has both.",
+     Family<&Settings::ib_address_family>},
+    {"HCCL_IB_PKEY", "NCCL_IB_PKEY", "-1",
+     "The index of the partition key to use on InfiniBand. With -1, the first of full membership.",
+     TableIndex<&Settings::ib_pkey_index, 65535>, TranslateNumber},
+    {"HCCL_IB_QPS_PER_CONNECTION", "NCCL_IB_QPS_PER_CONNECTION", "",
+     "Queue pairs to a peer on each rail, 1 to 16. Several let ECMP spread the traffic. By "
+     "default 1, or one for each member of a bond.",
      Integer<&Settings::ib_queue_pairs, 1, 16>, TranslateCount<16>},
     {"HCCL_IB_TC", "NCCL_IB_TC", "0",
      "RoCE's traffic class, 0 to 255: four times the DSCP, plus ECN.",

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "base/ip_address.h"
 #include "base/log.h"
 #include "base/status.h"
 
@@ -47,7 +48,10 @@ struct Settings {
   std::string tier_nics;
   std::string ib_hca;
   std::optional<int> ib_gid_index;
-  int ib_queue_pairs = 0;
+  std::optional<IpRange> ib_address_range;
+  int ib_address_family = 0;
+  std::optional<int> ib_pkey_index;
+  int ib_queue_pairs = 0;  // With 0, one for each member of a bond.
   int ib_traffic_class = 0;
   int ib_service_level = 0;
   int ib_timeout = 0;

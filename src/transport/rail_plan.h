@@ -1,18 +1,15 @@
 // What a network transport is told of its rank's place, so that it can choose NICs for each peer.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "base/ip_address.h"
 #include "base/listening.h"
 
 namespace hccl {
-
-// IPv6, or IPv4 mapped into it.
-using IpAddress = std::array<uint8_t, 16>;
 
 struct TcpInterface {
   std::string name;
@@ -33,7 +30,7 @@ struct RailPlan {
   PortChoice ports;
   // The names of the NICs that serve a peer's tier, with commas between, or empty for any.
   std::function<std::string(int peer)> nics_for;
-  // How far a NIC is from the rank's CPUs, or -1 if that is not known.
+  // How far a NIC is from the rank's GPU or CPUs, or -1 if that is not known.
   std::function<int(const std::string& nic)> distance;
 };
 

@@ -12,14 +12,14 @@ Nic NicAt(std::string name, uint8_t subnet, uint8_t host = 1) {
           .address = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, subnet, 0, host}};
 }
 
-// Far rails are in brackets.
+// Rails that stand by are in brackets.
 std::string Chosen(const std::vector<Nic>& nics, const RailPlan& plan, int peer = 1) {
   const StatusOr<Choice> choice = ChooseRails(nics, plan, peer);
   if (!choice.ok()) return std::string(choice.status().message());
   std::string names;
   for (const Rail& rail : choice->rails) {
-    names += rail.far != 0 ? absl::StrFormat("(%s) ", rail.name.data())
-                           : absl::StrFormat("%s ", rail.name.data());
+    names += rail.standing != Standing::kNear ? absl::StrFormat("(%s) ", rail.name.data())
+                                              : absl::StrFormat("%s ", rail.name.data());
   }
   return names;
 }
@@ -44,6 +44,28 @@ TEST(Rails, TheNearestAreUsedAndTheOthersStandBy) {
   EXPECT_EQ(Chosen(nics, at({2, -1, 1, 2})), "b:1 c:1 (a:1) (d:1) ");
   EXPECT_EQ(Chosen(nics, at({-1, -1, -1, -1})), "a:1 b:1 c:1 d:1 ");
   EXPECT_EQ(Matched(nics, nics, at({2, 0, 1, 0})), "bb dd ");
+}
+
+TEST(Rails, BandwidthComesBeforeDistanceUnlessTheUserNamedThem) {
+  std::vector nics{NicAt("a", 0), NicAt("b", 1), NicAt("c", 2)};
+  nics[0].megabits = 25'000;
+  nics[1].megabits = nics[2].megabits = 400'000;
+  RailPlan plan{.distance = [](const std::string& nic) { return nic[0] - 'a'; }};
+  EXPECT_EQ(Chosen(nics, plan), "a:1 (b:1) (c:1) ");
+  for (Nic& nic : nics) nic.only_if_fastest = true;
+  EXPECT_EQ(Chosen(nics, plan), "b:1 (c:1) (a:1) ");
+  plan.nics_for = [](int /*peer*/) { return "a,b"; };
+  EXPECT_EQ(Chosen(nics, plan), "a:1 (b:1) ");
+}
+
+TEST(Rails, AFarNicOnThePeersSubnetComesBeforeANearOneOnAnother) {
+  // One end is near a and the other near y.
+  const RailPlan plan{
+      .distance = [](const std::string& nic) { return nic == "a" || nic == "y" ? 0 : 2; }};
+  const std::vector own{NicAt("a", 1), NicAt("b", 2)};
+  EXPECT_EQ(Matched(own, {NicAt("x", 1), NicAt("y", 2)}, plan), "ax by ");
+  EXPECT_EQ(Matched(own, {NicAt("x", 2), NicAt("y", 1)}, plan), "ay ");
+  EXPECT_EQ(Matched(own, {NicAt("x", 3), NicAt("y", 4)}, plan), "ay ");
 }
 
 TEST(Rails, ATierHasTheNicsThatItNamesExactly) {

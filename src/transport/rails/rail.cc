@@ -14,11 +14,12 @@ std::string NameOf(const Nic& nic) {
   return nic.port ? FormatText("%s:%d", nic.device, *nic.port) : nic.device;
 }
 
-// Counts the leading bytes that are equal, within the network part. The last byte of IPv4 and the
-// last half of IPv6 number hosts, so equality there means nothing.
+// The last byte of IPv4 and the last half of IPv6 number hosts.
+int NetworkBytes(const IpAddress& address) { return IsIpv4(address) ? 15 : 8; }
+
+// Counts the leading bytes that are equal, within the network part.
 int CommonPrefix(const IpAddress& a, const IpAddress& b) {
-  const bool ipv4 = a[0] == 0 && a[10] == 0xff && a[11] == 0xff;
-  return static_cast<int>(std::mismatch(a.begin(), a.begin() + (ipv4 ? 15 : 8), b.begin()).first -
+  return static_cast<int>(std::mismatch(a.begin(), a.begin() + NetworkBytes(a), b.begin()).first -
                           a.begin());
 }
 
@@ -28,6 +29,18 @@ auto PairingCost(Pair pair, std::span<const Rail> own, std::span<const Rail> pee
   const Rail& b = peer[pair.peer];
   return std::tuple(-CommonPrefix(a.address, b.address), a.name != b.name,
                     std::abs(pair.own - pair.peer));
+}
+
+// A pair's slow ends, and then its far ones. Lower is better.
+using Grade = std::pair<int, int>;
+constexpr Grade kBothNear = {0, 0};
+constexpr Grade kOneFar = {0, 1};
+
+Grade GradeOf(const Rail& a, const Rail& b) {
+  const auto ends = [&](Standing standing) {
+    return static_cast<int>(std::ranges::count(std::array{a.standing, b.standing}, standing));
+  };
+  return {ends(Standing::kSlow), ends(Standing::kFar)};
 }
 
 std::vector<Pair> PossiblePairs(std::span<const Rail> own, std::span<const Rail> peer) {
@@ -60,23 +73,31 @@ StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, in
         hcclInvalidArgument, "HCCL_TIER_NICS asks for %s, but this rank can use only %s", named,
         absl::StrJoin(nics, ", ", [](std::string* text, const Nic& nic) { *text += NameOf(nic); }));
   }
+  int64_t fastest = 0;
+  for (const int index : choice.nics) fastest = std::max(fastest, nics[index].megabits);
+  const auto is_slow = [&](int index) {
+    const Nic& nic = nics[index];
+    return named.empty() && nic.only_if_fastest && nic.megabits > 0 && nic.megabits < fastest;
+  };
   std::vector<int> distances(nics.size(), -1);
   int least = std::numeric_limits<int>::max();
   for (const int index : choice.nics) {
     if (plan.distance && choice.nics.size() > 1)
       distances[index] = plan.distance(nics[index].device);
-    if (distances[index] >= 0) least = std::min(least, distances[index]);
+    if (distances[index] >= 0 && !is_slow(index)) least = std::min(least, distances[index]);
   }
-  std::stable_sort(choice.nics.begin(), choice.nics.end(), [&](int a, int b) {
-    return std::max(distances[a], least) < std::max(distances[b], least);
+  std::ranges::stable_sort(choice.nics, {}, [&](int index) {
+    return std::pair(is_slow(index), std::max(distances[index], least));
   });
   choice.nics.resize(std::min(choice.nics.size(), kMostRails));
   for (const int index : choice.nics) {
     const Nic& nic = nics[index];
-    Rail& rail = choice.rails.emplace_back(Rail{.address = nic.address,
-                                                .megabits = static_cast<uint32_t>(nic.megabits),
-                                                .network = nic.network,
-                                                .far = distances[index] > least});
+    const Standing by_distance = distances[index] > least ? Standing::kFar : Standing::kNear;
+    Rail& rail =
+        choice.rails.emplace_back(Rail{.address = nic.address,
+                                       .megabits = static_cast<uint32_t>(nic.megabits),
+                                       .network = nic.network,
+                                       .standing = is_slow(index) ? Standing::kSlow : by_distance});
     NameOf(nic).copy(rail.name.data(), rail.name.size() - 1);
   }
   return choice;
@@ -84,10 +105,23 @@ StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, in
 
 std::vector<Pair> MatchRails(std::span<const Rail> own, std::span<const Rail> peer) {
   std::vector<Pair> possible = PossiblePairs(own, peer);
-  const auto far_ends = [&](Pair pair) { return own[pair.own].far + peer[pair.peer].far; };
-  int fewest = std::numeric_limits<int>::max();
-  for (const Pair pair : possible) fewest = std::min(fewest, far_ends(pair));
-  std::erase_if(possible, [&](Pair pair) { return far_ends(pair) > fewest; });
+  const auto grade = [&](Pair pair) { return GradeOf(own[pair.own], peer[pair.peer]); };
+  const auto shares_subnet = [&](Pair pair) {
+    const IpAddress& address = own[pair.own].address;
+    return CommonPrefix(address, peer[pair.peer].address) == NetworkBytes(address);
+  };
+  const auto has_on_a_subnet = [&](Grade wanted) {
+    return std::ranges::any_of(
+        possible, [&](Pair pair) { return grade(pair) == wanted && shares_subnet(pair); });
+  };
+  // Where each rail is a subnet, near NICs on different rails may have no route to each other.
+  if (!has_on_a_subnet(kBothNear) && has_on_a_subnet(kOneFar)) {
+    std::erase_if(possible,
+                  [&](Pair pair) { return grade(pair) != kOneFar || !shares_subnet(pair); });
+  } else if (!possible.empty()) {
+    const Grade best = grade(std::ranges::min(possible, {}, grade));
+    std::erase_if(possible, [&](Pair pair) { return grade(pair) != best; });
+  }
 
   std::array<int, kMostRails> own_uses{};
   std::array<int, kMostRails> peer_uses{};

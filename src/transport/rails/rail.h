@@ -17,6 +17,9 @@ namespace hccl::rails {
 
 inline constexpr size_t kMostRails = 12;
 
+// A far or slow rail stands by, and is used where better ones do not meet or have failed.
+enum class Standing : uint8_t { kNear, kFar, kSlow };
+
 // This struct is sent on the wire as it is.
 struct Rail {
   std::array<char, 68> name{};
@@ -24,8 +27,7 @@ struct Rail {
   uint32_t megabits = 0;  // The speed in Mb/s, or 0 if unknown.
   uint16_t port = 0;      // Where TCP listens.
   uint8_t network = 0;    // Two rails can be paired only if this is equal.
-  // The rail is far from the CPUs, and is used only where nearer ones fail.
-  uint8_t far = 0;
+  Standing standing = Standing::kNear;
 };
 
 // A NIC that a transport could use.
@@ -36,10 +38,12 @@ struct Nic {
   int64_t megabits = 0;
   uint8_t network = 0;
   bool only_for_tiers = false;
+  // The user has not asked for this very NIC, so it may be that of a management or storage network.
+  bool only_if_fastest = false;
 };
 
 struct Choice {
-  std::vector<Rail> rails;  // The nearest first.
+  std::vector<Rail> rails;  // The best first.
   std::vector<int> nics;    // Each rail's index in the transport's list of NICs.
 };
 StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, int peer);

@@ -7,7 +7,6 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
@@ -16,21 +15,6 @@
 
 namespace hccl {
 namespace {
-
-// Empty for other families, and for a link-local address, which means something else on each host.
-std::optional<IpAddress> IpAddressOf(const sockaddr* address) {
-  IpAddress bytes{};
-  if (address != nullptr && address->sa_family == AF_INET) {
-    bytes[10] = bytes[11] = 0xff;
-    std::memcpy(&bytes[12], &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, 4);
-    return bytes;
-  }
-  if (address == nullptr || address->sa_family != AF_INET6) return std::nullopt;
-  const in6_addr& ipv6 = reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
-  if (IN6_IS_ADDR_LINKLOCAL(&ipv6)) return std::nullopt;
-  std::memcpy(bytes.data(), &ipv6, bytes.size());
-  return bytes;
-}
 
 // This asks the driver, because /sys may show another network namespace.
 int64_t MegabitsOf(const std::string& name) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "base/parse.h"
 #include "transport/verbs/queue_pair.h"
@@ -11,9 +12,6 @@ namespace {
 
 constexpr size_t kWindowBudget = 8 << 20;
 constexpr size_t kLargestWindow = 1024;
-constexpr int kFirstCompletions = 4095;
-// The size of a completion queue that cannot be resized. It serves a thousand peers.
-constexpr int kFixedCompletions = (1 << 17) - 1;
 constexpr size_t kMostUnhandledEvents = 64;
 
 }  // namespace
@@ -27,8 +25,11 @@ StatusOr<std::unique_ptr<Device>> Device::Open(CommonState& common, int index, P
   }
   HCCL_ASSIGN_OR_RETURN(ibv_pd* const domain, common.domains.Add(port));
   std::unique_ptr<Device> device(new Device(common, index, std::move(port), domain));
-  HCCL_RETURN_IF_ERROR(device->CreateQueues(sharers));
-  return device;
+  const Status made = device->CreateQueues(sharers);
+  if (made.ok()) return device;
+  device.reset();
+  common.domains.RemoveLast();
+  return made;
 }
 
 Device::Device(CommonState& common, int index, Port port, ibv_pd* domain)
@@ -42,89 +43,136 @@ Device::Device(CommonState& common, int index, Port port, ibv_pd* domain)
 
 Status Device::CreateQueues(size_t sharers) {
   const Library& library = common_.library;
+  const ibv_device_attr& limits = port_.limits;
+  const size_t slots = common_.shape.slots;
+  // An older provider may lack the call although the kernel has the feature.
+  const bool has_srq = limits.max_srq > 0 && CreateSharedReceiveQueue(sharers);
+  if (!has_srq) window_ = std::min<size_t>(slots + kSpareReceives, LongestQueue(limits.max_qp_wr));
+  // There is room for every outgoing frame, a READ for every incoming one, and some acks.
+  send_queue_depth_ =
+      std::min<size_t>(2 * (frames_per_link_ + kSpareReceives), LongestQueue(limits.max_qp_wr));
+  // A queue pair that fails completes all of its requests, signalled or not.
+  return completions_.Open(library, port_,
+                           {.shared = has_srq ? window_ : 0,
+                            .per_queue_pair = send_queue_depth_ + (has_srq ? 0 : window_)});
+}
+
+bool Device::CreateSharedReceiveQueue(size_t sharers) {
   const size_t slots = common_.shape.slots;
   window_ =
       std::max(common_.shape.lanes * slots + kSpareReceives,
                std::min(kWindowBudget / (sizeof(Header) + common_.body_bytes), kLargestWindow));
   // A device gets twice its share, because small frames are not striped and other rails may fail.
-  window_ = std::min(window_, std::max(2 * window_ / sharers, slots + kSpareReceives));
-  window_ = std::min<size_t>({window_, static_cast<size_t>(port_.limits.max_srq_wr),
-                              static_cast<size_t>(port_.limits.max_cqe / 2)});
-  // There is room for every outgoing frame, a READ for every incoming one, and some acks.
-  send_queue_depth_ = std::min<size_t>({2 * (frames_per_link_ + kSpareReceives),
-                                        static_cast<size_t>(port_.limits.max_qp_wr),
-                                        static_cast<size_t>(port_.limits.max_cqe / 2)});
-
-  ibv_context* context = port_.context.get();
-  HCCL_ASSIGN_OR_RETURN(channel_,
-                        Own(library.create_comp_channel(context), library.destroy_comp_channel,
-                            "cannot create a completion channel"));
-  const auto create_completions = [&](int entries) {
-    entries = std::min(entries, port_.limits.max_cqe);
-    return Own(library.create_cq(context, entries, nullptr, channel_.get(), 0), library.destroy_cq,
-               "cannot create a completion queue");
-  };
-  HCCL_ASSIGN_OR_RETURN(completions_, create_completions(kFirstCompletions));
-  most_completions_ = port_.limits.max_cqe;
-  // Resizing is optional, and only trying tells whether a driver has it.
-  if (library.resize_cq(completions(), std::min(completions_->cqe, port_.limits.max_cqe)) != 0) {
-    HCCL_ASSIGN_OR_RETURN(completions_, create_completions(kFixedCompletions));
-    most_completions_ = completions_->cqe;
-  }
+  window_ = std::min({window_, std::max(2 * window_ / sharers, slots + kSpareReceives),
+                      LongestQueue(port_.limits.max_srq_wr)});
   ibv_srq_init_attr wanted{.attr = {.max_wr = static_cast<uint32_t>(window_), .max_sge = 1}};
-  HCCL_ASSIGN_OR_RETURN(receive_queue_,
-                        Own(library.create_srq(domain_, &wanted), library.destroy_srq,
-                            "cannot create a shared receive queue"));
-  return OkStatus();
+  receive_queue_ = {common_.library.create_srq(domain_, &wanted), {common_.library.destroy_srq}};
+  return receive_queue_ != nullptr;
 }
 
-Status Device::MakeRoom() {
+StatusOr<ibv_qp_init_attr> Device::MakeRoom() {
   HCCL_RETURN_IF_ERROR(failure_);
-  // A queue pair that fails completes all of its requests, signalled or not.
-  const size_t entries = window_ + (queue_pairs_.size() + 1) * send_queue_depth_;
-  if (entries > most_completions_) {
-    return Error(hcclSystemError, "its completion queue has room for only %d queue pairs",
-                 (most_completions_ - window_) / send_queue_depth_);
+  HCCL_ASSIGN_OR_RETURN(ibv_cq* const queue, completions_.FindRoom());
+  const size_t members = queue_pairs_.size() + 1;
+  const auto own_receives = static_cast<uint32_t>(receive_queue_ == nullptr ? window_ : 0);
+  unhandled_completions.reserve(
+      std::bit_ceil(window_ + members * (send_queue_depth_ + own_receives)));
+  unfilled_.reserve(std::bit_ceil(members));
+  return ibv_qp_init_attr{.send_cq = queue,
+                          .recv_cq = queue,
+                          .srq = receive_queue_.get(),
+                          .cap = {.max_send_wr = send_queue_depth_,
+                                  .max_recv_wr = own_receives,
+                                  .max_send_sge = 1,
+                                  .max_recv_sge = own_receives > 0 ? 1U : 0U},
+                          .qp_type = IBV_QPT_RC};
+}
+
+void Device::Add(ibv_qp& handle, QueuePair& queue_pair) {
+  Member member = {&queue_pair, &handle};
+  if (receive_queue_ == nullptr) member.receives.reserve(window_);
+  queue_pairs_[handle.qp_num] = std::move(member);
+  completions_.CountUser(handle.send_cq, 1);
+  if (receive_queue_ == nullptr) unfilled_.push_back(handle.qp_num);
+}
+
+// Not every provider gives a completion for each receive that it flushes.
+void Device::Remove(const ibv_qp& handle) {
+  for (Buffer* buffer : queue_pairs_.at(handle.qp_num).receives) {
+    --posted_;
+    GiveBackReceived(buffer);
   }
-  if (entries > unhandled_completions.capacity()) unhandled_completions.reserve(2 * entries);
-  if (entries > static_cast<size_t>(completions_->cqe)) {
-    const auto roomy = static_cast<int>(std::min(2 * entries, most_completions_));
-    if (const int error = common_.library.resize_cq(completions(), roomy)) {
-      return PinningError("cannot enlarge the completion queue", error);
-    }
-  }
-  return OkStatus();
+  queue_pairs_.erase(handle.qp_num);
+  std::erase(unfilled_, handle.qp_num);
+  completions_.CountUser(handle.send_cq, -1);
 }
 
 Buffer* Device::TakeReceived(const ibv_wc& completion) {
   if (QueuePair::IsSendQueueId(completion.wr_id)) return nullptr;
+  auto* buffer = reinterpret_cast<Buffer*>(completion.wr_id);  // NOLINT(performance-no-int-to-ptr)
+  if (receive_queue_ == nullptr) {
+    const auto found = queue_pairs_.find(completion.qp_num);
+    if (found == queue_pairs_.end()) return nullptr;
+    std::erase(found->second.receives, buffer);
+    if (std::ranges::count(unfilled_, found->first) == 0) unfilled_.push_back(found->first);
+  }
   --posted_;
-  return reinterpret_cast<Buffer*>(completion.wr_id);  // NOLINT(performance-no-int-to-ptr)
+  return buffer;
 }
 
 Status Device::RefillReceiveQueue() {
-  constexpr size_t kBatch = 16;
-  const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + common_.body_bytes);
   while (wants_receives()) {
-    std::array<ibv_sge, kBatch> pieces;
-    std::array<ibv_recv_wr, kBatch> requests;
-    ibv_recv_wr* first = nullptr;
-    for (size_t i = 0; i < kBatch && wants_receives(); ++i, ++posted_, ++held_) {
-      Buffer* buffer = common_.receive_pool.Take();
-      if (buffer == nullptr) break;
-      buffer->device = index_;
-      pieces[i] = {reinterpret_cast<uintptr_t>(buffer->message), message_bytes,
-                   buffer->pinned->local_key(index_)};
-      requests[i] = {reinterpret_cast<uintptr_t>(buffer), first, &pieces[i], 1};
-      first = &requests[i];
+    Member* const member = receive_queue_ != nullptr ? nullptr : &queue_pairs_.at(unfilled_.back());
+    if (member != nullptr && (member->receives.size() >= window_ || member->queue_pair->halted())) {
+      unfilled_.pop_back();
+      continue;
     }
-    if (first == nullptr) break;
-    ibv_recv_wr* refused = nullptr;
-    if (const int error = ibv_post_srq_recv(receive_queue(), first, &refused)) {
-      return SystemError("cannot post receive buffers", error);
-    }
+    HCCL_ASSIGN_OR_RETURN(const size_t count, PostReceives(member));
+    if (count > 0) continue;
+    // Buffers are short, so the queue that has the fewest gets the next.
+    std::ranges::sort(unfilled_, std::greater(),
+                      [&](uint32_t number) { return queue_pairs_.at(number).receives.size(); });
+    break;
   }
   return OkStatus();
+}
+
+StatusOr<size_t> Device::PostReceives(Member* member) {
+  constexpr size_t kBatch = 16;
+  const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + common_.body_bytes);
+  const auto has_room = [&] {
+    return member != nullptr ? member->receives.size() < window_ : wants_receives();
+  };
+  std::array<ibv_sge, kBatch> pieces;
+  std::array<ibv_recv_wr, kBatch> requests;
+  ibv_recv_wr* first = nullptr;
+  size_t count = 0;
+  for (; count < kBatch && has_room(); ++count, ++posted_, ++held_) {
+    Buffer* buffer = common_.receive_pool.Take();
+    if (buffer == nullptr) break;
+    buffer->device = index_;
+    if (member != nullptr) member->receives.push_back(buffer);
+    pieces[count] = {reinterpret_cast<uintptr_t>(buffer->message), message_bytes,
+                     buffer->pinned->local_key(index_)};
+    requests[count] = {reinterpret_cast<uintptr_t>(buffer), first, &pieces[count], 1};
+    first = &requests[count];
+  }
+  if (first == nullptr) return count;
+  ibv_recv_wr* refused = nullptr;
+  const int error = member != nullptr ? ibv_post_recv(member->handle, first, &refused)
+                                      : ibv_post_srq_recv(receive_queue_.get(), first, &refused);
+  if (error != 0) return SystemError("cannot post receive buffers", error);
+  return count;
+}
+
+Status Device::CanReceive() const {
+  const auto is_starved = [&](uint32_t number) {
+    const Member& member = queue_pairs_.at(number);
+    return member.receives.empty() && !member.queue_pair->halted();
+  };
+  const bool starves = receive_queue_ != nullptr ? posted_ == 0 && in_use()
+                                                 : std::ranges::any_of(unfilled_, is_starved);
+  return starves ? common_.receive_pool.refusal() : OkStatus();
 }
 
 void Device::Fail(const Status& cause) {

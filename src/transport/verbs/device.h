@@ -1,9 +1,9 @@
-// What all of a transport's queue pairs on one port share: a completion queue and a receive queue.
+// What all of a transport's queue pairs on one port share: completion queues and receive buffers.
 //
 // The shared receive queue (SRQ) holds a buffer for every credit that peers have, up to a budget.
 // Past that it is a window, refilled at each poll from a pool that grows to hold the unread frames.
 // A sender that finds it empty gets an RNR NAK and retries, so it waits for this end to poll, and
-// never for a lane to be read.
+// never for a lane to be read. On a device without an SRQ, each queue pair has such a window.
 #pragma once
 
 #include <memory>
@@ -11,6 +11,7 @@
 
 #include "base/hash_map.h"
 #include "transport/verbs/common_state.h"
+#include "transport/verbs/completion_queues.h"
 
 namespace hccl::verbs {
 
@@ -22,18 +23,19 @@ class Device {
   static StatusOr<std::unique_ptr<Device>> Open(CommonState& common, int index, Port port,
                                                 size_t sharers);
 
-  // Sizes the shared queues for one more queue pair.
-  Status MakeRoom();
-  void Add(uint32_t number, QueuePair& queue_pair) { queue_pairs_[number] = &queue_pair; }
-  void Remove(uint32_t number) { queue_pairs_.erase(number); }
+  // Makes room in the shared queues for one more queue pair, and returns its attributes.
+  StatusOr<ibv_qp_init_attr> MakeRoom();
+  void Add(ibv_qp& handle, QueuePair& queue_pair);
+  // The caller destroys the queue pair next.
+  void Remove(const ibv_qp& handle);
   QueuePair* Find(uint32_t number) const {
     const auto found = queue_pairs_.find(number);
-    return found == queue_pairs_.end() ? nullptr : found->second;
+    return found == queue_pairs_.end() ? nullptr : found->second.queue_pair;
   }
   bool in_use() const { return !queue_pairs_.empty(); }
 
   // The buffer that a completion, even a failed one, took off the receive queue. Null if the
-  // completion is a send queue's.
+  // completion is a send queue's, or if its buffer was given back with its queue pair.
   Buffer* TakeReceived(const ibv_wc& completion);
   void GiveBackReceived(Buffer* buffer) {
     --held_;
@@ -41,13 +43,13 @@ class Device {
   }
   // Unread frames may outlast their queue pairs, and so use up what is promised to the others.
   bool wants_receives() const {
+    if (receive_queue_ == nullptr) return !unfilled_.empty();
     return posted_ < window_ && (held_ < promised() || (posted_ < kSpareReceives && in_use()));
   }
   Status RefillReceiveQueue();
-  // An error while unread frames fill every receive buffer, and no more can be pinned.
-  Status CanReceive() const {
-    return posted_ > 0 || !in_use() ? OkStatus() : common_.receive_pool.refusal();
-  }
+  // An error while unread frames fill every receive buffer of some queue, and no more can be
+  // pinned.
+  Status CanReceive() const;
 
   // A failure of the device or of a shared queue is permanent.
   const Status& failure() const { return failure_; }
@@ -57,8 +59,7 @@ class Device {
   int index() const { return index_; }
   Port& port() { return port_; }
   ibv_pd* domain() const { return domain_; }
-  ibv_cq* completions() const { return completions_.get(); }
-  ibv_srq* receive_queue() const { return receive_queue_.get(); }
+  const CompletionQueues& completions() const { return completions_; }
   uint32_t send_queue_depth() const { return send_queue_depth_; }
 
   // Messages that carry only an ack need no credit, but each takes a buffer until the next poll.
@@ -76,8 +77,19 @@ class Device {
   std::vector<Event> unhandled_events;
 
  private:
+  struct Member {
+    QueuePair* queue_pair;
+    ibv_qp* handle;
+    std::vector<Buffer*> receives;  // Those that are posted to its own queue.
+  };
+
   Device(CommonState& common, int index, Port port, ibv_pd* domain);
   Status CreateQueues(size_t sharers);
+  bool CreateSharedReceiveQueue(size_t sharers);
+  // A send queue and a receive queue must fit one completion queue together.
+  size_t LongestQueue(int limit) const { return std::min(limit, port_.limits.max_cqe / 2); }
+  // Posts some buffers to the member's own queue, or to the SRQ if it is null. Returns how many.
+  StatusOr<size_t> PostReceives(Member* member);
   // The most receive buffers, posted or unread, that the peers can need.
   size_t promised() const {
     return in_use() ? queue_pairs_.size() * frames_per_link_ + kSpareReceives : 0;
@@ -89,15 +101,14 @@ class Device {
   ibv_pd* const domain_;
   const size_t frames_per_link_;
   // Each is destroyed before those above it, which it uses.
-  Owned<ibv_comp_channel> channel_;
-  Owned<ibv_cq> completions_;
-  Owned<ibv_srq> receive_queue_;
-  HashMap<uint32_t, QueuePair*> queue_pairs_;
+  CompletionQueues completions_;
+  Owned<ibv_srq> receive_queue_;  // Null on a device that has none.
+  HashMap<uint32_t, Member> queue_pairs_;
+  std::vector<uint32_t> unfilled_;  // The queue pairs whose own receive queues have room.
   Status failure_;
 
-  size_t most_completions_ = 0;
   uint32_t send_queue_depth_ = 0;
-  size_t window_ = 0;  // The most receives that are ever posted.
+  size_t window_ = 0;  // The most receives that are ever posted to one queue.
   size_t posted_ = 0;
   size_t held_ = 0;  // Counts the buffers that are posted or hold unread frames.
 };

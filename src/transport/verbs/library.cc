@@ -19,7 +19,7 @@ StatusOr<Library> LoadLibrary() {
   file->Need(library.open_device, "ibv_open_device");
   file->Need(library.close_device, "ibv_close_device");
   file->Need(library.query_device, "ibv_query_device");
-  file->Need(library.query_port, "ibv_query_port");
+  file->Need(library.query_pkey, "ibv_query_pkey");
   file->Need(library.query_gid_ex, "_ibv_query_gid_ex");
   file->Need(library.get_async_event, "ibv_get_async_event");
   file->Need(library.ack_async_event, "ibv_ack_async_event");
@@ -30,7 +30,6 @@ StatusOr<Library> LoadLibrary() {
   file->Need(library.create_comp_channel, "ibv_create_comp_channel");
   file->Need(library.destroy_comp_channel, "ibv_destroy_comp_channel");
   file->Need(library.create_cq, "ibv_create_cq");
-  file->Need(library.resize_cq, "ibv_resize_cq");
   file->Need(library.destroy_cq, "ibv_destroy_cq");
   file->Need(library.get_cq_event, "ibv_get_cq_event");
   file->Need(library.ack_cq_events, "ibv_ack_cq_events");

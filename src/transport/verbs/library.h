@@ -10,7 +10,7 @@
 
 namespace hccl::verbs {
 
-// The data path is not here: verbs.h reaches it inline, through ibv_context::ops.
+// The data path and the query of a port are not here, since they are reached through the context.
 struct Library {
   decltype(&ibv_fork_init) fork_init;
   ibv_fork_status (*is_fork_initialized)();  // Null before rdma-core 35.
@@ -19,7 +19,7 @@ struct Library {
   decltype(&ibv_open_device) open_device;
   decltype(&ibv_close_device) close_device;
   decltype(&ibv_query_device) query_device;
-  int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);  // May leave later fields unwritten.
+  decltype(&ibv_query_pkey) query_pkey;
   decltype(&_ibv_query_gid_ex) query_gid_ex;
   decltype(&ibv_get_async_event) get_async_event;
   decltype(&ibv_ack_async_event) ack_async_event;
@@ -32,7 +32,6 @@ struct Library {
   decltype(&ibv_create_comp_channel) create_comp_channel;
   decltype(&ibv_destroy_comp_channel) destroy_comp_channel;
   decltype(&ibv_create_cq) create_cq;
-  decltype(&ibv_resize_cq) resize_cq;
   decltype(&ibv_destroy_cq) destroy_cq;
   decltype(&ibv_get_cq_event) get_cq_event;
   decltype(&ibv_ack_cq_events) ack_cq_events;

@@ -25,6 +25,17 @@ std::string NamesOf(const std::vector<rails::Rail>& list) {
       list, ", ", [](std::string* text, const rails::Rail& rail) { *text += rail.name.data(); });
 }
 
+int QueuePairsPerRail(VerbsTransport& transport, const std::vector<int>& devices,
+                      const std::vector<rails::Rail>& list) {
+  if (const int chosen = transport.common().settings.ib_queue_pairs; chosen > 0) return chosen;
+  int members = 1;
+  for (size_t rail = 0; rail < list.size() && list[rail].standing == rails::Standing::kNear;
+       ++rail) {
+    members = std::max(members, transport.device(devices[rail]).port().bond_members);
+  }
+  return std::min(members, rails::kMostStreams);
+}
+
 // Another path would fare no better with a request that names the wrong memory.
 bool IsRequestError(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_LOC_PROT_ERR ||
@@ -50,7 +61,7 @@ VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Ch
       devices_(std::move(choice.nics)),
       name_(NamesOf(choice.rails)),
       params_{rails::DescribeShape("verbs", common_.shape, common_.bonding.plan),
-              std::max(common_.settings.ib_queue_pairs, 1),
+              QueuePairsPerRail(transport, devices_, choice.rails),
               {},
               choice.rails},
       bond_(common_.bonding, *this, peer, dialer, std::move(choice.rails)) {

@@ -32,6 +32,8 @@ class Domains {
       : library_(library), relaxed_ordering_(relaxed_ordering) {}
 
   StatusOr<ibv_pd*> Add(const Port& port);
+  // Undoes Add, before any memory has been pinned.
+  void RemoveLast() { each_.pop_back(); }
   // The device has failed, and would refuse all memory.
   void Retire(int device) { each_[device].retired = true; }
   // On failure, errno says why.

@@ -1,75 +1,70 @@
 #include "transport/verbs/port.h"
 
-#include <arpa/inet.h>
 #include <net/if.h>
 
 #include <bit>
 #include <cstring>
-#include <optional>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
 #include <span>
 
 #include "absl/strings/str_join.h"
 #include "base/name_filter.h"
+#include "transport/verbs/address.h"
 
 namespace hccl::verbs {
 namespace {
 
-in6_addr AsAddress(const ibv_gid& gid) {
-  in6_addr address{};
-  std::memcpy(&address, gid.raw, sizeof address);
-  return address;
+constexpr int kMostPorts = 255;
+
+// The exported ibv_query_port stops short of the newer fields.
+Status QueryAttributes(Port& port) {
+  constexpr size_t kExtendedSpeedOffset = offsetof(ibv_port_attr, port_cap_flags2) + 4;
+  struct {
+    ibv_port_attr attributes;
+    uint32_t later_field;
+  } answer{};
+  ibv_context* const context = port.context.get();
+  const verbs_context* const extended = verbs_get_ctx_op(context, query_port);
+  const int error = extended != nullptr ? extended->query_port(context, port.number,
+                                                               &answer.attributes, sizeof answer)
+                                        : ENOSYS;
+  if (error != 0) return SystemError("cannot be queried", error);
+  port.attributes = answer.attributes;
+  std::memcpy(&port.extended_speed, reinterpret_cast<std::byte*>(&answer) + kExtendedSpeedOffset,
+              sizeof port.extended_speed);
+  return OkStatus();
 }
 
-// Empty at a hole in the table.
-std::optional<ibv_gid_entry> ReadGid(const Library& library, const Port& port, int index) {
-  ibv_gid_entry entry{};
-  if (index >= port.attributes.gid_tbl_len ||
-      library.query_gid_ex(port.context.get(), port.number, index, &entry, 0, sizeof entry) != 0) {
-    return std::nullopt;
-  }
-  return entry;
-}
-
-// How likely an address is to reach other hosts. Every interface has a link-local address, so any
-// other was configured on purpose, and is preferred.
-int AddressScope(const ibv_gid& gid) {
-  const in6_addr address = AsAddress(gid);
-  if (IN6_IS_ADDR_V4MAPPED(&address)) return gid.raw[12] == 169 && gid.raw[13] == 254 ? 1 : 3;
-  return IN6_IS_ADDR_LINKLOCAL(&address) ? 0 : 2;
-}
-
-StatusOr<ibv_gid_entry> ChooseGid(const Library& library, const Port& port,
-                                  const Settings& settings) {
-  // As in NCCL, the setting is for RoCE alone. Job scripts carry it to InfiniBand, which has one
-  // GID.
-  if (!port.roce()) {
-    if (const auto entry = ReadGid(library, port, 0)) return *entry;
-    return Error(hcclSystemError, "has no GID");
-  }
-  if (const std::optional<int> wanted = settings.ib_gid_index) {
-    if (const auto entry = ReadGid(library, port, *wanted)) return *entry;
-    return Error(hcclSystemError, "has no GID at index %d (see %s)", *wanted,
-                 settings.VariableOf("HCCL_IB_GID_INDEX"));
-  }
-  std::optional<ibv_gid_entry> best;
-  for (int index = 0; index < port.attributes.gid_tbl_len; ++index) {
-    const auto entry = ReadGid(library, port, index);
-    if (!entry || entry->gid_type != IBV_GID_TYPE_ROCE_V2) continue;
-    if (!best || AddressScope(entry->gid) > AddressScope(best->gid)) best = entry;
-  }
-  if (!best) return Error(hcclSystemError, "has no RoCE v2 GID (give its interface an address)");
-  return *best;
+// A bond shows as one RDMA port, and each queue pair uses only one of its members.
+int BondMembersOf(const ibv_device& device) {
+  std::error_code missing;
+  const std::filesystem::directory_iterator interface(
+      std::filesystem::path(device.ibdev_path) / "device/net", missing);
+  if (interface == std::filesystem::directory_iterator()) return 1;
+  std::ifstream names(interface->path() / "master/bonding/slaves");
+  const auto count = std::distance(std::istream_iterator<std::string>(names), {});
+  return std::max(static_cast<int>(count), 1);
 }
 
 // Fills in the rest of a port whose device and number are known.
 Status Examine(const Library& library, const Settings& settings, Port& port) {
-  if (const int error = library.query_port(port.context.get(), port.number, &port.attributes)) {
-    return SystemError("cannot be queried", error);
-  }
+  HCCL_RETURN_IF_ERROR(QueryAttributes(port));
   const StatusOr<ibv_gid_entry> gid = ChooseGid(library, port, settings);
   if (gid.ok()) port.gid = *gid;
   if (port.attributes.state != IBV_PORT_ACTIVE) return Error(hcclSystemError, "is not active");
+  HCCL_ASSIGN_OR_RETURN(port.partition, ChoosePartition(library, port, settings));
+  port.bond_members = BondMembersOf(*port.context->device);
   return gid.status();
+}
+
+// It needs no open device, and opening one takes long.
+bool AdmitsSomePort(const std::string& filter, const std::string& device) {
+  for (int number = 1; number <= kMostPorts; ++number) {
+    if (FilterAdmits(filter, device, number)) return true;
+  }
+  return false;
 }
 
 Status OpenDevice(const Library& library, ibv_device* device, Port& port) {
@@ -82,7 +77,6 @@ Status OpenDevice(const Library& library, ibv_device* device, Port& port) {
   if (const int error = library.query_device(context, &port.limits)) {
     return SystemError("cannot be queried", error);
   }
-  if (port.limits.max_srq == 0) return Error(hcclSystemError, "has no shared receive queues");
   return OkStatus();
 }
 
@@ -102,20 +96,21 @@ StatusOr<std::vector<Finding>> ExamineAll(const Library& library, const Settings
   if (devices == nullptr && errno != ENOSYS) return SystemError("cannot list RDMA devices");
   if (devices == nullptr || count == 0) return Error(hcclSystemError, "found no RDMA device");
 
+  const Status left_out = Error(hcclSystemError, "is left out by %s=%s",
+                                settings.VariableOf("HCCL_IB_HCA"), settings.ib_hca);
   std::vector<Finding> findings;
   for (ibv_device* device : std::span(devices.get(), count)) {
     for (int number = 1, ports = 1; number <= ports; ++number) {
       auto& [port, allowed, fault] = findings.emplace_back();
       port.name = port.device = device->name;
       allowed = FilterAdmits(settings.ib_hca, port.device, number);
-      fault = OpenDevice(library, device, port);
+      fault = AdmitsSomePort(settings.ib_hca, port.device) ? OpenDevice(library, device, port)
+                                                           : left_out;
       if (!fault.ok()) break;
       ports = port.limits.phys_port_cnt;
       port.name = FormatText("%s:%d", port.device, number);
       port.number = number;
-      fault = allowed ? Examine(library, settings, port)
-                      : Error(hcclSystemError, "is left out by %s=%s",
-                              settings.VariableOf("HCCL_IB_HCA"), settings.ib_hca);
+      fault = allowed ? Examine(library, settings, port) : left_out;
     }
   }
   return findings;
@@ -130,11 +125,12 @@ const char* StateName(ibv_port_state state) {
 }  // namespace
 
 int64_t Port::megabits() const {
-  // Each code is one bit: SDR to NDR, and the widths in the order in which they were defined.
-  static constexpr int64_t kLaneMegabits[] = {2500,  5000,  10000, 10000,
-                                              14000, 25000, 50000, 100000};
+  // Each code is one bit: SDR to XDR, and the widths in the order in which they were defined.
+  static constexpr int64_t kLaneMegabits[] = {2500,  5000,  10000,  10000, 14000,
+                                              25000, 50000, 100000, 200000};
   static constexpr int64_t kLanes[] = {1, 4, 8, 12, 2};
-  const size_t speed = std::countr_zero(attributes.active_speed);
+  const size_t speed =
+      std::countr_zero(extended_speed != 0 ? extended_speed : uint32_t{attributes.active_speed});
   const size_t width = std::countr_zero(attributes.active_width);
   if (speed >= std::size(kLaneMegabits) || width >= std::size(kLanes)) return 0;
   return kLaneMegabits[speed] * kLanes[width];
@@ -182,10 +178,9 @@ StatusOr<std::vector<RdmaPort>> ListPorts(const Library& library, const Settings
 }
 
 Status Refresh(const Library& library, Port& port) {
-  ibv_port_attr attributes{};
-  if (const int error = library.query_port(port.context.get(), port.number, &attributes)) {
-    return SystemError("the port cannot be queried", error);
-  }
+  Port now = {.context = port.context, .number = port.number};
+  HCCL_RETURN_IF_ERROR(WithContext(QueryAttributes(now), "the port"));
+  const ibv_port_attr& attributes = now.attributes;
   if (attributes.state != IBV_PORT_ACTIVE) return Error(hcclSystemError, "the port is not active");
   port.attributes = attributes;
   for (int offset = 0; offset < attributes.gid_tbl_len; ++offset) {
@@ -200,30 +195,27 @@ Status Refresh(const Library& library, Port& port) {
   return Error(hcclSystemError, "the port has lost its address %s", FormatGid(port.gid.gid));
 }
 
-rails::Nic NicOf(const Port& port) {
-  rails::Nic nic{.device = port.device,
-                 .port = port.number,
-                 .megabits = port.megabits(),
-                 .network = port.roce()};
-  std::memcpy(nic.address.data(), port.gid.gid.raw, nic.address.size());
-  return nic;
+rails::Nic NicOf(const Port& port, const Settings& settings) {
+  return {.device = port.device,
+          .port = port.number,
+          .address = std::bit_cast<IpAddress>(port.gid.gid),
+          .megabits = port.megabits(),
+          .network = port.roce(),
+          .only_if_fastest = !settings.ib_hca.starts_with('=')};
 }
 
 std::string Describe(const Port& port) {
   const int mtu = 128 << port.attributes.active_mtu;
   if (!port.roce()) {
-    return FormatText("%s InfiniBand, LID %d, MTU %d", port.name, port.attributes.lid, mtu);
+    const uint16_t key = port.partition.key;
+    return FormatText("%s InfiniBand, LID %d, MTU %d%s", port.name, port.attributes.lid, mtu,
+                      key != 0xffff ? FormatText(", partition key %#06x", key) : "");
   }
   return FormatText("%s RoCE v%d, GID %d (%s), MTU %d", port.name,
                     port.gid.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 1, port.gid.gid_index,
                     FormatGid(port.gid.gid), mtu);
 }
 
-std::string FormatGid(const ibv_gid& gid) {
-  const in6_addr address = AsAddress(gid);
-  char text[INET6_ADDRSTRLEN] = {};
-  if (IN6_IS_ADDR_V4MAPPED(&address)) return inet_ntop(AF_INET, &gid.raw[12], text, sizeof text);
-  return inet_ntop(AF_INET6, &address, text, sizeof text);
-}
+std::string FormatGid(const ibv_gid& gid) { return FormatIp(std::bit_cast<IpAddress>(gid)); }
 
 }  // namespace hccl::verbs

@@ -12,6 +12,11 @@
 
 namespace hccl::verbs {
 
+struct Partition {
+  uint16_t index = 0;
+  uint16_t key = 0;  // 0 if it could not be read.
+};
+
 struct Port {
   std::string name;  // "mlx5_0:1".
   std::string device;
@@ -20,7 +25,10 @@ struct Port {
   uint8_t number = 0;
   ibv_device_attr limits{};
   ibv_port_attr attributes{};
+  uint32_t extended_speed = 0;  // The attributes' active_speed_ex, which older headers lack.
   ibv_gid_entry gid{};
+  Partition partition;
+  int bond_members = 1;
 
   bool roce() const { return attributes.link_layer == IBV_LINK_LAYER_ETHERNET; }
   int64_t megabits() const;
@@ -36,7 +44,7 @@ StatusOr<std::vector<RdmaPort>> ListPorts(const Library& library, const Settings
 // index, and its LID and MTU may have changed.
 Status Refresh(const Library& library, Port& port);
 
-rails::Nic NicOf(const Port& port);
+rails::Nic NicOf(const Port& port, const Settings& settings);
 
 // "rxe0:1 RoCE v2, GID 1 (10.0.0.1), MTU 4096".
 std::string Describe(const Port& port);

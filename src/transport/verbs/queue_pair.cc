@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/process.h"
+#include "transport/verbs/address.h"
 
 namespace hccl::verbs {
 namespace {
@@ -18,9 +19,9 @@ constexpr int kMostConnectors = 64;
 
 // Soft-RoCE takes a count of 7 to mean for ever, and would never leave a dead rail.
 constexpr int kMostRetries = 6;
-// A peer that answers with an RNR NAK is alive and has yet to poll. The send is retried every 0.64
+// A peer that answers with an RNR NAK is alive and has yet to poll. The send is retried every 0.08
 // ms, and HCCL_TIMEOUT decides for how long.
-constexpr uint8_t kMinRnrTimer = 12;
+constexpr uint8_t kMinRnrTimer = 6;
 constexpr uint8_t kRnrRetryUnlimited = 7;
 
 // These bound the two waits in Drain. Older soft-RoCE never raises IBV_EVENT_QP_LAST_WQE_REACHED.
@@ -37,31 +38,29 @@ Endpoint EndpointOn(const Port& port, uint32_t number) {
           .lid = port.attributes.lid,
           .mtu = static_cast<uint8_t>(port.attributes.active_mtu),
           .reads_served = static_cast<uint8_t>(std::min(port.limits.max_qp_rd_atom, kMostReads)),
-          .needs_global_route = port.roce() || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0};
+          .needs_global_route = port.roce() || (port.attributes.flags & IBV_QPF_GRH_REQUIRED) != 0,
+          .partition_key = port.partition.key};
 }
 
 }  // namespace
 
 StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(Device& device, VerbsLink& link, int path) {
-  HCCL_RETURN_IF_ERROR(device.MakeRoom());
+  HCCL_ASSIGN_OR_RETURN(const ibv_qp_init_attr usual, device.MakeRoom());
   const Library& library = device.common().library;
   const unsigned access =
       IBV_ACCESS_REMOTE_READ | (path == kLoopback ? IBV_ACCESS_REMOTE_WRITE : 0);
   for (const uint32_t inline_bytes : kInlineSizes) {
-    ibv_qp_init_attr wanted{.send_cq = device.completions(),
-                            .recv_cq = device.completions(),
-                            .srq = device.receive_queue(),
-                            .cap = {.max_send_wr = device.send_queue_depth(),
-                                    .max_send_sge = 1,
-                                    .max_inline_data = inline_bytes},
-                            .qp_type = IBV_QPT_RC};
+    ibv_qp_init_attr wanted = usual;
+    wanted.cap.max_inline_data = inline_bytes;
     Owned<ibv_qp> made(library.create_qp(device.domain(), &wanted), {library.destroy_qp});
     if (made == nullptr) continue;
     std::unique_ptr<QueuePair> result(
         new QueuePair(device, link, path, std::move(made), wanted.cap.max_inline_data));
-    HCCL_RETURN_IF_ERROR(result->Modify(
-        {.qp_state = IBV_QPS_INIT, .qp_access_flags = access, .port_num = device.port().number},
-        IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    HCCL_RETURN_IF_ERROR(result->Modify({.qp_state = IBV_QPS_INIT,
+                                         .qp_access_flags = access,
+                                         .pkey_index = device.port().partition.index,
+                                         .port_num = device.port().number},
+                                        IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
     HCCL_RETURN_IF_ERROR(device.RefillReceiveQueue());
     return result;
   }
@@ -77,14 +76,16 @@ QueuePair::QueuePair(Device& device, VerbsLink& link, int path, Owned<ibv_qp> qu
       inline_bytes_(inline_bytes),
       own_(EndpointOn(device.port(), queue_pair_->qp_num)),
       gid_index_(static_cast<uint8_t>(device.port().gid.gid_index)),
+      // The event is raised only for a shared receive queue.
+      last_receive_taken_(queue_pair_->srq == nullptr),
       contexts_(device.send_queue_depth()) {
   batch_.reserve(contexts_.size());
-  device_.Add(own_.queue_pair, *this);
+  device_.Add(*queue_pair_, *this);
 }
 
 QueuePair::~QueuePair() {
   JoinConnector();
-  device_.Remove(own_.queue_pair);
+  device_.Remove(*queue_pair_);
 }
 
 // The flow label stays 0, so the kernel derives RoCE's UDP source port from the two queue pairs'
@@ -108,6 +109,11 @@ ibv_ah_attr QueuePair::RouteTo(const Endpoint& peer) const {
 Status QueuePair::Connect(const Endpoint& peer) {
   if (peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096) {
     return Error(hcclRemoteError, "the peer's greeting has no valid MTU");
+  }
+  if (!PartitionsMeet(own_.partition_key, peer.partition_key)) {
+    return Error(hcclRemoteError,
+                 "this port's partition key %#06x cannot reach the peer's %#06x (see HCCL_IB_PKEY)",
+                 own_.partition_key, peer.partition_key);
   }
   const Status receiving = Modify({.qp_state = IBV_QPS_RTR,
                                    .path_mtu = static_cast<ibv_mtu>(std::min(own_.mtu, peer.mtu)),
@@ -244,8 +250,14 @@ void QueuePair::Write(std::span<const std::byte> source, const Pinned& pinned, u
   Add(IBV_WR_RDMA_WRITE, piece, {}).wr.rdma = {address, remote_key};
 }
 
+// In rdma-core 47 to 49, bnxt_re gives an empty request the length of the one before it in a chain.
 void QueuePair::Probe() {
-  AddSend({.body = Body::kProbe}, {}, {});
+  static constexpr uint64_t kFiller = 0;
+  if (inline_bytes_ >= sizeof kFiller) {
+    SendSmall({.body = Body::kProbe}, std::as_bytes(std::span(&kFiller, 1)), {}, /*needed=*/false);
+  } else {
+    AddSend({.body = Body::kProbe}, {}, {});
+  }
   SignalLast();
 }
 

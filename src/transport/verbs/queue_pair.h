@@ -114,7 +114,7 @@ class QueuePair {
   bool connected_ = false;
 
   bool halted_ = false;
-  bool last_receive_taken_ = false;
+  bool last_receive_taken_;
   bool marker_posted_ = false;
   rails::Clock::time_point drain_deadline_;
 

@@ -67,23 +67,31 @@ Status VerbsTransport::Start(std::vector<Port> ports) {
   HCCL_RETURN_IF_ERROR(epoll_.Open());
   HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
   HCCL_RETURN_IF_ERROR(Watch(common_.bonding.timer.fd()));
-  for (const Port& port : ports) nics_.push_back(NicOf(port));
+  std::vector<rails::Nic> found;
+  found.reserve(ports.size());
+  for (const Port& port : ports) found.push_back(NicOf(port, common_.settings));
   HCCL_ASSIGN_OR_RETURN(const rails::Choice usual,
-                        rails::ChooseRails(nics_, {.distance = common_.bonding.plan.distance}, 0));
-  const size_t near = std::count_if(usual.rails.begin(), usual.rails.end(),
-                                    [](const rails::Rail& rail) { return rail.far == 0; });
-  for (Port& port : ports) {
-    const std::string name = port.name;
-    Log(LogLevel::kInfo, "verbs uses %s", Describe(port));
+                        rails::ChooseRails(found, {.distance = common_.bonding.plan.distance}, 0));
+  const size_t near =
+      std::ranges::count(usual.rails, rails::Standing::kNear, &rails::Rail::standing);
+  std::vector<Status> refusals;
+  for (size_t i = 0; i < ports.size(); ++i) {
     StatusOr<std::unique_ptr<Device>> opened =
-        Device::Open(common_, static_cast<int>(devices_.size()), std::move(port), near);
-    if (!opened.ok()) return WithContext(opened.status(), name);
+        Device::Open(common_, static_cast<int>(devices_.size()), ports[i], near);
+    if (!opened.ok()) {
+      refusals.push_back(WithContext(opened.status(), ports[i].name));
+      continue;
+    }
+    Log(LogLevel::kInfo, "verbs uses %s", Describe(ports[i]));
+    nics_.push_back(found[i]);
     Device& added = *devices_.emplace_back(*std::move(opened));
-    for (const int fd : {added.completions()->channel->fd, added.port().context->async_fd}) {
+    for (const int fd : {added.completions().channel()->fd, added.port().context->async_fd}) {
       if (fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) return SystemError("fcntl");
       HCCL_RETURN_IF_ERROR(Watch(fd));
     }
   }
+  if (devices_.empty()) return refusals.front();
+  for (const Status& each : refusals) Log(LogLevel::kWarn, "verbs leaves out %s", each.message());
   // Allocating for one link now reports too low a memlock limit at start-up.
   const size_t slots = common_.shape.slots;
   HCCL_RETURN_IF_ERROR(
@@ -164,9 +172,11 @@ bool VerbsTransport::PrepareToSleep() {
   for (const auto& each : devices_) {
     if (!each->in_use() || !each->failure().ok()) continue;
     each->armed = true;
-    if (const int error = ibv_req_notify_cq(each->completions(), on_any ? 0 : 1)) {
-      Fail(*each, SystemError("ibv_req_notify_cq", error));
-      return false;
+    for (size_t i = 0; i < each->completions().size(); ++i) {
+      if (const int error = ibv_req_notify_cq(each->completions()[i], on_any ? 0 : 1)) {
+        Fail(*each, SystemError("ibv_req_notify_cq", error));
+        return false;
+      }
     }
   }
   return !TakeCompletions();  // Completions from before the arming raise no event.
@@ -234,12 +244,19 @@ bool VerbsTransport::TakeCompletions(Device& device, const VerbsLink* only) {
       HandleCompletion(device, queue_pair, completion);
     }
   }
+  for (size_t i = 0; i < device.completions().size(); ++i) {
+    any |= PollQueue(device, device.completions()[i], only);
+  }
+  return any;
+}
 
+bool VerbsTransport::PollQueue(Device& device, ibv_cq* queue, const VerbsLink* only) {
   constexpr int kBatch = 32;
+  bool any = false;
   std::array<ibv_wc, kBatch> completions;
   // This ends, since nothing is posted meanwhile.
   for (int count = kBatch; count == kBatch;) {
-    count = ibv_poll_cq(device.completions(), kBatch, completions.data());
+    count = ibv_poll_cq(queue, kBatch, completions.data());
     if (count < 0 && only == nullptr) {
       Fail(device, Error(hcclSystemError, "cannot poll the completion queue"));
     }
@@ -247,7 +264,7 @@ bool VerbsTransport::TakeCompletions(Device& device, const VerbsLink* only) {
       any = true;
       QueuePair* queue_pair = device.Find(completions[i].qp_num);
       if (MustWait(queue_pair, only)) {
-        unhandled.push_back(completions[i]);
+        device.unhandled_completions.push_back(completions[i]);
       } else {
         HandleCompletion(device, queue_pair, completions[i]);
       }
@@ -259,7 +276,7 @@ bool VerbsTransport::TakeCompletions(Device& device, const VerbsLink* only) {
 void VerbsTransport::TakeChannelEvents(Device& device) {
   ibv_cq* queue = nullptr;
   void* unused = nullptr;
-  while (common_.library.get_cq_event(device.completions()->channel, &queue, &unused) == 0) {
+  while (common_.library.get_cq_event(device.completions().channel(), &queue, &unused) == 0) {
     common_.library.ack_cq_events(queue, 1);
   }
 }
@@ -299,7 +316,7 @@ void VerbsTransport::TakeDeviceEvents(Device& device) {
   // A device that was removed leaves its descriptor readable, with nothing to read.
   Fail(device, SystemError("cannot read the device's events", error));
   epoll_.Unwatch(device.port().context->async_fd);
-  epoll_.Unwatch(device.completions()->channel->fd);
+  epoll_.Unwatch(device.completions().channel()->fd);
 }
 
 void VerbsTransport::HandleEvent(Device& device, Device::Event event) {

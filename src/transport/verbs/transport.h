@@ -52,6 +52,7 @@ class VerbsTransport final : public Transport {
 
   Status Start(std::vector<Port> ports);
   Status Watch(int fd) { return epoll_.Watch(fd, {.fd = fd}); }
+  bool PollQueue(Device& device, ibv_cq* queue, const VerbsLink* only);
   bool EventsAreDue();
   void TakeChannelEvents(Device& device);
   void TakeDeviceEvents(Device& device);

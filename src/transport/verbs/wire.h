@@ -23,7 +23,8 @@ struct Endpoint {
   uint16_t lid;
   uint8_t mtu;           // An ibv_mtu.
   uint8_t reads_served;  // How many RDMA READs this end can answer at once.
-  uint32_t needs_global_route;
+  uint16_t needs_global_route;
+  uint16_t partition_key;
 };
 static_assert(sizeof(Endpoint) == sizeof(rails::PrivateData));
 

@@ -20,17 +20,19 @@ namespace hccl::verbs::mock {
 struct Gid {
   std::string address;  // In IPv6 notation.
   ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
+  bool is_foreign = false;  // It is another network namespace's, and cannot be connected from.
 };
 
 struct PortSpec {
   ibv_port_state state = IBV_PORT_ACTIVE;
   uint8_t link_layer = IBV_LINK_LAYER_ETHERNET;
   ibv_mtu mtu = IBV_MTU_4096;
-  uint8_t speed = 128;  // 100 Gb/s on each of four lanes.
+  uint32_t speed = 128;  // 100 Gb/s on each of four lanes.
   uint16_t lid = 0;
   bool needs_global_route = false;
   uint32_t max_message = 1 << 20;
   std::map<int, Gid> gids;  // The other indices are holes.
+  std::vector<uint16_t> partition_keys = {0xffff};
 };
 
 struct DeviceSpec {
@@ -40,21 +42,30 @@ struct DeviceSpec {
   int network = 0;  // Only devices on one network reach each other.
   uint32_t max_inline = 220;
   int max_send_queue = 1024;
-  int max_receive_queue = 4096;
+  int max_receive_queue = 4096;  // Of the shared one. With 0 there is none.
   int max_completions = 32767;
   int max_reads = 16;
   bool reports_last_receive = true;
-  bool resizes_completions = true;
+  bool provider_has_srq = true;
+  bool hides_flushed_receives = false;  // Only those of a queue pair's own queue.
+  bool chains_empty_requests = true;
+  bool creates_completion_queues = true;
   bool takes_dma_buf = true;
   bool has_peer_memory = false;
   bool drops_flushes = false;  // It completes a read from itself without making it.
   uint32_t switch_mtu = 4096;  // Its switch port drops packets with more bytes.
   size_t pinnable_bytes = size_t{1} << 30;
+  std::string sysfs_folder;
 };
 
 // A device with one active port, whose addresses follow from `host`.
 DeviceSpec RoceDevice(std::string name, int host);
 DeviceSpec InfinibandDevice(std::string name, int host);
+
+// These make a device behave as its provider in rdma-core does.
+DeviceSpec LikeMlx5(DeviceSpec device);
+DeviceSpec LikeBnxtRe(DeviceSpec device);
+DeviceSpec LikeIrdma(DeviceSpec device);  // Generation 2, as in the E810.
 
 // Replaces the list of devices. None may be open.
 void Install(std::vector<DeviceSpec> devices);
@@ -69,7 +80,7 @@ void AddGpuMemory(std::span<std::byte> addresses, int file);
 struct Counters {
   std::atomic<size_t> posts, sends, inline_sends, signalled, sent_bytes, reads, read_bytes;
   std::atomic<size_t> not_ready;  // Times that a send found the peer's receive queue empty.
-  std::atomic<size_t> receive_posts, completions;
+  std::atomic<size_t> receive_posts, completions, opens;
   std::atomic<size_t>
       user_read_bytes;  // Read into a region that peers may read, as the user's are.
   // Into a GPU by READ and by WRITE, and out of one for a peer.

@@ -28,6 +28,26 @@ DeviceSpec InfinibandDevice(std::string name, int host) {
   return {.name = std::move(name), .ports = {port}};
 }
 
+DeviceSpec LikeMlx5(DeviceSpec device) {
+  device.max_inline = 512;
+  device.has_peer_memory = true;
+  return device;
+}
+
+DeviceSpec LikeBnxtRe(DeviceSpec device) {
+  device.max_inline = 96;
+  device.chains_empty_requests = false;
+  device.hides_flushed_receives = true;
+  return device;
+}
+
+DeviceSpec LikeIrdma(DeviceSpec device) {
+  device.max_inline = 101;
+  device.max_receive_queue = 0;
+  device.provider_has_srq = false;
+  return device;
+}
+
 void Install(std::vector<DeviceSpec> devices) {
   HCCL_CHECK(OpenDevices() == 0);
   const auto lock = Lock();
@@ -39,6 +59,7 @@ void Install(std::vector<DeviceSpec> devices) {
   for (DeviceSpec& spec : devices) {
     Device& device = fabric.devices.emplace_back();
     spec.name.copy(device.name, sizeof device.name - 1);
+    spec.sysfs_folder.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
     device.transport_type = spec.transport;
     device.spec = std::move(spec);
   }

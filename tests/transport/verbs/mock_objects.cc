@@ -40,10 +40,36 @@ ibv_device** GetDeviceList(int* count) {
   return list;
 }
 
+int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* attributes, size_t bytes) {
+  constexpr size_t kExtendedSpeedOffset = 52;
+  const auto lock = Lock();
+  const PortSpec& port = SpecOf(context).ports.at(number - 1);
+  *attributes = {.state = port.state,
+                 .max_mtu = IBV_MTU_4096,
+                 .active_mtu = port.mtu,
+                 .gid_tbl_len = kGidTableSize,
+                 .max_msg_sz = port.max_message,
+                 .pkey_tbl_len = static_cast<uint16_t>(port.partition_keys.size()),
+                 .lid = port.lid,
+                 .active_width = 2,
+                 .active_speed = static_cast<uint8_t>(std::min(port.speed, 128U)),
+                 .link_layer = port.link_layer,
+                 .flags = static_cast<uint8_t>(port.needs_global_route ? IBV_QPF_GRH_REQUIRED : 0)};
+  if (bytes >= kExtendedSpeedOffset + sizeof port.speed) {
+    std::memcpy(reinterpret_cast<std::byte*>(attributes) + kExtendedSpeedOffset, &port.speed,
+                sizeof port.speed);
+  }
+  return 0;
+}
+
 ibv_context* OpenDevice(ibv_device* device) {
   const auto lock = Lock();
   auto* context = new Context();
   context->device = device;
+  context->abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
+  verbs_get_ctx(context)->sz = sizeof(verbs_context);
+  verbs_get_ctx(context)->query_port = QueryPort;
+  ++context->owner().counters.opens;
   context->async_fd = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
   InstallDataPath(context->ops);
   TheFabric().contexts.push_back(context);
@@ -71,19 +97,9 @@ int QueryDevice(ibv_context* context, ibv_device_attr* limits) {
   return 0;
 }
 
-int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* attributes) {
+int QueryPartitionKey(ibv_context* context, uint8_t port, int index, __be16* key) {
   const auto lock = Lock();
-  const PortSpec& port = SpecOf(context).ports.at(number - 1);
-  *attributes = {.state = port.state,
-                 .max_mtu = IBV_MTU_4096,
-                 .active_mtu = port.mtu,
-                 .gid_tbl_len = kGidTableSize,
-                 .max_msg_sz = port.max_message,
-                 .lid = port.lid,
-                 .active_width = 2,
-                 .active_speed = port.speed,
-                 .link_layer = port.link_layer,
-                 .flags = static_cast<uint8_t>(port.needs_global_route ? IBV_QPF_GRH_REQUIRED : 0)};
+  *key = htobe16(SpecOf(context).ports.at(port - 1).partition_keys.at(index));
   return 0;
 }
 
@@ -230,18 +246,11 @@ int DestroyChannel(ibv_comp_channel* channel) {
   return Delete(static_cast<Channel*>(channel));
 }
 
-int ResizeCompletionQueue(ibv_cq* queue, int entries) {
-  const auto lock = Lock();
-  if (!SpecOf(queue->context).resizes_completions) return EOPNOTSUPP;
-  if (entries > SpecOf(queue->context).max_completions) return EINVAL;
-  queue->cqe = entries;
-  return 0;
-}
-
 ibv_cq* CreateCompletionQueue(ibv_context* context, int entries, void*, ibv_comp_channel* channel,
                               int) {
   const auto lock = Lock();
   if (entries > SpecOf(context).max_completions) return Refuse(EINVAL);
+  if (!SpecOf(context).creates_completion_queues) return Refuse(ENOSPC);
   auto* queue = NewIn<CompletionQueue>(context);
   queue->cqe = entries;
   queue->channel = channel;
@@ -275,6 +284,7 @@ void AckCompletionEvents(ibv_cq* queue, unsigned count) {
 
 ibv_srq* CreateReceiveQueue(ibv_pd* domain, ibv_srq_init_attr* wanted) {
   const auto lock = Lock();
+  if (!SpecOf(domain->context).provider_has_srq) return Refuse(EOPNOTSUPP);
   if (static_cast<int>(wanted->attr.max_wr) > SpecOf(domain->context).max_receive_queue) {
     return Refuse(EINVAL);
   }
@@ -302,7 +312,7 @@ ibv_qp* CreateQueuePair(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   queue_pair->srq = wanted->srq;
   queue_pair->capacity = wanted->cap;
   ++static_cast<CompletionQueue*>(wanted->send_cq)->users;
-  ++static_cast<ReceiveQueue*>(wanted->srq)->users;
+  if (wanted->srq != nullptr) ++static_cast<ReceiveQueue*>(wanted->srq)->users;
   ++queue_pair->owner().counters.queue_pairs;
   // A number is used again as soon as it is free.
   queue_pair->qp_num = 2;
@@ -352,6 +362,10 @@ int ModifyQueuePair(ibv_qp* base, ibv_qp_attr* wanted, int mask) {
         !IsValidPath(queue_pair, *wanted)) {
       return EINVAL;
     }
+    if (wanted->ah_attr.is_global != 0 &&
+        queue_pair.port().gids.at(wanted->ah_attr.grh.sgid_index).is_foreign) {
+      return ENODEV;
+    }
     queue_pair.receiving = *wanted;
   } else if (wanted->qp_state == IBV_QPS_RTS) {
     if (!follows(IBV_QPS_RTR, IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT |
@@ -382,14 +396,15 @@ int DestroyQueuePair(ibv_qp* base) {
       return true;
     });
   }
-  Require(!lost_buffers, "buffers of the shared receive queue were lost with a queue pair");
+  Require(!lost_buffers || base->srq == nullptr,
+          "buffers of the shared receive queue were lost with a queue pair");
   Require(queue_pair->unacknowledged == 0,
           "destroying would wait for ever for unacknowledged events");
   std::erase_if(ContextOf(base->context).events, [&](const ibv_async_event& event) {
     return event.element.qp == base && TakeEvent(base->context->async_fd, true);
   });
   --static_cast<CompletionQueue*>(base->send_cq)->users;
-  --static_cast<ReceiveQueue*>(base->srq)->users;
+  if (base->srq != nullptr) --static_cast<ReceiveQueue*>(base->srq)->users;
   --queue_pair->owner().counters.queue_pairs;
   TheFabric().queue_pairs.erase(base->qp_num);
   return Delete(queue_pair);
@@ -420,7 +435,7 @@ const Library& TheLibrary() {
                                .open_device = OpenDevice,
                                .close_device = CloseDevice,
                                .query_device = QueryDevice,
-                               .query_port = QueryPort,
+                               .query_pkey = QueryPartitionKey,
                                .query_gid_ex = QueryGid,
                                .get_async_event = GetAsyncEvent,
                                .ack_async_event = AckAsyncEvent,
@@ -432,7 +447,6 @@ const Library& TheLibrary() {
                                .create_comp_channel = CreateChannel,
                                .destroy_comp_channel = DestroyChannel,
                                .create_cq = CreateCompletionQueue,
-                               .resize_cq = ResizeCompletionQueue,
                                .destroy_cq = DestroyCompletionQueue,
                                .get_cq_event = GetCompletionEvent,
                                .ack_cq_events = AckCompletionEvents,

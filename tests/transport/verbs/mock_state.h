@@ -1,6 +1,7 @@
 // The objects inside the mock. One mutex guards them all.
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <list>
@@ -24,7 +25,12 @@ struct Device : ibv_device {
   bool moved_gids = false;
 };
 
-struct Context : ibv_context {
+// verbs.h expects the rest of a verbs_context just before each ibv_context.
+struct ContextExtension {
+  alignas(verbs_context) std::array<std::byte, offsetof(verbs_context, context)> extension;
+};
+
+struct Context : ContextExtension, ibv_context {
   Device& owner() const { return *static_cast<Device*>(device); }
 
   std::deque<ibv_async_event> events;
@@ -79,12 +85,17 @@ struct QueuePair : ibv_qp {
   Device& owner() const { return static_cast<Context*>(context)->owner(); }
   const PortSpec& port() const { return owner().spec.ports[initial.port_num - 1]; }
 
+  std::deque<Receive>& receives() {
+    return srq != nullptr ? static_cast<ReceiveQueue*>(srq)->receives : own_receives;
+  }
+
   ibv_qp_cap capacity;
+  std::deque<Receive> own_receives;
   ibv_qp_attr initial, receiving, sending;  // As given on the way to INIT, RTR and RTS.
   std::deque<Request> requests;
   uint64_t posted = 0;
   uint64_t freed = 0;
-  std::optional<Receive> filling;  // Taken from the shared queue for a message half arrived.
+  std::optional<Receive> filling;  // Taken from its receive queue for a message half arrived.
   bool last_receive_due = false;
   int unacknowledged = 0;
 };

@@ -152,7 +152,7 @@ TEST_F(VerbsMock, CatchesOverflowOfTheOtherQueues) {
   Connect();
   for (size_t i = 0; i < kDepth; ++i) PostReceive(64 * i);
   EXPECT_CAUGHT(PostReceive(), "receive queue overflowed");
-  verbs.resize_cq(completions, 1);
+  completions->cqe = 1;
   Read(IBV_SEND_SIGNALED);
   Read(IBV_SEND_SIGNALED);
   EXPECT_CAUGHT(RunAllRequests(), "completion queue overflowed");

@@ -120,7 +120,10 @@ QueuePair* PeerOf(const QueuePair& queue_pair) {
       Require(queue_pair.receiving.path_mtu == peer.receiving.path_mtu, "the ends' MTUs differ") &&
       Require(queue_pair.sending.max_rd_atomic <= peer.receiving.max_dest_rd_atomic,
               "more reads are allowed than the peer serves");
-  return addressed && agreed ? &peer : nullptr;
+  const uint16_t key = queue_pair.port().partition_keys.at(queue_pair.initial.pkey_index);
+  const uint16_t peers_key = peer.port().partition_keys.at(peer.initial.pkey_index);
+  const bool admitted = (key & 0x7fff) == (peers_key & 0x7fff) && (key | peers_key) >= 0x8000;
+  return addressed && agreed && admitted ? &peer : nullptr;
 }
 
 ibv_sge RemotePieceOf(const Request& request) {
@@ -165,14 +168,14 @@ ibv_wc_status Read(QueuePair& queue_pair, QueuePair& peer, const Request& reques
   return IBV_WC_SUCCESS;
 }
 
-// The second half of a send. The first took a buffer from the peer's shared queue.
+// The second half of a send. The first took a buffer from the peer's receive queue.
 ibv_wc_status Deliver(QueuePair& queue_pair, QueuePair& peer, const Request& request) {
   const bool is_inline = (request.work.send_flags & IBV_SEND_INLINE) != 0;
   if (!is_inline && !PermitsLocally(queue_pair.pd, request.piece, 0)) return IBV_WC_LOC_PROT_ERR;
   const ibv_sge room = peer.filling->piece;
   const uint32_t size = request.piece.length;
   if (!Require(size <= room.length, "a message is larger than the receive buffer") ||
-      !PermitsLocally(peer.srq->pd, room, IBV_ACCESS_LOCAL_WRITE)) {
+      !PermitsLocally(peer.pd, room, IBV_ACCESS_LOCAL_WRITE)) {
     EnterErrorState(peer);
     return IBV_WC_REM_INV_REQ_ERR;
   }
@@ -190,6 +193,10 @@ ibv_wc_status Deliver(QueuePair& queue_pair, QueuePair& peer, const Request& req
 bool FlushOne(QueuePair& queue_pair) {
   if (queue_pair.filling) {
     FinishReceive(queue_pair, {.status = IBV_WC_WR_FLUSH_ERR}, false);
+  } else if (!queue_pair.own_receives.empty()) {
+    if (!queue_pair.owner().spec.hides_flushed_receives)
+      queue_pair.filling = queue_pair.own_receives.front();
+    queue_pair.own_receives.pop_front();
   } else if (std::exchange(queue_pair.last_receive_due, false)) {
     Raise(*static_cast<Context*>(queue_pair.context),
           {{.qp = &queue_pair}, IBV_EVENT_QP_LAST_WQE_REACHED});
@@ -230,7 +237,7 @@ bool Step(QueuePair& queue_pair) {
     FinishRequest(queue_pair, Write(queue_pair, *peer, request));
   } else if (peer->filling) {
     FinishRequest(queue_pair, Deliver(queue_pair, *peer, request));
-  } else if (auto& receives = static_cast<ReceiveQueue*>(peer->srq)->receives; !receives.empty()) {
+  } else if (auto& receives = peer->receives(); !receives.empty()) {
     peer->filling = receives.front();
     receives.pop_front();
   } else {
@@ -309,9 +316,14 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
   Counters& counters = queue_pair.owner().counters;
   ++counters.posts;
   WakeBackground();
-  for (; work != nullptr; work = work->next) {
+  for (const ibv_send_wr* const first = work; work != nullptr; work = work->next) {
     *refused = work;
-    if (!MayPost(queue_pair, *work)) return EINVAL;
+    if (!MayPost(queue_pair, *work) ||
+        !Require(
+            work == first || work->num_sge > 0 || queue_pair.owner().spec.chains_empty_requests,
+            "an empty request gets the length of the one before it")) {
+      return EINVAL;
+    }
     Request request{.work = *work,
                     .piece = work->num_sge == 0 ? ibv_sge{} : *work->sg_list,
                     .place = ++queue_pair.posted};
@@ -331,23 +343,38 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
   return 0;
 }
 
-int PostReceive(ibv_srq* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
-  const auto lock = Lock();
-  auto& queue = *static_cast<ReceiveQueue*>(base);
-  ++static_cast<Context*>(base->context)->owner().counters.receive_posts;
+int AddReceives(ibv_context* context, std::deque<Receive>& receives, size_t capacity,
+                ibv_recv_wr* work, ibv_recv_wr** refused) {
+  ++static_cast<Context*>(context)->owner().counters.receive_posts;
   WakeBackground();
   for (; work != nullptr; work = work->next) {
     *refused = work;
     const auto same = [&](const Receive& other) { return other.piece.addr == work->sg_list->addr; };
-    if (!Require(queue.receives.size() < queue.capacity, "a receive queue overflowed") ||
-        !Require(
-            TheFabric().at_once || std::none_of(queue.receives.begin(), queue.receives.end(), same),
-            "a receive buffer was posted twice")) {
+    if (!Require(receives.size() < capacity, "a receive queue overflowed") ||
+        !Require(TheFabric().at_once || std::ranges::none_of(receives, same),
+                 "a receive buffer was posted twice")) {
       return ENOMEM;
     }
-    queue.receives.push_back({work->wr_id, *work->sg_list});
+    receives.push_back({work->wr_id, *work->sg_list});
   }
   return 0;
+}
+
+int PostSharedReceive(ibv_srq* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
+  const auto lock = Lock();
+  auto& queue = *static_cast<ReceiveQueue*>(base);
+  return AddReceives(base->context, queue.receives, queue.capacity, work, refused);
+}
+
+int PostOwnReceive(ibv_qp* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
+  const auto lock = Lock();
+  auto& queue_pair = *static_cast<QueuePair*>(base);
+  if (!Require(base->srq == nullptr && base->state != IBV_QPS_RESET,
+               "the queue pair takes no receives")) {
+    return EINVAL;
+  }
+  return AddReceives(base->context, queue_pair.own_receives, queue_pair.capacity.max_recv_wr, work,
+                     refused);
 }
 
 int PollCompletions(ibv_cq* base, int most, ibv_wc* completions) {
@@ -382,7 +409,8 @@ Fabric& TheFabric() {
 
 void InstallDataPath(ibv_context_ops& operations) {
   operations.post_send = PostSend;
-  operations.post_srq_recv = PostReceive;
+  operations.post_srq_recv = PostSharedReceive;
+  operations.post_recv = PostOwnReceive;
   operations.poll_cq = PollCompletions;
   operations.req_notify_cq = RequestNotice;
 }
@@ -391,7 +419,8 @@ void EnterErrorState(QueuePair& queue_pair) {
   if (queue_pair.state == IBV_QPS_ERR) return;
   queue_pair.state = IBV_QPS_ERR;
   TheFabric().unfinished = true;
-  queue_pair.last_receive_due = queue_pair.owner().spec.reports_last_receive;
+  queue_pair.last_receive_due =
+      queue_pair.srq != nullptr && queue_pair.owner().spec.reports_last_receive;
   WakeBackground();
 }
 

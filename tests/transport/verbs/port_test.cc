@@ -43,6 +43,45 @@ TEST(Ports, TheGidThatReachesFurthestIsChosen) {
   }
 }
 
+TEST(Ports, TheGidFollowsARangeAndAFamily) {
+  DeviceSpec device = RoceDevice("a", 1);
+  device.ports[0].gids = {{1, {"fe80::1"}},
+                          {3, {"::ffff:192.0.2.1"}},
+                          {5, {"2001:db8::1"}},
+                          {7, {"::ffff:198.51.100.130"}},
+                          {9, {"2001:db8:1::1"}}};
+  const auto within = [&](const char* range) {
+    return Found({device}, {.ib_address_range = IpRange::Parse(range).value()});
+  };
+  EXPECT_THAT(Found({device}, {.ib_address_family = AF_INET6}), HasSubstr("GID 5 "));
+  EXPECT_THAT(Found({RoceDevice("a", 1)}, {.ib_address_family = AF_INET6}), HasSubstr("192.0.2.1"));
+  EXPECT_THAT(within("198.51.100.128/25"), HasSubstr("GID 7 "));
+  EXPECT_THAT(within("2001:DB8:1:: / 48"), HasSubstr("GID 9 "));
+  EXPECT_THAT(within("::/0"), HasSubstr("GID 5 "));
+  EXPECT_THAT(within("198.51.100.0/25"), HasSubstr("no RoCE v2 GID within HCCL_IB_ADDR_RANGE"));
+  for (const char* bad : {"10.0.0.0", "10.0.0.0/33", "10.0.0/8", "eth0/8", "::/129", "::/8/8"}) {
+    EXPECT_FALSE(IpRange::Parse(bad).ok()) << bad;
+  }
+}
+
+TEST(Ports, TheSettingOverridesThePartitionOnInfinibandAlone) {
+  DeviceSpec device = InfinibandDevice("a", 1);
+  device.ports[0].partition_keys = {0x7fff, 0x8012, 0, 0x8034};
+  EXPECT_THAT(Found({device}), HasSubstr("partition key 0x8012"));
+  EXPECT_THAT(Found({device}, {.ib_pkey_index = 3}), HasSubstr("partition key 0x8034"));
+  for (const int index : {2, 4}) {
+    EXPECT_THAT(Found({device}, {.ib_pkey_index = index}), HasSubstr("no partition key at index"));
+  }
+  EXPECT_THAT(Found({RoceDevice("a", 1)}, {.ib_pkey_index = 3}), HasSubstr("a:1 RoCE v2"));
+}
+
+TEST(Ports, ReadTheSpeedsBeyondNdr) {
+  DeviceSpec device = InfinibandDevice("a", 1);
+  device.ports[0].speed = 256;
+  mock::Install({device});
+  EXPECT_EQ(ListPorts(mock::TheLibrary(), {})->at(0).megabits, 800'000);
+}
+
 TEST(Ports, TheSettingOverridesTheGidUnlessItIsAHole) {
   EXPECT_THAT(Found({RoceDevice("a", 1)}, {.ib_gid_index = 0}), HasSubstr("v1, GID 0 (fe80::1)"));
   EXPECT_THAT(Found({RoceDevice("a", 1)}, {.ib_gid_index = 2}), HasSubstr("no GID at index 2"));
@@ -61,7 +100,8 @@ TEST(Ports, TheFilterChoosesDevicesAndPorts) {
   EXPECT_EQ(Found(devices, {.ib_hca = "=mlx5_1:2"}), "mlx5_1:2 InfiniBand, LID 2, MTU 4096\n");
   EXPECT_EQ(Found(devices, {.ib_hca = "^=mlx5_1"}), "mlx5_10:1 InfiniBand, LID 3, MTU 4096\n");
   EXPECT_THAT(Found(devices, {.ib_hca = "rxe"}),
-              HasSubstr("mlx5_10:1 is left out by HCCL_IB_HCA=rxe"));
+              HasSubstr("mlx5_10 is left out by HCCL_IB_HCA=rxe"));
+  EXPECT_EQ(mock::CountersOf(0).opens, 0U);
 }
 
 TEST(Ports, FollowNcclsVariablesAndNameThem) {
@@ -77,13 +117,12 @@ TEST(Ports, FollowNcclsVariablesAndNameThem) {
 
 TEST(Ports, UnusableOnesArePassedOverAndExplained) {
   EXPECT_EQ(Found({}), "found no RDMA device");
-  std::vector devices{RoceDevice("down", 1), RoceDevice("iwarp", 2), RoceDevice("plain", 3)};
+  std::vector devices{RoceDevice("down", 1), RoceDevice("iwarp", 2)};
   devices[0].ports[0].state = IBV_PORT_DOWN;
   devices[1].transport = IBV_TRANSPORT_IWARP;
-  devices[2].max_receive_queue = 0;
   EXPECT_EQ(Found(devices),
             "found no usable RDMA port: down:1 is not active; iwarp is neither InfiniBand nor "
-            "RoCE; plain has no shared receive queues");
+            "RoCE");
   devices.push_back(InfinibandDevice("good", 4));
   EXPECT_EQ(Found(devices), "good:1 InfiniBand, LID 4, MTU 4096\n");
   EXPECT_EQ(mock::OpenDevices(), 0);

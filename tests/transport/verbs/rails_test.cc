@@ -1,4 +1,6 @@
 // Verbs links on several rails of the mock: finding them, striping, and failing over.
+#include <filesystem>
+#include <fstream>
 #include <optional>
 #include <thread>
 
@@ -22,12 +24,22 @@ std::vector<mock::DeviceSpec> RailDevices(int dialers, int answerers) {
   return devices;
 }
 
+std::string ExactNames(const std::vector<mock::DeviceSpec>& devices, const std::string& prefix) {
+  std::string filter = "=";
+  for (const mock::DeviceSpec& each : devices) {
+    if (each.name.starts_with(prefix)) filter += each.name + ",";
+  }
+  return filter;
+}
+
+// With "=" for HCCL_IB_HCA, each end names its devices exactly.
 TransportUnderTest OnRails(const std::vector<mock::DeviceSpec>& devices, const Settings& settings,
                            const RailPlan& plan = {}) {
   const auto make = [=](const LinkShape& shape, bool dialer) {
     if (mock::OpenDevices() == 0) mock::Install(devices);
     Settings own = settings;
     own.ib_hca = dialer ? "d" : "a";
+    if (settings.ib_hca == "=") own.ib_hca = ExactNames(devices, own.ib_hca);
     RailPlan placed = plan;
     placed.rank = dialer ? 0 : 1;
     return VerbsTransport::Make(mock::TheLibrary(), shape, own, placed);
@@ -92,8 +104,42 @@ class VerbsRails : public testing::Test, public LinkPair {
   std::string warnings_;
 };
 
-TEST_F(VerbsRails, TwelveRailsCarryBytesInProportionToTheirSpeeds) {
+TEST_F(VerbsRails, ANearManagementNicStandsByForAFarFastOne) {
+  std::vector devices = RailDevices(2, 2);
+  devices[0].ports[0].speed = devices[2].ports[0].speed = 2;
+  ASSERT_OK(Connect(devices, {.distance = [](const std::string& nic) { return nic[1] - '0'; }}));
+  ASSERT_TRUE(ComesIntoUse(1));
+  EXPECT_EQ(BytesOn(0), 0U);
+  mock::Cut(1, /*down=*/true);
+  EXPECT_TRUE(ComesIntoUse(0));
+}
+
+TEST_F(VerbsRails, APortWhoseQueuesCannotBeMadeIsLeftOut) {
+  std::vector devices = RailDevices(2, 1);
+  devices[0].creates_completion_queues = false;
+  ASSERT_OK(Connect(devices));
+  EXPECT_TRUE(ComesIntoUse(1));
+  EXPECT_TRUE(AwaitWarning("verbs leaves out d0:1: cannot create a completion queue"));
+}
+
+TEST_F(VerbsRails, ABondHasAQueuePairForEachMember) {
+  const std::string sysfs = absl::StrFormat("%s/hccl-bond-%d", testing::TempDir(), getpid());
+  const std::string bonding = sysfs + "/device/net/eth0/master/bonding";
+  std::filesystem::create_directories(bonding);
+  std::ofstream(bonding + "/slaves") << "eth0 eth1\n";
+  std::vector devices = RailDevices(1, 1);
+  devices[1].sysfs_folder = sysfs;
+  const Status connected = Connect(devices);
+  std::filesystem::remove_all(sysfs);
+  ASSERT_OK(connected);
+  ASSERT_TRUE(ComesIntoUse(0));
+  EXPECT_TRUE(PumpUntil(
+      [] { return mock::CountersOf(0).queue_pairs == 2 && mock::CountersOf(1).queue_pairs == 2; }));
+}
+
+TEST_F(VerbsRails, TwelveNamedRailsCarryBytesInProportionToTheirSpeeds) {
   constexpr int kRails = 12;
+  settings.ib_hca = "=";
   settings.ib_queue_pairs = 2;
   std::vector devices = RailDevices(kRails, kRails);
   devices[1].ports[0].speed = 32;           // A quarter of the others'.

@@ -44,6 +44,10 @@ std::vector<DeviceSpec> Cramped() {
   return devices;
 }
 
+std::vector<DeviceSpec> Like(DeviceSpec (*provider)(DeviceSpec)) {
+  return {provider(Roce()[kDialer]), provider(Roce()[kAnswerer])};
+}
+
 TransportUnderTest On(std::string name, const std::vector<DeviceSpec>& devices) {
   const auto make = [devices](const LinkShape& shape, bool dialer) {
     if (mock::OpenDevices() == 0) mock::Install(devices);
@@ -55,8 +59,10 @@ TransportUnderTest On(std::string name, const std::vector<DeviceSpec>& devices) 
 }
 
 INSTANTIATE_TEST_SUITE_P(VerbsDouble, LinkConformance,
-                         testing::Values(On("roce", Roce()), On("infiniband", Infiniband()),
-                                         On("cramped", Cramped())),
+                         testing::Values(On("mlx5", Like(mock::LikeMlx5)),
+                                         On("bnxt_re", Like(mock::LikeBnxtRe)),
+                                         On("irdma", Like(mock::LikeIrdma)),
+                                         On("infiniband", Infiniband()), On("cramped", Cramped())),
                          NameOfTransport);
 
 class Verbs : public testing::Test, public LinkPair {
@@ -302,8 +308,19 @@ TEST_F(Verbs, PastTheSendBudgetAnIdleLaneStillSendsAndTheOthersAreWoken) {
   EXPECT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
 }
 
-TEST_F(Verbs, ClosingBusyLinksLosesNoBuffers) {
-  ASSERT_OK(Connect());
+class ReceiveQueues : public Verbs, public testing::WithParamInterface<std::vector<DeviceSpec>> {};
+
+std::vector<DeviceSpec> WithSilentFlushes(std::vector<DeviceSpec> devices) {
+  for (DeviceSpec& device : devices) device.hides_flushed_receives = true;
+  return devices;
+}
+
+INSTANTIATE_TEST_SUITE_P(SharedOrNot, ReceiveQueues,
+                         testing::Values(Roce(), Like(mock::LikeIrdma),
+                                         WithSilentFlushes(Like(mock::LikeIrdma))));
+
+TEST_P(ReceiveQueues, LoseNoBuffersWhenBusyLinksClose) {
+  ASSERT_OK(Connect(GetParam()));
   size_t pinned = 0;
   for (int round = 0; round < 40; ++round) {
     ASSERT_OK(AddLink());
@@ -322,20 +339,49 @@ TEST_F(Verbs, ClosingBusyLinksLosesNoBuffers) {
   EXPECT_EQ(CountersOf(kAnswerer).pinned_bytes, pinned);
 }
 
-TEST_F(Verbs, TheCompletionQueueGrowsAsFarAsTheDeviceAllows) {
+TEST_F(Verbs, MorePeersThanOneCompletionQueueHoldsAreServedAndWakeTheSleeper) {
+  constexpr int kLinks = 60;
   std::vector devices = Roce();
-  devices[kDialer].max_completions = 8000;
-  const Status refusal = Connect(devices, 1000, {.lanes = 8, .slots = 16, .slot_bytes = 8});
-  EXPECT_THAT(std::string(refusal.message()), HasSubstr("has room for only 25 queue pairs"));
-  EXPECT_EQ(dialer.links.size(), 25U);
+  devices[kDialer].max_completions = 8000;  // This is enough for 25 of them.
+  ASSERT_OK(Connect(devices, kLinks, {.lanes = 8, .slots = 16, .slot_bytes = 8}));
+  for (int link = 0; link < kLinks; ++link) {
+    ASSERT_TRUE(dialer.FallAsleep());
+    ASSERT_TRUE(TrySend(answerer.lane(0, link), link, 8));
+    answerer.transport->Flush();
+    ASSERT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
+    ASSERT_TRUE(Receive(dialer.lane(0, link), link, 8));
+  }
 }
 
-TEST_F(Verbs, ADriverThatCannotResizeItsCompletionQueueServesManyPeers) {
+TEST_F(Verbs, WorksWhereOnlyTheKernelHasSharedReceiveQueues) {
   std::vector devices = Roce();
-  devices[kDialer].resizes_completions = false;
-  ASSERT_OK(Connect(devices, 40, {.lanes = 8, .slots = 16, .slot_bytes = 8}));
-  ASSERT_TRUE(Send(answerer.lane(0, 39), 0, 8));
-  EXPECT_TRUE(Receive(dialer.lane(0, 39), 0, 8));
+  devices[kAnswerer].provider_has_srq = false;
+  ASSERT_OK(Connect(devices, 2));
+  ASSERT_TRUE(FillEveryLane(dialer));
+  for (const int link : {0, 1}) EXPECT_TRUE(Receive(answerer.lane(2, link), 0, kSize));
+}
+
+TEST_F(Verbs, ConnectsInAContainerThatSeesItsHostsGids) {
+  std::vector devices = Roce();
+  // The loopback interface gives this namespace an address that the test can count on.
+  devices[kDialer].ports[0].gids = {{3, {.address = "::ffff:192.0.2.1", .is_foreign = true}},
+                                    {7, {"::ffff:127.0.0.1"}}};
+  ASSERT_OK(Connect(devices));
+  EXPECT_EQ(mock::LastAttributesOf(kDialer).ah_attr.grh.sgid_index, 7);
+  ASSERT_TRUE(Send(dialer.lane(), 0, 8));
+  EXPECT_TRUE(Receive(answerer.lane(), 0, 8));
+}
+
+TEST_F(Verbs, FindsATenantsPartitionAndNamesKeysThatCannotMeet) {
+  std::vector devices = Infiniband();
+  devices[kDialer].ports[0].partition_keys = {0x7fff, 0x8000, 0x8012};
+  devices[kAnswerer].ports[0].partition_keys = {0x7fff, 0x8012};
+  ASSERT_OK(Connect(devices));
+  ASSERT_TRUE(Send(dialer.lane(), 0, 8));
+  EXPECT_TRUE(Receive(answerer.lane(), 0, 8));
+  devices[kAnswerer].ports[0].partition_keys = {0x8034};
+  EXPECT_THAT(Connect(devices).ToString(),
+              HasSubstr("key 0x8034 cannot reach the peer's 0x8012 (see HCCL_IB_PKEY)"));
 }
 
 TEST_F(Verbs, UnreadFramesOfPeersThatHaveLeftDoNotStarveTheRest) {
@@ -385,8 +431,7 @@ class LowMemlock : public Verbs {
   }
   ~LowMemlock() override { setrlimit(RLIMIT_MEMLOCK, &usual_); }
 
-  Status ConnectWithin(size_t bytes, int links) {
-    std::vector devices = Roce();
+  Status ConnectWithin(size_t bytes, int links, std::vector<DeviceSpec> devices = Roce()) {
     devices[kAnswerer].pinnable_bytes = bytes;
     return Connect(devices, links);
   }
@@ -408,6 +453,16 @@ TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
   std::vector<std::byte> large(2 << 20);
   EXPECT_THAT(answerer.transport->registry()->Register(1, large).ToString(), HasSubstr(kAdvice));
   ASSERT_TRUE(FillEveryLane(dialer));
+  EXPECT_THAT(FailureAt(answerer), HasSubstr(kAdvice));
+}
+
+TEST_F(LowMemlock, IsReportedWithoutASharedReceiveQueueToo) {
+  ASSERT_OK(ConnectWithin(6 << 20, 2, Like(mock::LikeIrdma)));
+  for (int i = 0; i < 100; ++i) {
+    ASSERT_TRUE(Send(dialer.lane(0, i % 2), i, kSize));
+    ASSERT_TRUE(Receive(answerer.lane(0, i % 2), i, kSize));
+  }
+  FillEveryLane(dialer);
   EXPECT_THAT(FailureAt(answerer), HasSubstr(kAdvice));
 }
 
