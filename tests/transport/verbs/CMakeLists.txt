@@ -3,7 +3,8 @@ if(NOT HCCL_VERBS_INCLUDE_DIR)
   return()
 endif()
 
-add_library(verbs_mock STATIC mock_controls.cc mock_objects.cc mock_traffic.cc)
+set(mock_sources mock_controls.cc mock_objects.cc mock_timing.cc mock_traffic.cc)
+add_library(verbs_mock STATIC ${mock_sources})
 target_include_directories(verbs_mock PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(verbs_mock SYSTEM PUBLIC ${HCCL_VERBS_INCLUDE_DIR})
 target_link_libraries(verbs_mock PUBLIC hccl_base GTest::gtest)
@@ -24,7 +25,7 @@ add_dependencies(verbs_fallback_test verbs_mock_front)
 hccl_test(verbs_device_test SOURCES device_test.cc USES hccl_link_conformance)
 
 # The figures of docs/performance.md. It is built only when asked for.
-add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc mock_controls.cc mock_objects.cc mock_traffic.cc)
+add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc mock_job.cc ${mock_sources})
 set_target_properties(verbs_counts PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_include_directories(verbs_counts PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(verbs_counts PRIVATE hccl_compiler hccl_offload GTest::gtest)

@@ -101,6 +101,17 @@ void Mend(int device);
 void CutAtFlush(int device);
 // Requests complete as they are posted, and reads move no bytes. For timing the caller.
 void CompleteAtOnce();
+// From here to StopClock, requests take time on a virtual clock, and only AdvanceClock carries them
+// out. No device may be cut, and no queue pair closed.
+struct Timing {
+  double gigabits = 400;
+  double one_way_ns = 2000;
+};
+void StartClock(const Timing& timing);
+// Goes on to the next completion. Returns false if nothing is on its way, as StopClock requires.
+bool AdvanceClock();
+double NowNs();
+void StopClock();
 // While held, no request makes progress.
 void Hold(bool held);
 // Carries out every request that can be, held or not.

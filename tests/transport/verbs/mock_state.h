@@ -78,7 +78,8 @@ struct Request {
   ibv_send_wr work;  // Without its pointers.
   ibv_sge piece;
   absl::InlinedVector<std::byte, 96> inline_bytes;
-  uint64_t place;  // Counted from 1.
+  uint64_t place;                        // Counted from 1.
+  std::optional<ibv_wc_status> outcome;  // On the clock, once it has been acknowledged.
 };
 
 struct QueuePair : ibv_qp {
@@ -122,6 +123,8 @@ struct Fabric {
   uint32_t next_key = 0x100;
   bool fork_safe = false;
   bool held = false;
+  bool timed = false;
+  uint64_t completions = 0;
   bool at_once = false;
   bool unfinished = false;  // Even so, something has been left for later.
   std::function<void(std::span<std::byte>, uint32_t&)> corrupt;
@@ -140,5 +143,15 @@ ibv_gid ParseGid(const std::string& address);
 void InstallDataPath(ibv_context_ops& operations);
 void EnterErrorState(QueuePair& queue_pair);
 void Raise(Context& context, const ibv_async_event& event);
+// The other end of the connection, or null if packets would be lost.
+QueuePair* PeerOf(const QueuePair& queue_pair);
+// The first half of a send. Returns false if the peer has posted no receive.
+bool TakeReceive(QueuePair& queue_pair, QueuePair& peer);
+ibv_wc_status CarryOut(QueuePair& queue_pair, QueuePair& peer, const Request& request);
+// Ends the oldest request.
+void FinishRequest(QueuePair& queue_pair, ibv_wc_status status);
+
+// In mock_timing.cc.
+void TransmitInTime(QueuePair& queue_pair, Request& request);
 
 }  // namespace hccl::verbs::mock

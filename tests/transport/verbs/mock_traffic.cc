@@ -70,6 +70,7 @@ void Complete(ibv_cq* base, CompletionQueue::Entry entry, bool solicited) {
   }
   if (!Require(std::ssize(queue.entries) < queue.cqe, "a completion queue overflowed")) return;
   queue.entries.push_back(entry);
+  ++TheFabric().completions;
   if (queue.armed == Armed::kForAny || (queue.armed == Armed::kForSolicited && solicited)) {
     queue.armed = Armed::kNo;
     static_cast<Channel*>(queue.channel)->events.push_back(&queue);
@@ -82,48 +83,6 @@ void FinishReceive(QueuePair& queue_pair, ibv_wc completion, bool solicited) {
   completion.qp_num = queue_pair.qp_num;
   queue_pair.filling.reset();
   Complete(queue_pair.recv_cq, {completion, 0}, solicited);
-}
-
-void FinishRequest(QueuePair& queue_pair, ibv_wc_status status) {
-  const Request& request = queue_pair.requests.front();
-  if (status != IBV_WC_SUCCESS || (request.work.send_flags & IBV_SEND_SIGNALED) != 0) {
-    const ibv_wc completion{
-        .wr_id = request.work.wr_id,
-        .status = status,
-        .opcode = request.work.opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ : IBV_WC_SEND,
-        .qp_num = queue_pair.qp_num};
-    Complete(queue_pair.send_cq, {completion, request.place}, false);
-  }
-  queue_pair.requests.pop_front();
-  if (status != IBV_WC_SUCCESS) EnterErrorState(queue_pair);
-}
-
-// The other end of the connection, or null if packets would be lost.
-QueuePair* PeerOf(const QueuePair& queue_pair) {
-  const auto found = TheFabric().queue_pairs.find(queue_pair.receiving.dest_qp_num);
-  if (found == TheFabric().queue_pairs.end()) return nullptr;
-  QueuePair& peer = *found->second;
-  if ((peer.state != IBV_QPS_RTR && peer.state != IBV_QPS_RTS) ||
-      peer.owner().spec.network != queue_pair.owner().spec.network ||
-      peer.receiving.dest_qp_num != queue_pair.qp_num ||
-      peer.receiving.rq_psn != queue_pair.sending.sq_psn) {
-    return nullptr;
-  }
-  const ibv_ah_attr& route = queue_pair.receiving.ah_attr;
-  const bool gid_matches =
-      std::any_of(peer.port().gids.begin(), peer.port().gids.end(), [&](const auto& entry) {
-        return std::memcmp(ParseGid(entry.second.address).raw, route.grh.dgid.raw, 16) == 0;
-      });
-  const bool addressed = route.dlid == peer.port().lid &&
-                         (route.is_global != 0 ? gid_matches : !peer.port().needs_global_route);
-  const bool agreed =
-      Require(queue_pair.receiving.path_mtu == peer.receiving.path_mtu, "the ends' MTUs differ") &&
-      Require(queue_pair.sending.max_rd_atomic <= peer.receiving.max_dest_rd_atomic,
-              "more reads are allowed than the peer serves");
-  const uint16_t key = queue_pair.port().partition_keys.at(queue_pair.initial.pkey_index);
-  const uint16_t peers_key = peer.port().partition_keys.at(peer.initial.pkey_index);
-  const bool admitted = (key & 0x7fff) == (peers_key & 0x7fff) && (key | peers_key) >= 0x8000;
-  return addressed && agreed && admitted ? &peer : nullptr;
 }
 
 ibv_sge RemotePieceOf(const Request& request) {
@@ -231,17 +190,9 @@ bool Step(QueuePair& queue_pair) {
       Deliver(queue_pair, *peer, request);
     }
     FinishRequest(queue_pair, IBV_WC_RETRY_EXC_ERR);
-  } else if (request.work.opcode == IBV_WR_RDMA_READ) {
-    FinishRequest(queue_pair, Read(queue_pair, *peer, request));
-  } else if (request.work.opcode == IBV_WR_RDMA_WRITE) {
-    FinishRequest(queue_pair, Write(queue_pair, *peer, request));
-  } else if (peer->filling) {
-    FinishRequest(queue_pair, Deliver(queue_pair, *peer, request));
-  } else if (auto& receives = peer->receives(); !receives.empty()) {
-    peer->filling = receives.front();
-    receives.pop_front();
-  } else {
-    ++queue_pair.owner().counters.not_ready;
+  } else if (request.work.opcode != IBV_WR_SEND_WITH_IMM || peer->filling) {
+    FinishRequest(queue_pair, CarryOut(queue_pair, *peer, request));
+  } else if (!TakeReceive(queue_pair, *peer)) {
     if (queue_pair.sending.rnr_retry == 7) return false;
     FinishRequest(queue_pair, IBV_WC_RNR_RETRY_EXC_ERR);
   }
@@ -249,6 +200,7 @@ bool Step(QueuePair& queue_pair) {
 }
 
 bool StepAll() {
+  if (TheFabric().timed) return false;
   bool moved = false;
   TheFabric().unfinished = false;
   for (const auto& [number, queue_pair] : TheFabric().queue_pairs) {
@@ -287,7 +239,7 @@ class Background {
 };
 
 void WakeBackground() {
-  if (TheFabric().at_once) return;
+  if (TheFabric().at_once || TheFabric().timed) return;
   static Background background;
   TheFabric().work_posted.notify_one();
 }
@@ -337,6 +289,7 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
       request.inline_bytes.assign(source, source + request.piece.length);
     }
     queue_pair.requests.push_back(std::move(request));
+    if (TheFabric().timed) TransmitInTime(queue_pair, queue_pair.requests.back());
   }
   while (TheFabric().at_once && Step(queue_pair)) continue;
   TheFabric().unfinished |= !queue_pair.requests.empty();
@@ -401,6 +354,63 @@ int RequestNotice(ibv_cq* base, int solicited_only) {
 }
 
 }  // namespace
+
+void FinishRequest(QueuePair& queue_pair, ibv_wc_status status) {
+  const Request& request = queue_pair.requests.front();
+  if (status != IBV_WC_SUCCESS || (request.work.send_flags & IBV_SEND_SIGNALED) != 0) {
+    const ibv_wc completion{
+        .wr_id = request.work.wr_id,
+        .status = status,
+        .opcode = request.work.opcode == IBV_WR_RDMA_READ ? IBV_WC_RDMA_READ : IBV_WC_SEND,
+        .qp_num = queue_pair.qp_num};
+    Complete(queue_pair.send_cq, {completion, request.place}, false);
+  }
+  queue_pair.requests.pop_front();
+  if (status != IBV_WC_SUCCESS) EnterErrorState(queue_pair);
+}
+
+QueuePair* PeerOf(const QueuePair& queue_pair) {
+  const auto found = TheFabric().queue_pairs.find(queue_pair.receiving.dest_qp_num);
+  if (found == TheFabric().queue_pairs.end()) return nullptr;
+  QueuePair& peer = *found->second;
+  if ((peer.state != IBV_QPS_RTR && peer.state != IBV_QPS_RTS) ||
+      peer.owner().spec.network != queue_pair.owner().spec.network ||
+      peer.receiving.dest_qp_num != queue_pair.qp_num ||
+      peer.receiving.rq_psn != queue_pair.sending.sq_psn) {
+    return nullptr;
+  }
+  const ibv_ah_attr& route = queue_pair.receiving.ah_attr;
+  const bool gid_matches =
+      std::any_of(peer.port().gids.begin(), peer.port().gids.end(), [&](const auto& entry) {
+        return std::memcmp(ParseGid(entry.second.address).raw, route.grh.dgid.raw, 16) == 0;
+      });
+  const bool addressed = route.dlid == peer.port().lid &&
+                         (route.is_global != 0 ? gid_matches : !peer.port().needs_global_route);
+  const bool agreed =
+      Require(queue_pair.receiving.path_mtu == peer.receiving.path_mtu, "the ends' MTUs differ") &&
+      Require(queue_pair.sending.max_rd_atomic <= peer.receiving.max_dest_rd_atomic,
+              "more reads are allowed than the peer serves");
+  const uint16_t key = queue_pair.port().partition_keys.at(queue_pair.initial.pkey_index);
+  const uint16_t peers_key = peer.port().partition_keys.at(peer.initial.pkey_index);
+  const bool admitted = (key & 0x7fff) == (peers_key & 0x7fff) && (key | peers_key) >= 0x8000;
+  return addressed && agreed && admitted ? &peer : nullptr;
+}
+
+bool TakeReceive(QueuePair& queue_pair, QueuePair& peer) {
+  if (peer.receives().empty()) {
+    ++queue_pair.owner().counters.not_ready;
+    return false;
+  }
+  peer.filling = peer.receives().front();
+  peer.receives().pop_front();
+  return true;
+}
+
+ibv_wc_status CarryOut(QueuePair& queue_pair, QueuePair& peer, const Request& request) {
+  if (request.work.opcode == IBV_WR_RDMA_READ) return Read(queue_pair, peer, request);
+  if (request.work.opcode == IBV_WR_RDMA_WRITE) return Write(queue_pair, peer, request);
+  return Deliver(queue_pair, peer, request);
+}
 
 Fabric& TheFabric() {
   static Fabric fabric;

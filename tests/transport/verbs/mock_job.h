@@ -1,0 +1,68 @@
+// Ranks on the mock's devices, with real transports and executors that one thread runs by turns.
+#pragma once
+
+#include <deque>
+
+#include "base/mapping.h"
+#include "compiler/cost_model.h"
+#include "offload/executor.h"
+#include "transport/verbs/mock.h"
+
+namespace hccl::verbs {
+
+struct MockRails {
+  int ports = 1;  // Of each rank. Rank 0 has the mock's first devices.
+  int queue_pairs = 1;
+};
+
+void InstallRanks(int ranks, const MockRails& rails);
+std::unique_ptr<Transport> TransportOfRank(int rank, const Profile& profile,
+                                           const MockRails& rails);
+std::array<Fd, 2> SocketPair();
+Profile ProfileOnVerbs(int ranks);
+// With no `algorithm`, it takes the one that the library would.
+std::shared_ptr<const PreparedPlan> PlanOfRank(const Collective& call, int rank,
+                                               const Profile& profile,
+                                               absl::string_view algorithm = "");
+
+// It makes one call again and again, in place. The devices must have been installed.
+class MockJob {
+ public:
+  struct Options {
+    Collective call;
+    absl::string_view algorithm;
+    bool registered = false;
+    MockRails rails;
+  };
+  MockJob(const Profile& profile, const Options& options);
+
+  int ranks() const { return static_cast<int>(ranks_.size()); }
+  std::span<std::byte> memory(int rank) { return {ranks_[rank].memory.data(), bytes_}; }
+
+  void Start();
+  bool IsDone() const;
+  // Makes a pass for the rank, as its worker would, and returns whether anything moved.
+  bool Advance(int rank);
+  // Makes the call on the virtual clock, where a pass takes no time, and returns its nanoseconds.
+  double RunOnClock(const mock::Timing& timing);
+
+ private:
+  struct Rank {
+    explicit Rank(int ranks) : recorder(ranks) {}
+
+    Mapping memory;
+    Recorder recorder;
+    std::unique_ptr<LinkSet> links;
+    std::shared_ptr<const PreparedPlan> plan;
+    std::unique_ptr<Executor> executor;
+    bool done = true;
+  };
+
+  void Connect(int dialer, int answerer);
+
+  const Collective call_;
+  size_t bytes_;
+  std::deque<Rank> ranks_;
+};
+
+}  // namespace hccl::verbs
