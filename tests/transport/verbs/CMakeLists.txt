@@ -18,6 +18,8 @@ target_link_libraries(verbs_mock_front PRIVATE hccl_base)
 
 hccl_test(verbs_test SOURCES mock_test.cc port_test.cc rails_test.cc transport_test.cc
           USES hccl_link_conformance verbs_mock LABELS memory)
+hccl_test(verbs_timing_test SOURCES mock_job.cc timing_test.cc
+          USES hccl_compiler hccl_offload verbs_mock)
 hccl_test(verbs_fallback_test SOURCES fallback_test.cc USES hccl_test_ranks verbs_mock GTest::gmock
           ${CMAKE_DL_LIBS})
 target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FILE:verbs_mock_front>")

@@ -23,6 +23,13 @@ double Total(int count, std::atomic<size_t> mock::Counters::*counter) {
   return static_cast<double>(total);
 }
 
+// A byte that is sent is copied at both ends, and one that is read aside at one.
+double BytesCopied(int count) {
+  using C = mock::Counters;
+  return 2 * Total(count, &C::sent_bytes) + Total(count, &C::read_bytes) -
+         Total(count, &C::user_read_bytes);
+}
+
 Collective InPlace(Kind kind, size_t bytes, int ranks) {
   return {.count = bytes / sizeof(float) / (kind == Kind::kAllReduce ? 1 : ranks),
           .kind = kind,
@@ -58,10 +65,8 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
   using C = mock::Counters;
   const auto snapshot = [count] {
     const auto of = [count](auto counter) { return Total(count, counter); };
-    // A byte that is sent is copied at both ends, and one that is read aside at one.
-    return std::array{
-        of(&C::sends) + of(&C::reads), of(&C::posts), of(&C::receive_posts), of(&C::completions),
-        (2 * of(&C::sent_bytes) + of(&C::read_bytes) - of(&C::user_read_bytes)) / kMiB};
+    return std::array{of(&C::sends) + of(&C::reads), of(&C::posts), of(&C::receive_posts),
+                      of(&C::completions), BytesCopied(count) / kMiB};
   };
   const auto before = snapshot();
   busy = {};
@@ -118,14 +123,16 @@ void Simulate(Kind kind, absl::string_view algorithm, int ranks, bool registered
   constexpr mock::Timing kTiming;
   absl::PrintF("%-10s %-8s %5d %-10s", Name(kind), algorithm.empty() ? "default" : algorithm, ranks,
                registered ? "registered" : "plain");
+  double copies = 0;
   for (const size_t bytes : {64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20}) {
     InstallRanks(ranks, {});
     MockJob job(ProfileOnVerbs(ranks), {InPlace(kind, bytes, ranks), algorithm, registered});
     const double sent =
         static_cast<double>(bytes * (kind == Kind::kAllReduce ? 2 : 1)) * (ranks - 1) / ranks;
     absl::PrintF(" %7.1f", 100 * sent * 8 / job.RunOnClock(kTiming) / kTiming.gigabits);
+    copies = BytesCopied(1) / sent;
   }
-  std::puts("");
+  absl::PrintF(" %7.2f\n", copies);
 }
 
 }  // namespace
@@ -155,7 +162,8 @@ int main() {
   for (const int ranks : {8, 64, 1024}) hccl::verbs::CountResources(Kind::kAllReduce, ranks, 4, 2);
   std::puts(
       "\nSimulated at 400 Gb/s and 2 us one way: bus bandwidth in percent of the link's rate\n"
-      "call       algorithm ranks memory     64 KiB 256 KiB   1 MiB   4 MiB  16 MiB  64 MiB");
+      "call       algorithm ranks memory     64 KiB 256 KiB   1 MiB   4 MiB  16 MiB  64 MiB  "
+      "copies");
   for (const Kind kind : {Kind::kAllGather, Kind::kAllReduce}) {
     for (const bool registered : {true, false}) {
       hccl::verbs::Simulate(kind, "", 2, registered);
