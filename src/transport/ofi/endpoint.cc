@@ -53,6 +53,9 @@ StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Library& library, Info 
     PerProcess<InProcessEndpoints>().Add(endpoint->address_);
     endpoint->is_shm_ = true;
   }
+  // With FI_LOCAL_COMM, efa hands the peers on its host to the shm provider.
+  endpoint->reads_ignore_keys_ =
+      endpoint->is_shm_ || (endpoint->IsOf("efa") && (endpoint->info().caps & FI_LOCAL_COMM) != 0);
   endpoint->CloseSocketsOnExec();
   return endpoint;
 }
@@ -103,7 +106,10 @@ Status Endpoint::OpenCompletions() {
       return fi_cq_open(objects_->domain.get(), &attributes, out, nullptr);
     });
   };
-  if (open(FI_WAIT_FD) == 0 && fi_control(&completions()->fid, FI_GETWAIT, &wait_fd_) == 0) {
+  // From libfabric 2.5 on, efa has a descriptor, but only a blocking fi_cq_sread clears it. After
+  // fi_trywait it would stay readable, and so the rank would never sleep.
+  if (!IsOf("efa") && open(FI_WAIT_FD) == 0 &&
+      fi_control(&completions()->fid, FI_GETWAIT, &wait_fd_) == 0) {
     return OkStatus();
   }
   wait_fd_ = -1;

@@ -50,7 +50,9 @@ class Endpoint {
   const fi_info& info() const { return *info_; }
   const std::string& address() const { return address_; }
   bool needs_descriptors() const { return HasMode(FI_MR_LOCAL); }
-  // Negative if the provider has none.
+  // Returns whether a read may copy a peer's memory directly, without a check of its key.
+  bool reads_ignore_keys() const { return reads_ignore_keys_; }
+  // Negative if the provider has none that can be slept on.
   int wait_fd() const { return wait_fd_; }
 
   // These need an endpoint that has not closed.
@@ -88,6 +90,7 @@ class Endpoint {
   std::string address_;
   int wait_fd_ = -1;
   bool is_shm_ = false;
+  bool reads_ignore_keys_ = false;
   bool listening_ = true;
 };
 

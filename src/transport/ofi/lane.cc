@@ -160,12 +160,11 @@ bool OfiLane::SendAck(Body body) {
 }
 
 bool OfiLane::Send(Buffer* buffer, Header header, size_t body_bytes) {
-  header.link = link_.id_at_peer();
-  header.lane = buffer->lane = index_;
+  buffer->lane = index_;
+  header.lane = static_cast<uint16_t>(index_);
   header.ack = {static_cast<uint32_t>(released_), static_cast<uint32_t>(arrived_)};
-  std::memcpy(buffer->message, &header, sizeof header);
   buffer->ack_arrived = arrived_;
-  if (!link_.Send(buffer, sizeof header + body_bytes)) return false;
+  if (!link_.Send(buffer, header, body_bytes)) return false;
   reported_arrived_ = arrived_;
   reported_released_ = released_;
   return true;

@@ -136,6 +136,7 @@ bool OfiLink::Flush() {
   bool done = true;
   if (socket_.valid()) {
     for (const auto& lane : lanes_) done &= broken() || lane->Transmit();
+    if (notice_is_due_) done &= broken() || SendSleepNotice();
     if (std::exchange(wakeup_is_due_, false)) WakePeer();
   }
   if (!done) {
@@ -154,11 +155,68 @@ bool OfiLink::Flush() {
   return !flush_scheduled_;
 }
 
-bool OfiLink::Send(Buffer* buffer, size_t bytes) {
+bool OfiLink::Send(Buffer* buffer, Header header, size_t body_bytes) {
+  // An end that has not started could not send a sleep notice, so it does not say that it is awake.
+  const bool says_awake = transport_.endpoint().wait_fd() < 0 && socket_.valid();
+  header.phase = says_awake ? phases_.own_once_awake() : phases_.own();
+  if (!Post(buffer, header, body_bytes)) return false;
+  WakePeerForRequest();
+  if (says_awake && phases_.Wake()) {
+    notice_is_due_ = false;
+    // Another thread may be asleep, and must send a new notice before it sleeps on.
+    transport_.WakeSleeper();
+  }
+  return true;
+}
+
+bool OfiLink::Post(Buffer* buffer, Header header, size_t body_bytes) {
+  header.link = id_at_peer_;
+  std::memcpy(buffer->message, &header, sizeof header);
   buffer->link = id_;
   // fi_inject is not used, because only a completion shows that a send needs no further progress.
-  return Posted("fi_send", fi_send(transport_.endpoint().get(), buffer->message, bytes,
-                                   buffer->descriptor(), peer_, buffer));
+  const bool posted =
+      Posted("fi_send", fi_send(transport_.endpoint().get(), buffer->message,
+                                sizeof header + body_bytes, buffer->descriptor(), peer_, buffer));
+  if (posted) ++messages_sent_;
+  return posted;
+}
+
+bool OfiLink::AnnounceSleep() {
+  if (broken() || !phases_.Sleep()) return false;
+  notice_is_due_ = true;
+  ScheduleFlush();
+  return true;
+}
+
+// This wakes nobody, because the peer needs the notice only once it sends again.
+bool OfiLink::SendSleepNotice() {
+  Buffer* buffer = transport_.control_messages().Take();
+  if (buffer == nullptr) return false;
+  buffer->use = Buffer::Use::kSleepNotice;
+  const Header header{.body = Body::kSleepNotice,
+                      .phase = phases_.own(),
+                      .number = static_cast<uint32_t>(messages_received_)};
+  notice_is_due_ = !Post(buffer, header, 0);
+  if (notice_is_due_) buffer->GiveBack();
+  return !notice_is_due_;
+}
+
+void OfiLink::OnSleepNotice(const Header& header, Buffer* buffer) {
+  buffer->GiveBack();
+  // A read may need the peer's progress too.
+  if (header.number != messages_sent_ || has_pending_requests()) ScheduleWakeup();
+}
+
+// Requests are posted within Flush, which then writes one byte for them all.
+void OfiLink::WakePeerForRequest() {
+  wakeup_is_due_ = true;
+  if (peer_needs_wakeup_ && !phases_.peer_may_sleep()) transport_.LookForSleepNotices();
+}
+
+void OfiLink::ScheduleWakeup() {
+  if (!must_wake_peer()) return;
+  wakeup_is_due_ = true;
+  ScheduleFlush();
 }
 
 bool OfiLink::Read(Buffer* context, Reference source, std::span<std::byte> destination,
@@ -168,6 +226,7 @@ bool OfiLink::Read(Buffer* context, Reference source, std::span<std::byte> desti
       Posted("fi_read", fi_read(transport_.endpoint().get(), destination.data(), destination.size(),
                                 descriptor, peer_, source.address, source.key, context));
   if (!posted) return false;
+  WakePeerForRequest();
   bytes_read_ += destination.size();
   transport_.CountRead();
   return true;
@@ -176,7 +235,6 @@ bool OfiLink::Read(Buffer* context, Reference source, std::span<std::byte> desti
 bool OfiLink::Posted(const char* call, ssize_t result) {
   if (result == 0) {
     ++requests_;
-    wakeup_is_due_ = peer_needs_wakeup_;
     refused_since_.reset();
     unconfirmed_since_.reset();
   } else if (result != -FI_EAGAIN) {
@@ -193,7 +251,10 @@ void OfiLink::FetchAll() {
 // Messages are taken even after a break: those that a peer sent before it closed may come later
 // than the end of its socket.
 void OfiLink::OnMessage(const Header& header, Buffer* buffer, size_t body_bytes) {
-  if (trusted_) {
+  phases_.HearOfPeer(header.phase);
+  if (trusted_ && header.body == Body::kSleepNotice) {
+    OnSleepNotice(header, buffer);
+  } else if (trusted_) {
     const Status taken = header.lane < lanes_.size()
                              ? lanes_[header.lane]->OnMessage(header, buffer, body_bytes)
                              : Error(hcclRemoteError, "the peer sent a message for no lane");
@@ -214,13 +275,14 @@ void OfiLink::OnCompleted(Buffer* buffer, const Status& outcome) {
   const bool read = buffer->use == Buffer::Use::kRead;
   // The shm provider reads a peer's memory directly, even after the peer has closed the link and
   // reused the memory. So a read is valid only if the peer is still connected afterwards.
-  if (read || !outcome.ok()) CheckSocket();
+  if ((read && transport_.endpoint().reads_ignore_keys()) || !outcome.ok()) CheckSocket();
   if (!outcome.ok()) Break(outcome);
-  lanes_[buffer->lane]->OnCompleted(buffer, read ? !broken() : outcome.ok());
-  if (peer_needs_wakeup_ && !read) {
-    wakeup_is_due_ = true;  // The first wake-up may have come before the message.
-    ScheduleFlush();
+  if (buffer->use == Buffer::Use::kSleepNotice) {
+    transport_.ExpectLateMessages();
+    return buffer->GiveBack();
   }
+  lanes_[buffer->lane]->OnCompleted(buffer, read ? !broken() : outcome.ok());
+  if (!read) ScheduleWakeup();  // The first wake-up may have come before the message.
 }
 
 void OfiLink::CheckSocket() {
@@ -239,8 +301,7 @@ void OfiLink::ReadSocket() {
 
 void OfiLink::WakePeer() {
   // A full socket already holds enough wake-ups.
-  if (peer_needs_wakeup_ && socket_.valid())
-    send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (must_wake_peer() && socket_.valid()) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 bool OfiLink::has_buffers_in_flight() const {

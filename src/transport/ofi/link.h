@@ -9,6 +9,7 @@
 #include "base/running_clock.h"
 #include "transport/link.h"
 #include "transport/ofi/lane.h"
+#include "transport/ofi/sleep_phases.h"
 
 namespace hccl::ofi {
 
@@ -27,11 +28,10 @@ class OfiLink final : public Link {
 
   // For its lanes.
 
-  uint64_t id_at_peer() const { return id_at_peer_; }
   // Has the transport's next Flush call Flush here.
   void ScheduleFlush();
   // Both return whether the provider took the request, and with it the buffer.
-  bool Send(Buffer* buffer, size_t bytes);
+  bool Send(Buffer* buffer, Header header, size_t body_bytes);
   bool Read(Buffer* context, Reference source, std::span<std::byte> destination, void* descriptor);
 
   // For the transport.
@@ -43,8 +43,10 @@ class OfiLink final : public Link {
   void OnCompleted(Buffer* buffer, const Status& outcome);
   // Drains the socket of wake-up bytes, and breaks the link at end-of-file.
   void ReadSocket();
-  // Wakes a peer whose provider has no wait descriptor, by a byte on the socket.
+  // Writes a byte to the socket, if the peer's provider cannot wake it and it may be asleep.
   void WakePeer();
+  // Schedules a sleep notice if the peer takes this end to be awake, and returns whether it did.
+  bool AnnounceSleep();
   // Returns whether there are requests that the provider has yet to accept or to complete.
   bool has_pending_requests() const { return !broken() && (requests_ > 0 || flush_scheduled_); }
   bool has_buffers_in_flight() const;
@@ -61,7 +63,13 @@ class OfiLink final : public Link {
 
   GreetingHeader OwnGreetingHeader() const;
   Status CheckCompatible(const GreetingHeader& theirs) const;
+  bool Post(Buffer* buffer, Header header, size_t body_bytes);
   bool Posted(const char* call, ssize_t result);
+  bool SendSleepNotice();
+  void OnSleepNotice(const Header& header, Buffer* buffer);
+  bool must_wake_peer() const { return peer_needs_wakeup_ && phases_.peer_may_sleep(); }
+  void WakePeerForRequest();
+  void ScheduleWakeup();
   void CheckSocket();
 
   OfiTransport& transport_;
@@ -73,11 +81,14 @@ class OfiLink final : public Link {
   Fd socket_;
   Status health_;
   bool peer_needs_wakeup_ = false;
+  SleepPhases phases_;
   bool wakeup_is_due_ = false;
+  bool notice_is_due_ = false;
   bool flush_scheduled_ = false;
   bool trusted_ = true;         // False once the peer has broken the protocol.
   bool has_completed_ = false;  // At least one request has completed.
   int requests_ = 0;
+  uint32_t messages_sent_ = 0;
   uint64_t messages_received_ = 0;
   uint64_t bytes_read_ = 0;
   // Both are cleared whenever the provider accepts a request.

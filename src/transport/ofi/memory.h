@@ -13,7 +13,7 @@ class BufferPool;
 // Room for one message or frame, placed so that its body begins a cache line. A buffer is in one
 // operation at a time, and is that operation's context.
 struct Buffer {
-  enum class Use : uint8_t { kReceive, kFrame, kAck, kRead };
+  enum class Use : uint8_t { kReceive, kFrame, kAck, kRead, kSleepNotice };
 
   fi_context2 scratch;  // The provider owns this until the operation completes.
   std::byte* message;

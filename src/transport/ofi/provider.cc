@@ -19,6 +19,11 @@ namespace hccl::ofi {
 namespace {
 
 constexpr uint32_t kOldestVersion = FI_VERSION(1, 11);
+// Providers take the API version for the size of the caller's structures, so it should not be later
+// than the header's. But before 1.18 efa emulates reads on its first two generations of device, and
+// the structures that hccl passes are the same from 1.11 to 1.18.
+constexpr uint32_t kNewestVersion =
+    std::max(FI_VERSION(1, 18), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
 
 bool AnyPathMatches(const std::string& pattern) {
   glob_t found{};
@@ -95,22 +100,35 @@ int PenaltyOf(const fi_info& info) {
          (FilterAdmits("=lo", domain) ? 2 : 0) + (Ipv6AddressOf(info) != nullptr ? 1 : 0);
 }
 
+// Returns 0 if the provider does not say.
+size_t SpeedOf(const fi_info* info) {
+  return info->nic != nullptr && info->nic->link_attr != nullptr ? info->nic->link_attr->speed : 0;
+}
+
+template <typename Cost>
+void KeepLowest(std::vector<const fi_info*>& entries, const Cost& cost) {
+  const auto lowest = cost(std::ranges::min(entries, {}, cost));
+  std::erase_if(entries, [&](const fi_info* info) { return cost(info) != lowest; });
+}
+
 // `usable` are entries of one provider.
-const fi_info* ChooseNic(const std::vector<const fi_info*>& usable, const ProviderFilter& filter) {
+const fi_info* ChooseNic(std::vector<const fi_info*> usable, const ProviderFilter& filter) {
+  KeepLowest(usable, [](const fi_info* info) { return PenaltyOf(*info); });
+  // A NIC of unknown speed may be the fastest, since libfabric gives 0 for rates that are new to
+  // it.
+  if (std::ranges::all_of(usable, SpeedOf)) {
+    KeepLowest(usable, [](const fi_info* info) { return -static_cast<int64_t>(SpeedOf(info)); });
+  }
   // With other providers, two NICs may be on separate networks, so every rank takes the same one.
-  if (!FilterAdmits("=efa,cxi", CoreOf(*usable.front()))) {
-    return *std::min_element(usable.begin(), usable.end(), [](const fi_info* a, const fi_info* b) {
-      return PenaltyOf(*a) < PenaltyOf(*b);
-    });
+  if (!FilterAdmits("=efa,cxi", CoreOf(*usable.front()))) return usable.front();
+  if (filter.distance) {
+    KeepLowest(usable,
+               [&](const fi_info* info) { return std::max(filter.distance(DeviceOf(*info)), 0); });
   }
   // A NIC may have several entries, the best first.
-  std::map<int, std::map<std::string, const fi_info*>> by_distance;
-  for (const fi_info* info : usable) {
-    const std::string device = DeviceOf(*info);
-    by_distance[filter.distance ? std::max(filter.distance(device), 0) : 0].emplace(device, info);
-  }
-  const auto& nearest = by_distance.begin()->second;
-  return std::next(nearest.begin(), filter.rank % std::ssize(nearest))->second;
+  std::map<std::string, const fi_info*> nics;
+  for (const fi_info* info : usable) nics.emplace(DeviceOf(*info), info);
+  return std::next(nics.begin(), filter.local_rank % std::ssize(nics))->second;
 }
 
 Status NoProvider(const ProviderFilter& filter, const std::string& why) {
@@ -143,9 +161,6 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
                  FI_MAJOR(loaded), FI_MINOR(loaded), FI_MAJOR(kOldestVersion),
                  FI_MINOR(kOldestVersion));
   }
-  // The version must not be later than the header's, because the provider fills its structures.
-  const uint32_t version =
-      std::min<uint32_t>(loaded, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
   const ProcessGuard guard;
   HCCL_RETURN_IF_ERROR(guard.CheckNotExiting());
   // On a kernel without fork support for pinned pages, efa aborts a process that forks, unless fork
@@ -157,7 +172,7 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
     fork_safe.emplace(guard, "FI_EFA_FORK_SAFE=1");
   }
   fi_info* first = nullptr;
-  const int result = library.getinfo(version, nullptr, nullptr, 0,
+  const int result = library.getinfo(std::min(loaded, kNewestVersion), nullptr, nullptr, 0,
                                      MakeHints(library, filter.provider).get(), &first);
   if (result == -FI_ENODATA) {
     return NoProvider(filter,
@@ -184,6 +199,12 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
   // first frame to a rank that is computing waits for several of that rank's rare polls.
   if (chosen->ep_attr->protocol == FI_PROTO_RXM) {
     chosen->domain_attr->data_progress = FI_PROGRESS_AUTO;
+  }
+  // Peers on this host use hccl's own shared memory, so efa need not start and poll its shm. It
+  // would still reach them through the NIC. The hints cannot ask for this, because tcp would then
+  // leave out the loopback interface, and opx could not reach this host.
+  if (CoreOf(*chosen) == "efa" && settings.Allows(TransportKind::kShm)) {
+    chosen->caps = (chosen->caps | FI_REMOTE_COMM) & ~FI_LOCAL_COMM;
   }
   return chosen;
 }

@@ -14,7 +14,7 @@ struct ProviderFilter {
   std::string provider;      // Empty for any.
   bool other_hosts = false;  // The provider must reach other hosts.
   // These choose among a host's NICs, as in RailPlan.
-  int rank = 0;
+  int local_rank = 0;
   std::function<int(const std::string& nic)> distance;
 };
 

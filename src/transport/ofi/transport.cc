@@ -128,14 +128,14 @@ void OfiTransport::FlushLinks() {
 
 void OfiTransport::Flush() {
   FlushLinks();
-  if (scheduled_.empty()) return;
-  // The provider has no room, and makes some only while its completions are read. They may be what
-  // a sleeper waits for.
-  if (TakeCompletions()) {
-    moved_in_flush_ = true;
-    timer_.FireBy(TimerFd::Clock::now());
+  // A provider that has no room makes some only while its completions are read.
+  for (bool reads = must_drain_ || !scheduled_.empty(); reads; reads = must_drain_) {
+    if (TakeCompletions()) {
+      moved_in_flush_ = true;
+      WakeSleeper();  // They may be what it waits for.
+    }
+    FlushLinks();
   }
-  FlushLinks();
 }
 
 bool OfiTransport::Poll() {
@@ -194,6 +194,8 @@ bool OfiTransport::TakeCompletions() {
       }
     }
   }
+  // After a completion, a notice may be waiting for a receive to be posted again.
+  must_drain_ &= any;
   return any;
 }
 
@@ -252,17 +254,27 @@ bool OfiTransport::PrepareToSleep() {
       Fail(Check(endpoint_->library(), "fi_trywait", result));
     // Some providers clear their signal in that call, without looking at the queue.
     if (result != 0 || Poll()) return false;
+  } else if (AnnounceSleep()) {
+    return false;
   }
   ScheduleTimedPoll();
   return true;
 }
 
+// Returns whether any peer had to be told.
+bool OfiTransport::AnnounceSleep() {
+  bool any = false;
+  for (const auto& [id, link] : links_) any |= link->AnnounceSleep();
+  return any;
+}
+
 // A sleeper needs a timer in three cases. No event says when the provider will accept a request
-// after FI_EAGAIN. A provider with no wait descriptor does not signal completions. And a wake-up
-// byte may arrive before the message that it announces.
+// after FI_EAGAIN. A provider with no wait descriptor does not signal completions. And a message
+// may arrive after its wake-up byte, or cross a sleep notice.
 void OfiTransport::ScheduleTimedPoll() {
-  got_wakeup_ &= timed_polls_ < kPollDelayDoublings;
-  bool needed = got_wakeup_ || (receives_ < receives_wanted_ && !receive_buffers_.exhausted());
+  expects_late_messages_ &= timed_polls_ < kPollDelayDoublings;
+  bool needed =
+      expects_late_messages_ || (receives_ < receives_wanted_ && !receive_buffers_.exhausted());
   for (const auto& [id, link] : links_) {
     if (!link->has_pending_requests()) continue;
     link->WakePeer();
@@ -282,8 +294,7 @@ bool OfiTransport::TakeEvents() {
     if (link == nullptr) continue;
     link->ReadSocket();
     any_broke |= link->broken();
-    got_wakeup_ = true;
-    timed_polls_ = 0;
+    ExpectLateMessages();
   }
   return any_broke;
 }
@@ -330,7 +341,7 @@ StatusOr<std::unique_ptr<Transport>> MakeOfiTransport(const LinkShape& shape,
                                                       const Settings& settings,
                                                       const RailPlan& plan) {
   HCCL_ASSIGN_OR_RETURN(ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
-  filter.rank = plan.rank;
+  filter.local_rank = plan.local_rank;
   filter.distance = plan.distance;
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());
   return ofi::OfiTransport::Make(library, shape, settings, filter);

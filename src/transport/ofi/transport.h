@@ -55,6 +55,15 @@ class OfiTransport final : public Transport {
   void ScheduleFetch() { fetch_scheduled_ = true; }
   // The provider may have made a connection.
   void NoteConnection() { has_new_connection_ = true; }
+  // Keeps Flush from returning before it has found the completion queue empty.
+  void LookForSleepNotices() { must_drain_ = true; }
+  // Has the next sleeps end by a timer for a while, since a message may come with no wake-up.
+  void ExpectLateMessages() {
+    expects_late_messages_ = true;
+    timed_polls_ = 0;
+  }
+  // Makes wake_fd readable until the next PrepareToSleep.
+  void WakeSleeper() { timer_.FireBy(TimerFd::Clock::now()); }
   void CountRead() { ++reads_; }
   Status Watch(int fd, uint64_t link) { return epoll_.Watch(fd, {.u64 = link}); }
   void StopWatching(int fd) { epoll_.Unwatch(fd); }
@@ -80,6 +89,7 @@ class OfiTransport final : public Transport {
   void OnCompleted(Buffer* buffer, const Status& outcome);
   void OnLossFromUnknownPeer(const Status& cause);
   bool TakeEvents();
+  bool AnnounceSleep();
   void ScheduleTimedPoll();
   void SetCloseOnExecIfDue();
 
@@ -102,6 +112,7 @@ class OfiTransport final : public Transport {
   std::vector<OfiLink*> scheduled_;
   bool fetch_scheduled_ = false;
   bool moved_in_flush_ = false;
+  bool must_drain_ = false;
   bool has_new_connection_ = false;
   TimerFd::Clock::time_point next_descriptor_scan_;
   Status failure_;
@@ -109,7 +120,7 @@ class OfiTransport final : public Transport {
   Epoll epoll_;
   TimerFd timer_;
   int timed_polls_ = 0;  // Counts the timed polls since the last progress.
-  bool got_wakeup_ = false;
+  bool expects_late_messages_ = false;
 };
 
 }  // namespace hccl::ofi

@@ -25,17 +25,19 @@ struct GreetingHeader {
   uint32_t needs_wakeup;  // Its provider cannot wake it, so the peer must, by a byte on the socket.
 };
 
-enum class Body : uint32_t {
+enum class Body : uint16_t {
   kNone = 1,
   kQuery,  // Asks for an ack, once the frames before `number` have arrived.
   kBytes,
   kReference,
+  kSleepNotice,  // Its sender may sleep, having received `number` messages on this link.
 };
 
 struct Header {
   uint64_t link;  // The id from the receiver's greeting.
-  uint32_t lane;
+  uint16_t lane;
   Body body;
+  uint32_t phase;   // The sender's, as in SleepPhases.
   rails::Ack ack;   // It is for the lane's frames in the other direction.
   uint32_t number;  // The frame's sequence number.
   uint32_t size;

@@ -10,9 +10,11 @@ if(NOT HCCL_OFI_INCLUDE_DIR)
 endif()
 
 hccl_test(ofi_test
-          SOURCES choice_test.cc mock_objects.cc mock_traffic.cc providers_test.cc
+          SOURCES choice_test.cc efa_test.cc mock_objects.cc mock_traffic.cc providers_test.cc
                   transport_test.cc
           USES hccl_link_conformance)
+# efa_test.cc counts these system calls.
+target_link_options(ofi_test PRIVATE LINKER:--wrap=send,--wrap=poll,--wrap=timerfd_settime)
 
 if(NOT HCCL_SANITIZE)
   add_test(NAME ofi_collectives_test COMMAND ${PROJECT_SOURCE_DIR}/scripts/check-libfabric tcp shm)

@@ -1,6 +1,7 @@
 // When libfabric is wanted, and which of its providers and domains is chosen.
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
@@ -29,19 +30,48 @@ TEST(OfiChoice, PassesOverEfaDirectAndHonoursTheDeviceFilter) {
   EXPECT_THAT(Choice(efa, {.ib_hca = "mlx5"}), testing::HasSubstr("HCCL_IB_HCA leaves it out"));
 }
 
-TEST(OfiChoice, RanksTakeTurnsAtTheNearestNicsWhereAllReachEachOther) {
-  const auto chosen = [](const char* provider, int rank) {
+TEST(OfiChoice, AHostsProcessesTakeTurnsAtTheNearestNicsWhereAllReachEachOther) {
+  const auto chosen = [](const char* provider, int local_rank) {
     return Choice({.offers = {{provider, "f", "far-rdm"},
                               {provider, "f", "near0-rdm"},
                               {provider, "again", "near0-rdm"},
                               {provider, "f", "near1-rdm"}}},
-                  {}, {.rank = rank, .distance = [](const std::string& nic) {
+                  {}, {.local_rank = local_rank, .distance = [](const std::string& nic) {
                          return nic == "far" ? 2 : 0;
                        }});
   };
   EXPECT_EQ(chosen("efa", 8), "efa on near0-rdm in f");
   EXPECT_EQ(chosen("efa", 9), "efa on near1-rdm in f");
   EXPECT_EQ(chosen("verbs;ofi_rxm", 9), "verbs;ofi_rxm on far-rdm in f");
+}
+
+TEST(OfiChoice, TakesAFastNicThatIsFarBeforeASlowOneThatIsNear) {
+  const auto chosen = [](const std::string& provider, size_t far_gigabits, int local_rank) {
+    return Choice({.offers = {{provider, "f", "near", "", 25},
+                              {provider, "f", "farthest", "", far_gigabits},
+                              {provider, "f", "far0", "", far_gigabits},
+                              {provider, "f", "far1", "", far_gigabits}}},
+                  {}, {.local_rank = local_rank, .distance = [](const std::string& nic) {
+                         return nic == "near" ? 0 : nic == "farthest" ? 3 : 2;
+                       }});
+  };
+  EXPECT_EQ(chosen("efa", 400, 2), "efa on far0 in f");
+  EXPECT_EQ(chosen("efa", 400, 3), "efa on far1 in f");
+  EXPECT_EQ(chosen("efa", 25, 3), "efa on near in f");
+  EXPECT_EQ(chosen("efa", 0, 3), "efa on near in f");
+  EXPECT_EQ(chosen("verbs;ofi_rxm", 400, 3), "verbs;ofi_rxm on farthest in f");
+}
+
+TEST(OfiChoice, AsksForTheApiWithDeviceReadsIfTheLibraryHasIt) {
+  const auto asked = [](uint32_t loaded) {
+    EXPECT_EQ(Choice(mock::Efa(loaded)), "efa on rdmap0s6-rdm in efa");
+    return mock::counts().api_version;
+  };
+  EXPECT_EQ(asked(FI_VERSION(1, 17)), FI_VERSION(1, 17));
+  EXPECT_EQ(asked(FI_VERSION(1, 18)), FI_VERSION(1, 18));
+  // A later API may have larger structures than this build's.
+  EXPECT_EQ(asked(FI_VERSION(9, 0)),
+            std::max(FI_VERSION(1, 18), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)));
 }
 
 TEST(OfiChoice, PrefersAnInterfaceThatOtherHostsCanReach) {
@@ -66,7 +96,7 @@ TEST(OfiChoice, SaysWhyNoneWillDo) {
               testing::HasSubstr("no usable provider of efa"));
   EXPECT_THAT(Choice({.mode = FI_MSG_PREFIX}), testing::HasSubstr("no usable provider"));
   EXPECT_THAT(Choice({.version = FI_VERSION(1, 6)}), testing::HasSubstr("version 1.6"));
-  EXPECT_EQ(Choice({.version = FI_VERSION(1, 12)}), "efa on rdmap0s6-rdm in efa");
+  EXPECT_EQ(Choice({.version = FI_VERSION(1, 12)}), "mock on nic0 in mock");
 }
 
 TEST(OfiChoice, ObeysAVariableThatForbidsRdmaNics) {

@@ -18,13 +18,22 @@ namespace hccl::ofi::mock {
 
 // One result of fi_getinfo.
 struct Offer {
-  std::string provider = "efa";
-  std::string fabric = "efa";
-  std::string domain = "rdmap0s6-rdm";
-  std::string ipv6;  // Its source address, if that is IPv6.
+  std::string provider = "mock";
+  std::string fabric = "mock";
+  std::string domain = "nic0";
+  std::string ipv6;     // Its source address, if that is IPv6.
+  size_t gigabits = 0;  // With 0, it describes no NIC.
 };
 
-// By default, the modes of both of EFA's fabrics together.
+enum class Wait : uint8_t {
+  kNone,
+  kDescriptor,
+  // FI_WAIT_FD is granted only in a domain without shared memory. fi_trywait does not clear the
+  // descriptor, so it stays readable from the first completion on.
+  kDescriptorNeverCleared,
+};
+
+// By default, a provider that demands every mode that EFA's two fabrics have.
 struct Traits {
   uint32_t version = FI_VERSION(1, 17);
   std::vector<Offer> offers = {{}};
@@ -33,12 +42,24 @@ struct Traits {
   size_t key_bytes = 4;
   size_t largest_message = SIZE_MAX;
   size_t queue_size = 6;
-  bool has_wait_fd = true;
+  Wait wait = Wait::kDescriptor;
+  bool refuses_receives = true;  // If not, it does so only when its queue is full.
+  size_t inject_bytes = 0;
+  size_t address_bytes = 8;
+  // If the application asks for this API version or later, a read needs its target's progress only
+  // for the first handshake between the two.
+  uint32_t device_reads_since = UINT32_MAX;
+  // Further reads that would wait for a handshake are refused.
+  size_t most_reads_before_handshake = SIZE_MAX;
 };
+
+// The efa provider of this version of libfabric, on the device 0xefa1.
+Traits Efa(uint32_t version);
 
 // A test may change these between calls.
 struct Faults {
   bool refuse_for_ever = false;
+  bool holds_messages = false;  // Sends complete, but no receive does.
   int next_send_error = 0;
   int next_receive_error = 0;
   bool errors_lack_context = false;
@@ -47,7 +68,9 @@ struct Faults {
 };
 
 struct Counts {
+  uint32_t api_version = 0;  // The one that fi_getinfo was last asked for.
   int objects = 0;
+  int domains_with_shm = 0;
   int refusals = 0;
   int sends = 0;
   int overtakings = 0;

@@ -19,6 +19,8 @@ struct WholeInfo : fi_info {
   fi_domain_attr domain;
   fi_fabric_attr fabric;
   sockaddr_in6 source;
+  fid_nic card;
+  fi_link_attr link;
 };
 
 fi_info* Duplicate(const fi_info* original) {
@@ -31,6 +33,8 @@ fi_info* Duplicate(const fi_info* original) {
   info->domain_attr = &info->domain;
   info->fabric_attr = &info->fabric;
   info->src_addr = &info->source;
+  info->card.link_attr = &info->link;
+  if (info->nic != nullptr) info->nic = &info->card;
   for (char** text : {&info->domain.name, &info->fabric.name, &info->fabric.prov_name}) {
     if (*text != nullptr) *text = strdup(*text);
   }
@@ -49,6 +53,7 @@ int GetInfo(uint32_t version, const char*, const char*, uint64_t, const fi_info*
             fi_info** first) {
   const Traits& traits = world.traits;
   if (version > traits.version) return -FI_ENOSYS;
+  world.counts.api_version = version;
   if ((traits.mode & ~hints->mode) != 0 || (traits.mr_mode & ~hints->domain_attr->mr_mode) != 0 ||
       hints->ep_attr->type != FI_EP_RDM || hints->tx_attr->msg_order != 0 ||
       hints->domain_attr->data_progress == FI_PROGRESS_AUTO) {
@@ -61,7 +66,14 @@ int GetInfo(uint32_t version, const char*, const char*, uint64_t, const fi_info*
     if (wanted != nullptr && offer.provider != wanted) continue;
     fi_info* info = *next = Duplicate(nullptr);
     next = &info->next;
-    info->caps = hints->caps;
+    // These are secondary capabilities, which a provider returns unasked.
+    info->caps = hints->caps | FI_REMOTE_COMM;
+    if ((hints->caps & FI_REMOTE_COMM) == 0) info->caps |= FI_LOCAL_COMM;
+    if (offer.gigabits > 0) {
+      info->nic = &static_cast<WholeInfo*>(info)->card;
+      info->nic->link_attr->speed = offer.gigabits * 1'000'000'000;
+    }
+    info->tx_attr->inject_size = traits.inject_bytes;
     info->mode = traits.mode;
     info->addr_format = offer.ipv6.empty() ? FI_ADDR_EFA : FI_SOCKADDR_IN6;
     inet_pton(AF_INET6, offer.ipv6.c_str(), &As<sockaddr_in6>(info->src_addr).sin6_addr);
@@ -224,10 +236,15 @@ int OpenQueue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** out, void*) {
   const WorldLock lock;
   EXPECT_EQ(attributes->format, FI_CQ_FORMAT_MSG);
   EXPECT_GE(attributes->size, 2 * world.traits.queue_size);
-  if (attributes->wait_obj == FI_WAIT_FD && !world.traits.has_wait_fd) return -FI_ENOSYS;
+  const Wait wait = world.traits.wait;
+  if (attributes->wait_obj == FI_WAIT_FD && wait != Wait::kDescriptor &&
+      (wait == Wait::kNone || As<Domain>(domain).has_shm)) {
+    return -FI_ENOSYS;
+  }
   auto* queue = NewObject<Queue>(FI_CLASS_CQ, domain);
   queue->ops = &queue_calls;
   if (attributes->wait_obj == FI_WAIT_FD) queue->event = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+  queue->armed = queue->event >= 0 && wait == Wait::kDescriptorNeverCleared;
   *out = queue;
   return 0;
 }
@@ -235,7 +252,9 @@ int OpenQueue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** out, void*) {
 int GetName(fid* handle, void* address, size_t* length) {
   const Port& port = As<Port>(handle);
   EXPECT_TRUE(port.enabled);
-  if (std::exchange(*length, sizeof port.name) < sizeof port.name) return -FI_ETOOSMALL;
+  const size_t bytes = world.traits.address_bytes;
+  if (std::exchange(*length, bytes) < bytes) return -FI_ETOOSMALL;
+  std::memset(address, 0, bytes);
   std::memcpy(address, &port.name, sizeof port.name);
   return 0;
 }
@@ -252,12 +271,15 @@ int OpenPort(fid_domain* domain, fi_info*, fid_ep** out, void*) {
   return 0;
 }
 
-int OpenDomain(fid_fabric* fabric, fi_info*, fid_domain** out, void*) {
+int OpenDomain(fid_fabric* fabric, fi_info* info, fid_domain** out, void*) {
   const WorldLock lock;
   static fi_ops_domain calls{
       .size = sizeof calls, .av_open = OpenAddresses, .cq_open = OpenQueue, .endpoint = OpenPort};
   static fi_ops_mr memory_calls{.size = sizeof memory_calls, .reg = RegisterMemory};
-  *out = NewObject<Domain>(FI_CLASS_DOMAIN, fabric);
+  auto* domain = NewObject<Domain>(FI_CLASS_DOMAIN, fabric);
+  domain->has_shm = (info->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM;
+  world.counts.domains_with_shm += domain->has_shm;
+  *out = domain;
   (*out)->ops = &calls;
   (*out)->mr = &memory_calls;
   return 0;
@@ -272,6 +294,27 @@ int OpenFabric(fi_fabric_attr*, fid_fabric** out, void*) {
 }
 
 }  // namespace
+
+// The sources are in libfabric's prov/efa/src: efa_prov_info.c and efa_user_info.c for the
+// attributes, rdm/efa_rdm_cq.c for waiting, and rdm/efa_rdm_util.c and rdm/efa_rdm_rma.c for reads.
+// Its messages keep no order unless the hints ask for one, and it refuses sends while it backs
+// off from a peer. The mock does both for every provider.
+Traits Efa(uint32_t version) {
+  return {.version = version,
+          .offers = {{"efa", "efa", "rdmap0s6-rdm", "", 100}},
+          .mode = 0,
+          // It takes FI_MR_LOCAL if the application offers it.
+          .mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY,
+          .key_bytes = 4,
+          .largest_message = SIZE_MAX,
+          .queue_size = 256,  // The real size comes from the device.
+          .wait = version >= FI_VERSION(2, 5) ? Wait::kDescriptorNeverCleared : Wait::kNone,
+          .refuses_receives = false,
+          .inject_bytes = 4096,
+          .address_bytes = 32,
+          .device_reads_since = FI_VERSION(1, 18),
+          .most_reads_before_handshake = 16};
+}
 
 void Reset(const Traits& traits) {
   EXPECT_EQ(world.counts.objects, 0) << "objects were left open, or closed in the wrong order";

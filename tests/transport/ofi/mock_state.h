@@ -24,6 +24,7 @@ struct Fabric : fid_fabric {
 struct Domain : fid_domain {
   Fabric* parent = nullptr;
   int children = 0;
+  bool has_shm = false;
 };
 
 struct Memory : fid_mr {
@@ -57,6 +58,7 @@ struct Request {
 struct Message {
   std::vector<std::byte> bytes;
   int number;
+  uint64_t from;
 };
 
 struct Port : fid_ep {
@@ -69,6 +71,7 @@ struct Port : fid_ep {
   std::vector<Message> arrived;
   int latest_received = 0;
   std::set<void*> contexts;
+  std::set<uint64_t> handshakes;  // The ports whose traffic this one's progress has handled.
   size_t transfers = 0;
   bool refusing = false;
   int grace = 0;  // Requests that will not be refused at random.

@@ -71,12 +71,32 @@ void HandBack(Port& port, void* context) {
   port.contexts.erase(context);
 }
 
+bool AwaitsHandshake(const Transfer& transfer) {
+  const auto target = world.ports.find(transfer.to);
+  return transfer.is_read &&
+         (target == world.ports.end() || !target->second->handshakes.contains(transfer.from->name));
+}
+
+bool NeedsTargetsProgress(const Transfer& transfer) {
+  return AwaitsHandshake(transfer) ||
+         (transfer.is_read && world.counts.api_version < world.traits.device_reads_since);
+}
+
 ssize_t PostTransfer(Transfer transfer, fi_addr_t peer, const void* buffer, size_t size,
                      void* descriptor, void* context) {
   const WorldLock lock;
   Port& port = *transfer.from;
   if (world.faults.refuse_for_ever || Refuses(port, port.transfers)) return -FI_EAGAIN;
   transfer.to = port.addresses->names.at(peer);
+  const auto is_queued = [&](const Transfer& each) {
+    return each.from == &port && AwaitsHandshake(each);
+  };
+  if (is_queued(transfer) &&
+      std::cmp_greater_equal(std::ranges::count_if(world.transfers, is_queued),
+                             world.traits.most_reads_before_handshake)) {
+    ++world.counts.refusals;
+    return -FI_EAGAIN;
+  }
   transfer.request =
       Admit(port, buffer, size, descriptor, transfer.is_read ? FI_READ : FI_SEND, context);
   transfer.number = transfer.is_read ? 0 : ++world.counts.sends;
@@ -101,7 +121,10 @@ ssize_t PostReceive(fid_ep* endpoint, void* buffer, size_t size, void* descripto
                     void* context) {
   const WorldLock lock;
   Port& port = As<Port>(endpoint);
-  if (Refuses(port, port.receives.size())) return -FI_EAGAIN;
+  const size_t posted = port.receives.size();
+  if (world.traits.refuses_receives ? Refuses(port, posted) : posted == world.traits.queue_size) {
+    return -FI_EAGAIN;
+  }
   port.receives.push_back(Admit(port, buffer, size, descriptor, FI_RECV, context));
   if (!port.arrived.empty()) Notify(port);
   return 0;
@@ -131,7 +154,7 @@ std::vector<size_t> MovableBy(const Port& port) {
   for (size_t i = 0; i < world.transfers.size(); ++i) {
     const Transfer& each = world.transfers[i];
     if (each.to == port.name ||
-        (each.from == &port && !each.is_read && world.ports.contains(each.to))) {
+        (each.from == &port && !NeedsTargetsProgress(each) && world.ports.contains(each.to))) {
       places.push_back(i);
     }
   }
@@ -145,11 +168,12 @@ bool MoveOne(const Port& port) {
   const Transfer transfer = *place;
   world.transfers.erase(place);
   Port& target = *world.ports[transfer.to];
+  if (&target == &port) target.handshakes.insert(transfer.from->name);
   const int error = transfer.is_read ? ServeRead(transfer, target)
                                      : std::exchange(world.faults.next_send_error, 0);
   if (!transfer.is_read && error == 0) {
     const std::span<std::byte> bytes = transfer.request.bytes;
-    target.arrived.push_back({{bytes.begin(), bytes.end()}, transfer.number});
+    target.arrived.push_back({{bytes.begin(), bytes.end()}, transfer.number, transfer.from->name});
     if (world.faults.alter) world.faults.alter(target.arrived.back().bytes);
     Notify(target);
   }
@@ -159,9 +183,10 @@ bool MoveOne(const Port& port) {
 }
 
 bool MatchOne(Port& port) {
-  if (port.arrived.empty() || port.receives.empty()) return false;
+  if (port.arrived.empty() || port.receives.empty() || world.faults.holds_messages) return false;
   const Message message = TakeAny(port.arrived);
   const Request receive = TakeAny(port.receives);
+  port.handshakes.insert(message.from);
   world.counts.overtakings += message.number < port.latest_received;
   port.latest_received = std::max(port.latest_received, message.number);
   const size_t length = std::min(message.bytes.size(), receive.bytes.size());
@@ -180,7 +205,8 @@ ssize_t ReadQueue(fid_cq* handle, void* out, size_t) {
   port.grace = 16;
   while (MoveOne(port) + MatchOne(port) > 0 && (queue.entries.empty() || !OneIn(3))) continue;
   // Holding work back is fair only if fi_trywait can tell of it.
-  if (queue.entries.empty() || (queue.event >= 0 && OneIn(4))) return -FI_EAGAIN;
+  if (queue.entries.empty() || (world.traits.wait == Wait::kDescriptor && OneIn(4)))
+    return -FI_EAGAIN;
   if (std::any_of(queue.entries.begin(), queue.entries.end(),
                   [](const fi_cq_err_entry& entry) { return entry.err != 0; })) {
     return -FI_EAVAIL;
@@ -215,6 +241,9 @@ int TryWait(fid_fabric*, fid** queues, int) {
   const WorldLock lock;
   auto& queue = As<Queue>(queues[0]);
   if (queue.event < 0) return -FI_EINVAL;
+  if (world.traits.wait == Wait::kDescriptorNeverCleared) {
+    return queue.entries.empty() ? 0 : -FI_EAGAIN;
+  }
   eventfd_t signals = 0;
   eventfd_read(queue.event, &signals);
   const Port& port = *queue.port;

@@ -44,6 +44,11 @@ TransportUnderTest RealProvider(const std::string& name, const std::string& prov
           .slow = true,
           .missing = [name]() -> std::string {
             if (name == "verbs" && TestDevice().empty()) return "HCCL_TEST_OFI_DEVICE is not set";
+            // It passes a message of over 4 KiB by an address that it has not set for such a peer.
+            if (const StatusOr<Library> library = LoadLibrary();
+                name == "shm" && library.ok() && library->version() >= FI_VERSION(2, 5)) {
+              return "from libfabric 2.5 on, shm fails between endpoints of one process";
+            }
             return "";
           }};
 }

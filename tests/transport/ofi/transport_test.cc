@@ -6,73 +6,24 @@
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
-#include "transport/ofi/mock.h"
+#include "transport/ofi/on_mock.h"
 
 namespace hccl::ofi {
 namespace {
 
 using testing::HasSubstr;
 
-TransportUnderTest OnMock(const std::string& name, const mock::Traits& traits,
-                          const Settings& settings = {}) {
-  return {.name = name,
-          .make = [settings](
-                      const LinkShape& shape,
-                      bool) { return OfiTransport::Make(mock::TheLibrary(), shape, settings, {}); },
-          .slow = true,
-          .missing =
-              [traits] {
-                mock::Reset(traits);  // This runs before each test.
-                return std::string();
-              }};
-}
-
 // Memory is bound to the endpoint, keys are the application's, and addresses are offsets.
 const mock::Traits kOffsetModes = {
     .mode = FI_CONTEXT, .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .key_bytes = 1};
 
-INSTANTIATE_TEST_SUITE_P(VerbsMock, LinkConformance,
-                         testing::Values(OnMock("efa", {}),
-                                         OnMock("efa_without_wait", {.has_wait_fd = false}),
+INSTANTIATE_TEST_SUITE_P(OfiMock, LinkConformance,
+                         testing::Values(OnMock("strict", {}),
+                                         OnMock("without_wait", {.wait = mock::Wait::kNone}),
+                                         OnMock("efa_1_17", mock::Efa(FI_VERSION(1, 17))),
+                                         OnMock("efa_2_6", mock::Efa(FI_VERSION(2, 6))),
                                          OnMock("offsets", kOffsetModes)),
                          NameOfTransport);
-
-class OfiOnMock : public testing::Test, public LinkPair {
- protected:
-  static constexpr size_t kBytes = 32 << 10;
-  static constexpr LinkShape kSmall{.lanes = 2, .slots = 4, .slot_bytes = kBytes};
-
-  void TearDown() override { Begin({}); }
-
-  void Begin(const mock::Traits& traits) {
-    for (End* end : {&dialer, &answerer}) {
-      end->links.clear();
-      end->transport.reset();
-    }
-    mock::Reset(traits);
-  }
-  Status Connect(const mock::Traits& traits = {}, int links = 1, const Settings& settings = {}) {
-    Begin(traits);
-    HCCL_RETURN_IF_ERROR(Create(OnMock("", traits, settings), kSmall, links));
-    PumpAWhile();
-    return OkStatus();
-  }
-  // Sends the second half of `source`, to be read into `destination`.
-  void PostHalf() {
-    ASSERT_OK(dialer.transport->registry()->Register(1, source));
-    ASSERT_OK(answerer.transport->registry()->Register(1, destination));
-    std::memcpy(&source[kBytes], PayloadOf(1, kBytes).data(), kBytes);
-    answerer.zero_copy().receives()->PostRecv(0, LabelOf(1), destination);
-    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), std::span(source).last(kBytes)));
-  }
-  std::string AwaitBreak(const End& end, int link = 0) const {
-    PumpUntil([&] { return !end.links[link]->health().ok(); });
-    return std::string(end.links[link]->health().message());
-  }
-
-  std::vector<std::byte> source = std::vector<std::byte>(2 * kBytes);
-  std::vector<std::byte> destination = std::vector<std::byte>(kBytes);
-};
 
 TEST_F(OfiOnMock, PutsOvertakingFramesInOrderAndRetriesRefusedOnes) {
   ASSERT_OK(Connect());
@@ -163,7 +114,7 @@ TEST_F(OfiOnMock, AFailedSendBreaksOnlyItsLink) {
   ASSERT_OK(Connect({}, 2));
   mock::faults().next_send_error = FI_EHOSTUNREACH;
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
-  EXPECT_THAT(AwaitBreak(dialer), HasSubstr("efa on rdmap0s6-rdm: a transfer failed: No route"));
+  EXPECT_THAT(AwaitBreak(dialer), HasSubstr("mock on nic0: a transfer failed: No route"));
   EXPECT_FALSE(dialer.zero_copy().AllCompleted());
   EXPECT_THAT(AwaitBreak(answerer), HasSubstr("the peer closed"));
   ASSERT_TRUE(Send(dialer.lane(0, 1), 1, 8));
@@ -235,7 +186,7 @@ TEST_F(OfiOnMock, RefusesAPeerOfAnotherProviderOrShape) {
     return (*answerer.transport->Open(/*peer=*/0, /*dialer=*/false))->Accept({bytes}).ToString();
   };
   EXPECT_THAT(accept([](GreetingHeader& i) { i.provider = {"cxi"}; }),
-              HasSubstr("efa, and the peer cxi"));
+              HasSubstr("mock, and the peer cxi"));
   EXPECT_THAT(accept([](GreetingHeader& i) { ++i.address_format; }), HasSubstr("of another kind"));
   EXPECT_THAT(accept([](GreetingHeader& i) { ++i.slots; }), HasSubstr("another shape"));
   EXPECT_THAT(accept([](GreetingHeader&) {}, 7), HasSubstr("has 7 bytes"));
