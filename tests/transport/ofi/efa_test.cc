@@ -122,7 +122,12 @@ TEST_F(OfiOnEfa, ASleeperIsWokenForAMessageThatItsNoticeDoesNotCount) {
 // The sender makes no further call, so only the sleeper's own timer can find the frame.
 TEST_F(OfiOnEfa, ASleeperLooksAgainForMessagesThatWereUnderWay) {
   ASSERT_OK(Connect(mock::Efa(kRecent)));
-  WakeBoth();
+  // It comes to be awake without a wake-up byte, which would start the same timer.
+  ASSERT_TRUE(answerer.FallAsleep());
+  ASSERT_TRUE(Send(answerer.lane(), 0, 8));
+  ASSERT_TRUE(Receive(dialer.lane(), 0, 8));
+  PumpAWhile();
+  sends_made = 0;
   mock::faults().holds_messages = true;
   ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
   dialer.transport->Flush();
@@ -136,7 +141,6 @@ TEST_F(OfiOnEfa, ASleeperLooksAgainForMessagesThatWereUnderWay) {
 // One thread may send while another sleeps, and that tells the peer to stop its wake-ups.
 TEST_F(OfiOnEfa, SendingWakesTheOwnSleeper) {
   ASSERT_OK(Connect(mock::Efa(kRecent)));
-  WakeBoth();
   ASSERT_TRUE(answerer.FallAsleep());
   ASSERT_TRUE(TrySend(answerer.lane(), 0, 8));
   answerer.transport->Flush();
