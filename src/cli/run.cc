@@ -62,6 +62,7 @@ Status ExportJob(int ranks) {
 Status BecomeRank(int rank, const Cpus& cpus, const fs::path& program,
                   std::vector<std::string> command) {
   HCCL_RETURN_IF_ERROR(Export("HCCL_RANK", std::to_string(rank)));
+  HCCL_RETURN_IF_ERROR(Export("HCCL_LOCAL_RANK", std::to_string(rank)));
   HCCL_RETURN_IF_ERROR(BindTo(cpus));
   if (rank != 0) {
     close(STDIN_FILENO);

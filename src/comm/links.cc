@@ -1,14 +1,10 @@
 #include "comm/links.h"
 
-#include <atomic>
-#include <filesystem>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "base/log.h"
-#include "base/process.h"
+#include "comm/tcp_warning.h"
 #include "transport/transports.h"
 
 namespace hccl {
@@ -38,39 +34,6 @@ StatusOr<std::unique_ptr<Transport>> MakeTransport(TransportKind kind, const Lin
   HCCL_ASSIGN_OR_RETURN(plan.interfaces, FindInterfaces(address.get(), settings.socket_ifname,
                                                         absl::StrJoin(nics, ",")));
   return MakeTcpTransport(shape, settings, plan);
-}
-
-// Whether the user has reason to expect that this rank uses the transport.
-bool IsExpected(TransportKind kind, const Settings& settings) {
-  if (!settings.Allows(kind)) return false;
-  if (settings.transports != 0) return true;
-  if (kind == TransportKind::kOfi) return IsOfiWanted(settings);
-  // A container may see the kernel's devices, and lack the library or the device files.
-  std::error_code missing;
-  return !settings.ib_hca.empty() || ListRdmaPorts(settings).ok() ||
-         (!std::filesystem::is_empty("/sys/class/infiniband", missing) && !missing);
-}
-
-// TCP in place of RDMA is only slow, so nothing else would tell the user. Once a process is enough.
-void WarnOfTcp(const NegotiatedConfig& negotiated, int rank, int peer, const Settings& settings) {
-  struct Warned {
-    std::atomic<bool> already{false};
-  };
-  if (PerProcess<Warned>().already.load()) return;
-  std::vector<std::string> reasons;
-  for (const TransportKind kind : {TransportKind::kVerbs, TransportKind::kOfi}) {
-    if ((negotiated.transports[rank] & Bit(kind)) != 0) {
-      reasons.push_back(FormatText("rank %d does not offer %s", peer, Name(kind)));
-    } else if (IsExpected(kind, settings)) {
-      const Status usable = CheckRdma(kind, settings);
-      reasons.push_back(
-          FormatText("%s is unusable: %s", Name(kind),
-                     usable.ok() ? "it was not ready at start-up" : usable.message()));
-    }
-  }
-  if (reasons.empty() || PerProcess<Warned>().already.exchange(true)) return;
-  Log(LogLevel::kWarn, "rank %d falls back to tcp between hosts, because %s", rank,
-      absl::StrJoin(reasons, "; "));
 }
 
 }  // namespace
@@ -109,7 +72,9 @@ StatusOr<std::vector<std::string>> NicsOfTiers(const std::string& setting, const
 StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
                              const Settings& settings) {
   // That many channels are what the longest link needs in flight, and most share one lane.
-  RailPlan plan{.rank = rank, .shared_windows = negotiated.profile.target.stripes};
+  RailPlan plan{.rank = rank,
+                .local_rank = negotiated.topology.LocalRankOf(rank),
+                .shared_windows = negotiated.profile.target.stripes};
   const Fabric& fabric = negotiated.topology.fabric();
   HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,
                         NicsOfTiers(settings.tier_nics, fabric));
@@ -118,9 +83,9 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
     tier_of.push_back(static_cast<uint8_t>(TierBetween(fabric, rank, peer)));
   }
   if (!tier_of.empty()) plan.nics_for = [nics, tier_of](int peer) { return nics[tier_of[peer]]; };
-  plan.distance = [cpus = negotiated.topology.AffinityOf(rank).cpus](const std::string& nic) {
+  plan.distance = [from = negotiated.topology.LocationOf(rank)](const std::string& nic) {
     const StatusOr<Machine>& machine = Machine::LocalWithDevices();
-    return machine.ok() ? machine->DistanceTo(nic, cpus) : -1;
+    return machine.ok() ? machine->DistanceTo(nic, from.affinity.cpus, from.gpu.data()) : -1;
   };
   return plan;
 }
@@ -138,7 +103,6 @@ Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank
        // An operation must still have time to run on the next transport.
        .probe_timeout = [&settings,
                          timeout] { return std::min(settings.link_timeout, timeout() / 2); }}));
-  std::optional<int> over_tcp;  // A peer on another host.
   for (int peer = 0; peer < negotiated.profile.ranks; ++peer) {
     if (peer == rank) continue;
     const TransportKind kind = negotiated.TransportBetween(rank, peer);
@@ -149,11 +113,8 @@ Status PrepareLinks(LinkSet& links, const NegotiatedConfig& negotiated, int rank
         (links.TransportsTo(peer) == Bit(kind) || ResultOf(made) == hcclInvalidArgument)) {
       return WithContext(made, Name(kind));
     }
-    if (kind == TransportKind::kTcp && !over_tcp && !negotiated.topology.SameHost(rank, peer)) {
-      over_tcp = peer;
-    }
   }
-  if (over_tcp) WarnOfTcp(negotiated, rank, *over_tcp, settings);
+  if (!may_stay_idle) WarnOfTcp(negotiated, rank, settings);
   return OkStatus();
 }
 

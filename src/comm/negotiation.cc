@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "control/launcher.h"
+#include "control/launcher_variables.h"
 #include "control/own_address.h"
 #include "transport/transports.h"
 
@@ -125,6 +126,7 @@ StatusOr<PeerInfo> MakePeerInfo(const Settings& settings, const Address& address
   HCCL_ASSIGN_OR_RETURN(peer_info.location, LocalLocation(HostKey(address)));
   std::tie(peer_info.location.job_rank, peer_info.location.job_ranks) = PlaceInJob();
   peer_info.location.job_ranks_on_host = JobRanksOnThisHost();
+  HCCL_ASSIGN_OR_RETURN(peer_info.location.job_local_rank, LocalRankInJob());
   return peer_info;
 }
 

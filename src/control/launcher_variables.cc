@@ -15,13 +15,14 @@ namespace {
 std::vector<Launcher> KnownLaunchers() {
   using Kind = Launcher::Kind;
   return {
-      {Kind::kHccl, "hccl run", {"HCCL_RANK"}, {}, {"HCCL_NRANKS"}, {"HCCL_LOCAL_NRANKS"}, {}},
+      {Kind::kHccl, "hccl run", {"HCCL_RANK"}, {}, {"HCCL_NRANKS"}, {}, {"HCCL_LOCAL_NRANKS"}, {}},
       // MASTER_ADDR may differ between hosts, and so may TORCHELASTIC_RESTART_COUNT.
       {Kind::kTorch,
        "torchrun",
        {"RANK", "JOB_COMPLETION_INDEX"},
        {"WORLD_SIZE"},
        {"WORLD_SIZE"},
+       {"LOCAL_RANK"},
        {"LOCAL_WORLD_SIZE"},
        {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
       {Kind::kOpenMpi,
@@ -29,15 +30,24 @@ std::vector<Launcher> KnownLaunchers() {
        {"OMPI_COMM_WORLD_RANK"},
        {},
        {"OMPI_COMM_WORLD_SIZE"},
+       {"OMPI_COMM_WORLD_LOCAL_RANK"},
        {"OMPI_COMM_WORLD_LOCAL_SIZE"},
        {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"}},
       // Hydra, of MPICH and Intel MPI. With -pmi-port, any PMI_SIZE is another launcher's.
-      {Kind::kPmi, "mpiexec", {"PMI_ID"}, {"PMI_PORT"}, {}, {"MPI_LOCALNRANKS"}, {}},
+      {Kind::kPmi,
+       "mpiexec",
+       {"PMI_ID"},
+       {"PMI_PORT"},
+       {},
+       {"MPI_LOCALRANKID"},
+       {"MPI_LOCALNRANKS"},
+       {}},
       {Kind::kPmi,
        "mpiexec",
        {"PMI_RANK"},
        {"MPI_LOCALNRANKS"},
        {"PMI_SIZE"},
+       {"MPI_LOCALRANKID"},
        {"MPI_LOCALNRANKS"},
        {}},
       // A batch script has SLURM_PROCID too, but is not a step. Each component of a heterogeneous
@@ -47,6 +57,7 @@ std::vector<Launcher> KnownLaunchers() {
        {"SLURM_PROCID"},
        {"SLURM_STEP_ID", "SLURM_STEPID"},
        {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
+       {"SLURM_LOCALID"},
        {},
        {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_RESTART_COUNT"}},
       // Such as gforker, Flux and Cray's PALS. srun sets these too, and PMIx's.
@@ -55,9 +66,10 @@ std::vector<Launcher> KnownLaunchers() {
        {"PMI_RANK", "PALS_RANKID"},
        {},
        {"PMI_SIZE"},
+       {"PMI_LOCAL_RANK", "PALS_LOCAL_RANKID"},
        {"PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"},
        {"PALS_APID", "PMI_SHARED_SECRET"}},
-      {Kind::kPmix, "the PMIx launcher", {"PMIX_RANK"}, {}, {}, {}, {"PMIX_NAMESPACE"}},
+      {Kind::kPmix, "the PMIx launcher", {"PMIX_RANK"}, {}, {}, {}, {}, {"PMIX_NAMESPACE"}},
   };
 }
 
@@ -194,6 +206,21 @@ StatusOr<std::optional<Launcher>> FindLauncher() {
     return ChooseBetween(innermost[0], innermost[1]);
   }
   return innermost[0];
+}
+
+StatusOr<int> LocalRankInJob() {
+  if (EnvironmentValue("HCCL_LOCAL_RANK")) return ReadNumber({"HCCL_LOCAL_RANK"}, 0, kAnyCount);
+  // A wrapper may set a rank and leave the local rank to the launcher around it, so the others'
+  // variables count after the innermost one's.
+  std::vector<Launcher> launchers = KnownLaunchers();
+  if (const std::optional<Launcher> innermost = FindLauncher().value_or(std::nullopt)) {
+    launchers.insert(launchers.begin(), *innermost);
+  }
+  for (const Launcher& each : launchers) {
+    if (FirstThatIsSet(each.local_rank) == nullptr) continue;
+    if (StatusOr<int> place = ReadNumber(each.local_rank, 0, kAnyCount); place.ok()) return place;
+  }
+  return -1;
 }
 
 }  // namespace hccl

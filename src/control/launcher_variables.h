@@ -21,6 +21,7 @@ struct Launcher {
   Names rank;
   Names also_set;  // Unless this is empty, one of these variables must also be set.
   Names ranks;
+  Names local_rank;
   Names local_ranks;
   Names identity;  // Together they tell one job from another, and are the same on all ranks.
 
@@ -39,6 +40,10 @@ struct Launcher {
 // inherited. Returns nullopt if there is no sign of a launcher, and an error if the variables
 // describe only part of a job, or either of two jobs.
 StatusOr<std::optional<Launcher>> FindLauncher();
+
+// The process's place among its job's on this host, or -1 if no variable gives it. Only a bad
+// HCCL_LOCAL_RANK is an error.
+StatusOr<int> LocalRankInJob();
 
 // This remedy ends each error about a launcher's variables.
 inline constexpr char kHowToDescribeAJob[] =

@@ -1,13 +1,9 @@
 #include "cuda/memory_type.h"
 
-#include <dlfcn.h>
-#include <link.h>
-
 #include <array>
 
-#include "absl/strings/match.h"
-#include "base/fd.h"
 #include "cuda/entry.h"
+#include "cuda/loaded_driver.h"
 
 namespace hccl::cuda {
 namespace {
@@ -21,38 +17,11 @@ constexpr int kIsManagedAttribute = 8;
 constexpr unsigned kHostMemoryType = 1;
 constexpr unsigned kDeviceMemoryType = 2;
 
-// This never initialises the driver, because the program's forked children could then not use CUDA.
-GetAttributes FindInLoadedDriver() {
-  // The loaded libraries are scanned first, because dlopen would search the file system for one
-  // that is not loaded. The loader counts the libraries that it has added, so the same set is
-  // scanned only once.
-  static std::atomic<uint64_t> searched{0};
-  uint64_t added = 0;
-  const auto is_driver = [](dl_phdr_info* library, size_t /*size*/, void* data) {
-    *static_cast<uint64_t*>(data) = library->dlpi_adds;
-    if (library->dlpi_adds == searched.load()) return -1;
-    return absl::StrContains(library->dlpi_name, "libcuda.so") ? 1 : 0;
-  };
-  bool loaded = false;
-  // This holds forks off, since a child would inherit the loader's lock.
-  Fd::Receive([&] {
-    loaded = dl_iterate_phdr(is_driver, &added) == 1;
-    return -1;
-  });
-  if (!loaded) {
-    searched.store(added);
-    return nullptr;
-  }
-  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  if (library == nullptr) return nullptr;
-  return reinterpret_cast<GetAttributes>(dlsym(library, "cuPointerGetAttributes"));
-}
-
 GetAttributes PointerQuery() {
   static std::atomic<GetAttributes> known{nullptr};
   GetAttributes query = known.load();
   if (query != nullptr) return query;
-  query = FindInLoadedDriver();
+  query = reinterpret_cast<GetAttributes>(FindInLoadedDriver("cuPointerGetAttributes"));
   if (query != nullptr) {
     known.store(query);
     device_presence.store(DevicePresence::kPresent);

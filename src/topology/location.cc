@@ -28,6 +28,7 @@ void Location::SetSwitches(absl::string_view address, absl::string_view pattern)
 StatusOr<Location> LocalLocation(uint64_t host) {
   Location location = {.host = host};
   HCCL_ASSIGN_OR_RETURN(location.affinity, LocalAffinity());
+  if (find_current_gpu != nullptr) location.gpu = find_current_gpu();
   if (gethostname(location.host_name.data(), location.host_name.size()) != 0) {
     return SystemError("cannot read the host's name");
   }

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <fstream>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -107,6 +108,53 @@ int16_t IndexAround(hwloc_topology_t topology, hwloc_obj_type_t type, const CpuS
   return -1;
 }
 
+hwloc_obj_t FindNic(hwloc_topology_t topology, const std::string& name) {
+  hwloc_obj_t device = hwloc_get_next_osdev(topology, nullptr);
+  while (device != nullptr && (device->name == nullptr || name != device->name)) {
+    device = hwloc_get_next_osdev(topology, device);
+  }
+  return device;
+}
+
+// It includes the CPUs that the cgroup forbids, since a rank's GPU may be beside only those.
+CpuSet AllCpusOf(const hwloc_obj& object) { return ToCpuSet(object.complete_cpuset); }
+
+// The part of the machine that a device is attached to, or null if that is all of it.
+hwloc_obj_t LocalityOf(hwloc_topology_t topology, hwloc_obj_t device) {
+  hwloc_obj_t place = hwloc_get_non_io_ancestor_obj(topology, device);
+  return place->parent != nullptr ? place : nullptr;
+}
+
+int CpuDistance(hwloc_topology_t topology, hwloc_obj_t device, const CpuSet& cpus) {
+  hwloc_obj_t place = LocalityOf(topology, device);
+  if (place == nullptr) return -1;
+  if ((AllCpusOf(*place) & cpus).any()) return 0;
+  const hwloc_obj* package = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_PACKAGE, place);
+  return package != nullptr && (AllCpusOf(*package) & cpus).any() ? 1 : 2;
+}
+
+constexpr int kOneSwitch = 0;
+constexpr int kSeveralSwitches = 1;
+constexpr int kHostBridge = 2;
+constexpr int kBeyondHostBridge = 3;
+
+// Gives nothing for PCI devices with no bridge in common. hwloc shows a switch as a bridge for its
+// upstream port, with a bridge below it for each downstream port.
+std::optional<int> PciDistance(const hwloc_obj* a, const hwloc_obj* b) {
+  constexpr int kBridgesInASwitch = 2;
+  int above_a = 1;
+  for (const hwloc_obj* bridge = a->parent; bridge->type == HWLOC_OBJ_BRIDGE;
+       bridge = bridge->parent, ++above_a) {
+    int above_b = 0;
+    const hwloc_obj* other = b;
+    for (; other != nullptr && other != bridge; other = other->parent) ++above_b;
+    if (other == nullptr) continue;
+    if (bridge->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_HOST) return kHostBridge;
+    return std::max(above_a, above_b) <= kBridgesInASwitch ? kOneSwitch : kSeveralSwitches;
+  }
+  return std::nullopt;
+}
+
 // A PCI device shows by its class, since hwloc knows a GPU by name only through its driver.
 std::string DeviceTitle(const hwloc_obj& device) {
   const auto& pci = device.attr->pcidev;
@@ -175,15 +223,13 @@ StatusOr<Machine> Machine::Load(const char* synthetic, bool devices) {
   if (hwloc_topology_init(&topology) != 0) return SystemError("hwloc cannot start");
   Machine machine;
   machine.topology_ = {topology, hwloc_topology_destroy};
-  // Discovery would otherwise move the caller's thread from CPU to CPU.
-  hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-  if (devices) {
-    hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-    // These would load drivers, or call X servers.
-    for (const char* plugin : {"gl", "opencl"}) {
-      hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, plugin);
-    }
+  // The x86 component would move the caller's thread from CPU to CPU, and the flag that forbids
+  // this is not in hwloc 2.4. The others would start a GPU's driver or call an X server, and a
+  // process that has started CUDA cannot use it in a forked child.
+  for (const char* component : {"x86", "cuda", "nvml", "rsmi", "levelzero", "opencl", "gl"}) {
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
   }
+  if (devices) hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
   if ((synthetic != nullptr && hwloc_topology_set_synthetic(topology, synthetic) != 0) ||
       hwloc_topology_load(topology) != 0) {
     return SystemError("hwloc cannot read the machine's topology");
@@ -219,18 +265,21 @@ const StatusOr<Machine>& Machine::LocalWithDevices() {
   return *local;
 }
 
-int Machine::DistanceTo(const std::string& nic, const CpuSet& cpus) const {
+int Machine::DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu) const {
   hwloc_topology_t topology = topology_.get();
-  for (hwloc_obj_t device = nullptr;
-       (device = hwloc_get_next_osdev(topology, device)) != nullptr;) {
-    if (device->name == nullptr || nic != device->name) continue;
-    hwloc_obj_t place = hwloc_get_non_io_ancestor_obj(topology, device);
-    if (place->parent == nullptr) return -1;
-    if ((ToCpuSet(place->cpuset) & cpus).any()) return 0;
-    const hwloc_obj* package = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_PACKAGE, place);
-    return package != nullptr && (ToCpuSet(package->cpuset) & cpus).any() ? 1 : 2;
+  hwloc_obj_t device = FindNic(topology, nic);
+  if (device == nullptr) return -1;
+  hwloc_obj_t from = gpu.empty() ? nullptr : hwloc_get_pcidev_by_busidstring(topology, gpu.c_str());
+  if (from != nullptr && device->parent->type == HWLOC_OBJ_PCI_DEVICE) {
+    if (const std::optional<int> distance = PciDistance(from, device->parent)) return *distance;
   }
-  return -1;
+  const hwloc_obj* around_gpu = from != nullptr ? LocalityOf(topology, from) : nullptr;
+  const int distance =
+      CpuDistance(topology, device, around_gpu != nullptr ? AllCpusOf(*around_gpu) : cpus);
+  if (from == nullptr) return distance;
+  // A NIC on the PCI bus is known not to share a bridge with the GPU, even if its node is unknown.
+  if (distance < 0 && device->parent->type != HWLOC_OBJ_PCI_DEVICE) return -1;
+  return kBeyondHostBridge + std::max(distance, 0);
 }
 
 std::vector<std::string> Machine::Outline() const {

@@ -53,7 +53,11 @@ class Machine {
 
   // How far the interface or RDMA device of this name is from `cpus`: 0 in their NUMA node, 1 in
   // their package, and 2 beyond. It is -1 for one that hwloc cannot place.
-  int DistanceTo(const std::string& nic, const CpuSet& cpus) const;
+  //
+  // If `gpu` is the PCI address of a device that hwloc knows, the distance is from that instead: 0
+  // through one PCI switch, 1 through several, 2 through their host bridge, 3 in its NUMA node, 4
+  // in its package, and 5 beyond. `cpus` then stand in only for a NUMA node that is unknown.
+  int DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu = "") const;
 
   // `cpus` by core, in hwloc's order. One that hwloc does not know counts as a core of its own.
   std::vector<std::vector<int>> CoresOf(const std::vector<int>& cpus) const;

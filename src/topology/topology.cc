@@ -1,6 +1,7 @@
 #include "topology/topology.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "topology/description.h"
@@ -20,6 +21,17 @@ Topology::Topology(std::vector<Location> locations, Fabric fabric)
     hosts_[entry->second].ranks.push_back(rank);
     hosts_[entry->second].cpus |= AffinityOf(rank).cpus;
   }
+}
+
+// Threads of one process have the same number, and so do processes that one task has spawned.
+int Topology::LocalRankOf(int rank) const {
+  const std::vector<int>& neighbours = hosts_[host_of_[rank]].ranks;
+  std::set<int> given;
+  for (const int each : neighbours) given.insert(locations_[each].job_local_rank);
+  if (given.size() == neighbours.size() && !given.contains(-1)) {
+    return locations_[rank].job_local_rank;
+  }
+  return static_cast<int>(std::ranges::count_if(neighbours, [&](int each) { return each < rank; }));
 }
 
 bool Topology::HasCpusFor(int rank, int threads) const {

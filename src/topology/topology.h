@@ -23,6 +23,9 @@ class Topology {
   bool one_host() const { return hosts_.size() == 1; }
   bool SameHost(int a, int b) const { return host_of_[a] == host_of_[b]; }
   const Affinity& AffinityOf(int rank) const { return locations_[rank].affinity; }
+  // The place of the rank's process among its job's on its host. It is the rank's place among this
+  // communicator's ranks there if the launcher does not say, or gives two of those the same.
+  int LocalRankOf(int rank) const;
 
   // Whether the host of `rank` has a CPU for each of `threads` threads of each of its ranks.
   // It counts the union of their CPUs, since launchers pin each rank to a core of its own.

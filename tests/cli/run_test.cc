@@ -19,10 +19,11 @@ using testing::Not;
 
 TEST(Run, GivesEachRankItsEnvironment) {
   EXPECT_EQ(Shell(R"(HCCL_COMM_ID=stale:1 HCCL_RANK=9 HCCL_SOCKET_IFNAME=eth $hccl run -n 3 sh -c \
-    'echo $HCCL_RANK $HCCL_NRANKS $HCCL_LOCAL_NRANKS $HCCL_SOCKET_IFNAME ${HCCL_COMM_ID-unset}' |
+    'echo $HCCL_RANK $HCCL_NRANKS $HCCL_LOCAL_RANK $HCCL_LOCAL_NRANKS $HCCL_SOCKET_IFNAME \
+          ${HCCL_COMM_ID-unset}' |
     sort)")
                 .output,
-            "0 3 3 lo unset\n1 3 3 lo unset\n2 3 3 lo unset\n");
+            "0 3 0 3 lo unset\n1 3 1 3 lo unset\n2 3 2 3 lo unset\n");
 }
 
 TEST(Run, EachJobHasOneFreshToken) {

@@ -56,6 +56,20 @@ TEST(PlanRails, GivesEachPeerTheNicsOfTheTierBetween) {
   }
 }
 
+TEST(PlanRails, TakesTheLaunchersLocalRanksIfTheyTellAHostsRanksApart) {
+  const auto local_ranks = [](const std::vector<int>& given) {
+    std::vector peer_infos{PeerInfoOf(1, kAll), PeerInfoOf(2, kAll), PeerInfoOf(1, kAll)};
+    for (const int rank : {0, 1, 2}) peer_infos[rank].location.job_local_rank = given[rank];
+    const NegotiatedConfig negotiated = Negotiate(peer_infos).value();
+    const auto of = [&](int rank) { return PlanRails(negotiated, rank, {})->local_rank; };
+    return std::vector{of(0), of(1), of(2)};
+  };
+  EXPECT_EQ(local_ranks({5, 5, 2}), (std::vector{5, 5, 2}));
+  EXPECT_EQ(local_ranks({-1, -1, -1}), (std::vector{0, 0, 1}));
+  EXPECT_EQ(local_ranks({3, 3, 3}), (std::vector{0, 3, 1}));
+  EXPECT_EQ(local_ranks({1, 3, -1}), (std::vector{0, 3, 1}));
+}
+
 TEST(Negotiate, GivesEachPairItsBestTransport) {
   const NegotiatedConfig negotiated = Negotiate({PeerInfoOf(1, kAll), PeerInfoOf(1, kAll),
                                                  PeerInfoOf(2, kAll), PeerInfoOf(2, kShm | kTcp)})

@@ -13,9 +13,9 @@ inline void ClearJobVariables() {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) entries.emplace_back(*entry);
   for (const std::string& entry : entries) {
-    for (const char* prefix :
-         {"HCCL_", "NCCL_", "OMPI_", "PMI", "MPI_", "SLURM", "MASTER_", "PALS_", "KUBERNETES_",
-          "JOB_COMPLETION_INDEX=", "TORCHELASTIC_", "RANK=", "WORLD_SIZE=", "LOCAL_WORLD_SIZE="}) {
+    for (const char* prefix : {"HCCL_", "NCCL_", "OMPI_", "PMI", "MPI_", "SLURM", "MASTER_",
+                               "PALS_", "KUBERNETES_", "JOB_COMPLETION_INDEX=", "TORCHELASTIC_",
+                               "RANK=", "WORLD_SIZE=", "LOCAL_RANK=", "LOCAL_WORLD_SIZE="}) {
       if (entry.starts_with(prefix)) unsetenv(entry.substr(0, entry.find('=')).c_str());
     }
   }

@@ -8,6 +8,7 @@
 #include "control/environment.h"
 #include "control/interfaces.h"
 #include "control/job_hosts.h"
+#include "control/launcher_variables.h"
 #include "control/pmi.h"
 
 namespace hccl {
@@ -71,6 +72,24 @@ TEST(Launcher, CountsTheRanksOnThisHost) {
   EXPECT_EQ(count(kTorch + Variables{"LOCAL_WORLD_SIZE=many"}), 0);
   EXPECT_EQ(count({"PMIX_RANK=1"}), 0);
   EXPECT_EQ(count({}), 0);
+}
+
+TEST(Launcher, GivesThePlaceOnThisHost) {
+  const auto place = [](const Variables& variables) {
+    ClearJobVariables();
+    SetVariables(variables);
+    const StatusOr<int> found = LocalRankInJob();
+    return found.ok() ? std::to_string(*found) : std::string(found.status().message());
+  };
+  EXPECT_EQ(place(kTorch + Variables{"LOCAL_RANK=1"}), "1");
+  EXPECT_EQ(place(kOpenMpi + Variables{"OMPI_COMM_WORLD_LOCAL_RANK=2", "LOCAL_RANK=0"}), "2");
+  EXPECT_EQ(place(kMpich + Variables{"MPI_LOCALRANKID=3"}), "3");
+  EXPECT_EQ(place(kSlurm + Variables{"SLURM_LOCALID=4", "LOCAL_RANK=0"}), "4");
+  EXPECT_EQ(place({"PALS_RANKID=7", "PMI_SIZE=8", "PALS_LOCAL_RANKID=5"}), "5");
+  EXPECT_EQ(place(kSlurm + Variables{"SLURM_LOCALID=4", "HCCL_LOCAL_RANK=6"}), "6");
+  EXPECT_EQ(place(kHccl + Variables{"LOCAL_RANK=first", "SLURM_LOCALID=4"}), "4");
+  EXPECT_EQ(place(kTorch), "-1");
+  ExpectIn(place({"HCCL_LOCAL_RANK=-1"}), "HCCL_LOCAL_RANK");
 }
 
 // These seem to be set at one level. tests/control/launchers_test.sh has real nestings.

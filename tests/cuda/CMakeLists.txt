@@ -9,6 +9,8 @@ if(HCCL_CUDA)
     add_dependencies(cuda_test verbs_mock_front)
   endif()
 
+  hccl_test(cuda_nearest_nic_test SOURCES nearest_nic_test.cc USES cuda_mock hccl_cuda)
+
   hccl_test(cuda_late_driver_test SOURCES late_driver_test.cc USES hccl ${CMAKE_DL_LIBS})
   target_include_directories(cuda_late_driver_test SYSTEM PRIVATE ${HCCL_CUDA_INCLUDE_DIR})
   target_compile_definitions(cuda_late_driver_test PRIVATE

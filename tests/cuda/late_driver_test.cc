@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "cuda/mock/mock.h"
 #include "hccl/hccl.h"
 
 namespace {
@@ -40,6 +41,12 @@ TEST(LateDriver, DeviceMemoryIsRefusedThoughNoStreamWasWrapped) {
   EXPECT_THAT(hcclGetLastError(nullptr), testing::HasSubstr("is device memory"));
   EXPECT_EQ(hcclStreamWriteValue(nullptr, on_gpu, 1), hcclInvalidArgument);
   EXPECT_EQ(copy(on_host.data(), 1), hcclSuccess);
+  EXPECT_EQ(hcclCommDestroy(comm), hcclSuccess);
+
+  // The next communicator asks where the GPU is, to choose its NICs.
+  ASSERT_EQ(hcclGetUniqueId(&id), hcclSuccess);
+  ASSERT_EQ(hcclCommInitRank(&comm, 1, id, 0), hcclSuccess);
+  EXPECT_EQ(CALL(cudaMockCount, "cudaMockCount", "cuDeviceGetPCIBusId"), 1);
   EXPECT_EQ(hcclCommDestroy(comm), hcclSuccess);
 }
 

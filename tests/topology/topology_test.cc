@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "support/ranks.h"
+#include "topology/pci_machine.h"
 #include "topology/scratch_file.h"
 #include "topology/synthetic_machine.h"
 
@@ -77,6 +78,33 @@ TEST(Machine, MeasuresHowFarANicIs) {
   };
   EXPECT_EQ(distances(Cpus({1})), (std::vector{1, 0, 2, 2, -1, -1}));
   EXPECT_EQ(distances(Cpus({0, 3})), (std::vector{0, 1, 1, 0, -1, -1}));
+}
+
+std::vector<int> DistancesFrom(const char* gpu, const CpuSet& cpus, int allowed_cpus = 7) {
+  const test::ScratchFile file(test::PciMachineXml(allowed_cpus));
+  setenv("HWLOC_XMLFILE", file.path().c_str(), 1);
+  const Machine machine = Machine::WithDevices().value();
+  unsetenv("HWLOC_XMLFILE");
+  std::vector<int> distances;
+  for (const char* nic :
+       {"switch", "switches", "bridge", "node", "package", "beyond", "nowhere", "virtual"}) {
+    distances.push_back(machine.DistanceTo(nic, cpus, gpu));
+  }
+  return distances;
+}
+
+TEST(Machine, MeasuresFromAGpuWhereverTheRankRuns) {
+  const std::vector from_first = {0, 1, 2, 3, 4, 5, 3, -1};
+  EXPECT_EQ(DistancesFrom("0000:01:00.0", Cpus({0, 1, 2})), from_first);
+  EXPECT_EQ(DistancesFrom("0000:01:00.0", Cpus({2}), /*allowed_cpus=*/4), from_first);
+  EXPECT_EQ(DistancesFrom("0000:02:00.0", Cpus({0})), (std::vector{5, 5, 5, 5, 5, 3, 3, -1}));
+}
+
+TEST(Machine, MeasuresFromTheCpusIfTheGpusPlaceIsUnknown) {
+  EXPECT_EQ(DistancesFrom("0000:03:00.0", Cpus({1})), (std::vector{4, 4, 4, 4, 3, 5, 3, -1}));
+  for (const char* gpu : {"", "0000:EE:00.0", "no address"}) {
+    EXPECT_EQ(DistancesFrom(gpu, Cpus({1})), (std::vector{1, 1, 1, 1, 0, 2, -1, -1})) << gpu;
+  }
 }
 
 TEST(Machine, ReadsTheLargestCacheThatACoreHasToItself) {

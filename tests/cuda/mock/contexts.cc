@@ -230,6 +230,13 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   });
 }
 
+CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {
+  return Call(__func__, [&] {
+    std::snprintf(text, length, "0000:%02X:00.0",
+                  Attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, PrimaryContext(device).device));
+  });
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return Call(__func__, [&] { *value = Attribute(attribute, PrimaryContext(device).device); });
 }
