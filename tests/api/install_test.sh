@@ -51,3 +51,7 @@ LD_LIBRARY_PATH=$lib sums_on_three_ranks ./by_pkg_config
 [[ $(ldd "$prefix/bin/hccl-perf") == *"$prefix/"*"/$soname"* ]] ||
   fail "hccl-perf does not use the installed library"
 "$prefix/bin/hccl" run -n 2 "$prefix/bin/hccl-perf" allreduce -b 8 -e 64K -f 8 -n 2 -w 1
+
+# With echo for a launcher, the script only shows what it would run.
+[[ $(BUILD='' "$prefix/bin/hccl-test-rdma" echo) == *" $prefix/bin/hccl-perf allreduce "* ]] ||
+  fail "hccl-test-rdma does not use the installed programs"
