@@ -187,7 +187,8 @@ void Connector::Finish(int peer) {
   Log(LogLevel::kInfo, "rank %d is linked to rank %d over %s", rank_, peer, Name(kind));
   const std::string reasons = pending.refusals.Describe();
   if (reasons.empty() || rank_ > peer) return;
-  Log(++warnings_ <= kMostFallbackWarnings ? LogLevel::kWarn : LogLevel::kInfo,
+  Log(++warnings_[pending.refusals.kinds()] <= kMostFallbackWarnings ? LogLevel::kWarn
+                                                                     : LogLevel::kInfo,
       "rank %d and rank %d fall back to %s, because %s", rank_, peer, Name(kind), reasons);
 }
 

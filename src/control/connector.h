@@ -83,7 +83,8 @@ class Connector : public std::enable_shared_from_this<Connector> {
   std::set<int> probing_;
   int probe_rounds_ = 0;      // Since the last probe began.
   uint64_t probe_timer_ = 0;  // Timers with an earlier number are ignored.
-  int warnings_ = 0;
+  // By the transports that were refused, so that failures of one do not hide those of another.
+  std::array<int, 1 << kTransportNames.size()> warnings_{};
 };
 
 }  // namespace hccl
