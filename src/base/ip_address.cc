@@ -22,6 +22,11 @@ bool IsIpv4(const IpAddress& address) {
   return std::memcmp(address.data(), kIpv4Prefix.data(), kIpv4Offset) == 0;
 }
 
+bool IsLinkLocal(const IpAddress& address) {
+  return IsIpv4(address) ? address[12] == 169 && address[13] == 254
+                         : address[0] == 0xfe && (address[1] & 0xc0) == 0x80;
+}
+
 std::optional<IpAddress> IpAddressOf(const sockaddr* address) {
   IpAddress bytes = kIpv4Prefix;
   if (address != nullptr && address->sa_family == AF_INET) {

@@ -16,6 +16,8 @@ namespace hccl {
 using IpAddress = std::array<uint8_t, 16>;
 
 bool IsIpv4(const IpAddress& address);
+// Every interface has a link-local address, so any other was configured on purpose.
+bool IsLinkLocal(const IpAddress& address);
 // Empty for other families, and for link-local IPv6, which means something else on each host.
 std::optional<IpAddress> IpAddressOf(const sockaddr* address);
 // Whether an interface in this network namespace has the address.

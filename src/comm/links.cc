@@ -83,9 +83,13 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
     tier_of.push_back(static_cast<uint8_t>(TierBetween(fabric, rank, peer)));
   }
   if (!tier_of.empty()) plan.nics_for = [nics, tier_of](int peer) { return nics[tier_of[peer]]; };
-  plan.distance = [from = negotiated.topology.LocationOf(rank)](const std::string& nic) {
+  // Without GPUDirect the data passes through host memory, so the GPU's PCI switch is no nearer
+  // than the rest of its NUMA node.
+  plan.distance = [from = negotiated.topology.LocationOf(rank),
+                   direct = settings.gpudirect](const std::string& nic) {
     const StatusOr<Machine>& machine = Machine::LocalWithDevices();
-    return machine.ok() ? machine->DistanceTo(nic, from.affinity.cpus, from.gpu.data()) : -1;
+    return machine.ok() ? machine->DistanceTo(nic, from.affinity.cpus, from.gpu.data(), direct)
+                        : -1;
   };
   return plan;
 }

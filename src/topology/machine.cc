@@ -265,13 +265,16 @@ const StatusOr<Machine>& Machine::LocalWithDevices() {
   return *local;
 }
 
-int Machine::DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu) const {
+int Machine::DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu,
+                        bool by_pci) const {
   hwloc_topology_t topology = topology_.get();
   hwloc_obj_t device = FindNic(topology, nic);
   if (device == nullptr) return -1;
   hwloc_obj_t from = gpu.empty() ? nullptr : hwloc_get_pcidev_by_busidstring(topology, gpu.c_str());
   if (from != nullptr && device->parent->type == HWLOC_OBJ_PCI_DEVICE) {
-    if (const std::optional<int> distance = PciDistance(from, device->parent)) return *distance;
+    if (const std::optional<int> distance = PciDistance(from, device->parent)) {
+      return by_pci ? *distance : kBeyondHostBridge;
+    }
   }
   const hwloc_obj* around_gpu = from != nullptr ? LocalityOf(topology, from) : nullptr;
   const int distance =

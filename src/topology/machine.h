@@ -57,7 +57,9 @@ class Machine {
   // If `gpu` is the PCI address of a device that hwloc knows, the distance is from that instead: 0
   // through one PCI switch, 1 through several, 2 through their host bridge, 3 in its NUMA node, 4
   // in its package, and 5 beyond. `cpus` then stand in only for a NUMA node that is unknown.
-  int DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu = "") const;
+  // Unless `by_pci` is set, the first four all count as 3.
+  int DistanceTo(const std::string& nic, const CpuSet& cpus, const std::string& gpu = "",
+                 bool by_pci = true) const;
 
   // `cpus` by core, in hwloc's order. One that hwloc does not know counts as a core of its own.
   std::vector<std::vector<int>> CoresOf(const std::vector<int>& cpus) const;

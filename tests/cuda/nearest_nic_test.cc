@@ -11,8 +11,8 @@
 namespace hccl {
 namespace {
 
-std::vector<int> Distances() {
-  const Settings settings = {.transports = Bit(TransportKind::kTcp)};
+std::vector<int> Distances(bool gpudirect = true) {
+  const Settings settings = {.transports = Bit(TransportKind::kTcp), .gpudirect = gpudirect};
   PeerInfo peer_info = MakePeerInfo(settings, {}).value();
   peer_info.location.affinity.cpus = CpuSet().set(1);
   const RailPlan plan = PlanRails(Negotiate({peer_info}).value(), 0, settings).value();
@@ -36,6 +36,7 @@ TEST(NearestNic, FollowsTheCurrentContextAndMakesNone) {
     ASSERT_EQ(cuDevicePrimaryCtxRetain(&context, device), CUDA_SUCCESS);
     ASSERT_EQ(cuCtxSetCurrent(context), CUDA_SUCCESS);
     EXPECT_EQ(Distances(), (device == 0 ? std::vector{0, 4, 5} : std::vector{5, 5, 3}));
+    EXPECT_EQ(Distances(/*gpudirect=*/false)[0], device == 0 ? 3 : 5);
   }
 
   setenv("CUDA_MOCK_FAIL", "cuDeviceGetPCIBusId:1", 1);

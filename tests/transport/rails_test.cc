@@ -68,6 +68,33 @@ TEST(Rails, AFarNicOnThePeersSubnetComesBeforeANearOneOnAnother) {
   EXPECT_EQ(Matched(own, {NicAt("x", 3), NicAt("y", 4)}, plan), "ay ");
 }
 
+TEST(Rails, AFasterNicOfALessLikelyKindDisplacesNone) {
+  std::vector nics{NicAt("a", 0), NicAt("b", 1)};
+  for (Nic& nic : nics) nic.only_if_fastest = true;
+  nics[0].megabits = 100'000;
+  nics[0].precedence = 2;
+  nics[1].megabits = 200'000;
+  EXPECT_EQ(Chosen(nics, {}), "a:1 b:1 ");
+  nics[1].megabits = 25'000;
+  EXPECT_EQ(Chosen(nics, {}), "a:1 (b:1) ");
+}
+
+TEST(Rails, ASlowNicIsUsedIfItIsOnTheSubnetOfThePeersBest) {
+  std::vector own{NicAt("a", 1), NicAt("b", 2)};
+  for (Nic& nic : own) nic.only_if_fastest = true;
+  own[0].megabits = 100'000;
+  own[1].megabits = 200'000;
+  EXPECT_EQ(Matched(own, {NicAt("x", 1)}), "ax ");
+}
+
+TEST(Rails, WithNoPathLeftTheSecondTryAvoidsBothRails) {
+  const std::vector<Rail> rails = ChooseRails(std::vector(8, NicAt("a", 0)), {}, 1)->rails;
+  const std::vector<Pair> backups = BackupsFor({0, 0}, rails, rails, /*any=*/true);
+  EXPECT_EQ(backups.size(), 63U);
+  EXPECT_EQ(backups[0], (Pair{0, 1}));
+  EXPECT_EQ(backups[1], (Pair{1, 1}));
+}
+
 TEST(Rails, ATierHasTheNicsThatItNamesExactly) {
   const std::vector nics{NicAt("mlx5_1", 0), NicAt("mlx5_10", 1), NicAt("mlx5_2", 2)};
   const RailPlan plan{.nics_for = [](int peer) {

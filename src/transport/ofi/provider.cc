@@ -128,7 +128,11 @@ const fi_info* ChooseNic(std::vector<const fi_info*> usable, const ProviderFilte
   // A NIC may have several entries, the best first.
   std::map<std::string, const fi_info*> nics;
   for (const fi_info* info : usable) nics.emplace(DeviceOf(*info), info);
-  return std::next(nics.begin(), filter.local_rank % std::ssize(nics))->second;
+  // Where ranks are bound to two sockets by turns, those of one socket are all even or all odd. So
+  // with an even number of NICs, each round starts one further on.
+  const auto count = std::ssize(nics);
+  const auto shift = count % 2 == 0 ? filter.local_rank / count : 0;
+  return std::next(nics.begin(), (filter.local_rank + shift) % count)->second;
 }
 
 Status NoProvider(const ProviderFilter& filter, const std::string& why) {

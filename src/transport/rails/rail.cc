@@ -35,6 +35,7 @@ auto PairingCost(Pair pair, std::span<const Rail> own, std::span<const Rail> pee
 using Grade = std::pair<int, int>;
 constexpr Grade kBothNear = {0, 0};
 constexpr Grade kOneFar = {0, 1};
+constexpr Grade kOneSlow = {1, 0};
 
 Grade GradeOf(const Rail& a, const Rail& b) {
   const auto ends = [&](Standing standing) {
@@ -73,11 +74,14 @@ StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, in
         hcclInvalidArgument, "HCCL_TIER_NICS asks for %s, but this rank can use only %s", named,
         absl::StrJoin(nics, ", ", [](std::string* text, const Nic& nic) { *text += NameOf(nic); }));
   }
-  int64_t fastest = 0;
-  for (const int index : choice.nics) fastest = std::max(fastest, nics[index].megabits);
+  const std::vector<int> allowed = choice.nics;
   const auto is_slow = [&](int index) {
     const Nic& nic = nics[index];
-    return named.empty() && nic.only_if_fastest && nic.megabits > 0 && nic.megabits < fastest;
+    const auto displaces_it = [&](int other) {
+      return nics[other].megabits > nic.megabits && nics[other].precedence >= nic.precedence;
+    };
+    return named.empty() && nic.only_if_fastest && nic.megabits > 0 &&
+           std::ranges::any_of(allowed, displaces_it);
   };
   std::vector<int> distances(nics.size(), -1);
   int least = std::numeric_limits<int>::max();
@@ -114,10 +118,11 @@ std::vector<Pair> MatchRails(std::span<const Rail> own, std::span<const Rail> pe
     return std::ranges::any_of(
         possible, [&](Pair pair) { return grade(pair) == wanted && shares_subnet(pair); });
   };
-  // Where each rail is a subnet, near NICs on different rails may have no route to each other.
-  if (!has_on_a_subnet(kBothNear) && has_on_a_subnet(kOneFar)) {
+  // Where each rail is a subnet, the ends' best NICs may have no route to each other.
+  const Grade second_best = has_on_a_subnet(kOneFar) ? kOneFar : kOneSlow;
+  if (!has_on_a_subnet(kBothNear) && has_on_a_subnet(second_best)) {
     std::erase_if(possible,
-                  [&](Pair pair) { return grade(pair) != kOneFar || !shares_subnet(pair); });
+                  [&](Pair pair) { return grade(pair) != second_best || !shares_subnet(pair); });
   } else if (!possible.empty()) {
     const Grade best = grade(std::ranges::min(possible, {}, grade));
     std::erase_if(possible, [&](Pair pair) { return grade(pair) != best; });
@@ -147,8 +152,15 @@ std::vector<Pair> BackupsFor(Pair pair, std::span<const Rail> own, std::span<con
     return other.own == pair.own ? 0 : other.peer == pair.peer ? 1 : 2;
   };
   std::erase_if(backups, [&](Pair other) { return other == pair || (!any && change(other) == 2); });
-  std::stable_sort(backups.begin(), backups.end(),
-                   [&](Pair x, Pair y) { return change(x) < change(y); });
+  std::ranges::stable_sort(backups, {}, [&](Pair other) {
+    return std::pair(GradeOf(own[other.own], peer[other.peer]).first, change(other));
+  });
+  // A silent try takes seconds. So a pair that avoids both rails, which works whichever of them has
+  // failed, must not wait for all the others.
+  const auto disjoint = std::ranges::find(backups, 2, change);
+  if (disjoint != backups.end() && disjoint != backups.begin()) {
+    std::rotate(backups.begin() + 1, disjoint, disjoint + 1);
+  }
   return backups;
 }
 

@@ -40,6 +40,9 @@ struct Nic {
   bool only_for_tiers = false;
   // The user has not asked for this very NIC, so it may be that of a management or storage network.
   bool only_if_fastest = false;
+  // Greater for a kind of NIC that is likelier to be on the compute network. A faster NIC displaces
+  // this one only if its precedence is no lower.
+  int precedence = 0;
 };
 
 struct Choice {

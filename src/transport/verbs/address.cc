@@ -12,12 +12,6 @@ namespace {
 // The other bits of a key name the partition, and are 0 in an unused entry.
 constexpr uint16_t kFullMember = 0x8000;
 
-// Every interface has a link-local address, so any other was configured on purpose.
-bool IsLinkLocal(const IpAddress& address) {
-  return IsIpv4(address) ? address[12] == 169 && address[13] == 254
-                         : address[0] == 0xfe && (address[1] & 0xc0) == 0x80;
-}
-
 // Greater is better. A container is shown the GIDs of its host and of other containers too, but
 // cannot connect from those.
 auto MeritOf(const IpAddress& address, const Settings& settings) {

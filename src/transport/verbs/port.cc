@@ -196,12 +196,15 @@ Status Refresh(const Library& library, Port& port) {
 }
 
 rails::Nic NicOf(const Port& port, const Settings& settings) {
+  const auto address = std::bit_cast<IpAddress>(port.gid.gid);
+  const int on_ethernet = IsLinkLocal(address) ? 0 : 1;
   return {.device = port.device,
           .port = port.number,
-          .address = std::bit_cast<IpAddress>(port.gid.gid),
+          .address = address,
           .megabits = port.megabits(),
           .network = port.roce(),
-          .only_if_fastest = !settings.ib_hca.starts_with('=')};
+          .only_if_fastest = !settings.ib_hca.starts_with('='),
+          .precedence = port.roce() ? on_ethernet : 2};
 }
 
 std::string Describe(const Port& port) {

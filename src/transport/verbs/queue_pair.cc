@@ -62,6 +62,8 @@ StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(Device& device, VerbsLink
                                          .port_num = device.port().number},
                                         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
     HCCL_RETURN_IF_ERROR(device.RefillReceiveQueue());
+    // If it stayed without a buffer of its own, the links that work would break too.
+    if (usual.srq == nullptr) HCCL_RETURN_IF_ERROR(device.CanReceive());
     return result;
   }
   return PinningError("cannot create a queue pair");

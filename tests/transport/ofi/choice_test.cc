@@ -42,6 +42,7 @@ TEST(OfiChoice, AHostsProcessesTakeTurnsAtTheNearestNicsWhereAllReachEachOther) 
   };
   EXPECT_EQ(chosen("efa", 8), "efa on near0-rdm in f");
   EXPECT_EQ(chosen("efa", 9), "efa on near1-rdm in f");
+  EXPECT_EQ(chosen("efa", 10), "efa on near1-rdm in f");  // It may be the next on 8's socket.
   EXPECT_EQ(chosen("verbs;ofi_rxm", 9), "verbs;ofi_rxm on far-rdm in f");
 }
 
@@ -55,8 +56,8 @@ TEST(OfiChoice, TakesAFastNicThatIsFarBeforeASlowOneThatIsNear) {
                          return nic == "near" ? 0 : nic == "farthest" ? 3 : 2;
                        }});
   };
-  EXPECT_EQ(chosen("efa", 400, 2), "efa on far0 in f");
-  EXPECT_EQ(chosen("efa", 400, 3), "efa on far1 in f");
+  EXPECT_EQ(chosen("efa", 400, 0), "efa on far0 in f");
+  EXPECT_EQ(chosen("efa", 400, 1), "efa on far1 in f");
   EXPECT_EQ(chosen("efa", 25, 3), "efa on near in f");
   EXPECT_EQ(chosen("efa", 0, 3), "efa on near in f");
   EXPECT_EQ(chosen("verbs;ofi_rxm", 400, 3), "verbs;ofi_rxm on farthest in f");

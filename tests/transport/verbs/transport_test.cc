@@ -456,6 +456,15 @@ TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
   EXPECT_THAT(FailureAt(answerer), HasSubstr(kAdvice));
 }
 
+TEST_F(LowMemlock, WithoutASharedReceiveQueueRefusesOnlyTheLinkThatDoesNotFit) {
+  EXPECT_THAT(ConnectWithin(6 << 20, 100, Like(mock::LikeIrdma)).ToString(), HasSubstr(kAdvice));
+  EXPECT_GE(answerer.links.size(), 16U);
+  for (int i = 0; i < 100; ++i) {
+    ASSERT_TRUE(Send(dialer.lane(), i, kSize));
+    ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
+  }
+}
+
 TEST_F(LowMemlock, IsReportedWithoutASharedReceiveQueueToo) {
   ASSERT_OK(ConnectWithin(6 << 20, 2, Like(mock::LikeIrdma)));
   for (int i = 0; i < 100; ++i) {
