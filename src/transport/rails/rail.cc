@@ -14,11 +14,12 @@ std::string NameOf(const Nic& nic) {
   return nic.port ? FormatText("%s:%d", nic.device, *nic.port) : nic.device;
 }
 
-// Counts the leading bytes that are equal, within the network part. The last byte of IPv4 and the
-// last half of IPv6 number hosts, so equality there means nothing.
+// The last byte of IPv4 and the last half of IPv6 number hosts.
+int NetworkBytes(const IpAddress& address) { return IsIpv4(address) ? 15 : 8; }
+
+// Counts the leading bytes that are equal, within the network part.
 int CommonPrefix(const IpAddress& a, const IpAddress& b) {
-  const bool ipv4 = a[0] == 0 && a[10] == 0xff && a[11] == 0xff;
-  return static_cast<int>(std::mismatch(a.begin(), a.begin() + (ipv4 ? 15 : 8), b.begin()).first -
+  return static_cast<int>(std::mismatch(a.begin(), a.begin() + NetworkBytes(a), b.begin()).first -
                           a.begin());
 }
 
@@ -28,6 +29,19 @@ auto PairingCost(Pair pair, std::span<const Rail> own, std::span<const Rail> pee
   const Rail& b = peer[pair.peer];
   return std::tuple(-CommonPrefix(a.address, b.address), a.name != b.name,
                     std::abs(pair.own - pair.peer));
+}
+
+// A pair's slow ends, and then its far ones. Lower is better.
+using Grade = std::pair<int, int>;
+constexpr Grade kBothNear = {0, 0};
+constexpr Grade kOneFar = {0, 1};
+constexpr Grade kOneSlow = {1, 0};
+
+Grade GradeOf(const Rail& a, const Rail& b) {
+  const auto ends = [&](Standing standing) {
+    return static_cast<int>(std::ranges::count(std::array{a.standing, b.standing}, standing));
+  };
+  return {ends(Standing::kSlow), ends(Standing::kFar)};
 }
 
 std::vector<Pair> PossiblePairs(std::span<const Rail> own, std::span<const Rail> peer) {
@@ -60,23 +74,34 @@ StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, in
         hcclInvalidArgument, "HCCL_TIER_NICS asks for %s, but this rank can use only %s", named,
         absl::StrJoin(nics, ", ", [](std::string* text, const Nic& nic) { *text += NameOf(nic); }));
   }
+  const std::vector<int> allowed = choice.nics;
+  const auto is_slow = [&](int index) {
+    const Nic& nic = nics[index];
+    const auto displaces_it = [&](int other) {
+      return nics[other].megabits > nic.megabits && nics[other].precedence >= nic.precedence;
+    };
+    return named.empty() && nic.only_if_fastest && nic.megabits > 0 &&
+           std::ranges::any_of(allowed, displaces_it);
+  };
   std::vector<int> distances(nics.size(), -1);
   int least = std::numeric_limits<int>::max();
   for (const int index : choice.nics) {
     if (plan.distance && choice.nics.size() > 1)
       distances[index] = plan.distance(nics[index].device);
-    if (distances[index] >= 0) least = std::min(least, distances[index]);
+    if (distances[index] >= 0 && !is_slow(index)) least = std::min(least, distances[index]);
   }
-  std::stable_sort(choice.nics.begin(), choice.nics.end(), [&](int a, int b) {
-    return std::max(distances[a], least) < std::max(distances[b], least);
+  std::ranges::stable_sort(choice.nics, {}, [&](int index) {
+    return std::pair(is_slow(index), std::max(distances[index], least));
   });
   choice.nics.resize(std::min(choice.nics.size(), kMostRails));
   for (const int index : choice.nics) {
     const Nic& nic = nics[index];
-    Rail& rail = choice.rails.emplace_back(Rail{.address = nic.address,
-                                                .megabits = static_cast<uint32_t>(nic.megabits),
-                                                .network = nic.network,
-                                                .far = distances[index] > least});
+    const Standing by_distance = distances[index] > least ? Standing::kFar : Standing::kNear;
+    Rail& rail =
+        choice.rails.emplace_back(Rail{.address = nic.address,
+                                       .megabits = static_cast<uint32_t>(nic.megabits),
+                                       .network = nic.network,
+                                       .standing = is_slow(index) ? Standing::kSlow : by_distance});
     NameOf(nic).copy(rail.name.data(), rail.name.size() - 1);
   }
   return choice;
@@ -84,10 +109,24 @@ StatusOr<Choice> ChooseRails(std::span<const Nic> nics, const RailPlan& plan, in
 
 std::vector<Pair> MatchRails(std::span<const Rail> own, std::span<const Rail> peer) {
   std::vector<Pair> possible = PossiblePairs(own, peer);
-  const auto far_ends = [&](Pair pair) { return own[pair.own].far + peer[pair.peer].far; };
-  int fewest = std::numeric_limits<int>::max();
-  for (const Pair pair : possible) fewest = std::min(fewest, far_ends(pair));
-  std::erase_if(possible, [&](Pair pair) { return far_ends(pair) > fewest; });
+  const auto grade = [&](Pair pair) { return GradeOf(own[pair.own], peer[pair.peer]); };
+  const auto shares_subnet = [&](Pair pair) {
+    const IpAddress& address = own[pair.own].address;
+    return CommonPrefix(address, peer[pair.peer].address) == NetworkBytes(address);
+  };
+  const auto has_on_a_subnet = [&](Grade wanted) {
+    return std::ranges::any_of(
+        possible, [&](Pair pair) { return grade(pair) == wanted && shares_subnet(pair); });
+  };
+  // Where each rail is a subnet, the ends' best NICs may have no route to each other.
+  const Grade second_best = has_on_a_subnet(kOneFar) ? kOneFar : kOneSlow;
+  if (!has_on_a_subnet(kBothNear) && has_on_a_subnet(second_best)) {
+    std::erase_if(possible,
+                  [&](Pair pair) { return grade(pair) != second_best || !shares_subnet(pair); });
+  } else if (!possible.empty()) {
+    const Grade best = grade(std::ranges::min(possible, {}, grade));
+    std::erase_if(possible, [&](Pair pair) { return grade(pair) != best; });
+  }
 
   std::array<int, kMostRails> own_uses{};
   std::array<int, kMostRails> peer_uses{};
@@ -113,8 +152,15 @@ std::vector<Pair> BackupsFor(Pair pair, std::span<const Rail> own, std::span<con
     return other.own == pair.own ? 0 : other.peer == pair.peer ? 1 : 2;
   };
   std::erase_if(backups, [&](Pair other) { return other == pair || (!any && change(other) == 2); });
-  std::stable_sort(backups.begin(), backups.end(),
-                   [&](Pair x, Pair y) { return change(x) < change(y); });
+  std::ranges::stable_sort(backups, {}, [&](Pair other) {
+    return std::pair(GradeOf(own[other.own], peer[other.peer]).first, change(other));
+  });
+  // A silent try takes seconds. So a pair that avoids both rails, which works whichever of them has
+  // failed, must not wait for all the others.
+  const auto disjoint = std::ranges::find(backups, 2, change);
+  if (disjoint != backups.end() && disjoint != backups.begin()) {
+    std::rotate(backups.begin() + 1, disjoint, disjoint + 1);
+  }
   return backups;
 }
 

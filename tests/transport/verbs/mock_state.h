@@ -1,6 +1,7 @@
 // The objects inside the mock. One mutex guards them all.
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <list>
@@ -24,7 +25,12 @@ struct Device : ibv_device {
   bool moved_gids = false;
 };
 
-struct Context : ibv_context {
+// verbs.h expects the rest of a verbs_context just before each ibv_context.
+struct ContextExtension {
+  alignas(verbs_context) std::array<std::byte, offsetof(verbs_context, context)> extension;
+};
+
+struct Context : ContextExtension, ibv_context {
   Device& owner() const { return *static_cast<Device*>(device); }
 
   std::deque<ibv_async_event> events;
@@ -72,19 +78,25 @@ struct Request {
   ibv_send_wr work;  // Without its pointers.
   ibv_sge piece;
   absl::InlinedVector<std::byte, 96> inline_bytes;
-  uint64_t place;  // Counted from 1.
+  uint64_t place;                        // Counted from 1.
+  std::optional<ibv_wc_status> outcome;  // On the clock, once it has been acknowledged.
 };
 
 struct QueuePair : ibv_qp {
   Device& owner() const { return static_cast<Context*>(context)->owner(); }
   const PortSpec& port() const { return owner().spec.ports[initial.port_num - 1]; }
 
+  std::deque<Receive>& receives() {
+    return srq != nullptr ? static_cast<ReceiveQueue*>(srq)->receives : own_receives;
+  }
+
   ibv_qp_cap capacity;
+  std::deque<Receive> own_receives;
   ibv_qp_attr initial, receiving, sending;  // As given on the way to INIT, RTR and RTS.
   std::deque<Request> requests;
   uint64_t posted = 0;
   uint64_t freed = 0;
-  std::optional<Receive> filling;  // Taken from the shared queue for a message half arrived.
+  std::optional<Receive> filling;  // Taken from its receive queue for a message half arrived.
   bool last_receive_due = false;
   int unacknowledged = 0;
 };
@@ -111,6 +123,8 @@ struct Fabric {
   uint32_t next_key = 0x100;
   bool fork_safe = false;
   bool held = false;
+  bool timed = false;
+  uint64_t completions = 0;
   bool at_once = false;
   bool unfinished = false;  // Even so, something has been left for later.
   std::function<void(std::span<std::byte>, uint32_t&)> corrupt;
@@ -129,5 +143,15 @@ ibv_gid ParseGid(const std::string& address);
 void InstallDataPath(ibv_context_ops& operations);
 void EnterErrorState(QueuePair& queue_pair);
 void Raise(Context& context, const ibv_async_event& event);
+// The other end of the connection, or null if packets would be lost.
+QueuePair* PeerOf(const QueuePair& queue_pair);
+// The first half of a send. Returns false if the peer has posted no receive.
+bool TakeReceive(QueuePair& queue_pair, QueuePair& peer);
+ibv_wc_status CarryOut(QueuePair& queue_pair, QueuePair& peer, const Request& request);
+// Ends the oldest request.
+void FinishRequest(QueuePair& queue_pair, ibv_wc_status status);
+
+// In mock_timing.cc.
+void TransmitInTime(QueuePair& queue_pair, Request& request);
 
 }  // namespace hccl::verbs::mock
