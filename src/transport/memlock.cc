@@ -6,21 +6,17 @@
 
 namespace hccl {
 
-std::optional<uint64_t> MemlockLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
-    return std::nullopt;
-  return limit.rlim_cur;
-}
-
 Status WithMemlockAdvice(Status error, int error_number) {
-  const std::optional<uint64_t> limit = MemlockLimit();
+  rlimit limit{};
   // The kernel answers EPERM when the limit is zero.
-  if ((error_number != ENOMEM && error_number != EPERM) || !limit) return error;
+  if ((error_number != ENOMEM && error_number != EPERM) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+      limit.rlim_cur == RLIM_INFINITY) {
+    return error;
+  }
   return Error(hcclSystemError,
                "%s (the memlock limit is %s: raise it with `ulimit -l unlimited`, or in a "
                "container with `--ulimit memlock=-1`)",
-               error.message(), FormatBytes(*limit));
+               error.message(), FormatBytes(limit.rlim_cur));
 }
 
 }  // namespace hccl

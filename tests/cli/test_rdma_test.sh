@@ -47,7 +47,7 @@ HCCL_TOKEN='in*the-environment' run 1 --step-seconds 2 ./launcher -x HCCL_TOKEN=
   --export=A_SECRET=abc,B_TOKEN=in-a-list,C=d -genv HCCL_TOKEN next-word
 has "  hccl topo (stopped after 2 s)"
 has "== the transport is ofi, on 2 host(s)"
-has "env HCCL_TRANSPORT=shm,ofi "
+has "env -u FI_PROVIDER HCCL_TRANSPORT=shm,ofi "
 has "token: <hidden>"
 ! grep -E 'the-environment|secret,|a-name|abc|in-a-list|next-word' "$report" ||
   fail "a secret shows"

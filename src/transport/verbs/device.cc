@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "base/parse.h"
-#include "transport/memlock.h"
 #include "transport/verbs/queue_pair.h"
 
 namespace hccl::verbs {
@@ -13,8 +12,6 @@ namespace {
 
 constexpr size_t kWindowBudget = 8 << 20;
 constexpr size_t kLargestWindow = 1024;
-// For a queue pair with its own receive queue, where memory that one peer holds may deny another.
-constexpr size_t kWindowUnderMemlock = 2;
 constexpr size_t kMostUnhandledEvents = 64;
 
 }  // namespace
@@ -50,10 +47,8 @@ Status Device::CreateQueues(size_t sharers) {
   const size_t slots = common_.shape.slots;
   // An older provider may lack the call although the kernel has the feature.
   const bool has_srq = limits.max_srq > 0 && CreateSharedReceiveQueue(sharers);
-  if (!has_srq) {
-    window_ = std::min(MemlockLimit() ? kWindowUnderMemlock : slots + kSpareReceives,
-                       LongestQueue(limits.max_qp_wr));
-  }
+  // Each peer then pins buffers of its own, so it gets only what one lane has in flight.
+  if (!has_srq) window_ = std::min(slots, LongestQueue(limits.max_qp_wr));
   // There is room for every outgoing frame, a READ for every incoming one, and some acks.
   send_queue_depth_ =
       std::min<size_t>(2 * (frames_per_link_ + kSpareReceives), LongestQueue(limits.max_qp_wr));

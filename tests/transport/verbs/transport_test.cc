@@ -458,7 +458,7 @@ TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
 
 TEST_F(LowMemlock, WithoutASharedReceiveQueueRefusesOnlyTheLinkThatDoesNotFit) {
   EXPECT_THAT(ConnectWithin(6 << 20, 100, Like(mock::LikeIrdma)).ToString(), HasSubstr(kAdvice));
-  EXPECT_GE(answerer.links.size(), 16U);
+  EXPECT_GE(answerer.links.size(), 4U);
   for (int i = 0; i < 100; ++i) {
     ASSERT_TRUE(Send(dialer.lane(), i, kSize));
     ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
