@@ -29,6 +29,8 @@ struct Frame {
   bool in_peer_memory = false;
   // True if the frame arrived in a posted GPU buffer, which the CPU must not read.
   bool on_device = false;
+  // True if `data` is the destination of a posted receive, and so outlasts the frame's release.
+  bool in_posted_buffer = false;
 };
 
 enum class PeekMode : uint8_t {
@@ -69,10 +71,13 @@ class PostedReceives {
   // Posts a receive for the frame that is `ahead` places behind the oldest unreleased one, where
   // `ahead` is below the number of slots. If that frame has this label and size, the link may put
   // it in `destination`, which Peek then gives as its data. Otherwise `destination` is not touched.
-  // The receive stays posted until the frame is released or another receive replaces it.
+  // On the shared lane, other routes' frames may come in between. A frame has one receive at most,
+  // which stays posted until the frame has come.
   virtual void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) = 0;
   // Returns whether a send of the peer cannot complete until this end has sent its ack.
   virtual bool owes_acks() const = 0;
+  // For the sender: returns whether a block of this many bytes is worth the wait for its acks.
+  virtual bool BeatsCopying(uint64_t /*block_bytes*/) { return true; }
 
  protected:
   ~PostedReceives() = default;

@@ -6,17 +6,20 @@
 
 namespace hccl {
 
-Status WithMemlockAdvice(Status error, int error_number) {
+size_t MemlockLimit() {
   rlimit limit{};
+  return getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY ? limit.rlim_cur
+                                                                                   : SIZE_MAX;
+}
+
+Status WithMemlockAdvice(Status error, int error_number) {
+  const size_t limit = MemlockLimit();
   // The kernel answers EPERM when the limit is zero.
-  if ((error_number != ENOMEM && error_number != EPERM) || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-      limit.rlim_cur == RLIM_INFINITY) {
-    return error;
-  }
+  if ((error_number != ENOMEM && error_number != EPERM) || limit == SIZE_MAX) return error;
   return Error(hcclSystemError,
                "%s (the memlock limit is %s: raise it with `ulimit -l unlimited`, or in a "
                "container with `--ulimit memlock=-1`)",
-               error.message(), FormatBytes(limit.rlim_cur));
+               error.message(), FormatBytes(limit));
 }
 
 }  // namespace hccl

@@ -5,6 +5,9 @@
 
 namespace hccl {
 
+// Returns the limit in bytes, or SIZE_MAX if there is none.
+size_t MemlockLimit();
+
 // Takes the error of a call that pins memory. Where the limit may be the cause, it adds the limit
 // and the remedy.
 Status WithMemlockAdvice(Status error, int error_number);

@@ -48,8 +48,7 @@ class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private Po
 
   const Frame* Peek(PeekMode mode) override {
     if (!unexpected_.empty()) {
-      front_ = {unexpected_.front().label, unexpected_.front().bytes.data(),
-                unexpected_.front().bytes.size()};
+      front_ = unexpected_.front().frame;
     } else if (const Frame* head = owner_.HeadFor(*this, mode); head != nullptr) {
       front_ = *head;
     } else {
@@ -81,8 +80,7 @@ class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private Po
   uint64_t sent() const override { return physical_sent_; }
   uint64_t completed() override { return physical_.zero_copy()->completed(); }
 
-  // This assumes that no other route's frames come in between. If some do, the label does not
-  // match, and the posted receive is ignored.
+  // The physical lane finds the frame by its route and its number, at this place or a later one.
   void PostRecv(int ahead, const Label& label, std::span<std::byte> destination) override {
     const int behind_head = ahead - static_cast<int>(unexpected_.size());
     if (behind_head < 0) return;
@@ -90,12 +88,15 @@ class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private Po
                                                 destination);
   }
   bool owes_acks() const override { return physical_.zero_copy()->OwesAcks(); }
+  bool BeatsCopying(uint64_t block_bytes) override {
+    return physical_.zero_copy()->receives()->BeatsCopying(block_bytes);
+  }
 
  private:
   friend class Multiplexer;
   struct UnexpectedFrame {
-    Label label;
-    std::vector<std::byte> bytes;
+    Frame frame;
+    std::vector<std::byte> bytes;  // It is unused if the frame is in its posted buffer.
   };
 
   Label Routed(Label label, uint64_t number) const {
@@ -121,7 +122,7 @@ class Multiplexer::VirtualLane final : public Lane, private ZeroCopy, private Po
   }
 
   void PopUnexpected() {
-    owner_.unexpected_bytes_ -= unexpected_.front().bytes.size() + kFrameOverhead;
+    owner_.unexpected_bytes_ -= unexpected_.front().frame.size + kFrameOverhead;
     if (owner_.unexpected_bytes_ < kPressureBytes / 2) owner_.under_pressure_ = false;
     if (owner_.spare_buffers_.size() < kSpareBuffers) {
       owner_.spare_buffers_.push_back(std::move(unexpected_.front().bytes));
@@ -204,7 +205,7 @@ std::vector<Label> Multiplexer::Unread() {
   std::vector<Label> labels;
   for (const auto& [route, lane] : lanes_) {
     if (!lane->unexpected_.empty())
-      labels.emplace_back(lane->unexpected_.front().label).route = route;
+      labels.emplace_back(lane->unexpected_.front().frame.label).route = route;
   }
   return labels;
 }
@@ -233,8 +234,6 @@ const Frame* Multiplexer::HeadFor(const VirtualLane& lane, PeekMode mode) {
 }
 
 bool Multiplexer::BufferUnexpected(const Frame& frame) {
-  // The run that posted its receive is about to release it.
-  if (frame.on_device) return false;
   PeerMemory* peer_memory = frame.in_peer_memory ? frames_.zero_copy()->peer_memory() : nullptr;
   if (peer_memory != nullptr && !peer_memory->BeginRead()) return false;
   std::vector<std::byte> bytes;
@@ -244,9 +243,13 @@ bool Multiplexer::BufferUnexpected(const Frame& frame) {
   }
   // A large buffer under a small frame would escape the budget.
   if (bytes.capacity() > 2 * frame.size + kFrameOverhead) bytes = std::vector<std::byte>();
-  bytes.assign(frame.data, frame.data + frame.size);
+  Frame kept = frame;
+  if (!frame.in_posted_buffer) {
+    bytes.assign(frame.data, frame.data + frame.size);
+    kept = {frame.label, bytes.data(), bytes.size()};
+  }
   if (peer_memory != nullptr && !peer_memory->ValidateRead()) return false;
-  LaneOf(frame.label.route >> kSequenceBits).unexpected_.push_back({frame.label, std::move(bytes)});
+  LaneOf(frame.label.route >> kSequenceBits).unexpected_.push_back({kept, std::move(bytes)});
   unexpected_bytes_ += frame.size + kFrameOverhead;
   frames_.Release();
   if (unexpected_bytes_ >= kPressureBytes && !std::exchange(under_pressure_, true)) {

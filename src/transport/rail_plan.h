@@ -32,6 +32,8 @@ struct RailPlan {
   std::function<std::string(int peer)> nics_for;
   // How far a NIC is from the rank's GPU or CPUs, or -1 if that is not known.
   std::function<int(const std::string& nic)> distance;
+  // A simulation gives its own clock here, by which links then time their round trips.
+  std::function<int64_t()> simulated_ns;
 };
 
 }  // namespace hccl

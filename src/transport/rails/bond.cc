@@ -186,6 +186,12 @@ void Bond::End(int path, const Status& why) {
   if (before == State::kUp && !stopped_) delegate_.OnPathsChanged();
 }
 
+void Bond::OnGivenUp(int path, uint32_t generation) {
+  if (!stopped_ && path < std::ssize(paths_) && paths_[path].generation == generation) {
+    End(path, Error(hcclRemoteError, "the peer gave it up"));
+  }
+}
+
 void Bond::FailRail(int own, const Status& why) {
   for (int index = 0; index < std::ssize(paths_); ++index) {
     if (paths_[index].pair.own == own) Fail(index, why);
@@ -229,7 +235,7 @@ void Bond::OnPathMessage(const PathMessage& message) {
     if (current && dialer_ && paths_[message.path].state == State::kTrying)
       delegate_.OnPathMessage(message);
   } else if (message.kind == PathMessage::Kind::kDown) {
-    if (current) End(message.path, Error(hcclRemoteError, "the peer gave it up"));
+    OnGivenUp(message.path, message.generation);
   } else {
     delegate_.Break(Error(hcclRemoteError, "the peer sent a path message of unknown kind"));
   }

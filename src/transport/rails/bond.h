@@ -92,6 +92,8 @@ class Bond {
   void AwaitHandshake(int path);
   void Up(int path);
   void Fail(int path, const Status& why);
+  // The peer has closed its end of this generation of the path.
+  void OnGivenUp(int path, uint32_t generation);
   void FailRail(int own, const Status& why);
   // A rail has come back, so paths that are down skip the rest of their backoff.
   void RetryNow();

@@ -1,0 +1,43 @@
+#include "transport/network/buffer_pool.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/parse.h"
+
+namespace hccl::network {
+
+BufferPool::BufferPool(size_t buffer_bytes, Registrar* registrar, Access access)
+    : buffer_bytes_(std::max<size_t>((buffer_bytes + 63) / 64, 1) * 64),
+      registrar_(registrar),
+      access_(access) {}
+
+Status BufferPool::GrowTo(size_t count) {
+  if (count <= size()) return OkStatus();
+  // A slab has pages of its own, because ibv_fork_init hides registered pages from a forked child.
+  Slab slab;
+  HCCL_ASSIGN_OR_RETURN(slab.mapping, Mapping::Private((count - size()) * buffer_bytes_));
+  if (registrar_ != nullptr) {
+    HCCL_ASSIGN_OR_RETURN(
+        slab.registration,
+        registrar_->Register({slab.mapping.data(), slab.mapping.size()}, access_));
+  }
+  free_.reserve(count);
+  const Slab& added = slabs_.emplace_back(std::move(slab));
+  for (std::byte* data = added.mapping.data(); size() < count; data += buffer_bytes_) {
+    free_.push_back(&slots_.emplace_back(Slot{data, &added.registration, this}));
+  }
+  return OkStatus();
+}
+
+// Registering takes long, so the steps are large and few.
+void BufferPool::Grow() {
+  if (!refusal_.ok()) return;
+  const size_t count = std::max<size_t>(size() / 4, 8);
+  refusal_ = GrowTo(size() + count);
+  if (registrar_ == nullptr || !refusal_.ok()) return;
+  Log(LogLevel::kInfo, "registered %s more, because the buffers in use wait for a late rank",
+      FormatBytes(count * buffer_bytes_));
+}
+
+}  // namespace hccl::network
