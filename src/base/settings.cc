@@ -203,6 +203,10 @@ constexpr Setting kTable[] = {
     {"HCCL_IB_PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", "1",
      "With 1, memory is registered for relaxed ordering where the device can.", RelaxedOrdering,
      TranslateRelaxedOrdering},
+    {"HCCL_IB_ODP", nullptr, "1",
+     "With 1, a NIC that has implicit on-demand paging moves memory that is not registered with "
+     "one copy fewer.",
+     Switch<&Settings::ib_odp>},
     {"HCCL_CUDA_PATH", nullptr, "auto",
      "How collectives move device memory after `hcclCommConnectGpus`: through the `host`, from "
      "`peer` to peer wherever that can be done, or by `auto`: floats are reduced between GPUs from "

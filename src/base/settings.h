@@ -57,6 +57,7 @@ struct Settings {
   int ib_timeout = 0;
   int ib_retries = 0;
   bool ib_relaxed_ordering = false;
+  bool ib_odp = false;
   CudaPath cuda_path = CudaPath::kAuto;
   bool cuda_kernels = false;
   uint64_t cuda_staging = 0;

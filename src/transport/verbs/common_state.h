@@ -1,43 +1,36 @@
 // What all the devices and links of one verbs transport share.
 #pragma once
 
-#include <algorithm>
-
-#include "base/settings.h"
-#include "transport/rails/bond.h"
-#include "transport/route.h"
-#include "transport/verbs/memory.h"
+#include "transport/network/context.h"
+#include "transport/verbs/domains.h"
 
 namespace hccl::verbs {
 
-struct CommonState {
-  static constexpr size_t kLeastSendBudget = 8 << 20;
+// Every message takes a whole receive buffer. These are small, so that thousands can be posted and
+// a late receiver does not run out.
+inline constexpr size_t kEagerBytes = 4 << 10;
+inline constexpr size_t kMessageBytes = sizeof(network::Header) + kEagerBytes;
+// A message of this kind, or one that is too short for a header, only shows that its path works.
+inline constexpr network::Kind kProbe = network::Kind::kFirstOfWire;
 
-  CommonState(const Library& verbs, const LinkShape& links, const Settings& chosen,
+struct CommonState {
+  CommonState(const Library& verbs, const LinkShape& shape, const Settings& chosen,
               const RailPlan& plan)
       : library(verbs),
-        shape(links),
         settings(chosen),
-        body_bytes(std::max(shape.slot_bytes, kSmallMessageBytes)),
-        bonding{plan, settings.link_timeout},
         domains(library, settings.ib_relaxed_ordering),
-        regions(domains),
-        // The budget lets one peer have a window in flight on every channel.
-        send_pool(domains, body_bytes,
-                  std::max(kLeastSendBudget, body_bytes * shape.slots * plan.shared_windows)),
-        receive_pool(domains, body_bytes) {}
+        network({.name = "verbs", .eager_bytes = kEagerBytes, .can_write = true}, shape, settings,
+                plan, &domains) {}
   CommonState(const CommonState&) = delete;
 
   const Library library;
-  const LinkShape shape;
   const Settings settings;
-  const size_t body_bytes;  // The size of a buffer's body.
-  rails::BondContext bonding;
   // Each is destroyed before those above it, which it uses.
   Domains domains;
-  Regions regions;
-  SendPool send_pool;
-  BufferPool receive_pool;
+  network::Context network;
+  network::BufferPool receive_buffers{kMessageBytes, &domains, {.local_write = true}};
+  // These hold the messages that do not go inline.
+  network::BufferPool send_buffers{kMessageBytes, &domains, {.local_write = true}};
   int connecting = 0;  // Counts the threads that are connecting queue pairs.
 };
 

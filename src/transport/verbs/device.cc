@@ -1,17 +1,20 @@
 #include "transport/verbs/device.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "base/parse.h"
-#include "transport/verbs/queue_pair.h"
+#include "transport/memlock.h"
 
 namespace hccl::verbs {
 namespace {
 
-constexpr size_t kWindowBudget = 8 << 20;
-constexpr size_t kLargestWindow = 1024;
+constexpr size_t kSharedQueueBudget = 16 << 20;
+// Between two of a rank's polls, a peer may send this many messages for each slot: a frame and an
+// advertisement on each of two channels.
+constexpr size_t kMessagesPerSlot = 4;
+// Registering is slow, so the pool grows by multiples of this.
+constexpr size_t kBuffersPerStep = 128;
 constexpr size_t kMostUnhandledEvents = 64;
 
 }  // namespace
@@ -19,66 +22,60 @@ constexpr size_t kMostUnhandledEvents = 64;
 StatusOr<std::unique_ptr<Device>> Device::Open(CommonState& common, int index, Port port,
                                                size_t sharers) {
   // Transfers come already split into frames, so no request is larger than this.
-  if (sizeof(Header) + common.body_bytes > port.attributes.max_msg_sz) {
+  const size_t slot_bytes = common.network.shape.slot_bytes;
+  if (std::max(kMessageBytes, slot_bytes) > port.attributes.max_msg_sz) {
     return Error(hcclSystemError, "its largest message, %s, cannot hold a frame of %s",
-                 FormatBytes(port.attributes.max_msg_sz), FormatBytes(common.shape.slot_bytes));
+                 FormatBytes(port.attributes.max_msg_sz), FormatBytes(slot_bytes));
   }
   HCCL_ASSIGN_OR_RETURN(ibv_pd* const domain, common.domains.Add(port));
-  std::unique_ptr<Device> device(new Device(common, index, std::move(port), domain));
-  const Status made = device->CreateQueues(sharers);
+  std::unique_ptr<Device> device(new Device(common, index, std::move(port), domain, sharers));
+  const Status made = device->CreateQueues();
   if (made.ok()) return device;
   device.reset();
   common.domains.RemoveLast();
   return made;
 }
 
-Device::Device(CommonState& common, int index, Port port, ibv_pd* domain)
+Device::Device(CommonState& common, int index, Port port, ibv_pd* domain, size_t sharers)
     : common_(common),
       index_(index),
       port_(std::move(port)),
       domain_(domain),
-      frames_per_link_(rails::SlotsOfLink(common.shape, common.bonding.plan)) {
+      sharers_(sharers),
+      frames_per_link_(network::WindowFor(
+          rails::SlotsOfLink(common.network.shape, common.network.bonding.plan))) {
   unhandled_events.reserve(kMostUnhandledEvents);
 }
 
-Status Device::CreateQueues(size_t sharers) {
+Status Device::CreateQueues() {
   const Library& library = common_.library;
   const ibv_device_attr& limits = port_.limits;
-  const size_t slots = common_.shape.slots;
+  const size_t budget = std::min(kSharedQueueBudget, MemlockLimit() / 4);
+  receive_queue_depth_ = std::min(std::max(ShareOf(budget / kMessageBytes), frames_per_link_),
+                                  LongestQueue(limits.max_srq_wr));
+  ibv_srq_init_attr wanted{
+      .attr = {.max_wr = static_cast<uint32_t>(receive_queue_depth_), .max_sge = 1}};
   // An older provider may lack the call although the kernel has the feature.
-  const bool has_srq = limits.max_srq > 0 && CreateSharedReceiveQueue(sharers);
-  // Each peer then pins buffers of its own, so it gets only what one lane has in flight.
-  if (!has_srq) window_ = std::min(slots, LongestQueue(limits.max_qp_wr));
-  // There is room for every outgoing frame, a READ for every incoming one, and some acks.
-  send_queue_depth_ =
-      std::min<size_t>(2 * (frames_per_link_ + kSpareReceives), LongestQueue(limits.max_qp_wr));
+  if (limits.max_srq > 0) receive_queue_ = {library.create_srq(domain_, &wanted), {library.destroy_srq}};
+  if (!has_shared_queue()) {
+    receive_queue_depth_ = std::min(kMessagesPerSlot * common_.network.shape.slots,
+                                    LongestQueue(limits.max_qp_wr));
+  }
+  // There is room for a write and a send for every outgoing frame. Whatever does not fit waits.
+  send_queue_depth_ = std::min(2 * frames_per_link_ + 16, LongestQueue(limits.max_qp_wr));
   // A queue pair that fails completes all of its requests, signalled or not.
-  return completions_.Open(library, port_,
-                           {.shared = has_srq ? window_ : 0,
-                            .per_queue_pair = send_queue_depth_ + (has_srq ? 0 : window_)});
-}
-
-bool Device::CreateSharedReceiveQueue(size_t sharers) {
-  const size_t slots = common_.shape.slots;
-  window_ =
-      std::max(common_.shape.lanes * slots + kSpareReceives,
-               std::min(kWindowBudget / (sizeof(Header) + common_.body_bytes), kLargestWindow));
-  // A device gets twice its share, because small frames are not striped and other rails may fail.
-  window_ = std::min({window_, std::max(2 * window_ / sharers, slots + kSpareReceives),
-                      LongestQueue(port_.limits.max_srq_wr)});
-  ibv_srq_init_attr wanted{.attr = {.max_wr = static_cast<uint32_t>(window_), .max_sge = 1}};
-  receive_queue_ = {common_.library.create_srq(domain_, &wanted), {common_.library.destroy_srq}};
-  return receive_queue_ != nullptr;
+  const size_t shared = has_shared_queue() ? receive_queue_depth_ : 0;
+  return completions_.Open(
+      library, port_,
+      {.shared = shared, .per_queue_pair = send_queue_depth_ + receive_queue_depth_ - shared});
 }
 
 StatusOr<ibv_qp_init_attr> Device::MakeRoom() {
   HCCL_RETURN_IF_ERROR(failure_);
   HCCL_ASSIGN_OR_RETURN(ibv_cq* const queue, completions_.FindRoom());
-  const size_t members = queue_pairs_.size() + 1;
-  const auto own_receives = static_cast<uint32_t>(receive_queue_ == nullptr ? window_ : 0);
-  unhandled_completions.reserve(
-      std::bit_ceil(window_ + members * (send_queue_depth_ + own_receives)));
-  unfilled_.reserve(std::bit_ceil(members));
+  const auto own_receives = static_cast<uint32_t>(has_shared_queue() ? 0 : receive_queue_depth_);
+  unhandled_completions.reserve(std::bit_ceil(
+      receive_queue_depth_ + (queue_pairs_.size() + 1) * (send_queue_depth_ + own_receives)));
   return ibv_qp_init_attr{.send_cq = queue,
                           .recv_cq = queue,
                           .srq = receive_queue_.get(),
@@ -90,96 +87,48 @@ StatusOr<ibv_qp_init_attr> Device::MakeRoom() {
 }
 
 void Device::Add(ibv_qp& handle, QueuePair& queue_pair) {
-  Member member = {&queue_pair, &handle};
-  if (receive_queue_ == nullptr) member.receives.reserve(window_);
-  queue_pairs_[handle.qp_num] = std::move(member);
+  queue_pairs_[handle.qp_num] = &queue_pair;
   completions_.CountUser(handle.send_cq, 1);
-  if (receive_queue_ == nullptr) unfilled_.push_back(handle.qp_num);
 }
 
-// Not every provider gives a completion for each receive that it flushes.
 void Device::Remove(const ibv_qp& handle) {
-  for (Buffer* buffer : queue_pairs_.at(handle.qp_num).receives) {
-    --posted_;
-    GiveBackReceived(buffer);
-  }
   queue_pairs_.erase(handle.qp_num);
-  std::erase(unfilled_, handle.qp_num);
   completions_.CountUser(handle.send_cq, -1);
 }
 
-Buffer* Device::TakeReceived(const ibv_wc& completion) {
-  if (QueuePair::IsSendQueueId(completion.wr_id)) return nullptr;
-  auto* buffer = reinterpret_cast<Buffer*>(completion.wr_id);  // NOLINT(performance-no-int-to-ptr)
-  if (receive_queue_ == nullptr) {
-    const auto found = queue_pairs_.find(completion.qp_num);
-    if (found == queue_pairs_.end()) return nullptr;
-    std::erase(found->second.receives, buffer);
-    if (std::ranges::count(unfilled_, found->first) == 0) unfilled_.push_back(found->first);
-  }
-  --posted_;
-  return buffer;
+Status Device::PostReceivesFor(ibv_qp& handle, std::vector<network::Buffer>& own) {
+  if (!has_shared_queue()) return PostUpTo(receive_queue_depth_, own, &handle);
+  const size_t each = kMessagesPerSlot * common_.network.shape.slots;
+  const size_t wanted = frames_per_link_ + ShareOf(queue_pairs_.size() * each);
+  const Status posted = PostUpTo(std::min(wanted, receive_queue_depth_), shared_receives_, nullptr);
+  // A queue that is shallower than wanted only makes senders retry.
+  return shared_receives_.empty() ? posted : OkStatus();
 }
 
-Status Device::RefillReceiveQueue() {
-  while (wants_receives()) {
-    Member* const member = receive_queue_ != nullptr ? nullptr : &queue_pairs_.at(unfilled_.back());
-    if (member != nullptr && (member->receives.size() >= window_ || member->queue_pair->halted())) {
-      unfilled_.pop_back();
-      continue;
-    }
-    HCCL_ASSIGN_OR_RETURN(const size_t count, PostReceives(member));
-    if (count > 0) continue;
-    // Buffers are short, so the queue that has the fewest gets the next.
-    std::ranges::sort(unfilled_, std::greater(),
-                      [&](uint32_t number) { return queue_pairs_.at(number).receives.size(); });
-    break;
+Status Device::PostUpTo(size_t count, std::vector<network::Buffer>& posted, ibv_qp* handle) {
+  network::BufferPool& pool = common_.receive_buffers;
+  if (const size_t have = posted.size() + pool.available(); have < count) {
+    const size_t steps = (count - have + kBuffersPerStep - 1) / kBuffersPerStep;
+    HCCL_RETURN_IF_ERROR(pool.GrowTo(pool.size() + steps * kBuffersPerStep));
+  }
+  while (posted.size() < count) {
+    HCCL_RETURN_IF_ERROR(PostReceive(*posted.emplace_back(pool.Take()), handle));
   }
   return OkStatus();
 }
 
-StatusOr<size_t> Device::PostReceives(Member* member) {
-  constexpr size_t kBatch = 16;
-  const auto message_bytes = static_cast<uint32_t>(sizeof(Header) + common_.body_bytes);
-  const auto has_room = [&] {
-    return member != nullptr ? member->receives.size() < window_ : wants_receives();
-  };
-  std::array<ibv_sge, kBatch> pieces;
-  std::array<ibv_recv_wr, kBatch> requests;
-  ibv_recv_wr* first = nullptr;
-  size_t count = 0;
-  for (; count < kBatch && has_room(); ++count, ++posted_, ++held_) {
-    Buffer* buffer = common_.receive_pool.Take();
-    if (buffer == nullptr) break;
-    buffer->device = index_;
-    if (member != nullptr) member->receives.push_back(buffer);
-    pieces[count] = {reinterpret_cast<uintptr_t>(buffer->message), message_bytes,
-                     buffer->pinned->local_key(index_)};
-    requests[count] = {reinterpret_cast<uintptr_t>(buffer), first, &pieces[count], 1};
-    first = &requests[count];
-  }
-  if (first == nullptr) return count;
+Status Device::PostReceive(const network::BufferPool::Slot& buffer, ibv_qp* handle) {
+  ibv_sge piece = {reinterpret_cast<uintptr_t>(buffer.data), kMessageBytes, LocalKeyOf(buffer)};
+  ibv_recv_wr request = {reinterpret_cast<uintptr_t>(&buffer), nullptr, &piece, 1};
   ibv_recv_wr* refused = nullptr;
-  const int error = member != nullptr ? ibv_post_recv(member->handle, first, &refused)
-                                      : ibv_post_srq_recv(receive_queue_.get(), first, &refused);
-  if (error != 0) return SystemError("cannot post receive buffers", error);
-  return count;
-}
-
-Status Device::CanReceive() const {
-  const auto is_starved = [&](uint32_t number) {
-    const Member& member = queue_pairs_.at(number);
-    return member.receives.empty() && !member.queue_pair->halted();
-  };
-  const bool starves = receive_queue_ != nullptr ? posted_ == 0 && in_use()
-                                                 : std::ranges::any_of(unfilled_, is_starved);
-  return starves ? common_.receive_pool.refusal() : OkStatus();
+  const int error = has_shared_queue() ? ibv_post_srq_recv(receive_queue_.get(), &request, &refused)
+                                       : ibv_post_recv(handle, &request, &refused);
+  return error == 0 ? OkStatus() : SystemError("cannot post a receive buffer", error);
 }
 
 void Device::Fail(const Status& cause) {
   failure_.Update(cause);
   common_.domains.Retire(index_);
-  window_ = 0;
 }
 
 }  // namespace hccl::verbs

@@ -1,9 +1,9 @@
 // What all of a transport's queue pairs on one port share: completion queues and receive buffers.
 //
-// The shared receive queue (SRQ) holds a buffer for every credit that peers have, up to a budget.
-// Past that it is a window, refilled at each poll from a pool that grows to hold the unread frames.
-// A sender that finds it empty gets an RNR NAK and retries, so it waits for this end to poll, and
-// never for a lane to be read. On a device without an SRQ, each queue pair has such a window.
+// A message is copied out of its buffer, which is then posted again at once. So the shared receive
+// queue (SRQ) needs to hold only what peers send between two polls. It grows with the queue pairs,
+// up to a budget. A sender that finds it empty gets an RNR NAK and retries. On a device without an
+// SRQ, each queue pair has buffers of its own.
 #pragma once
 
 #include <memory>
@@ -23,33 +23,22 @@ class Device {
   static StatusOr<std::unique_ptr<Device>> Open(CommonState& common, int index, Port port,
                                                 size_t sharers);
 
-  // Makes room in the shared queues for one more queue pair, and returns its attributes.
+  // Makes room in the completion queues for one more queue pair, and returns its attributes.
   StatusOr<ibv_qp_init_attr> MakeRoom();
   void Add(ibv_qp& handle, QueuePair& queue_pair);
+  // Posts the receives that a new queue pair needs. It keeps those of its own queue in `own`.
+  Status PostReceivesFor(ibv_qp& handle, std::vector<network::Buffer>& own);
   // The caller destroys the queue pair next.
   void Remove(const ibv_qp& handle);
   QueuePair* Find(uint32_t number) const {
     const auto found = queue_pairs_.find(number);
-    return found == queue_pairs_.end() ? nullptr : found->second.queue_pair;
+    return found == queue_pairs_.end() ? nullptr : found->second;
   }
   bool in_use() const { return !queue_pairs_.empty(); }
 
-  // The buffer that a completion, even a failed one, took off the receive queue. Null if the
-  // completion is a send queue's, or if its buffer was given back with its queue pair.
-  Buffer* TakeReceived(const ibv_wc& completion);
-  void GiveBackReceived(Buffer* buffer) {
-    --held_;
-    common_.receive_pool.GiveBack(buffer);
-  }
-  // Unread frames may outlast their queue pairs, and so use up what is promised to the others.
-  bool wants_receives() const {
-    if (receive_queue_ == nullptr) return !unfilled_.empty();
-    return posted_ < window_ && (held_ < promised() || (posted_ < kSpareReceives && in_use()));
-  }
-  Status RefillReceiveQueue();
-  // An error while unread frames fill every receive buffer of some queue, and no more can be
-  // pinned.
-  Status CanReceive() const;
+  bool has_shared_queue() const { return receive_queue_ != nullptr; }
+  // Posts a buffer to the SRQ, or else to the queue pair. Its address is the receive's wr_id.
+  Status PostReceive(const network::BufferPool::Slot& buffer, ibv_qp* handle);
 
   // A failure of the device or of a shared queue is permanent.
   const Status& failure() const { return failure_; }
@@ -61,9 +50,9 @@ class Device {
   ibv_pd* domain() const { return domain_; }
   const CompletionQueues& completions() const { return completions_; }
   uint32_t send_queue_depth() const { return send_queue_depth_; }
-
-  // Messages that carry only an ack need no credit, but each takes a buffer until the next poll.
-  static constexpr size_t kSpareReceives = 8;
+  uint32_t LocalKeyOf(const network::BufferPool::Slot& buffer) const {
+    return static_cast<uint32_t>(buffer.registration->nics[index_].local_key);
+  }
 
   bool armed = false;  // Its completion channel may hold an event.
 
@@ -77,40 +66,29 @@ class Device {
   std::vector<Event> unhandled_events;
 
  private:
-  struct Member {
-    QueuePair* queue_pair;
-    ibv_qp* handle;
-    std::vector<Buffer*> receives;  // Those that are posted to its own queue.
-  };
-
-  Device(CommonState& common, int index, Port port, ibv_pd* domain);
-  Status CreateQueues(size_t sharers);
-  bool CreateSharedReceiveQueue(size_t sharers);
+  Device(CommonState& common, int index, Port port, ibv_pd* domain, size_t sharers);
+  Status CreateQueues();
   // A send queue and a receive queue must fit one completion queue together.
   size_t LongestQueue(int limit) const { return std::min(limit, port_.limits.max_cqe / 2); }
-  // Posts some buffers to the member's own queue, or to the SRQ if it is null. Returns how many.
-  StatusOr<size_t> PostReceives(Member* member);
-  // The most receive buffers, posted or unread, that the peers can need.
-  size_t promised() const {
-    return in_use() ? queue_pairs_.size() * frames_per_link_ + kSpareReceives : 0;
-  }
+  // A device gets twice its share, because small frames are not striped and other rails may fail.
+  size_t ShareOf(size_t buffers) const { return std::min(buffers, 2 * buffers / sharers_); }
+  Status PostUpTo(size_t count, std::vector<network::Buffer>& posted, ibv_qp* handle);
 
   CommonState& common_;
   const int index_;
   Port port_;
   ibv_pd* const domain_;
+  const size_t sharers_;
   const size_t frames_per_link_;
   // Each is destroyed before those above it, which it uses.
+  std::vector<network::Buffer> shared_receives_;
   CompletionQueues completions_;
   Owned<ibv_srq> receive_queue_;  // Null on a device that has none.
-  HashMap<uint32_t, Member> queue_pairs_;
-  std::vector<uint32_t> unfilled_;  // The queue pairs whose own receive queues have room.
+  HashMap<uint32_t, QueuePair*> queue_pairs_;
   Status failure_;
 
   uint32_t send_queue_depth_ = 0;
-  size_t window_ = 0;  // The most receives that are ever posted to one queue.
-  size_t posted_ = 0;
-  size_t held_ = 0;  // Counts the buffers that are posted or hold unread frames.
+  size_t receive_queue_depth_ = 0;  // That of the SRQ, or else of each queue pair.
 };
 
 }  // namespace hccl::verbs

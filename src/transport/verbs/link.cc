@@ -16,10 +16,6 @@ namespace {
 // Queue pairs that are being connected or drained are polled this often.
 constexpr std::chrono::milliseconds kQueuePairPollPeriod{2};
 
-// A LossCheck may overtake the completions of frames that came by another NIC, but not by this
-// long.
-constexpr std::chrono::seconds kLossWait{1};
-
 std::string NamesOf(const std::vector<rails::Rail>& list) {
   return absl::StrJoin(
       list, ", ", [](std::string* text, const rails::Rail& rail) { *text += rail.name.data(); });
@@ -46,47 +42,33 @@ bool IsRequestError(ibv_wc_status status) {
 
 StatusOr<std::unique_ptr<Link>> VerbsLink::Open(VerbsTransport& transport, int peer, bool dialer,
                                                 rails::Choice choice) {
-  std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, std::move(choice)));
+  std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, choice));
   // If both ends have one rail, there is only one possible path, and the greetings set it up.
-  if (link->devices_.size() == 1) {
+  if (link->nics_.size() == 1) {
     HCCL_RETURN_IF_ERROR(WithContext(link->CreatePath(0, 0), link->name_));
     link->params_.private_data = std::bit_cast<rails::PrivateData>(link->paths_[0]->endpoint());
   }
   return link;
 }
 
-VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, rails::Choice choice)
-    : transport_(transport),
-      common_(transport.common()),
-      devices_(std::move(choice.nics)),
-      name_(NamesOf(choice.rails)),
-      params_{rails::DescribeShape("verbs", common_.shape, common_.bonding.plan),
-              QueuePairsPerRail(transport, devices_, choice.rails),
-              {},
-              choice.rails},
-      bond_(common_.bonding, *this, peer, dialer, std::move(choice.rails)) {
-  for (int index = 0; index < common_.shape.lanes; ++index) {
-    lanes_.push_back(std::make_unique<VerbsLane>(*this, common_, index));
-  }
-  failover_ = this;
-  transport_.Remember(*this);
+VerbsLink::VerbsLink(VerbsTransport& transport, int peer, bool dialer, const rails::Choice& choice)
+    : NetworkLink(transport.common().network, peer, dialer, choice,
+                  QueuePairsPerRail(transport, choice.nics, choice.rails), this),
+      transport_(transport),
+      common_(transport.common()) {
+  name_ = NamesOf(choice.rails);
 }
 
 VerbsLink::~VerbsLink() {
-  uint64_t bytes_read = 0;
-  for (const auto& lane : lanes_) bytes_read += lane->bytes_read();
-  Log(LogLevel::kInfo, "a link on %s closes, having fetched %d bytes by RDMA READ", name_,
-      bytes_read);
-  trusted_ = false;
-  if (!broken()) Stop(absl::AbortedError(""));  // A status without text is not allocated.
+  Log(LogLevel::kInfo, "a link on %s closes, having read %d bytes and written %d by RDMA", name_,
+      bytes_read_, bytes_written_);
+  Close();
   loopback_.Close();
   while (!draining_.empty()) {
     transport_.ReadDeviceEvents();
     DestroyDrained(rails::Clock::now(), /*only=*/this);
     if (!draining_.empty()) std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
-  lanes_.clear();
-  transport_.Forget(*this);
 }
 
 Status VerbsLink::Accept(const Greeting& peer) {
@@ -112,119 +94,70 @@ Status VerbsLink::Accept(const Greeting& peer) {
   return OkStatus();
 }
 
-Status VerbsLink::Start(Fd socket) {
-  if (broken()) return health_;
-  HCCL_RETURN_IF_ERROR(transport_.WatchSocket(socket, *this));
-  bond_.Start(std::move(socket));
-  return OkStatus();
-}
-
 Status VerbsLink::health() {
-  if (broken()) return health_;
-  transport_.TakeEvents();
-  const rails::Clock::time_point now = rails::Clock::now();
-  bond_.OnWaiting(now);
-  CheckForLoss(now);
+  if (!broken()) transport_.TakeEvents();
+  Status health = NetworkLink::health();
   transport_.Flush();
-  return health_;
+  return health;
 }
 
-void VerbsLink::CheckForLoss(rails::Clock::time_point now) {
-  const auto lacks_frame = [this] {
-    return std::ranges::any_of(lanes_, [](const auto& lane) { return lane->HasLostFrame(); });
-  };
-  if (lacks_frame()) transport_.TakeCompletions();
-  if (!lacks_frame()) return lacking_since_.reset();
-  if (!lacking_since_) lacking_since_ = now;
-  if (now - *lacking_since_ < kLossWait) return;
-  Break(Error(hcclRemoteError, "a NIC acknowledged data and failed before it had stored it"));
-}
-
-void VerbsLink::AdvanceLossCheck() {
-  confirming_ = !AllAcknowledged();
-  if (confirming_) return;
-  loss_check_pending_ = false;
-  for (const auto& lane : lanes_) lane->StartLossCheck();
+// A peer's last messages are taken before its close is reported.
+void VerbsLink::OnPeerClosed(const Status& why) {
+  transport_.TakeCompletions();
+  Break(why);
 }
 
 bool VerbsLink::Delivered() {
   transport_.Poll();
-  const bool all_completed = std::all_of(lanes_.begin(), lanes_.end(),
-                                         [](const auto& lane) { return lane->AllCompleted(); });
-  if (broken()) return all_completed && delivered_at_break_;
+  if (broken()) return AllCompleted() && delivered_at_break_;
   confirming_ = !AllAcknowledged();
-  if (confirming_) {
-    ScheduleFlush();
-    transport_.Flush();
-  }
-  return all_completed && AllAcknowledged();
+  if (confirming_) Flush();
+  return AllCompleted() && !confirming_;
 }
 
-bool VerbsLink::AllAcknowledged() const {
+bool VerbsLink::AllAcknowledged() {
   const auto delivered = [](const auto& each) { return each == nullptr || each->delivered(); };
-  return std::all_of(paths_.begin(), paths_.end(), delivered) &&
-         std::all_of(draining_.begin(), draining_.end(), delivered) &&
-         std::none_of(lanes_.begin(), lanes_.end(),
-                      [](const auto& lane) { return lane->has_unsent(); });
+  return std::ranges::all_of(paths_, delivered) && !HasUnsent();
 }
 
-uint64_t VerbsLink::retries() const {
-  uint64_t total = 0;
-  for (const auto& lane : lanes_) total += lane->resent();
-  return total;
+Device& VerbsLink::DeviceOn(int rail) const { return transport_.device(nics_[rail]); }
+
+network::Wire::Posted VerbsLink::Send(int path, const network::Header& header,
+                                      std::span<const std::byte> body,
+                                      const network::Request& request) {
+  const bool needed = header.is_frame() || request.has_awaited_ack;
+  const bool sent = paths_[path]->has_room() && paths_[path]->Send(header, body, needed);
+  return sent ? Posted::kDone : Posted::kNoRoom;
 }
 
-void VerbsLink::ScheduleFlush() {
-  if (!std::exchange(flush_scheduled_, true)) transport_.ScheduleFlush(*this);
+bool VerbsLink::Read(int path, const network::Transfer& transfer, const network::Request& request) {
+  if (!paths_[path]->has_room()) return false;
+  const bool on_device = transfer.region != nullptr && transfer.region->on_device;
+  paths_[path]->Read(transfer, {QueuePair::WrContext::Kind::kRequest, request,
+                                on_device ? transfer.region : nullptr, &transfer.local.back()});
+  bytes_read_ += transfer.local.size();
+  return true;
 }
 
-void VerbsLink::ScheduleFetch() {
-  if (!std::exchange(fetch_scheduled_, true)) transport_.ScheduleFetch(*this);
-}
-
-QueuePair* VerbsLink::PathFor(size_t bytes) {
-  const int path = bond_.Choose(bytes);
-  if (path == rails::Bond::kNoPath || !paths_[path]->has_room()) return nullptr;
-  bond_.Charge(path, bytes);
-  QueuePair* queue_pair = paths_[path].get();
-  if (!queue_pair->has_batch()) batched_.push_back(queue_pair);
-  return queue_pair;
-}
-
-std::span<const std::byte> VerbsLink::MakeReference(const std::byte* data, const Pinned& pinned,
-                                                    Reference& reference) const {
-  reference.address = reinterpret_cast<uintptr_t>(data);
-  for (size_t rail = 0; rail < devices_.size(); ++rail) {
-    reference.keys[rail] = pinned.remote_key(devices_[rail]);
+// On a reliable connection, a SEND's completion comes after the bytes of all earlier WRITEs.
+bool VerbsLink::Write(int path, const network::Transfer& transfer, const network::Header& header,
+                      const network::Request& request) {
+  QueuePair& queue_pair = *paths_[path];
+  if (!queue_pair.has_room(2) || !queue_pair.Send(header, {}, /*needed=*/true, &transfer, request)) {
+    return false;
   }
-  return std::as_bytes(std::span(&reference, 1)).first(Reference::BytesFor(devices_.size()));
+  bytes_written_ += transfer.local.size();
+  return true;
 }
 
-void VerbsLink::GiveBackReceived(Buffer* buffer) {
-  transport_.device(buffer->device).GiveBackReceived(buffer);
-}
-
-Device& VerbsLink::DeviceOn(int rail) const { return transport_.device(devices_[rail]); }
-
-bool VerbsLink::Flush() {
+bool VerbsLink::FlushPaths() {
   if (loopback_.busy()) loopback_.Transmit();
-  if (broken()) return flush_scheduled_ = false;
-  if (loss_check_pending_) [[unlikely]]
-    AdvanceLossCheck();
-  waits_for_room_ = false;
-  for (const auto& lane : lanes_) waits_for_room_ |= !lane->Transmit();
-  // The buffer that it lacks may be freed by another link's completion.
-  flush_scheduled_ = waits_for_room_ && common_.send_pool.exhausted();
-  const bool again = flush_scheduled_;
-  for (size_t path = 0; confirming_ && path < paths_.size(); ++path) {
-    QueuePair* each = paths_[path].get();
-    if (each == nullptr || each->will_confirm() || !each->has_room()) continue;
-    if (!each->has_batch()) batched_.push_back(each);
-    each->Probe();
+  for (const auto& each : paths_) {
+    if (each == nullptr) continue;
+    if (confirming_ && !each->will_confirm() && each->has_room()) each->Probe();
+    if (each->has_batch()) Post(*each);
   }
-  for (QueuePair* queue_pair : batched_) Post(*queue_pair);
-  batched_.clear();
-  return again;
+  return true;
 }
 
 void VerbsLink::Post(QueuePair& queue_pair) {
@@ -232,83 +165,49 @@ void VerbsLink::Post(QueuePair& queue_pair) {
   if (error != 0) OnQueuePairFailed(queue_pair, SystemError("ibv_post_send", error));
 }
 
-void VerbsLink::FetchAll() {
-  fetch_scheduled_ = false;
-  for (const auto& lane : lanes_) lane->FetchAll();
-}
-
-bool VerbsLink::awaits_completion() const {
+bool VerbsLink::WaitsOnSendQueue() {
   if (loopback_.busy()) return true;
   if (broken()) return false;
   const auto is_probing = [this](const auto& each) {
     return each != nullptr && !each->quiet() && !bond_.IsUp(each->path());
   };
-  return waits_for_room_ || confirming_ || std::any_of(paths_.begin(), paths_.end(), is_probing) ||
-         std::any_of(lanes_.begin(), lanes_.end(),
-                     [](const auto& lane) { return lane->reading(); });
+  return flush_scheduled() || confirming_ || AwaitsCompletion() ||
+         std::ranges::any_of(paths_, is_probing);
 }
 
-// Valid frames are accepted even after a break or a path's failure, because the sender relies on
-// that.
-void VerbsLink::OnReceived(QueuePair& queue_pair, const ibv_wc& completion, Buffer* buffer) {
-  bool kept = false;
-  if (completion.status != IBV_WC_SUCCESS) {
-    OnFailure(queue_pair, completion);
-  } else if (trusted_) {
-    if (!queue_pair.halted() && !bond_.IsUp(queue_pair.path()) && !bond_.dialer()) {
-      bond_.Up(queue_pair.path());
-    }
-    const StatusOr<bool> outcome = Dispatch(completion, buffer);
-    trusted_ = outcome.ok();
-    kept = trusted_ && *outcome;
-    if (!trusted_) Break(outcome.status());
+void VerbsLink::OnReceived(QueuePair& queue_pair, const ibv_wc& completion,
+                           const std::byte* message) {
+  if (completion.status != IBV_WC_SUCCESS) return OnFailure(queue_pair, completion);
+  if (!queue_pair.halted() && !bond_.IsUp(queue_pair.path()) && !bond_.dialer()) {
+    bond_.Up(queue_pair.path());
   }
-  if (!kept) GiveBackReceived(buffer);
+  network::Header header;
+  if (completion.byte_len < sizeof header) return;
+  std::memcpy(&header, message, sizeof header);
+  if (header.kind == kProbe) return;
+  OnMessage(header, std::span(message, completion.byte_len).subspan(sizeof header));
 }
 
-StatusOr<bool> VerbsLink::Dispatch(const ibv_wc& completion, Buffer* buffer) {
-  const auto [index, body] = std::bit_cast<Tag>(completion.imm_data);
-  if (completion.opcode != IBV_WC_RECV || (completion.wc_flags & IBV_WC_WITH_IMM) == 0 ||
-      index >= lanes_.size()) {
-    return Error(hcclRemoteError, "the peer sent a message that belongs to no lane");
-  }
-  if (body == Body::kProbe) return false;
-  rails::Ack ack;
-  if (body < Body::kBytes || body > Body::kLossCheck ||
-      completion.byte_len < (body == Body::kLossCheck ? sizeof(LossCheck) : sizeof ack)) {
-    return Error(hcclRemoteError, "the peer sent a malformed message");
-  }
-  std::memcpy(&ack, buffer->message, sizeof ack);
-  HCCL_RETURN_IF_ERROR(lanes_[index]->OnAck(ack));
-  if (body == Body::kLossCheck) {
-    LossCheck check{};
-    std::memcpy(&check, buffer->message, sizeof check);
-    lanes_[index]->OnLossCheck(check.frames);
-  }
-  if (body == Body::kAck || body == Body::kLossCheck) return false;
-  return lanes_[index]->OnFrame(body, buffer, completion.byte_len);
-}
-
-void VerbsLink::OnCompleted(QueuePair& queue_pair, const ibv_wc& completion) {
+void VerbsLink::OnSendQueueCompletion(QueuePair& queue_pair, const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS) OnFailure(queue_pair, completion);
-  // A failure says nothing of the unsignalled requests before it, so all are posted again.
-  const bool succeeded = !queue_pair.halted();
   queue_pair.Complete(completion.wr_id,
-                      [&](const auto& context) { OnWrCompleted(context, succeeded); });
+                      [&](const auto& context) { OnWrCompleted(queue_pair, context); });
   if (queue_pair.path() == QueuePair::kLoopback) return;
-  if (succeeded && !bond_.IsUp(queue_pair.path())) bond_.Up(queue_pair.path());
+  if (!queue_pair.halted() && !bond_.IsUp(queue_pair.path())) bond_.Up(queue_pair.path());
   if (confirming_ && AllAcknowledged()) confirming_ = false;
-  if (waits_for_room_ || confirming_ || loss_check_pending_) ScheduleFlush();
+  if (confirming_) ScheduleFlush();
 }
 
-void VerbsLink::OnWrCompleted(const QueuePair::WrContext& context, bool succeeded) {
+// A failure says nothing of the unsignalled requests before it, so all of them count as failed.
+void VerbsLink::OnWrCompleted(const QueuePair& queue_pair, const QueuePair::WrContext& context) {
+  const bool succeeded = !queue_pair.halted();
   if (context.kind == QueuePair::WrContext::Kind::kLoopback) {
-    return loopback_.OnDone(context.number, succeeded);
+    loopback_.OnDone(context.request.number, succeeded);
+  } else if (succeeded && context.on_device != nullptr) {
+    loopback_.FlushRead(context, bond_.PairOf(queue_pair.path()).own);
+  } else {
+    OnCompleted(context.request, succeeded);
   }
-  VerbsLane& lane = *lanes_[context.lane];
-  if (context.kind == QueuePair::WrContext::Kind::kRead)
-    return lane.OnRead(context.number, succeeded);
-  lane.OnSent(context.number, context.buffer, succeeded);
 }
 
 void VerbsLink::OnFailure(QueuePair& queue_pair, const ibv_wc& completion) {
@@ -331,14 +230,14 @@ void VerbsLink::OnQueuePairFailed(QueuePair& queue_pair, const Status& cause) {
 }
 
 void VerbsLink::OnPortDown(const Device& device, const Status& cause) {
-  const auto rail = std::find(devices_.begin(), devices_.end(), device.index());
-  if (rail == devices_.end()) return;
-  loopback_.FailRail(static_cast<int>(rail - devices_.begin()), cause);
-  if (std::none_of(devices_.begin(), devices_.end(),
+  const auto rail = std::find(nics_.begin(), nics_.end(), device.index());
+  if (rail == nics_.end()) return;
+  loopback_.FailRail(static_cast<int>(rail - nics_.begin()), cause);
+  if (std::none_of(nics_.begin(), nics_.end(),
                    [this](int index) { return transport_.device(index).failure().ok(); })) {
     return Break(cause);
   }
-  bond_.FailRail(static_cast<int>(rail - devices_.begin()), cause);
+  bond_.FailRail(static_cast<int>(rail - nics_.begin()), cause);
 }
 
 Status VerbsLink::CreatePath(int path, int rail) {
@@ -349,7 +248,6 @@ Status VerbsLink::CreatePath(int path, int rail) {
   const Status usable = Refresh(common_.library, device.port());
   if (!bond_.peer_rails().empty()) HCCL_RETURN_IF_ERROR(usable);
   paths_.resize(std::max<size_t>(paths_.size(), path + 1));
-  batched_.reserve(paths_.size());
   HCCL_ASSIGN_OR_RETURN(paths_[path], CreateQueuePair(rail, path));
   return OkStatus();
 }
@@ -375,7 +273,7 @@ void VerbsLink::OnPathMessage(const rails::PathMessage& message) {
     }
   }
   paths_[message.path]->ConnectSoon(std::bit_cast<Endpoint>(message.private_data));
-  common_.bonding.timer.FireBy(rails::Clock::now());
+  context_.bonding.timer.FireBy(rails::Clock::now());
 }
 
 // The dialer's probe shows both ends that the path works: the dialer sees it complete, and the
@@ -399,19 +297,14 @@ void VerbsLink::Probe(int path) {
   Post(queue_pair);
 }
 
-void VerbsLink::Drop(int path) {
-  if (path >= std::ssize(paths_) || paths_[path] == nullptr) return;
-  if (paths_[path]->has_sent()) {
-    for (const auto& lane : lanes_) lane->RepeatAck();
-    loss_check_pending_ = true;
-  }
-  Retire(std::move(paths_[path]));
+void VerbsLink::ClosePath(int path) {
+  if (path < std::ssize(paths_) && paths_[path] != nullptr) Retire(std::move(paths_[path]));
 }
 
 void VerbsLink::Retire(std::unique_ptr<QueuePair> queue_pair) {
   queue_pair->Halt();
   draining_.push_back(std::move(queue_pair));
-  common_.bonding.timer.FireBy(rails::Clock::now());
+  context_.bonding.timer.FireBy(rails::Clock::now());
 }
 
 void VerbsLink::Tick(rails::Clock::time_point now) {
@@ -425,8 +318,8 @@ void VerbsLink::Tick(rails::Clock::time_point now) {
     if (outcome) outcome->ok() ? OnConnected(queue_pair) : OnQueuePairFailed(queue_pair, *outcome);
   }
   if (!draining_.empty()) DestroyDrained(now, /*only=*/nullptr);
-  if (loopback_.busy() || loss_check_pending_) ScheduleFlush();
-  if (connecting || !draining_.empty()) common_.bonding.timer.FireBy(now + kQueuePairPollPeriod);
+  if (loopback_.busy()) ScheduleFlush();
+  if (connecting || !draining_.empty()) context_.bonding.timer.FireBy(now + kQueuePairPollPeriod);
 }
 
 void VerbsLink::DestroyDrained(rails::Clock::time_point now, const VerbsLink* only) {
@@ -435,26 +328,17 @@ void VerbsLink::DestroyDrained(rails::Clock::time_point now, const VerbsLink* on
     if (!draining_[i]->Drain(now)) continue;
     Device& device = draining_[i]->device();
     draining_[i]->CompleteAll(
-        [this](const auto& context) { OnWrCompleted(context, /*succeeded=*/false); });
+        [&](const auto& context) { OnWrCompleted(*draining_[i], context); });
     draining_.erase(draining_.begin() + static_cast<ptrdiff_t>(i));
     // A later queue pair may get the same number, and must not get this one's completions.
     transport_.TakeCompletions(device, only);
   }
 }
 
-void VerbsLink::Break(const Status& cause) {
-  if (!broken()) Stop(WithContext(cause, name_));
-}
-
-void VerbsLink::Stop(Status health) {
+void VerbsLink::CloseAllPaths() {
   delivered_at_break_ = AllAcknowledged();
-  health_ = std::move(health);
-  for (auto& queue_pair : paths_) {
-    if (queue_pair != nullptr) Retire(std::move(queue_pair));
-  }
-  for (const auto& lane : lanes_) lane->Abandon();
-  transport_.StopWatching(bond_.socket());
-  bond_.Stop();
+  for (int path = 0; path < std::ssize(paths_); ++path) ClosePath(path);
+  ReleaseMemory();
 }
 
 }  // namespace hccl::verbs

@@ -12,12 +12,6 @@ constexpr std::chrono::milliseconds kLoopbackRetryPeriod{250};
 
 }  // namespace
 
-Loopback::~Loopback() {
-  for (const Job& job : jobs_) {
-    if (job.lane != nullptr && !job.frame) common_.send_pool.GiveBack(job.buffer);
-  }
-}
-
 bool Loopback::WorksOn(int rail) {
   loops_.resize(link_.rail_count());
   const Loop& loop = loops_[rail];
@@ -32,43 +26,67 @@ Status Loopback::Connect(int rail) {
   Device& device = link_.DeviceOn(rail);
   HCCL_RETURN_IF_ERROR(device.failure());
   HCCL_RETURN_IF_ERROR(Refresh(common_.library, device.port()));
+  if (sink_ == nullptr) sink_ = common_.send_buffers.TakeOrGrow();
+  if (sink_ == nullptr) return common_.send_buffers.refusal();
   std::unique_ptr<QueuePair>& queue_pair = loops_[rail].queue_pair;
   HCCL_ASSIGN_OR_RETURN(queue_pair, link_.CreateQueuePair(rail, QueuePair::kLoopback));
   return queue_pair->Connect(queue_pair->endpoint());
 }
 
+// The sender is acked only after the flush, so a frame whose rail fails first can be read again.
+void Loopback::FlushRead(const QueuePair::WrContext& read, int rail) {
+  Add({BeginTransfer(*read.on_device), {read.last_byte, 1}, nullptr, read.request, rail});
+}
+
+// Copying lets the caller release the frame at once, be it in a slot or in an unexpected queue.
+bool Loopback::Upload(const std::byte* data, std::span<std::byte> destination) {
+  network::Context& network = common_.network;
+  if (uploads_ >= network.shape.slots) return false;
+  network::RegionUse target = network.regions.Use(destination, /*to_write=*/true);
+  HCCL_CHECK(target != nullptr && destination.size() <= network.shape.slot_bytes);
+  network::Buffer buffer = uploads_ == 0 ? network.outgoing.TakeOrGrow() : network.outgoing.Take();
+  if (buffer == nullptr) return false;
+  std::copy_n(data, destination.size(), buffer->data);
+  ++uploads_;
+  Add({std::move(target), destination, std::move(buffer)});
+  return true;
+}
+
 void Loopback::Add(Job job) {
-  const auto vacant = std::ranges::find(jobs_, nullptr, &Job::lane);
+  const auto vacant = std::ranges::find_if(jobs_, [](const Job& each) { return !each.target; });
   (vacant != jobs_.end() ? *vacant : jobs_.emplace_back()) = std::move(job);
   ++pending_;
   link_.ScheduleFlush();
 }
 
 bool Loopback::ChooseRail(Job& job) {
-  if (job.frame) return WorksOn(job.rail);
+  if (job.upload == nullptr) return WorksOn(job.rail);
   for (job.rail = 0; job.rail < link_.rail_count(); ++job.rail) {
     if (WorksOn(job.rail)) return true;
   }
-  common_.bonding.timer.FireBy(rails::Clock::now() + kLoopbackRetryPeriod);
+  common_.network.bonding.timer.FireBy(rails::Clock::now() + kLoopbackRetryPeriod);
   return false;
 }
 
 void Loopback::Transmit() {
   for (size_t place = 0; place < jobs_.size(); ++place) {
     Job& job = jobs_[place];
-    if (job.lane == nullptr || job.posted) continue;
+    if (job.target == nullptr || job.posted) continue;
     if (!ChooseRail(job)) {
-      if (job.frame) OnDone(place, /*succeeded=*/false);
+      if (job.upload == nullptr) OnDone(place, /*succeeded=*/false);
       continue;
     }
     QueuePair& queue_pair = *loops_[job.rail].queue_pair;
     if (!queue_pair.has_room(2)) continue;
     const auto address = reinterpret_cast<uintptr_t>(job.destination.data());
     const size_t size = job.destination.size();
-    const uint32_t key = job.target->pinned.remote_key(queue_pair.device().index());
-    if (!job.frame) queue_pair.Write({job.buffer->body(), size}, *job.buffer->pinned, address, key);
-    queue_pair.Read(address + size - 1, key, {job.buffer->message, 1}, *job.buffer->pinned,
-                    {.kind = QueuePair::WrContext::Kind::kLoopback, .number = place});
+    const Device& device = queue_pair.device();
+    const uint64_t key = job.target->registration.nics[device.index()].remote_key;
+    if (job.upload != nullptr) {
+      queue_pair.Write({{job.upload->data, size}, device.LocalKeyOf(*job.upload), address, key});
+    }
+    queue_pair.Read({{sink_->data, 1}, device.LocalKeyOf(*sink_), address + size - 1, key},
+                    {QueuePair::WrContext::Kind::kLoopback, {.number = place}});
     job.posted = true;
   }
   for (const Loop& loop : loops_) {
@@ -79,13 +97,13 @@ void Loopback::Transmit() {
 void Loopback::OnDone(uint64_t place, bool succeeded) {
   link_.ScheduleFlush();
   jobs_[place].posted = false;
-  if (!succeeded && !jobs_[place].frame) return;
+  if (!succeeded && jobs_[place].upload != nullptr) return;
   const Job job = std::exchange(jobs_[place], {});
   --pending_;
   if (succeeded) loops_[job.rail].warned = false;
-  if (job.frame) return job.lane->EndFetch(*job.frame, succeeded);
-  common_.send_pool.GiveBack(job.buffer);
-  job.lane->OnUploaded();
+  if (job.upload == nullptr) return link_.OnCompleted(job.read, succeeded);
+  --uploads_;
+  link_.ScheduleFetch();
 }
 
 void Loopback::OnFailure(const QueuePair& queue_pair, const Status& cause) {

@@ -12,33 +12,22 @@
 
 namespace hccl::verbs {
 
-class VerbsLane;
-
 class Loopback {
  public:
-  struct Job {
-    VerbsLane* lane = nullptr;  // Null if the place is free.
-    std::span<std::byte> destination;
-    RegionUse target;
-    Buffer* buffer = nullptr;  // The flush reads into its header.
-    // If this is set, the job only flushes the READ that fetched that frame on `rail`. Otherwise it
-    // is an upload, which first writes the body of `buffer` to the GPU, on any rail.
-    std::optional<uint64_t> frame;
-    int rail = 0;
-    bool posted = false;
-  };
-
   Loopback(VerbsLink& link, CommonState& common) : link_(link), common_(common) {}
   Loopback(const Loopback&) = delete;
-  ~Loopback();
 
   // Returns whether the rail has a loopback. It connects on first use, and a while after a failure.
   bool WorksOn(int rail);
-  void Add(Job job);
+  // Flushes a READ that has completed on the rail, and then reports it to the link.
+  void FlushRead(const QueuePair::WrContext& read, int rail);
+  // These two are as in DeviceAccess.
+  bool Upload(const std::byte* data, std::span<std::byte> destination);
+  bool uploading() const { return uploads_ > 0; }
   bool busy() const { return pending_ > 0; }
   void Transmit();
 
-  // A write that fails is made again. A lane is told of a flush that fails.
+  // A write that fails is made again. The link is told of a flush that fails.
   void OnDone(uint64_t place, bool succeeded);
   void OnFailure(const QueuePair& queue_pair, const Status& cause);
   void FailRail(int rail, const Status& cause);
@@ -46,6 +35,15 @@ class Loopback {
   void Close();
 
  private:
+  struct Job {
+    network::RegionUse target;  // Null if the place is free.
+    std::span<std::byte> destination;
+    // An upload first writes this to the GPU, on any rail. Without it, the job only flushes `read`.
+    network::Buffer upload;
+    network::Request read;
+    int rail = 0;
+    bool posted = false;
+  };
   struct Loop {
     std::unique_ptr<QueuePair> queue_pair;
     rails::Clock::time_point retry_at;
@@ -53,13 +51,16 @@ class Loopback {
   };
 
   Status Connect(int rail);
+  void Add(Job job);
   bool ChooseRail(Job& job);
 
   VerbsLink& link_;
   CommonState& common_;
   std::vector<Loop> loops_;  // By rail, once one is needed.
   std::vector<Job> jobs_;
+  network::Buffer sink_;  // Flushes read into it.
   size_t pending_ = 0;
+  int uploads_ = 0;
 };
 
 }  // namespace hccl::verbs

@@ -11,8 +11,8 @@
 namespace hccl::verbs {
 namespace {
 
-// The inline limit cannot be queried, so each is tried in turn. Larger ones would bloat every WQE.
-constexpr uint32_t kInlineSizes[] = {kSmallMessageBytes, 192, 128, 96, 64, 48, 0};
+// The inline limit cannot be queried, so each is tried in turn.
+constexpr uint32_t kInlineSizes[] = {QueuePair::kMostInlineBytes, 192, 128, 96, 64, 48, 0};
 constexpr int kMostReads = 16;
 constexpr uint32_t kPsnMask = (1 << 24) - 1;
 constexpr int kMostConnectors = 64;
@@ -47,8 +47,7 @@ Endpoint EndpointOn(const Port& port, uint32_t number) {
 StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(Device& device, VerbsLink& link, int path) {
   HCCL_ASSIGN_OR_RETURN(const ibv_qp_init_attr usual, device.MakeRoom());
   const Library& library = device.common().library;
-  const unsigned access =
-      IBV_ACCESS_REMOTE_READ | (path == kLoopback ? IBV_ACCESS_REMOTE_WRITE : 0);
+  constexpr unsigned kAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   for (const uint32_t inline_bytes : kInlineSizes) {
     ibv_qp_init_attr wanted = usual;
     wanted.cap.max_inline_data = inline_bytes;
@@ -57,13 +56,11 @@ StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(Device& device, VerbsLink
     std::unique_ptr<QueuePair> result(
         new QueuePair(device, link, path, std::move(made), wanted.cap.max_inline_data));
     HCCL_RETURN_IF_ERROR(result->Modify({.qp_state = IBV_QPS_INIT,
-                                         .qp_access_flags = access,
+                                         .qp_access_flags = kAccess,
                                          .pkey_index = device.port().partition.index,
                                          .port_num = device.port().number},
                                         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-    HCCL_RETURN_IF_ERROR(device.RefillReceiveQueue());
-    // If it stayed without a buffer of its own, the links that work would break too.
-    if (usual.srq == nullptr) HCCL_RETURN_IF_ERROR(device.CanReceive());
+    HCCL_RETURN_IF_ERROR(device.PostReceivesFor(*result->handle(), result->receives_));
     return result;
   }
   return PinningError("cannot create a queue pair");
@@ -74,13 +71,13 @@ QueuePair::QueuePair(Device& device, VerbsLink& link, int path, Owned<ibv_qp> qu
     : device_(device),
       link_(link),
       path_(path),
+      contexts_(device.send_queue_depth()),
       queue_pair_(std::move(queue_pair)),
-      inline_bytes_(inline_bytes),
+      inline_bytes_(std::min(inline_bytes, kMostInlineBytes)),
       own_(EndpointOn(device.port(), queue_pair_->qp_num)),
       gid_index_(static_cast<uint8_t>(device.port().gid.gid_index)),
       // The event is raised only for a shared receive queue.
-      last_receive_taken_(queue_pair_->srq == nullptr),
-      contexts_(device.send_queue_depth()) {
+      last_receive_taken_(queue_pair_->srq == nullptr) {
   batch_.reserve(contexts_.size());
   device_.Add(*queue_pair_, *this);
 }
@@ -177,10 +174,11 @@ Status QueuePair::Modify(ibv_qp_attr attributes, int mask) {
   return error == 0 ? OkStatus() : SystemError("ibv_modify_qp", error);
 }
 
-ibv_send_wr& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece, const WrContext& context) {
+QueuePair::WorkRequest& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece,
+                                       WrContext context) {
   HCCL_CHECK(added_ - completed_ < contexts_.size());
-  contexts_[added_++ % contexts_.size()] = context;
-  Request& request = batch_.emplace_back();
+  contexts_[added_++ % contexts_.size()] = std::move(context);
+  WorkRequest& request = batch_.emplace_back();
   request.piece = piece;
   request.work.wr_id = added_ << 1 | 1;
   request.work.sg_list = &request.piece;
@@ -189,90 +187,91 @@ ibv_send_wr& QueuePair::Add(ibv_wr_opcode opcode, const ibv_sge& piece, const Wr
   if (batch_.size() > 1) batch_[batch_.size() - 2].work.next = &request.work;
   // Only a completion frees send-queue entries, so a full queue must hold signalled requests.
   if (added_ - last_signalled_ >= contexts_.size() / 4) SignalLast();
-  return request.work;
+  return request;
 }
 
 void QueuePair::SignalLast() {
   batch_.back().work.send_flags |= IBV_SEND_SIGNALED;
   last_signalled_ = added_;
-  unsignalled_reads_ = 0;
+  unsignalled_transfers_ = 0;
 }
 
-ibv_send_wr& QueuePair::AddSend(Tag tag, const ibv_sge& piece, const WrContext& context) {
-  ibv_send_wr& work = Add(IBV_WR_SEND_WITH_IMM, piece, context);
-  work.imm_data = std::bit_cast<uint32_t>(tag);
-  has_sent_ |= tag.body != Body::kProbe;
-  work.send_flags |= IBV_SEND_SOLICITED;  // Wakes a sleeping peer.
-  return work;
+// Credits must come back while the rest of a window is still on its way.
+void QueuePair::CountTransfer() {
+  batch_is_awaited_ = true;
+  if (++unsignalled_transfers_ >= device_.common().network.shape.slots / 4) SignalLast();
 }
 
-bool QueuePair::SendSmall(Tag tag, std::span<const std::byte> message, WrContext context,
-                          bool needed) {
-  ibv_sge piece{reinterpret_cast<uintptr_t>(message.data()), static_cast<uint32_t>(message.size())};
-  if (message.size() <= inline_bytes_) {
-    AddSend(tag, piece, context).send_flags |= IBV_SEND_INLINE;
-  } else {
-    context.staging = device_.common().send_pool.Take(/*may_pass_budget=*/true);
-    if (context.staging == nullptr) return false;
-    std::memcpy(context.staging->message, message.data(), message.size());
-    piece.addr = reinterpret_cast<uintptr_t>(context.staging->message);
-    piece.lkey = context.staging->pinned->local_key(device_.index());
-    AddSend(tag, piece, context);
+// A queue pair that has none makes the pool grow, so that a slow peer cannot hold up the others.
+network::Buffer QueuePair::TakeSendBuffer() {
+  network::BufferPool& pool = device_.common().send_buffers;
+  return send_buffers_ == 0 ? pool.TakeOrGrow() : pool.Take();
+}
+
+std::byte* QueuePair::AddSend(size_t bytes, WrContext context) {
+  const network::BufferPool::Slot* const buffer = context.message.get();
+  WorkRequest& request =
+      Add(IBV_WR_SEND, {.length = static_cast<uint32_t>(bytes)}, std::move(context));
+  request.work.send_flags |= IBV_SEND_SOLICITED;  // Wakes a sleeping peer.
+  std::byte* const data = buffer != nullptr ? buffer->data : request.inline_bytes.data();
+  request.piece.addr = reinterpret_cast<uintptr_t>(data);
+  if (buffer != nullptr) {
+    request.piece.lkey = device_.LocalKeyOf(*buffer);
+    ++send_buffers_;
     batch_is_awaited_ = true;
+  } else if (bytes > 0) {
+    request.work.send_flags |= IBV_SEND_INLINE;
   }
+  return data;
+}
+
+bool QueuePair::Send(const network::Header& header, std::span<const std::byte> body, bool needed,
+                     const network::Transfer* write, const network::Request& request) {
+  const size_t bytes = sizeof header + body.size();
+  WrContext context = {write != nullptr ? WrContext::Kind::kRequest : WrContext::Kind::kNothing,
+                       request};
+  if (bytes > inline_bytes_) {
+    context.message = TakeSendBuffer();
+    if (context.message == nullptr) return false;
+  }
+  if (write != nullptr) Write(*write);
+  std::byte* const message = AddSend(bytes, std::move(context));
+  std::memcpy(message, &header, sizeof header);
+  std::ranges::copy(body, message + sizeof header);
+  if (write != nullptr) CountTransfer();
   if (needed) last_needed_ = added_;
   return true;
 }
 
-void QueuePair::SendBuffer(Tag tag, size_t message_bytes, const WrContext& context) {
-  AddSend(
-      tag,
-      {reinterpret_cast<uintptr_t>(context.buffer->message), static_cast<uint32_t>(message_bytes),
-       context.buffer->pinned->local_key(device_.index())},
-      context);
-  last_needed_ = added_;
-  batch_is_awaited_ = true;
+void QueuePair::AddTransfer(ibv_wr_opcode opcode, const network::Transfer& transfer,
+                            WrContext context) {
+  const ibv_sge piece = {reinterpret_cast<uintptr_t>(transfer.local.data()),
+                         static_cast<uint32_t>(transfer.local.size()),
+                         static_cast<uint32_t>(transfer.local_key)};
+  Add(opcode, piece, std::move(context)).work.wr.rdma = {
+      transfer.remote_address, static_cast<uint32_t>(transfer.remote_key)};
 }
 
-void QueuePair::Read(uint64_t address, uint32_t remote_key, std::span<std::byte> destination,
-                     const Pinned& pinned, const WrContext& context) {
-  const ibv_sge piece{reinterpret_cast<uintptr_t>(destination.data()),
-                      static_cast<uint32_t>(destination.size()), pinned.local_key(device_.index())};
-  ++unsignalled_reads_;
-  Add(IBV_WR_RDMA_READ, piece, context).wr.rdma = {address, remote_key};
-  batch_is_awaited_ = true;
-  // Credits must come back while the rest of a window is still being read.
-  if (unsignalled_reads_ >= device_.common().shape.slots / 4) SignalLast();
+void QueuePair::Read(const network::Transfer& transfer, WrContext context) {
+  AddTransfer(IBV_WR_RDMA_READ, transfer, std::move(context));
+  CountTransfer();
 }
 
-void QueuePair::Write(std::span<const std::byte> source, const Pinned& pinned, uint64_t address,
-                      uint32_t remote_key) {
-  const ibv_sge piece{reinterpret_cast<uintptr_t>(source.data()),
-                      static_cast<uint32_t>(source.size()), pinned.local_key(device_.index())};
-  Add(IBV_WR_RDMA_WRITE, piece, {}).wr.rdma = {address, remote_key};
+void QueuePair::Write(const network::Transfer& transfer) {
+  AddTransfer(IBV_WR_RDMA_WRITE, transfer, {});
 }
 
 // In rdma-core 47 to 49, bnxt_re gives an empty request the length of the one before it in a chain.
 void QueuePair::Probe() {
-  static constexpr uint64_t kFiller = 0;
-  if (inline_bytes_ >= sizeof kFiller) {
-    SendSmall({.body = Body::kProbe}, std::as_bytes(std::span(&kFiller, 1)), {}, /*needed=*/false);
-  } else {
-    AddSend({.body = Body::kProbe}, {}, {});
-  }
+  AddSend(std::min(inline_bytes_, 8U), {});
   SignalLast();
 }
 
 void QueuePair::ProbeAtFullSize() {
-  CommonState& common = device_.common();
-  Buffer* buffer = common.send_pool.Take(/*may_pass_budget=*/true);
+  network::Buffer buffer = TakeSendBuffer();
   if (buffer == nullptr) return Probe();
-  const size_t bytes = std::min(size_t{128} << own_.mtu, sizeof(Header) + common.body_bytes);
-  std::memset(buffer->message, 0, bytes);
-  AddSend({.body = Body::kProbe},
-          {reinterpret_cast<uintptr_t>(buffer->message), static_cast<uint32_t>(bytes),
-           buffer->pinned->local_key(device_.index())},
-          {.staging = buffer});
+  const size_t bytes = size_t{128} << own_.mtu;
+  std::fill_n(AddSend(bytes, {.message = std::move(buffer)}), bytes, static_cast<std::byte>(kProbe));
   SignalLast();
 }
 
@@ -287,8 +286,9 @@ int QueuePair::Post() {
 
 void QueuePair::Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run) {
   while (completed_ < id >> 1) {
-    const WrContext& context = contexts_[completed_++ % contexts_.size()];
-    if (context.staging != nullptr) device_.common().send_pool.GiveBack(context.staging);
+    WrContext& context = contexts_[completed_++ % contexts_.size()];
+    if (context.message != nullptr) --send_buffers_;
+    context.message.reset();
     if (context.kind != WrContext::Kind::kNothing) run(context);
   }
 }

@@ -9,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "transport/verbs/device.h"
+#include "transport/verbs/endpoint.h"
 
 namespace hccl::verbs {
 
@@ -18,19 +19,23 @@ class QueuePair {
  public:
   // The context of a work request, which says what to do when it completes or fails.
   struct WrContext {
-    enum class Kind : uint8_t { kNothing, kFrame, kRead, kLoopback };
+    // The link is told of a kRequest, and its loopback of a kLoopback.
+    enum class Kind : uint8_t { kNothing, kRequest, kLoopback };
     Kind kind = Kind::kNothing;
-    uint16_t lane = 0;
-    uint64_t number = 0;
-    Buffer* buffer = nullptr;   // The frame's buffer, unless the frame is small.
-    Buffer* staging = nullptr;  // A bounce buffer, for a small message that is not inline.
+    network::Request request;
+    // For a READ into a GPU, these are its region and its last byte.
+    network::Region* on_device = nullptr;
+    std::byte* last_byte = nullptr;
+    network::Buffer message;  // It holds a message that is not inline.
   };
 
+  // Larger inline messages would bloat every WQE.
+  static constexpr uint32_t kMostInlineBytes = 256;
   // The path() of a queue pair that is connected to itself.
   static constexpr int kLoopback = -1;
 
   // A failed completion has no valid opcode, so wr_id tells the queues apart. A send's is odd, and
-  // a receive's is the address of its Buffer.
+  // a receive's is the address of its buffer.
   static bool IsSendQueueId(uint64_t id) { return (id & 1) != 0; }
 
   static StatusOr<std::unique_ptr<QueuePair>> Create(Device& device, VerbsLink& link, int path);
@@ -40,6 +45,7 @@ class QueuePair {
   Device& device() const { return device_; }
   VerbsLink& link() const { return link_; }
   int path() const { return path_; }
+  ibv_qp* handle() const { return queue_pair_.get(); }
   const Endpoint& endpoint() const { return own_; }
 
   Status Connect(const Endpoint& peer);
@@ -54,13 +60,12 @@ class QueuePair {
   bool has_room(size_t requests = 1) const {
     return added_ - completed_ + requests < contexts_.size();
   }
-  // `message` must last until Post. False if it needs a buffer, and there is none.
-  bool SendSmall(Tag tag, std::span<const std::byte> message, WrContext context, bool needed);
-  void SendBuffer(Tag tag, size_t message_bytes, const WrContext& context);
-  void Read(uint64_t address, uint32_t remote_key, std::span<std::byte> destination,
-            const Pinned& pinned, const WrContext& context);
-  void Write(std::span<const std::byte> source, const Pinned& pinned, uint64_t address,
-             uint32_t remote_key);
+  // It returns false if the message needs a buffer, and there is none. With `write`, a WRITE goes
+  // first, so it needs room for two. If it is `needed`, delivered() waits for it.
+  bool Send(const network::Header& header, std::span<const std::byte> body, bool needed,
+            const network::Transfer* write = nullptr, const network::Request& request = {});
+  void Read(const network::Transfer& transfer, WrContext context);
+  void Write(const network::Transfer& transfer);
   // Its completion tells that the path works, and that all requests so far are done.
   void Probe();
   // Probes with a full packet, because a switch with too small an MTU passes an empty one.
@@ -75,7 +80,6 @@ class QueuePair {
   // for.
   bool delivered() const { return completed_ >= last_needed_; }
   bool will_confirm() const { return last_signalled_ >= last_needed_; }
-  bool has_sent() const { return has_sent_; }  // Probes do not count.
   // Every request that will give a completion has given it.
   bool quiet() const { return completed_ >= last_signalled_; }
 
@@ -90,8 +94,13 @@ class QueuePair {
  private:
   QueuePair(Device& device, VerbsLink& link, int path, Owned<ibv_qp> queue_pair,
             uint32_t inline_bytes);
-  ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& piece, const WrContext& context);
-  ibv_send_wr& AddSend(Tag tag, const ibv_sge& piece, const WrContext& context);
+  struct WorkRequest;
+  WorkRequest& Add(ibv_wr_opcode opcode, const ibv_sge& piece, WrContext context);
+  void AddTransfer(ibv_wr_opcode opcode, const network::Transfer& transfer, WrContext context);
+  network::Buffer TakeSendBuffer();
+  // Returns where the message belongs: in the context's buffer, or else in the request.
+  std::byte* AddSend(size_t bytes, WrContext context);
+  void CountTransfer();
   void SignalLast();
   ibv_ah_attr RouteTo(const Endpoint& peer) const;
   Status Modify(ibv_qp_attr attributes, int mask);
@@ -100,6 +109,9 @@ class QueuePair {
   Device& device_;
   VerbsLink& link_;
   const int path_;
+  std::vector<network::Buffer> receives_;  // Those of its own queue, which must outlast it.
+  // There is one for each send-queue entry. One entry is kept free for Drain's marker.
+  std::vector<WrContext> contexts_;
   Owned<ibv_qp> queue_pair_;
   const uint32_t inline_bytes_;
   // These are copies, because the port's values may change while the connector thread runs.
@@ -118,16 +130,16 @@ class QueuePair {
   bool marker_posted_ = false;
   rails::Clock::time_point drain_deadline_;
 
-  struct Request {
+  struct WorkRequest {
     ibv_send_wr work;
     ibv_sge piece;
+    std::array<std::byte, kMostInlineBytes> inline_bytes;
   };
-  std::vector<Request> batch_;  // Never outgrows its capacity, since requests point at each other.
-  bool has_sent_ = false;
+  // It never outgrows its capacity, since requests point at each other.
+  std::vector<WorkRequest> batch_;
   bool batch_is_awaited_ = false;
-  int unsignalled_reads_ = 0;
-  // One for each send-queue entry. One entry is kept free for Drain's marker.
-  std::vector<WrContext> contexts_;
+  int unsignalled_transfers_ = 0;
+  int send_buffers_ = 0;  // Counts those that its requests hold.
   // Counts of requests.
   uint64_t added_ = 0;
   uint64_t completed_ = 0;

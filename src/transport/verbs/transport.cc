@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ctime>
 
 #include "base/log.h"
 #include "transport/transports.h"
@@ -13,8 +12,9 @@
 namespace hccl::verbs {
 namespace {
 
-// A thread that never sleeps looks for events this often.
-constexpr int64_t kEventPeriodNs = 4'000'000;
+// Messages that are too long to go inline get this many buffers for each link, up to a limit.
+constexpr size_t kSendBuffersPerLink = 32;
+constexpr size_t kMostSendBuffers = 256;
 
 // Otherwise a fork makes registered pages copy-on-write, and the device may keep the child's.
 void ProtectFromFork(const Library& library) {
@@ -32,17 +32,7 @@ bool MustWait(const QueuePair* queue_pair, const VerbsLink* only) {
   return only != nullptr && queue_pair != nullptr && &queue_pair->link() != only;
 }
 
-// `queue_pair` is null if it has been destroyed.
-void HandleCompletion(Device& device, QueuePair* queue_pair, const ibv_wc& completion) {
-  Buffer* buffer = device.TakeReceived(completion);
-  if (queue_pair == nullptr) {
-    if (buffer != nullptr) device.GiveBackReceived(buffer);
-  } else if (buffer != nullptr) {
-    queue_pair->link().OnReceived(*queue_pair, completion, buffer);
-  } else {
-    queue_pair->link().OnCompleted(*queue_pair, completion);
-  }
-}
+VerbsLink& OnVerbs(network::NetworkLink* link) { return static_cast<VerbsLink&>(*link); }
 
 bool IsQueuePairFailure(ibv_event_type type) {
   return type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
@@ -55,7 +45,6 @@ StatusOr<std::unique_ptr<Transport>> VerbsTransport::Make(const Library& library
                                                           const LinkShape& shape,
                                                           const Settings& settings,
                                                           const RailPlan& plan) {
-  HCCL_CHECK(shape.lanes <= std::numeric_limits<decltype(Tag::lane)>::max());
   HCCL_ASSIGN_OR_RETURN(std::vector<Port> ports, FindPorts(library, settings));
   ProtectFromFork(library);
   std::unique_ptr<VerbsTransport> transport(new VerbsTransport(library, shape, settings, plan));
@@ -64,14 +53,12 @@ StatusOr<std::unique_ptr<Transport>> VerbsTransport::Make(const Library& library
 }
 
 Status VerbsTransport::Start(std::vector<Port> ports) {
-  HCCL_RETURN_IF_ERROR(epoll_.Open());
-  HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
-  HCCL_RETURN_IF_ERROR(Watch(common_.bonding.timer.fd()));
+  network::Context& network = common_.network;
   std::vector<rails::Nic> found;
   found.reserve(ports.size());
   for (const Port& port : ports) found.push_back(NicOf(port, common_.settings));
   HCCL_ASSIGN_OR_RETURN(const rails::Choice usual,
-                        rails::ChooseRails(found, {.distance = common_.bonding.plan.distance}, 0));
+                        rails::ChooseRails(found, {.distance = network.bonding.plan.distance}, 0));
   const size_t near =
       std::ranges::count(usual.rails, rails::Standing::kNear, &rails::Rail::standing);
   std::vector<Status> refusals;
@@ -84,80 +71,52 @@ Status VerbsTransport::Start(std::vector<Port> ports) {
     }
     Log(LogLevel::kInfo, "verbs uses %s", Describe(ports[i]));
     nics_.push_back(found[i]);
-    Device& added = *devices_.emplace_back(*std::move(opened));
-    for (const int fd : {added.completions().channel()->fd, added.port().context->async_fd}) {
-      if (fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) return SystemError("fcntl");
-      HCCL_RETURN_IF_ERROR(Watch(fd));
-    }
+    devices_.push_back(*std::move(opened));
   }
   if (devices_.empty()) return refusals.front();
   for (const Status& each : refusals) Log(LogLevel::kWarn, "verbs leaves out %s", each.message());
-  // Allocating for one link now reports too low a memlock limit at start-up.
-  const size_t slots = common_.shape.slots;
-  HCCL_RETURN_IF_ERROR(
-      common_.receive_pool.GrowTo(common_.shape.lanes * slots + Device::kSpareReceives));
-  return common_.send_pool.GrowTo(std::max<size_t>(common_.shape.lanes, slots));
+  HCCL_RETURN_IF_ERROR(network.Start());
+  for (const auto& each : devices_) {
+    const std::pair<int, network::EventHandler*> sources[] = {
+        {each->completions().channel()->fd, nullptr},
+        {each->port().context->async_fd, &async_events_.emplace_back(*this, *each)}};
+    for (const auto& [fd, handler] : sources) {
+      if (fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK) != 0) return SystemError("fcntl");
+      HCCL_RETURN_IF_ERROR(network.Watch(fd, handler));
+    }
+  }
+  network.regions.set_device_registry(this);
+  if (common_.settings.ib_odp) {
+    StatusOr<network::Registration> all = common_.domains.RegisterAllMemory();
+    Log(LogLevel::kInfo, "verbs %s on-demand paging%s%s", all.ok() ? "uses" : "does not use",
+        all.ok() ? "" : ": ", all.status().message());
+    if (all.ok()) network.regions.CoverAllMemory(*std::move(all));
+  }
+  return common_.send_buffers.GrowTo(kSendBuffersPerLink);
+}
+
+Status VerbsTransport::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
+  HCCL_ASSIGN_OR_RETURN(network::Region registered, common_.domains.RegisterOnDevice(region));
+  common_.network.regions.Add(id, std::move(registered));
+  return OkStatus();
 }
 
 StatusOr<std::unique_ptr<Link>> VerbsTransport::Open(int peer, bool dialer) {
-  HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
-                        rails::ChooseRails(nics_, common_.bonding.plan, peer));
+  const network::Context& network = common_.network;
+  HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, network.bonding.plan, peer));
+  const size_t buffers = (network.links().size() + 1) * kSendBuffersPerLink;
+  common_.send_buffers.GrowTo(std::min(buffers, kMostSendBuffers)).IgnoreError();
   return VerbsLink::Open(*this, peer, dialer, std::move(choice));
 }
 
-void VerbsTransport::Remember(VerbsLink& link) {
-  links_.push_back(&link);
-  to_flush_.reserve(2 * links_.capacity());
-  to_fetch_.reserve(links_.capacity());
-}
-
-void VerbsTransport::Forget(VerbsLink& link) {
-  for (std::vector<VerbsLink*>* list : {&links_, &to_flush_, &to_fetch_}) std::erase(*list, &link);
-}
-
-void VerbsTransport::Flush() {
-  // Receives are refilled first, so that no credit is sent before its buffer is posted.
-  for (const auto& each : devices_) {
-    if (!each->wants_receives()) continue;
-    if (const Status refilled = each->RefillReceiveQueue(); !refilled.ok()) Fail(*each, refilled);
-  }
-  // A link whose path fails as it posts comes back to the end of the list.
-  size_t kept = 0;
-  for (size_t i = 0; i < to_flush_.size(); ++i) {
-    VerbsLink* link = to_flush_[i];
-    if (link->Flush()) to_flush_[kept++] = link;
-  }
-  to_flush_.resize(kept);
-}
-
 bool VerbsTransport::Poll() {
-  // The executor has had a pass since these frames arrived, and so a chance to post their receives.
-  bool moved = !to_fetch_.empty();
-  for (VerbsLink* link : to_fetch_) link->FetchAll();
-  to_fetch_.clear();
+  const bool fetches = common_.network.FetchOverdue();
   Flush();
-  // The executor has also had a chance to release frames. If unread frames still fill every receive
-  // buffer, it may be waiting for one that cannot arrive.
-  for (size_t i = 0; !common_.receive_pool.refusal().ok() && i < devices_.size(); ++i) {
-    if (devices_[i]->CanReceive().ok()) continue;
-    for (VerbsLink* link : links_) link->Break(common_.receive_pool.refusal());
-  }
-  const bool completed = TakeCompletions();
-  if ((EventsAreDue() && TakeEvents()) || completed) {
-    moved = true;
-    Flush();
-  }
-  return moved;
-}
-
-// The coarse clock costs a few nanoseconds.
-bool VerbsTransport::EventsAreDue() {
-  timespec time{};
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-  const int64_t now = time.tv_sec * 1'000'000'000 + time.tv_nsec;
-  if (now < events_due_ns_) return false;
-  events_due_ns_ = now + kEventPeriodNs;
-  return true;
+  bool moved = TakeCompletions();
+  moved |= common_.network.ServeEventsIfDue();
+  moved |= TakeUnhandledEvents();
+  if (moved) Flush();
+  return moved || fetches;
 }
 
 bool VerbsTransport::PrepareToSleep() {
@@ -167,8 +126,8 @@ bool VerbsTransport::PrepareToSleep() {
   }
   if (TakeEvents() || Poll()) return false;
   // Messages and failures always wake the caller. Sends that complete do only if it matters.
-  bool on_any = common_.send_pool.exhausted();
-  for (const VerbsLink* link : links_) on_any |= link->awaits_completion();
+  const bool on_any = std::ranges::any_of(
+      common_.network.links(), [](auto* link) { return OnVerbs(link).WaitsOnSendQueue(); });
   for (const auto& each : devices_) {
     if (!each->in_use() || !each->failure().ok()) continue;
     each->armed = true;
@@ -182,47 +141,35 @@ bool VerbsTransport::PrepareToSleep() {
   return !TakeCompletions();  // Completions from before the arming raise no event.
 }
 
-Status VerbsTransport::WatchSocket(const Fd& socket, VerbsLink& link) {
-  HCCL_RETURN_IF_ERROR(Watch(socket.get()));
-  by_socket_[socket.get()] = &link;
-  return OkStatus();
-}
-
-void VerbsTransport::StopWatching(const Fd& socket) {
-  if (by_socket_.erase(socket.get()) > 0) epoll_.Unwatch(socket.get());
-}
-
 bool VerbsTransport::TakeEvents() {
-  Epoll::Events events;
-  const std::span ready = epoll_.Wait(events);
-  bool any = false;
-  bool fired = false;
-  for (const epoll_event& event : ready) {
-    const int fd = event.data.fd;
-    fired |= fd == common_.bonding.timer.fd();
-    if (by_socket_.contains(fd)) {
-      any = true;
-      TakeCompletions();  // A peer's last messages are taken before its close is reported.
-      if (const auto found = by_socket_.find(fd); found != by_socket_.end()) {
-        found->second->OnSocketReadable();
-      }
-    }
+  const bool any = common_.network.ServeEvents();
+  return TakeUnhandledEvents() || any;
+}
+
+bool VerbsTransport::AsyncEvents::OnEvents(uint32_t /*events*/) {
+  transport.TakeDeviceEvents(device);
+  return true;
+}
+
+bool VerbsTransport::TakeUnhandledEvents() {
+  if (!std::exchange(has_unhandled_events_, false)) return false;
+  for (const auto& each : devices_) TakeDeviceEvents(*each);
+  return true;
+}
+
+// `queue_pair` is null if it has been destroyed.
+void VerbsTransport::HandleCompletion(Device& device, QueuePair* queue_pair,
+                                      const ibv_wc& completion) {
+  if (QueuePair::IsSendQueueId(completion.wr_id)) {
+    if (queue_pair != nullptr) queue_pair->link().OnSendQueueCompletion(*queue_pair, completion);
+    return;
   }
-  for (const auto& each : devices_) {
-    const auto is_readable = [&](const epoll_event& event) {
-      return event.data.fd == each->port().context->async_fd;
-    };
-    if (each->unhandled_events.empty() && std::ranges::none_of(ready, is_readable)) continue;
-    any = true;
-    TakeCompletions(*each);
-    TakeDeviceEvents(*each);
-  }
-  if (fired) {
-    common_.bonding.timer.Reset();
-    const rails::Clock::time_point now = rails::Clock::now();
-    for (VerbsLink* link : links_) link->Tick(now);
-  }
-  return any || fired;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto& buffer = *reinterpret_cast<const network::BufferPool::Slot*>(completion.wr_id);
+  if (queue_pair != nullptr) queue_pair->link().OnReceived(*queue_pair, completion, buffer.data);
+  ibv_qp* const live = queue_pair != nullptr && !queue_pair->halted() ? queue_pair->handle() : nullptr;
+  if (!device.failure().ok() || (live == nullptr && !device.has_shared_queue())) return;
+  if (const Status posted = device.PostReceive(buffer, live); !posted.ok()) Fail(device, posted);
 }
 
 bool VerbsTransport::TakeCompletions(const VerbsLink* only) {
@@ -254,7 +201,7 @@ bool VerbsTransport::PollQueue(Device& device, ibv_cq* queue, const VerbsLink* o
   constexpr int kBatch = 32;
   bool any = false;
   std::array<ibv_wc, kBatch> completions;
-  // This ends, since nothing is posted meanwhile.
+  // This ends, since no ack is sent meanwhile, and peers run out of credit.
   for (int count = kBatch; count == kBatch;) {
     count = ibv_poll_cq(queue, kBatch, completions.data());
     if (count < 0 && only == nullptr) {
@@ -284,7 +231,9 @@ void VerbsTransport::TakeChannelEvents(Device& device) {
 void VerbsTransport::ReadDeviceEvents() {
   for (const auto& each : devices_) {
     ReadEvents(*each);
-    if (!each->unhandled_events.empty()) common_.bonding.timer.FireBy(rails::Clock::now());
+    if (each->unhandled_events.empty()) continue;
+    has_unhandled_events_ = true;
+    common_.network.bonding.timer.FireBy(rails::Clock::now());  // It wakes a sleeper.
   }
 }
 
@@ -309,14 +258,15 @@ int VerbsTransport::ReadEvents(Device& device) {
 }
 
 void VerbsTransport::TakeDeviceEvents(Device& device) {
+  TakeCompletions(device);
   const int error = ReadEvents(device);
   for (const Device::Event event : device.unhandled_events) HandleEvent(device, event);
   device.unhandled_events.clear();
   if (error == 0) return;
   // A device that was removed leaves its descriptor readable, with nothing to read.
   Fail(device, SystemError("cannot read the device's events", error));
-  epoll_.Unwatch(device.port().context->async_fd);
-  epoll_.Unwatch(device.completions().channel()->fd);
+  common_.network.epoll.Unwatch(device.port().context->async_fd);
+  common_.network.epoll.Unwatch(device.completions().channel()->fd);
 }
 
 void VerbsTransport::HandleEvent(Device& device, Device::Event event) {
@@ -325,9 +275,9 @@ void VerbsTransport::HandleEvent(Device& device, Device::Event event) {
     QueuePair* found = device.Find(event.subject);
     if (found != nullptr) found->link().OnQueuePairFailed(*found, cause);
   } else if (event.type == IBV_EVENT_PORT_ERR && event.subject == device.port().number) {
-    for (VerbsLink* link : links_) link->OnPortDown(device, cause);
+    for (auto* link : common_.network.links()) OnVerbs(link).OnPortDown(device, cause);
   } else if (event.type == IBV_EVENT_PORT_ACTIVE || event.type == IBV_EVENT_GID_CHANGE) {
-    for (VerbsLink* link : links_) link->OnPortUp();
+    for (auto* link : common_.network.links()) OnVerbs(link).OnPortUp();
   } else if (event.type == IBV_EVENT_CQ_ERR || event.type == IBV_EVENT_SRQ_ERR ||
              event.type == IBV_EVENT_DEVICE_FATAL) {
     Fail(device, cause);
@@ -337,7 +287,7 @@ void VerbsTransport::HandleEvent(Device& device, Device::Event event) {
 void VerbsTransport::Fail(Device& device, const Status& cause) {
   if (!device.failure().ok()) return;
   device.Fail(WithContext(cause, "the device failed"));
-  for (VerbsLink* link : links_) link->OnPortDown(device, device.failure());
+  for (auto* link : common_.network.links()) OnVerbs(link).OnPortDown(device, device.failure());
 }
 
 }  // namespace hccl::verbs

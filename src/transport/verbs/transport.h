@@ -2,11 +2,10 @@
 // completions and events to their links, and arranges sleep.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
-#include "base/epoll.h"
-#include "base/hash_map.h"
 #include "base/settings.h"
 #include "transport/link.h"
 #include "transport/verbs/device.h"
@@ -15,28 +14,22 @@ namespace hccl::verbs {
 
 class VerbsLink;
 
-class VerbsTransport final : public Transport {
+class VerbsTransport final : public Transport, private DeviceRegistry {
  public:
   static StatusOr<std::unique_ptr<Transport>> Make(const Library& library, const LinkShape& shape,
                                                    const Settings& settings,
                                                    const RailPlan& plan = {});
 
   StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override;
-  void Flush() override;
+  void Flush() override { common_.network.Flush(); }
   bool Poll() override;
   bool PrepareToSleep() override;
-  int wake_fd() const override { return epoll_.fd(); }
-  MemoryRegistry* registry() override { return &common_.regions; }
+  int wake_fd() const override { return common_.network.epoll.fd(); }
+  MemoryRegistry* registry() override { return &common_.network.regions; }
 
   // The rest is for links.
   CommonState& common() { return common_; }
   Device& device(int index) { return *devices_[index]; }
-  void Remember(VerbsLink& link);
-  void Forget(VerbsLink& link);
-  void ScheduleFlush(VerbsLink& link) { to_flush_.push_back(&link); }
-  void ScheduleFetch(VerbsLink& link) { to_fetch_.push_back(&link); }
-  Status WatchSocket(const Fd& socket, VerbsLink& link);
-  void StopWatching(const Fd& socket);
   // These return whether they found anything. With `only`, other links' completions are kept for a
   // later call. TakeEvents serves sockets, devices and the timer, and costs a system call.
   bool TakeCompletions(const VerbsLink* only = nullptr);
@@ -46,14 +39,23 @@ class VerbsTransport final : public Transport {
   void ReadDeviceEvents();
 
  private:
+  struct AsyncEvents final : network::EventHandler {
+    AsyncEvents(VerbsTransport& owner, Device& source) : transport(owner), device(source) {}
+    bool OnEvents(uint32_t events) override;
+
+    VerbsTransport& transport;
+    Device& device;
+  };
+
   VerbsTransport(const Library& library, const LinkShape& shape, const Settings& settings,
                  const RailPlan& plan)
       : common_(library, shape, settings, plan) {}
 
   Status Start(std::vector<Port> ports);
-  Status Watch(int fd) { return epoll_.Watch(fd, {.fd = fd}); }
+  Status RegisterOnDevice(uint64_t id, const DeviceRegion& region) override;
   bool PollQueue(Device& device, ibv_cq* queue, const VerbsLink* only);
-  bool EventsAreDue();
+  void HandleCompletion(Device& device, QueuePair* queue_pair, const ibv_wc& completion);
+  bool TakeUnhandledEvents();
   void TakeChannelEvents(Device& device);
   void TakeDeviceEvents(Device& device);
   int ReadEvents(Device& device);
@@ -63,12 +65,8 @@ class VerbsTransport final : public Transport {
   CommonState common_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<rails::Nic> nics_;  // By device.
-  Epoll epoll_;
-  std::vector<VerbsLink*> links_;
-  HashMap<int, VerbsLink*> by_socket_;
-  std::vector<VerbsLink*> to_flush_;
-  std::vector<VerbsLink*> to_fetch_;
-  int64_t events_due_ns_ = 0;
+  std::deque<AsyncEvents> async_events_;
+  bool has_unhandled_events_ = false;
 };
 
 }  // namespace hccl::verbs
