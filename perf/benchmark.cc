@@ -46,9 +46,10 @@ Benchmark::Benchmark(Options options, MpiBackend* mpi)
       prints_table_(job_.is_first() && options_.json != kStandardOutput &&
                     options_.csv != kStandardOutput),
       results_{LibraryVersion(),
-               mpi                 ? mpi->Version()
-               : options_.baseline ? "hccl's blocking calls"
-                                   : "",
+               mpi                                      ? mpi->Version()
+               : options_.baseline == Baseline::kMalloc ? "hccl's blocking calls on malloc memory"
+               : options_.baseline                      ? "hccl's blocking calls"
+                                                        : "",
                job_.processes()} {}
 
 // All ranks learn the answer, so that none reports rank 0's absence as another error.
@@ -79,7 +80,8 @@ bool Benchmark::Run() {
   }
   MemoryUse memory = {};
   if (options_.reports_memory) memory.started = job_.ResidentBytes();
-  job_.Allocate(bytes, options_.memory, /*as_windows=*/options_.via != Via::kSend);
+  job_.Allocate(bytes, options_.memory, /*as_windows=*/options_.via != Via::kSend,
+                /*also_malloc=*/options_.baseline == Baseline::kMalloc);
   if (options_.reports_memory) memory.allocated = job_.ResidentBytes();
 
   if (options_.baseline && options_.measure == Quantity::kTime) {
@@ -145,7 +147,7 @@ void Benchmark::UseAlgorithm(const std::string& algorithm) {
     job_.Renew();
   }
   hccl_.emplace(job_, options_.blocking, options_.launch, options_.via);
-  if (options_.baseline == Baseline::kBlocking) {
+  if (options_.baseline && options_.baseline != Baseline::kMpi) {
     blocking_.emplace(job_, /*blocking=*/true, Launch::kCall, Via::kSend);
   }
 }
@@ -176,10 +178,13 @@ Row Benchmark::RunCase(const Case& c, const Pattern& pattern) {
   Row row = {c, Bytes(c, job_.ranks())};
   Backend* theirs = mpi_;
   if (blocking_) theirs = &*blocking_;
+  const Buffers their_buffers =
+      options_.baseline == Baseline::kMalloc ? job_.malloc_buffers() : job_.buffers();
   for (const bool in_place : {false, true}) {
     if (in_place && !HasInPlaceForm(c)) break;
     Workload workload(c, in_place, pattern, job_, options_.unalign);
-    Measurement m = comparer_ ? comparer_->Compare(workload, *hccl_, *theirs)
+    Workload their_workload(c, in_place, pattern, job_, options_.unalign, their_buffers);
+    Measurement m = comparer_ ? comparer_->Compare(workload, *hccl_, their_workload, *theirs)
                               : Measure(workload, *hccl_, job_, options_);
     AddRates(m, c, job_, options_);
     row.placements[in_place] = m;

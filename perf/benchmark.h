@@ -45,7 +45,7 @@ class Benchmark {
   MpiBackend* mpi_;
   Job job_;
   std::optional<HcclBackend> hccl_;
-  std::optional<HcclBackend> blocking_;  // The other side of --compare blocking.
+  std::optional<HcclBackend> blocking_;  // The other side of --compare blocking or malloc.
   std::optional<Comparer> comparer_;
   const bool prints_table_;
   Results results_;

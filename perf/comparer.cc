@@ -116,9 +116,10 @@ Comparer::Schedule Comparer::WarmUpAndSchedule(Side& ours, Side& theirs, size_t 
   return {calls, pairs + pairs % 2};
 }
 
-Measurement Comparer::Compare(Workload& workload, Backend& our_backend, Backend& their_backend) {
+Measurement Comparer::Compare(Workload& workload, Backend& our_backend, Workload& their_workload,
+                              Backend& their_backend) {
   Side ours(*this, our_backend, workload);
-  Side theirs(*this, their_backend, workload);
+  Side theirs(*this, their_backend, their_workload);
   const Schedule schedule = WarmUpAndSchedule(ours, theirs, Bytes(workload.call(), job_.ranks()));
 
   const auto round_trip = [&] { return probe_ ? probe_->RoundTripNs() : std::nullopt; };

@@ -1,4 +1,4 @@
-// Times hccl against MPI, or against its own blocking calls.
+// Times hccl against MPI, or against its own blocking calls on the same or other memory.
 #pragma once
 
 #include <optional>
@@ -23,11 +23,12 @@ class Comparer {
     return probe_ ? std::optional(probe_->memory_load_ns()) : std::nullopt;
   }
 
-  // Times both on the same buffers, in short alternating batches. Before each call the input is
+  // Times both in short alternating batches. Before each call the input is
   // rewritten, and after it the whole result is read and checked. A batch's time is that which its
   // slowest rank spent in the calls, and the ratio is the median over pairs of adjacent batches, so
   // that a machine whose speed drifts treats both alike.
-  Measurement Compare(Workload& workload, Backend& our_backend, Backend& their_backend);
+  Measurement Compare(Workload& workload, Backend& our_backend, Workload& their_workload,
+                      Backend& their_backend);
 
  private:
   class Side;

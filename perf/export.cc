@@ -125,7 +125,9 @@ std::string ToJson(const Options& options, const Results& results) {
   }
   if (options.via != Via::kSend) json["via"] = kViaNames[static_cast<size_t>(options.via)];
   if (options.baseline) json["mpi_version"] = results.baseline;
-  if (options.baseline == Baseline::kBlocking) json["compare"] = "blocking";
+  if (options.baseline && options.baseline != Baseline::kMpi) {
+    json["compare"] = kBaselineNames[static_cast<size_t>(*options.baseline)];
+  }
   if (results.memory_load_ns) {
     json["memory_load_ns"] = *results.memory_load_ns;
     json["far_above_ns"] = kMostLoadsInNearRoundTrip * *results.memory_load_ns;

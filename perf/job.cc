@@ -123,13 +123,16 @@ std::byte* Job::AllocateOnHost(bool shared) {
   return host_buffers_.back().get();
 }
 
-void Job::Allocate(size_t bytes, Memory kind, bool as_windows) {
+void Job::Allocate(size_t bytes, Memory kind, bool as_windows, bool also_malloc) {
   bytes_ = std::max<size_t>(bytes, 1);
   memory_ = kind;
   has_windows_ = as_windows || kind == Memory::kWindow;
-  RequireMemory(gpu_ ? 1 : kBuffers);
+  RequireMemory(gpu_ ? 1 : also_malloc ? 2 * kBuffers : kBuffers);
   for (int i = 0; i < kBuffers; ++i) {
     buffers_.push_back(gpu_ ? gpu_->Allocate(bytes_) : AllocateOnHost(kind != Memory::kHeap));
+  }
+  if (also_malloc) {
+    malloc_buffers_ = {AllocateOnHost(/*shared=*/false), AllocateOnHost(/*shared=*/false)};
   }
   if (gpu_) {
     const std::byte* const ones = AllocateOnHost(/*shared=*/false);

@@ -23,6 +23,11 @@ struct Device {
   std::optional<int> index;  // If it is empty, the local rank chooses the GPU.
 };
 
+struct Buffers {
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+};
+
 struct Process {
   std::string host;
   int pid;
@@ -56,10 +61,12 @@ class Job {
   void Renew();
 
   // Makes both buffers, page-aligned, and touches all their pages. With `as_windows` they become
-  // windows, whatever their kind.
-  void Allocate(size_t bytes, Memory kind, bool as_windows);
+  // windows, whatever their kind. With `also_malloc`, it makes two more that come from malloc.
+  void Allocate(size_t bytes, Memory kind, bool as_windows, bool also_malloc);
   std::byte* input() const { return buffers_[0]; }
   std::byte* output() const { return buffers_[1]; }
+  Buffers buffers() const { return {input(), output()}; }
+  Buffers malloc_buffers() const { return malloc_buffers_; }
   hcclWindow_t input_window() const { return windows_[0]; }
   hcclWindow_t output_window() const { return windows_[1]; }
   // With a GPU, both buffers are in its memory, and values pass through a staging buffer on the
@@ -90,6 +97,7 @@ class Job {
   std::unique_ptr<Gpu> gpu_;
   std::vector<std::unique_ptr<std::byte, void (*)(void*)>> host_buffers_;
   std::vector<std::byte*> buffers_;
+  Buffers malloc_buffers_;
   std::vector<Registration> registrations_;
   std::vector<Window> windows_;
   size_t iterations_ = 0;

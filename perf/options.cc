@@ -253,8 +253,9 @@ struct TimingFlags {
   Flag launch{line, "--launch", "HOW", "call", "call, graph, or trigger for an armed graph"};
   Flag measure{line, "--measure", "WHAT", "time",
                "time, rate of messages, or on a stream: submit, overlap, isolation"};
-  Flag compare{line, "--compare", "WITH", "",
-               "Also time, by turns, mpi (needs mpirun) or hccl's blocking calls"};
+  Flag compare{
+      line, "--compare", "WITH", "",
+      "Also time, by turns: mpi (needs mpirun), or hccl's blocking calls, or malloc memory"};
   Flag compare_time{line, "--compare-time", "TIME", "250ms", "For each size and placement"};
   Flag pairs{line, "--pairs", "N", "10", "The fewest pairs of batches, however long they take"};
   Flag soak{line, "--soak", "TIME", "", "Run all cases in turn for this long, such as 8h"};

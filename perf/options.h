@@ -21,8 +21,8 @@ inline constexpr std::array kQuantityNames = {"time", "submit", "overlap", "isol
 constexpr const char* Name(Quantity q) { return kQuantityNames[static_cast<size_t>(q)]; }
 
 // What --compare times hccl against.
-enum class Baseline : uint8_t { kMpi, kBlocking };
-inline constexpr std::array kBaselineNames = {"mpi", "blocking"};
+enum class Baseline : uint8_t { kMpi, kBlocking, kMalloc };
+inline constexpr std::array kBaselineNames = {"mpi", "blocking", "malloc"};
 
 struct Options {
   std::vector<Kind> collectives;

@@ -4,10 +4,11 @@
 
 namespace hccl::perf {
 
-Workload::Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign)
+Workload::Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign,
+                   Buffers buffers)
     : pattern_(pattern),
       job_(job),
-      call_{c, in_place, in_place ? job.output() : job.input(), job.output()} {
+      call_{c, in_place, in_place ? buffers.output : buffers.input, buffers.output} {
   const bool scatters = ScattersInput(c.collective);
   const bool gathers = GathersOutput(c.collective);
   const size_t own_block = job.rank() * c.count * c.type.size;

@@ -13,7 +13,10 @@ namespace hccl::perf {
 class Workload {
  public:
   // It starts `unalign` elements into the buffers.
-  Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign);
+  Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign)
+      : Workload(c, in_place, pattern, job, unalign, job.buffers()) {}
+  Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign,
+           Buffers buffers);
 
   const Call& call() const { return call_; }
   // Writes new values, so that an earlier result is no longer right. All ranks do this in step.

@@ -62,5 +62,10 @@ TEST_F(PerfTest, ComparesOtherWaysToCallWithBlockingCalls) {
   EXPECT_EQ(Checked(Ranks(3) + "sendrecv --via get -e 1K -n 2 -c 3").at("via"), "get");
 }
 
+TEST_F(PerfTest, ComparesMemAllocMemoryWithMallocMemory) {
+  const std::string run = Ranks(3) + "all --sizes 12,300K -n 2 -w 0 --pairs 3 --compare malloc";
+  EXPECT_EQ(Checked(run + " -R 1").at("compare"), "malloc");
+}
+
 }  // namespace
 }  // namespace hccl::perf_test
