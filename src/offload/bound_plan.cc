@@ -20,6 +20,18 @@ BoundPlan::Shape ShapeOf(const Plan& plan, const Wqe& entry) {
   return IsLane(sources[0]) ? kReduceFrameFirst : kReduceFrameSecond;
 }
 
+// Nothing but a write to its source makes an entry wait for a SEND.
+void MarkOverwrittenSources(std::span<BoundPlan::Step> steps, const Subgraph& subgraph) {
+  bool later_entry_syncs = false;
+  for (uint32_t index = subgraph.end; index-- > subgraph.begin;) {
+    BoundPlan::Step& step = steps[index];
+    step.source_is_overwritten =
+        step.entry.opcode == Opcode::kSend && (step.source_is_overwritten || later_entry_syncs);
+    later_entry_syncs |= step.entry.sync;
+    if (step.entry.wqe_sync != kNoEntry) steps[step.entry.wqe_sync].source_is_overwritten = true;
+  }
+}
+
 }  // namespace
 
 void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
@@ -65,6 +77,7 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
   for (size_t i = prepared.subgraphs.size(); i-- > 0;) {
     const Subgraph& subgraph = prepared.subgraphs[i];
     if (subgraph.begin == subgraph.end) continue;
+    MarkOverwrittenSources(steps, subgraph);
     cursors.push_back({steps.data() + subgraph.begin, steps.data() + subgraph.end, first_cursor});
     first_cursor = &cursors.back();
   }

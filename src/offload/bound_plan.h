@@ -66,7 +66,8 @@ struct BoundPlan {
     ReduceKernel kernel;  // It also serves `reduction` with one output and no streaming.
     Wqe entry;
     Shape shape;
-    uint32_t original;  // The entry whose bytes it repeats, or else its own.
+    uint32_t original;                   // The entry whose bytes it repeats, or else its own.
+    bool source_is_overwritten = false;  // It is a SEND, and a later step waits to write there.
 
     std::span<BoundOperand> all_operands() const {
       return {operands, size_t{entry.sources} + entry.destinations};

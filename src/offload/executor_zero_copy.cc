@@ -41,7 +41,10 @@ bool Executor::AllCompleted() {
 
 // Where the call is larger than the caches, its lines are evicted before anyone writes them again.
 bool Executor::PeerShouldRead(const Step& step, PeerMemory& peer, size_t bytes) const {
-  return bound_->plan->streams_output || peer.BeatsCopying(bytes * step.iterations);
+  const PreparedPlan& plan = *bound_->plan;
+  const uint64_t block_bytes = bytes * step.iterations;
+  return plan.streams_output ||
+         peer.BeatsCopying(block_bytes, step.source_is_overwritten ? block_bytes * plan.ranks : 0);
 }
 
 // A large, plain send or receive of the user's memory may need no slot. Empty if the entry is still
@@ -86,7 +89,9 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
 }
 
 uint64_t Executor::OfferResult(const Step& step, std::byte** addresses) const {
-  if (!extras_.zero_copy || !OffersResult(step.entry)) return 0;
+  // A result that bypasses the cache would be slow to read, and keeping it there costs more than a
+  // second store to a slot.
+  if (!extras_.zero_copy || !OffersResult(step.entry) || step.reduction.stream) return 0;
   const size_t first = step.entry.sources;
   uint64_t offered = 0;
   for (size_t i = first + 1; i < first + step.entry.destinations; ++i) {
@@ -169,7 +174,6 @@ uint64_t Executor::ShareBuffer(const Step& step, const Cursor& cursor, std::byte
   stores.entry.destinations = static_cast<uint8_t>(total - sources);
   stores.reduction.num_outputs =
       std::min<int>(step.reduction.num_outputs, stores.entry.destinations);
-  stores.reduction.stream &= offered == 0;  // The peers are about to read it.
   if (step.reduction.count > 0 && total > sources) {
     Produce<Shape::kAny>(stores, kept.data());
     if (entry.blocks > 1) ProduceFurtherBlocks(stores, kept.data());

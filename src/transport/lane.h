@@ -89,8 +89,9 @@ class PeerMemory {
   // are then invalid, and the lane stalls.
   virtual bool ValidateRead() = 0;
   // For the sender: returns whether the peer should read in place a block of this many bytes, in
-  // a call that fits the caches.
-  virtual bool BeatsCopying(uint64_t block_bytes) = 0;
+  // a call that fits the caches. If the call itself goes on to overwrite the block,
+  // `overwritten_bytes` is the size of the buffer that holds it. Otherwise it is 0.
+  virtual bool BeatsCopying(uint64_t block_bytes, uint64_t overwritten_bytes) = 0;
 
  protected:
   ~PeerMemory() = default;

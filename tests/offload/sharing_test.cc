@@ -70,9 +70,11 @@ class SharingJob {
     me.output.assign(call.count * blocks.output, -1);
     const std::span input = std::as_bytes(std::span(me.input));
     if (me.allocated != nullptr) std::ranges::copy(input, me.allocated);
-    Launch launch = LaunchFor(PlanFor(call, rank, ranks(), &algorithm, shape_), call.count,
-                              me.allocated != nullptr ? me.allocated : input.data(),
-                              reinterpret_cast<std::byte*>(me.output.data()));
+    HCCL_CHECK(!call.in_place || me.allocated != nullptr);
+    Launch launch =
+        LaunchFor(PlanFor(call, rank, ranks(), &algorithm, shape_), call.count,
+                  me.allocated != nullptr ? me.allocated : input.data(),
+                  call.in_place ? me.allocated : reinterpret_cast<std::byte*>(me.output.data()));
     launch.completions = me.completions.get();
     me.workers[0].Submit(launch);
   }
@@ -313,6 +315,26 @@ TEST(ZeroCopyChoice, IsForLargeBlocksOfNearPeersAndKeepsTheBits) {
   if (sysconf(_SC_LEVEL1_DCACHE_SIZE) > 0) {
     EXPECT_FALSE(reads_in_place({.count = 2 * kMinZeroCopyBytes / sizeof(float)}, INT64_MAX));
   }
+}
+
+TEST(ZeroCopyChoice, CopiesWhatTheCallOverwritesWhileItFitsTheSecondLevelCache) {
+  const int64_t cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (cache_bytes <= 4 * sysconf(_SC_LEVEL1_DCACHE_SIZE)) GTEST_SKIP() << "no large L2 is known";
+  const Target target = MakeProfile(2, true, TransportKind::kShm, false, {})->target;
+  SharingJob job(2, 1, {kLanesPerLink, target.slots, target.slot_bytes});
+  job.AllocateInputs(cache_bytes);
+  const int64_t measured = PeerDistance::FarAboveNs().exchange(INT64_MAX);
+  const auto not_copied_in_place = [&](uint64_t bytes) {
+    const auto counter = [](Recorder& recorder) { return recorder.bytes_not_copied(); };
+    const uint64_t before = job.Read(0, 0, counter);
+    job.Run({.count = bytes / sizeof(float), .in_place = true},
+            AlgorithmNamed(Kind::kAllReduce, "direct"));
+    return job.Read(0, 0, counter) - before;
+  };
+  // The half that a rank reduces is always read in place. The peer's result overwrites the other.
+  EXPECT_EQ(not_copied_in_place(cache_bytes / 2), cache_bytes / 4);
+  EXPECT_EQ(not_copied_in_place(cache_bytes), cache_bytes);
+  PeerDistance::FarAboveNs() = measured;
 }
 
 }  // namespace

@@ -90,9 +90,12 @@ std::optional<uint64_t> ShmLane::HeapOffsetOf(std::span<const std::byte> data) {
 }
 
 // A copy within the first-level cache costs less than the wait for the peer's ack. Lines that a far
-// peer has read take several times as long to write again, by hccl or by the caller.
-bool ShmLane::BeatsCopying(uint64_t block_bytes) {
+// peer has read take several times as long to write again, by hccl or by the caller. Taking
+// lines back even from a near peer costs more than a copy within the second-level cache.
+bool ShmLane::BeatsCopying(uint64_t block_bytes, uint64_t overwritten_bytes) {
   static const int64_t first_level_bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
+  static const int64_t second_level_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (overwritten_bytes > 0 && std::cmp_less(overwritten_bytes, second_level_bytes)) return false;
   return std::cmp_greater(block_bytes, first_level_bytes) && !owner_->distance().IsFar();
 }
 

@@ -131,7 +131,7 @@ class ShmLane final : public Lane, private ZeroCopy, private PeerMemory {
   uint64_t completed() override;
   bool BeginRead() override;
   bool ValidateRead() override;
-  bool BeatsCopying(uint64_t block_bytes) override;
+  bool BeatsCopying(uint64_t block_bytes, uint64_t overwritten_bytes) override;
 
   // Copies the newest zero-copy send to its buffer if the peer has read none for `timeout`. Returns
   // true if it did so, or if all sends have completed.
