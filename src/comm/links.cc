@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "comm/tcp_warning.h"
+#include "transport/memlock.h"
 #include "transport/transports.h"
 
 namespace hccl {
@@ -74,7 +75,8 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
   // That many channels are what the longest link needs in flight, and most share one lane.
   RailPlan plan{.rank = rank,
                 .local_rank = negotiated.topology.LocalRankOf(rank),
-                .shared_windows = negotiated.profile.target.stripes};
+                .shared_windows = negotiated.profile.target.stripes,
+                .pinnable_bytes = MemlockLimit()};
   const Fabric& fabric = negotiated.topology.fabric();
   HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,
                         NicsOfTiers(settings.tier_nics, fabric));

@@ -14,8 +14,6 @@ namespace hccl {
 struct Target {
   size_t slot_bytes = 32 << 10;  // The largest frame.
   int slots = 8;                 // Frames in flight in one direction of a lane; at least 2.
-  // Links can send from the user's memory without a copy, so such sends are better left unfused.
-  bool sends_in_place = false;
   // Lanes that it takes to keep the longest link full. A large plan runs that many times over.
   int stripes = 1;
   // Each rank moves its bytes with a core of its own. A plan that only copies waits for no answers,

@@ -78,7 +78,7 @@ Target NetworkTarget(const Fabric& fabric) {
     in_flight = std::max(in_flight, (fabric.grid() ? 64 : 4) * latency_ps * rate / kSecondPs);
     if (!tier.is_host) frame = std::max(frame, 4 * tier.link.message_ps * rate / kSecondPs);
   }
-  Target target = {.sends_in_place = true};
+  Target target;
   target.slot_bytes = std::bit_ceil(static_cast<size_t>(
       std::clamp(std::max(frame, in_flight / kMostSlots), kLeastSlot, kMostSlot)));
   if (in_flight > Wide{target.slots} * target.slot_bytes) target.slots = kMostSlots;
@@ -119,6 +119,10 @@ StatusOr<Profile> MakeProfile(Fabric fabric, bool one_host, std::optional<Transp
                      .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}
                                                               : NetworkTarget(fabric),
                      .reproducible = settings.reproducible};
+  // A step waits a round trip for its first frame to be read, and another stripe fills that gap.
+  if (slowest == TransportKind::kVerbs || slowest == TransportKind::kOfi) {
+    profile.target.stripes = std::max(profile.target.stripes, 2);
+  }
   profile.target.copies_in_cache = slowest == TransportKind::kShm && !crowded;
   profile.links = std::make_shared<const LinkModel>(std::move(fabric), on_cpus);
   HCCL_ASSIGN_OR_RETURN(profile.algorithm, ForcedAlgorithm(settings));

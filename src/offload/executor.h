@@ -194,7 +194,7 @@ class Executor {
   void PostReceives(Step& step, Cursor& cursor);
   std::optional<uint64_t> ProduceWithZeroCopy(Step& step, const Cursor& cursor,
                                               std::byte** addresses, uint64_t zero_copy);
-  bool PeerShouldRead(const Step& step, PeerMemory& peer, size_t bytes) const;
+  bool SendsInPlace(const Step& step, ZeroCopy& to, std::span<const std::byte> bytes) const;
   // These two point destinations at memory that is written anyway, and return a bit for each.
   uint64_t OfferResult(const Step& step, std::byte** addresses) const;
   uint64_t ShareBuffer(const Step& step, const Cursor& cursor, std::byte** addresses,

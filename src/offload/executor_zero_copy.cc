@@ -39,45 +39,54 @@ bool Executor::AllCompleted() {
   return true;
 }
 
-// Where the call is larger than the caches, its lines are evicted before anyone writes them again.
-bool Executor::PeerShouldRead(const Step& step, PeerMemory& peer, size_t bytes) const {
+// Returns whether the link, or the peer on this host, should read these bytes where they are.
+bool Executor::SendsInPlace(const Step& step, ZeroCopy& to,
+                            std::span<const std::byte> bytes) const {
+  if (!to.SavesCopy(bytes)) return false;
+  const uint64_t block_bytes = bytes.size() * step.iterations;
+  PeerMemory* const peer = to.peer_memory();
+  if (peer == nullptr) return to.receives()->BeatsCopying(block_bytes);
+  // A peer may read in place only what the compiler has marked. A result that bypasses the cache
+  // would be slow to read, and keeping it there costs more than a second store to a slot.
+  if (!step.entry.zero_copy || (OffersResult(step.entry) && step.reduction.stream)) return false;
+  // Where the call is larger than the caches, its lines are evicted before anyone writes them
+  // again.
   const PreparedPlan& plan = *bound_->plan;
-  const uint64_t block_bytes = bytes * step.iterations;
   return plan.streams_output ||
-         peer.BeatsCopying(block_bytes, step.source_is_overwritten ? block_bytes * plan.ranks : 0);
+         peer->BeatsCopying(block_bytes, step.source_is_overwritten ? block_bytes * plan.ranks : 0);
 }
 
-// A large, plain send or receive of the user's memory may need no slot. Empty if the entry is still
-// to be transferred.
+// A large piece of the user's memory that is sent or received unchanged may need no slot. Empty if
+// the entry is still to be transferred.
 [[gnu::noinline]] std::optional<bool> Executor::IssueWithoutSlot(Step& step, Cursor& cursor) {
-  if (step.entry.opcode > Opcode::kRecv) return std::nullopt;
+  if (step.entry.computes || step.entry.blocks > 1) return std::nullopt;
   const bool sends = step.entry.opcode == Opcode::kSend;
   const BoundOperand& memory = step.operands[sends ? 0 : 1];
   const BoundOperand& remote = step.operands[sends ? 1 : 0];
-  ZeroCopy* const zero_copy = remote.lane->zero_copy;
-  if (zero_copy == nullptr || memory.space == Space::kScratch || step.entry.blocks > 1) {
+  if (memory.space > Space::kOutput || remote.lane == nullptr ||
+      remote.lane->zero_copy == nullptr) {
     return std::nullopt;
   }
-  // A peer may read in place only the sends that the compiler has marked.
-  PeerMemory* const peer = zero_copy->peer_memory();
-  if (peer != nullptr && !(sends && step.entry.zero_copy)) return std::nullopt;
+  ZeroCopy& zero_copy = *remote.lane->zero_copy;
   const std::span<std::byte> bytes = BytesOf(memory);
-  if (!zero_copy->SavesCopy(bytes)) return std::nullopt;
-  if (peer != nullptr && !PeerShouldRead(step, *peer, bytes.size())) return std::nullopt;
-  if (sends) {
-    if (!zero_copy->PostSend(label_, bytes)) return WaitFor(remote);
-    remote.lane->counters->bytes_sent += bytes.size();
-    recorder_.bytes_not_copied() += bytes.size();
-    extras_.has_posted = true;
-    send_sequences_[IndexOf(step)] = zero_copy->sent();
-    return true;
+  if (!sends) {
+    if (zero_copy.receives() != nullptr && bytes.size() >= kMinZeroCopyBytes) {
+      PostReceives(step, cursor);
+    }
+    return std::nullopt;
   }
-  PostReceives(step, cursor);
-  return std::nullopt;
+  if (!SendsInPlace(step, zero_copy, bytes)) return std::nullopt;
+  if (!zero_copy.PostSend(label_, bytes)) return WaitFor(remote);
+  remote.lane->counters->bytes_sent += bytes.size();
+  recorder_.bytes_not_copied() += bytes.size();
+  extras_.has_posted = true;
+  send_sequences_[IndexOf(step)] = zero_copy.sent();
+  return true;
 }
 
 // The lane learns where the rest of the batch belongs, so that it can fetch all of it at once.
 void Executor::PostReceives(Step& step, Cursor& cursor) {
+  if (cursor.posted == cursor.turns) return;
   PostedReceives& receives = *step.operands[0].lane->zero_copy->receives();
   for (uint32_t turn = std::max<uint32_t>(cursor.posted, cursor.turn); turn < cursor.turns;
        ++turn) {
@@ -89,16 +98,12 @@ void Executor::PostReceives(Step& step, Cursor& cursor) {
 }
 
 uint64_t Executor::OfferResult(const Step& step, std::byte** addresses) const {
-  // A result that bypasses the cache would be slow to read, and keeping it there costs more than a
-  // second store to a slot.
-  if (!extras_.zero_copy || !OffersResult(step.entry) || step.reduction.stream) return 0;
+  if (!extras_.zero_copy || !OffersResult(step.entry)) return 0;
   const size_t first = step.entry.sources;
   uint64_t offered = 0;
   for (size_t i = first + 1; i < first + step.entry.destinations; ++i) {
     ZeroCopy* const to = step.operands[i].lane->zero_copy;
-    if (to == nullptr || to->peer_memory() == nullptr ||
-        !to->SavesCopy({addresses[first], step.operands[i].bytes}) ||
-        !PeerShouldRead(step, *to->peer_memory(), step.operands[i].bytes)) {
+    if (to == nullptr || !SendsInPlace(step, *to, {addresses[first], step.operands[i].bytes})) {
       continue;
     }
     addresses[i] = addresses[first];
@@ -174,6 +179,7 @@ uint64_t Executor::ShareBuffer(const Step& step, const Cursor& cursor, std::byte
   stores.entry.destinations = static_cast<uint8_t>(total - sources);
   stores.reduction.num_outputs =
       std::min<int>(step.reduction.num_outputs, stores.entry.destinations);
+  stores.reduction.stream &= offered == 0;  // The links are about to read it.
   if (step.reduction.count > 0 && total > sources) {
     Produce<Shape::kAny>(stores, kept.data());
     if (entry.blocks > 1) ProduceFurtherBlocks(stores, kept.data());

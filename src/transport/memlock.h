@@ -5,7 +5,7 @@
 
 namespace hccl {
 
-// Returns the limit in bytes, or SIZE_MAX if there is none.
+// Returns the limit in bytes, or SIZE_MAX if there is none or the process has CAP_IPC_LOCK.
 size_t MemlockLimit();
 
 // Takes the error of a call that pins memory. Where the limit may be the cause, it adds the limit

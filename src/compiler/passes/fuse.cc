@@ -105,8 +105,7 @@ void FuseSends(Draft& draft) {
     const Chunks data = step.sources[0];
     if (producer == nullptr || producer->subgraph != step.subgraph ||
         producer->destinations[0] != data || producer->destinations.size() == kMaxOperands ||
-        UsesLaneOf(producer->destinations, message) ||
-        (draft.target.sends_in_place && data.space == Space::kOutput)) {
+        UsesLaneOf(producer->destinations, message)) {
       producer = nullptr;
       continue;
     }

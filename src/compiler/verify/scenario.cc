@@ -99,7 +99,7 @@ std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
         .op = Reduces(kind) ? op : ReduceOp::kSum,
         .root = HasRoot(kind) ? roots[(turn + turn / 5) % roots.size()] : 0,
         .shuffled = (turn + turn / 3) % 2 == 1,
-        .target = {kSlotBytes, kSlots[turn % 5], /*sends_in_place=*/turn / 2 % 2 == 1},
+        .target = {kSlotBytes, kSlots[turn % 5]},
         .layout = turn};
     if (turn % 12 == 5 && scenario.target.slots <= 4) scenario.target.stripes = 2;
     if (kind == Kind::kSendRecv || kind == Kind::kBarrier) scenario.placement = Placement::kApart;
@@ -139,11 +139,10 @@ std::string Describe(const Scenario& scenario, const Job& job) {
   const Plan& plan = job.plans[0];
   static constexpr std::array kPlacements = {"not in place", "in place", "in place on odd ranks"};
   std::string text =
-      FormatText("%s by %s on %s, %s\n  iterations: %d, window: %d, slots: %d of %d B%s",
+      FormatText("%s by %s on %s, %s\n  iterations: %d, window: %d, slots: %d of %d B",
                  Describe(plan.call), plan.algorithm, Counted(job.ranks(), "rank"),
                  kPlacements[static_cast<size_t>(scenario.placement)], plan.slicing.iterations,
-                 plan.slicing.window, job.target.slots, job.target.slot_bytes,
-                 job.target.sends_in_place ? ", links send in place" : "");
+                 plan.slicing.window, job.target.slots, job.target.slot_bytes);
   text += "\n  ranks: " + job.network;
   for (size_t from = 0; from < job.counts.size(); ++from) {
     AppendText(&text, "\n  rank %d sends: %s", from, absl::StrJoin(job.counts[from], " "));

@@ -4,7 +4,6 @@
 #include <bit>
 #include <ctime>
 
-#include "transport/memlock.h"
 #include "transport/network/link.h"
 
 namespace hccl::network {
@@ -45,7 +44,7 @@ void Context::GrowPools() {
   const size_t channels = std::max(bonding.plan.shared_windows, 2);
   const size_t budget =
       std::min(std::max(kLeastPoolBudget, channels * shape.slots * outgoing.buffer_bytes()),
-               MemlockLimit() / 4);
+               bonding.plan.pinnable_bytes / 4);
   const size_t most = budget / outgoing.buffer_bytes();
   const size_t in_flight = links_.size() * channels * WindowFor(shape.slots);
   incoming.GrowTo(std::min(most, shape.slots + in_flight)).IgnoreError();

@@ -19,8 +19,9 @@ class NetworkLane final : public Lane, public ZeroCopy, private PostedReceives {
 
   bool SavesCopy(std::span<const std::byte> buffer) override { return sender_.SavesCopy(buffer); }
   bool BeatsCopying(uint64_t block_bytes) override;
+  // A send that has reserved its slot is taken even if the link has broken since.
   bool PostSend(const Label& label, std::span<const std::byte> data) override {
-    return HasCredit() && sender_.PostSend(label, data);
+    return (sender_.has_reserved() || HasCredit()) && sender_.PostSend(label, data);
   }
   uint64_t sent() const override { return sender_.sent(); }
   uint64_t completed() override { return sender_.completed(); }

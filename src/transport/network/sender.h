@@ -27,6 +27,7 @@ class Sender {
   uint64_t completed() const;
 
   bool has_credit() const { return sent_ - std::min(credited_, retired_) < ring_.size(); }
+  bool has_reserved() const { return reserved_ != nullptr; }
   bool has_unsent() const { return first_unsent_ < sent_; }
   bool is_all_acked() const { return acked_ == sent_; }
   // Returns whether an acked frame still waits for the wire to let go of it.

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "base/parse.h"
-#include "transport/memlock.h"
 
 namespace hccl::verbs {
 namespace {
@@ -50,16 +49,18 @@ Device::Device(CommonState& common, int index, Port port, ibv_pd* domain, size_t
 Status Device::CreateQueues() {
   const Library& library = common_.library;
   const ibv_device_attr& limits = port_.limits;
-  const size_t budget = std::min(kSharedQueueBudget, MemlockLimit() / 4);
+  const size_t budget =
+      std::min(kSharedQueueBudget, common_.network.bonding.plan.pinnable_bytes / 8);
   receive_queue_depth_ = std::min(std::max(ShareOf(budget / kMessageBytes), frames_per_link_),
                                   LongestQueue(limits.max_srq_wr));
   ibv_srq_init_attr wanted{
       .attr = {.max_wr = static_cast<uint32_t>(receive_queue_depth_), .max_sge = 1}};
   // An older provider may lack the call although the kernel has the feature.
-  if (limits.max_srq > 0) receive_queue_ = {library.create_srq(domain_, &wanted), {library.destroy_srq}};
+  if (limits.max_srq > 0)
+    receive_queue_ = {library.create_srq(domain_, &wanted), {library.destroy_srq}};
   if (!has_shared_queue()) {
-    receive_queue_depth_ = std::min(kMessagesPerSlot * common_.network.shape.slots,
-                                    LongestQueue(limits.max_qp_wr));
+    receive_queue_depth_ =
+        std::min(kMessagesPerSlot * common_.network.shape.slots, LongestQueue(limits.max_qp_wr));
   }
   // There is room for a write and a send for every outgoing frame. Whatever does not fit waits.
   send_queue_depth_ = std::min(2 * frames_per_link_ + 16, LongestQueue(limits.max_qp_wr));

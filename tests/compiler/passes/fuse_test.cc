@@ -54,11 +54,5 @@ TEST_F(Fuse, ASendStaysInItsSubgraph) {
   EXPECT_EQ(Fused(), "@0>out0; out0>@2");
 }
 
-TEST_F(Fuse, LinksThatSendInPlaceGetTheOutputUnfused) {
-  draft_.target.sends_in_place = true;
-  s_.Send(2, s_.Receive(0, s_.Output()));
-  EXPECT_EQ(Fused(), "@0>out0; out0>@2");
-}
-
 }  // namespace
 }  // namespace hccl

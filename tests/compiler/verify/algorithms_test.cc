@@ -59,14 +59,14 @@ TEST(Scenarios, CompileToTheIterationsThatTheyName) {
 }
 
 TEST(Scenarios, CoverEachCombinationThatShapesEntries) {
-  std::set<std::tuple<ReduceOp, Placement, bool>> shapes;
+  std::set<std::pair<ReduceOp, Placement>> shapes;
   std::set<std::pair<int, bool>> roots_and_orders;
   for (const Scenario& scenario : ScenariosFor(Kind::kReduce, 9)) {
     roots_and_orders.emplace(scenario.root, scenario.shuffled);
     if (scenario.length != Length::kShortTail) continue;
-    shapes.emplace(scenario.op, scenario.placement, scenario.target.sends_in_place);
+    shapes.emplace(scenario.op, scenario.placement);
   }
-  EXPECT_EQ(shapes.size(), 3 * 3 * 2);
+  EXPECT_EQ(shapes.size(), 3 * 3);
   EXPECT_EQ(roots_and_orders.size(), 5 * 2);
 }
 

@@ -14,7 +14,6 @@ using testing::StartsWith;
 constexpr Scenario kAverage = {.type = DataType::kBfloat16, .op = ReduceOp::kAvg};
 constexpr Scenario kPreMulSum = {.op = ReduceOp::kPreMulSum};
 constexpr Scenario kInPlace = {.placement = Placement::kInPlace};
-constexpr Scenario kUnfused = {.target = {.sends_in_place = true}};
 
 std::string Verdict(const Job& job) { return std::string(Verify(job).message()); }
 
@@ -55,7 +54,7 @@ void ForgetLastUses(Plan& plan) {
 }
 
 TEST(Race, DroppedDependency) {
-  Job job = Proved(Kind::kAllReduce, "ring", 4, kUnfused);
+  Job job = Proved(Kind::kAllReduce, "ring", 4, kInPlace);
   ASSERT_TRUE(Inject(Fault::kDroppedDependency, job));
   EXPECT_THAT(Verdict(job),
               AllOf(StartsWith("race:"), HasSubstr("rank 0 #"),
@@ -266,7 +265,7 @@ TEST(Read, AsAnotherType) {
 }
 
 TEST(Read, AfterLastUse) {
-  Job job = Proved(Kind::kBroadcast, "ring", 3, kUnfused);
+  Job job = Proved(Kind::kAllGather, "bruck", 4);
   Destination(job.plans[1], First(job.plans[1], Opcode::kRecv)).last_use = true;
   EXPECT_THAT(Verdict(job), HasSubstr("is read after its last use"));
 }

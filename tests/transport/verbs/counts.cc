@@ -23,11 +23,13 @@ double Total(int count, std::atomic<size_t> mock::Counters::*counter) {
   return static_cast<double>(total);
 }
 
-// A byte that is sent is copied at both ends, and one that is read aside at one.
-double BytesCopied(int count) {
-  using C = mock::Counters;
-  return 2 * Total(count, &C::sent_bytes) + Total(count, &C::read_bytes) -
-         Total(count, &C::user_read_bytes);
+// The CPU writes each such byte that is sent, and reads each that is received.
+double BytesCopied(int count) { return Total(count, &mock::Counters::buffered_bytes); }
+
+enum class Memory : uint8_t { kPlain, kOnDemand, kRegistered };
+constexpr std::array kMemories = {Memory::kPlain, Memory::kOnDemand, Memory::kRegistered};
+const char* Name(Memory memory) {
+  return std::array{"malloc", "malloc+ODP", "registered"}[static_cast<size_t>(memory)];
 }
 
 Collective InPlace(Kind kind, size_t bytes, int ranks) {
@@ -36,9 +38,10 @@ Collective InPlace(Kind kind, size_t bytes, int ranks) {
           .in_place = true};
 }
 
-void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
+void CountTraffic(Kind kind, Memory memory, int count, int queue_pairs) {
   constexpr size_t kBytes = 64 << 20;
-  const MockRails rails = {count, queue_pairs};
+  const bool registered = memory == Memory::kRegistered;
+  const MockRails rails = {count, queue_pairs, memory == Memory::kOnDemand};
   InstallRanks(2, rails);
   mock::CompleteAtOnce();
   MockJob job(ProfileOnVerbs(2),
@@ -65,7 +68,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
   using C = mock::Counters;
   const auto snapshot = [count] {
     const auto of = [count](auto counter) { return Total(count, counter); };
-    return std::array{of(&C::sends) + of(&C::reads), of(&C::posts), of(&C::receive_posts),
+    return std::array{of(&C::sends) + of(&C::writes) + of(&C::reads), of(&C::posts),
                       of(&C::completions), BytesCopied(count) / kMiB};
   };
   const auto before = snapshot();
@@ -73,8 +76,7 @@ void CountTraffic(Kind kind, bool registered, int count, int queue_pairs) {
   const double sent = run_for(std::chrono::milliseconds(700));
   const std::chrono::duration<double> time = std::max(busy[0], busy[1]);
   const auto after = snapshot();
-  absl::PrintF("%-10s %-10s %2dx%d", Name(kind), registered ? "registered" : "plain", count,
-               queue_pairs);
+  absl::PrintF("%-10s %-10s %2dx%d", Name(kind), Name(memory), count, queue_pairs);
   for (size_t i = 0; i < after.size(); ++i) absl::PrintF(" %11.2f", (after[i] - before[i]) / sent);
   absl::PrintF(" %11.1f\n", sent * kMiB / time.count() / 1e9);
 }
@@ -119,56 +121,59 @@ void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
                peers.size(), Total(count, &mock::Counters::queue_pairs), linked, pinned());
 }
 
-void Simulate(Kind kind, absl::string_view algorithm, int ranks, bool registered) {
+void Simulate(Kind kind, absl::string_view algorithm, int ranks, Memory memory) {
   constexpr mock::Timing kTiming;
   absl::PrintF("%-10s %-8s %5d %-10s", Name(kind), algorithm.empty() ? "default" : algorithm, ranks,
-               registered ? "registered" : "plain");
+               Name(memory));
   double copies = 0;
   for (const size_t bytes : {64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20}) {
-    InstallRanks(ranks, {});
-    MockJob job(ProfileOnVerbs(ranks), {InPlace(kind, bytes, ranks), algorithm, registered});
+    InstallRanks(ranks, {.has_odp = memory == Memory::kOnDemand});
+    MockJob job(ProfileOnVerbs(ranks),
+                {InPlace(kind, bytes, ranks), algorithm, memory == Memory::kRegistered});
+    job.RunOnClock(kTiming);
+    const double copied_before = BytesCopied(1);
     const double sent =
         static_cast<double>(bytes * (kind == Kind::kAllReduce ? 2 : 1)) * (ranks - 1) / ranks;
     absl::PrintF(" %7.1f", 100 * sent * 8 / job.RunOnClock(kTiming) / kTiming.gigabits);
-    copies = BytesCopied(1) / sent;
+    copies = (BytesCopied(1) - copied_before) / sent;
   }
   absl::PrintF(" %7.2f\n", copies);
 }
 
-}  // namespace
-}  // namespace hccl::verbs
-
-int main() {
-  using hccl::Kind;
+void PrintAll() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
   std::puts(
       "For each MiB that a rank sends and receives\n"
-      "call       memory    rails    requests   doorbells   SRQ posts completions      copies      "
+      "call       memory    rails    requests   doorbells completions      copies      "
       "  GB/s");
   for (const Kind kind : {Kind::kAllGather, Kind::kAllReduce}) {
-    for (const bool registered : {true, false}) hccl::verbs::CountTraffic(kind, registered, 1, 1);
+    for (const Memory memory : kMemories) CountTraffic(kind, memory, 1, 1);
   }
-  hccl::verbs::CountTraffic(Kind::kAllGather, true, 4, 2);
-  hccl::verbs::CountTraffic(Kind::kAllGather, true, 12, 1);
+  CountTraffic(Kind::kAllGather, Memory::kRegistered, 4, 2);
+  CountTraffic(Kind::kAllGather, Memory::kRegistered, 12, 1);
   std::puts(
       "\nFor each rank: MiB pinned when linked, and with a frame to and from every peer at once\n"
       "call       ranks rails  peers queue pairs      linked        busy");
   for (const Kind kind : {Kind::kAllReduce, Kind::kAllToAll}) {
-    for (const int ranks : {8, 64, 1024}) hccl::verbs::CountResources(kind, ranks, 1, 1);
+    for (const int ranks : {8, 64, 1024}) CountResources(kind, ranks, 1, 1);
   }
-  for (const int ranks : {8, 64, 1024}) hccl::verbs::CountResources(Kind::kAllReduce, ranks, 4, 2);
+  for (const int ranks : {8, 64, 1024}) CountResources(Kind::kAllReduce, ranks, 8, 1);
   std::puts(
       "\nSimulated at 400 Gb/s and 2 us one way: bus bandwidth in percent of the link's rate\n"
       "call       algorithm ranks memory     64 KiB 256 KiB   1 MiB   4 MiB  16 MiB  64 MiB  "
       "copies");
   for (const Kind kind : {Kind::kAllGather, Kind::kAllReduce}) {
-    for (const bool registered : {true, false}) {
-      hccl::verbs::Simulate(kind, "", 2, registered);
-      for (const char* algorithm : {"", "ring"})
-        hccl::verbs::Simulate(kind, algorithm, 8, registered);
+    for (const Memory memory : kMemories) {
+      Simulate(kind, "", 2, memory);
+      for (const char* algorithm : {"", "ring"}) Simulate(kind, algorithm, 8, memory);
     }
   }
 }
+
+}  // namespace
+}  // namespace hccl::verbs
+
+int main() { hccl::verbs::PrintAll(); }

@@ -52,6 +52,7 @@ struct DeviceSpec {
   bool creates_completion_queues = true;
   bool takes_dma_buf = true;
   bool has_peer_memory = false;
+  bool has_implicit_odp = false;
   bool drops_flushes = false;  // It completes a read from itself without making it.
   uint32_t switch_mtu = 4096;  // Its switch port drops packets with more bytes.
   size_t pinnable_bytes = size_t{1} << 30;
@@ -78,11 +79,11 @@ void AddGpuMemory(std::span<std::byte> addresses, int file);
 
 // What the device at this place in the list has done since Install.
 struct Counters {
-  std::atomic<size_t> posts, sends, inline_sends, signalled, sent_bytes, reads, read_bytes;
+  std::atomic<size_t> posts, sends, inline_sends, signalled, sent_bytes, writes, reads, read_bytes;
   std::atomic<size_t> not_ready;  // Times that a send found the peer's receive queue empty.
-  std::atomic<size_t> receive_posts, completions, opens;
-  std::atomic<size_t>
-      user_read_bytes;  // Read into a region that peers may read, as the user's are.
+  std::atomic<size_t> receive_posts, completions, opens, registrations;
+  // What READs and WRITEs took from or put in this device's memory that is not the user's.
+  std::atomic<size_t> buffered_bytes;
   // Into a GPU by READ and by WRITE, and out of one for a peer.
   std::atomic<size_t> gpu_fetched_bytes, gpu_uploaded_bytes, gpu_served_bytes;
   std::atomic<size_t> pinned_bytes, relaxed_bytes, queue_pairs;  // At present.
@@ -97,9 +98,11 @@ ibv_qp_attr LastAttributesOf(int device);
 // too, that raises events, and its GIDs come back at other indices.
 void Cut(int device, bool down = false);
 void Mend(int device);
+// The packets of the WRITEs that a cut has failed arrive after all, if their queue pair is open.
+void DeliverDelayedWrites();
 // Cuts the device off just before it next reads from itself.
 void CutAtFlush(int device);
-// Requests complete as they are posted, and reads move no bytes. For timing the caller.
+// Requests complete as they are posted, and reads and writes move no bytes. For timing the caller.
 void CompleteAtOnce();
 // From here to StopClock, requests take time on a virtual clock, and only AdvanceClock carries them
 // out. No device may be cut, and no queue pair closed.
@@ -110,6 +113,8 @@ struct Timing {
 void StartClock(const Timing& timing);
 // Goes on to the next completion. Returns false if nothing is on its way, as StopClock requires.
 bool AdvanceClock();
+// Makes AdvanceClock return at this time too.
+void PauseClockAt(double ns);
 double NowNs();
 void StopClock();
 // While held, no request makes progress.
@@ -117,7 +122,7 @@ void Hold(bool held);
 // Carries out every request that can be, held or not.
 void RunAllRequests();
 // Lets a test corrupt the next message on its way.
-void Tamper(std::function<void(std::span<std::byte> message, uint32_t& immediate)> corrupt);
+void Tamper(std::function<void(std::span<std::byte> message)> corrupt);
 // Raises an event on every open context of a device.
 void Raise(int device, ibv_event_type event);
 

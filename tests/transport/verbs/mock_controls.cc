@@ -31,6 +31,7 @@ DeviceSpec InfinibandDevice(std::string name, int host) {
 DeviceSpec LikeMlx5(DeviceSpec device) {
   device.max_inline = 512;
   device.has_peer_memory = true;
+  device.has_implicit_odp = true;
   return device;
 }
 
@@ -54,6 +55,7 @@ void Install(std::vector<DeviceSpec> devices) {
   Fabric& fabric = TheFabric();
   fabric.devices.clear();
   fabric.gpu_memory.clear();
+  fabric.delayed_writes.clear();
   fabric.fork_safe = fabric.held = fabric.at_once = false;
   fabric.corrupt = nullptr;
   for (DeviceSpec& spec : devices) {

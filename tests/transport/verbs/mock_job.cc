@@ -27,6 +27,7 @@ void InstallRanks(int ranks, const MockRails& rails) {
     mock::DeviceSpec& device = devices.emplace_back(
         mock::RoceDevice(absl::StrFormat("rank%d_%d", i / rails.ports, i % rails.ports), 1));
     device.ports[0].gids = {{3, {absl::StrFormat("::ffff:192.0.2.%d", i + 1)}}};
+    device.has_implicit_odp = rails.has_odp;
     device.max_completions = 4 << 20;
     device.pinnable_bytes = size_t{64} << 30;
   }
@@ -38,8 +39,11 @@ std::unique_ptr<Transport> TransportOfRank(int rank, const Profile& profile,
   Settings settings = DefaultSettings();
   settings.ib_hca = absl::StrFormat("rank%d_", rank);
   settings.ib_queue_pairs = rails.queue_pairs;
-  auto transport = VerbsTransport::Make(mock::TheLibrary(), ShapeOf(profile), settings,
-                                        {.rank = rank, .shared_windows = profile.target.stripes});
+  auto transport = VerbsTransport::Make(
+      mock::TheLibrary(), ShapeOf(profile), settings,
+      {.rank = rank, .shared_windows = profile.target.stripes, .simulated_ns = [] {
+         return static_cast<int64_t>(mock::NowNs());
+       }});
   Must(transport.status());
   return *std::move(transport);
 }
@@ -123,13 +127,14 @@ bool MockJob::Advance(int index) {
   return moved;
 }
 
-double MockJob::RunOnClock(const mock::Timing& timing) {
+double MockJob::RunOnClock(const mock::Timing& timing, double late_ns) {
   mock::StartClock(timing);
+  mock::PauseClockAt(late_ns);
   Start();
   double ended = 0;
   do {
     const bool was_done = IsDone();
-    for (int rank = 0; rank < ranks(); ++rank) {
+    for (int rank = mock::NowNs() < late_ns ? 1 : 0; rank < ranks(); ++rank) {
       while (Advance(rank)) continue;
     }
     if (!was_done) ended = mock::NowNs();

@@ -13,6 +13,7 @@ namespace hccl::verbs {
 struct MockRails {
   int ports = 1;  // Of each rank. Rank 0 has the mock's first devices.
   int queue_pairs = 1;
+  bool has_odp = false;
 };
 
 void InstallRanks(int ranks, const MockRails& rails);
@@ -44,7 +45,8 @@ class MockJob {
   // Makes a pass for the rank, as its worker would, and returns whether anything moved.
   bool Advance(int rank);
   // Makes the call on the virtual clock, where a pass takes no time, and returns its nanoseconds.
-  double RunOnClock(const mock::Timing& timing);
+  // Rank 0 starts `late_ns` after the others, and makes no pass before.
+  double RunOnClock(const mock::Timing& timing, double late_ns = 0);
 
  private:
   struct Rank {

@@ -62,6 +62,14 @@ int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* attributes, s
   return 0;
 }
 
+int QueryDeviceEx(ibv_context* context, const ibv_query_device_ex_input* /*input*/,
+                  ibv_device_attr_ex* attributes, size_t /*size*/) {
+  if (!SpecOf(context).has_implicit_odp) return 0;
+  attributes->odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                          {IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ}};
+  return 0;
+}
+
 ibv_context* OpenDevice(ibv_device* device) {
   const auto lock = Lock();
   auto* context = new Context();
@@ -69,6 +77,7 @@ ibv_context* OpenDevice(ibv_device* device) {
   context->abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
   verbs_get_ctx(context)->sz = sizeof(verbs_context);
   verbs_get_ctx(context)->query_port = QueryPort;
+  verbs_get_ctx(context)->query_device_ex = QueryDeviceEx;
   ++context->owner().counters.opens;
   context->async_fd = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
   InstallDataPath(context->ops);
@@ -174,9 +183,17 @@ ibv_mr* AddRegion(ibv_pd* domain, void* start, size_t size, unsigned access, int
   Require(TheFabric().fork_safe, "memory was registered before ibv_fork_init");
   Device& device = ContextOf(domain->context).owner();
   if (size == 0) return Refuse(EINVAL);
-  if (device.counters.pinned_bytes + size > device.spec.pinnable_bytes) return Refuse(ENOMEM);
-  device.counters.pinned_bytes += size;
-  if ((access & IBV_ACCESS_RELAXED_ORDERING) != 0) device.counters.relaxed_bytes += size;
+  const bool on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
+  if (on_demand && (!device.spec.has_implicit_odp || start != nullptr || size != SIZE_MAX)) {
+    return Refuse(EINVAL);
+  }
+  Require(!on_demand || (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) == 0,
+          "peers were given all memory");
+  const size_t pinned = on_demand ? 0 : size;
+  if (device.counters.pinned_bytes + pinned > device.spec.pinnable_bytes) return Refuse(ENOMEM);
+  device.counters.pinned_bytes += pinned;
+  ++device.counters.registrations;
+  if ((access & IBV_ACCESS_RELAXED_ORDERING) != 0) device.counters.relaxed_bytes += pinned;
   auto* region = NewIn<Region>(domain);
   region->addr = start;
   region->length = size;
@@ -219,7 +236,7 @@ ibv_mr* RegisterDmaBuf(ibv_pd* domain, uint64_t offset, size_t size, uint64_t io
 int Deregister(ibv_mr* region) {
   const auto lock = Lock();
   Counters& counters = ContextOf(region->context).owner().counters;
-  counters.pinned_bytes -= region->length;
+  if (region->addr != nullptr) counters.pinned_bytes -= region->length;
   if ((static_cast<Region*>(region)->access & IBV_ACCESS_RELAXED_ORDERING) != 0) {
     counters.relaxed_bytes -= region->length;
   }

@@ -106,6 +106,12 @@ struct UnflushedWrite {
   std::vector<std::byte> bytes;
 };
 
+struct DelayedWrite {
+  uint32_t queue_pair;
+  ibv_sge target;
+  std::vector<std::byte> bytes;
+};
+
 struct GpuMemory {
   std::span<std::byte> addresses;
   int file;
@@ -127,7 +133,8 @@ struct Fabric {
   uint64_t completions = 0;
   bool at_once = false;
   bool unfinished = false;  // Even so, something has been left for later.
-  std::function<void(std::span<std::byte>, uint32_t&)> corrupt;
+  std::vector<DelayedWrite> delayed_writes;
+  std::function<void(std::span<std::byte>)> corrupt;
 };
 Fabric& TheFabric();
 struct FabricLock : std::unique_lock<std::mutex> {

@@ -103,7 +103,7 @@ class VerbsMock : public testing::Test {
     ibv_send_wr* refused = nullptr;
     ibv_post_send(ends[0], &work, &refused);
   }
-  void Send(ibv_sge piece, unsigned flags = 0) const { Post(IBV_WR_SEND_WITH_IMM, piece, flags); }
+  void Send(ibv_sge piece, unsigned flags = 0) const { Post(IBV_WR_SEND, piece, flags); }
   void Read(unsigned flags) const { Post(IBV_WR_RDMA_READ, Piece(512, 8), flags, region->rkey); }
 
   void PostReceive(size_t offset = 512) const {

@@ -146,6 +146,11 @@ bool AdvanceClock() {
   return true;
 }
 
+void PauseClockAt(double ns) {
+  const auto lock = Lock();
+  TheSimulation().events.emplace(ns, [] { ++TheFabric().completions; });
+}
+
 double NowNs() {
   const auto lock = Lock();
   return TheSimulation().now;

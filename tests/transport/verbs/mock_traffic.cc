@@ -23,6 +23,14 @@ bool Permits(const ibv_pd* domain, const ibv_sge& piece, int access) {
          piece.addr + piece.length <= start + region.length;
 }
 
+// The user's regions are those that peers may read and the NIC may write, or that of all memory.
+void CountIfBuffered(const QueuePair& owner, const ibv_sge& piece) {
+  if (!Permits(owner.pd, piece, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_LOCAL_WRITE) &&
+      !Permits(owner.pd, piece, IBV_ACCESS_ON_DEMAND)) {
+    owner.owner().counters.buffered_bytes += piece.length;
+  }
+}
+
 bool PermitsLocally(const ibv_pd* domain, const ibv_sge& piece, int access) {
   return Require(piece.length == 0 || Permits(domain, piece, access),
                  "local memory is outside its region, or has the wrong key");
@@ -101,6 +109,12 @@ ibv_wc_status Write(QueuePair& queue_pair, QueuePair& peer, const Request& reque
   if (!PermitsLocally(queue_pair.pd, request.piece, 0)) return IBV_WC_LOC_PROT_ERR;
   const ibv_sge target = RemotePieceOf(request);
   if (!Grants(peer, target, IBV_ACCESS_REMOTE_WRITE)) return IBV_WC_REM_ACCESS_ERR;
+  CountIfBuffered(queue_pair, request.piece);
+  CountIfBuffered(peer, target);
+  if (TheFabric().at_once) return IBV_WC_SUCCESS;
+  if (GpuRegionOf(request.piece) != nullptr) {
+    queue_pair.owner().counters.gpu_served_bytes += target.length;
+  }
   if (GpuRegionOf(target) != nullptr) peer.owner().counters.gpu_uploaded_bytes += target.length;
   Store(target, Load(request.piece));
   return IBV_WC_SUCCESS;
@@ -112,9 +126,8 @@ ibv_wc_status Read(QueuePair& queue_pair, QueuePair& peer, const Request& reques
   }
   const ibv_sge source = RemotePieceOf(request);
   if (!Grants(peer, source, IBV_ACCESS_REMOTE_READ)) return IBV_WC_REM_ACCESS_ERR;
-  if (Permits(queue_pair.pd, request.piece, IBV_ACCESS_REMOTE_READ)) {
-    queue_pair.owner().counters.user_read_bytes += source.length;
-  }
+  CountIfBuffered(queue_pair, request.piece);
+  CountIfBuffered(peer, source);
   if (TheFabric().at_once) return IBV_WC_SUCCESS;
   if (&peer == &queue_pair && peer.owner().spec.drops_flushes) return IBV_WC_SUCCESS;
   if (GpuRegionOf(request.piece) != nullptr) {
@@ -140,10 +153,9 @@ ibv_wc_status Deliver(QueuePair& queue_pair, QueuePair& peer, const Request& req
   }
   std::copy_n(is_inline ? request.inline_bytes.data() : Pointer(request.piece.addr), size,
               Pointer(room.addr));
-  ibv_wc completion{.opcode = IBV_WC_RECV, .byte_len = size, .wc_flags = IBV_WC_WITH_IMM};
-  completion.imm_data = request.work.imm_data;
+  const ibv_wc completion{.opcode = IBV_WC_RECV, .byte_len = size};
   if (const auto corrupt = std::exchange(TheFabric().corrupt, nullptr)) {
-    corrupt({Pointer(room.addr), size}, completion.imm_data);
+    corrupt({Pointer(room.addr), size});
   }
   FinishReceive(peer, completion, (request.work.send_flags & IBV_SEND_SOLICITED) != 0);
   return IBV_WC_SUCCESS;
@@ -186,11 +198,15 @@ bool Step(QueuePair& queue_pair) {
       std::fill_n(
           on_gpu != nullptr ? DataOf(*on_gpu, request.piece.addr) : Pointer(request.piece.addr),
           request.piece.length / 2, std::byte{0xee});
+    } else if (request.work.opcode == IBV_WR_RDMA_WRITE) {
+      const std::byte* const bytes = Load(request.piece);
+      TheFabric().delayed_writes.push_back(
+          {peer->qp_num, RemotePieceOf(request), {bytes, bytes + request.piece.length}});
     } else if (peer->filling) {
       Deliver(queue_pair, *peer, request);
     }
     FinishRequest(queue_pair, IBV_WC_RETRY_EXC_ERR);
-  } else if (request.work.opcode != IBV_WR_SEND_WITH_IMM || peer->filling) {
+  } else if (request.work.opcode != IBV_WR_SEND || peer->filling) {
     FinishRequest(queue_pair, CarryOut(queue_pair, *peer, request));
   } else if (!TakeReceive(queue_pair, *peer)) {
     if (queue_pair.sending.rnr_retry == 7) return false;
@@ -246,7 +262,7 @@ void WakeBackground() {
 
 bool MayPost(const QueuePair& queue_pair, const ibv_send_wr& work) {
   const uint32_t size = work.num_sge == 0 ? 0 : work.sg_list->length;
-  const bool is_send = work.opcode == IBV_WR_SEND_WITH_IMM;
+  const bool is_send = work.opcode == IBV_WR_SEND;
   return Require(queue_pair.state == IBV_QPS_RTS || queue_pair.state == IBV_QPS_ERR,
                  "the queue pair is not ready to send") &&
          Require(is_send || work.opcode == IBV_WR_RDMA_READ || work.opcode == IBV_WR_RDMA_WRITE,
@@ -280,7 +296,7 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
                     .piece = work->num_sge == 0 ? ibv_sge{} : *work->sg_list,
                     .place = ++queue_pair.posted};
     const bool is_read = work->opcode == IBV_WR_RDMA_READ;
-    ++(is_read ? counters.reads : counters.sends);
+    ++(is_read ? counters.reads : work->opcode == IBV_WR_SEND ? counters.sends : counters.writes);
     (is_read ? counters.read_bytes : counters.sent_bytes) += request.piece.length;
     if ((work->send_flags & IBV_SEND_SIGNALED) != 0) ++counters.signalled;
     if ((work->send_flags & IBV_SEND_INLINE) != 0) {
@@ -455,7 +471,18 @@ void RunAllRequests() {
   while (StepAll()) continue;
 }
 
-void Tamper(std::function<void(std::span<std::byte>, uint32_t&)> corrupt) {
+void DeliverDelayedWrites() {
+  const auto lock = Lock();
+  for (const DelayedWrite& write : std::exchange(TheFabric().delayed_writes, {})) {
+    const auto to = TheFabric().queue_pairs.find(write.queue_pair);
+    if (to != TheFabric().queue_pairs.end() && to->second->state != IBV_QPS_ERR &&
+        Grants(*to->second, write.target, IBV_ACCESS_REMOTE_WRITE)) {
+      Store(write.target, write.bytes.data());
+    }
+  }
+}
+
+void Tamper(std::function<void(std::span<std::byte>)> corrupt) {
   const auto lock = Lock();
   TheFabric().corrupt = std::move(corrupt);
 }

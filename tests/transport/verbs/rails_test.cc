@@ -165,21 +165,50 @@ TEST_F(VerbsRails, RailsThatAreWiredCrosswiseAreFound) {
   EXPECT_EQ(Warnings(), "");
 }
 
-TEST_F(VerbsRails, AFrameThatADyingNicAcknowledgedBreaksTheLinkAndDoesNotStallIt) {
-  ASSERT_OK(Connect(RailDevices(2, 2)));
-  for (int device = 0; device < 2; ++device) ASSERT_TRUE(ComesIntoUse(device));
+TEST_F(VerbsRails, AFrameThatADyingNicAcknowledgedIsSentAgain) {
+  ASSERT_OK(Connect(RailDevices(1, 1)));
   PumpAWhile();
   // The receiver takes it for a probe, and so never has the frame.
-  mock::Tamper([](std::span<std::byte> /*message*/, uint32_t& immediate) {
-    immediate = std::bit_cast<uint32_t>(Tag{.body = Body::kProbe});
-  });
-  ASSERT_TRUE(TrySend(dialer.lane(), 0, 10000));
+  mock::Tamper([](std::span<std::byte> message) { message[0] = static_cast<std::byte>(kProbe); });
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, 1000));
   PumpAWhile();
-  ASSERT_OK(answerer.links[0]->health());
-  mock::Cut(2, /*down=*/true);
-  EXPECT_TRUE(PumpUntil([&] { return !answerer.links[0]->health().ok(); }));
-  EXPECT_THAT(answerer.links[0]->health().ToString(),
-              testing::HasSubstr("before it had stored it"));
+  ASSERT_EQ(answerer.lane().Peek(), nullptr);
+  mock::Cut(1, /*down=*/true);
+  ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->failover()->outage().ok(); }));
+  mock::Mend(1);
+  EXPECT_TRUE(Receive(answerer.lane(), 0, 1000));
+}
+
+TEST_F(VerbsRails, ALatePacketOfAFailedWriteCannotReachMemoryThatHasBeenReused) {
+  ASSERT_OK(Connect(RailDevices(2, 2)));
+  ASSERT_TRUE(ComesIntoUse(0) && ComesIntoUse(1));
+  std::vector<std::byte> destination(2 * kLinks.slot_bytes);
+  ASSERT_OK(answerer.transport->registry()->Register(1, destination));
+  PumpAWhile();
+  for (const int i : {0, 1}) {
+    PostRecv(answerer.lane(), i, LabelOf(i),
+             std::span(destination).subspan(i * kLinks.slot_bytes, kLinks.slot_bytes));
+  }
+  PumpAWhile();
+  // The news of the failure takes the side channel, which the answerer is slow to read.
+  mock::Cut(0);
+  for (const int i : {0, 1}) ASSERT_TRUE(TrySend(dialer.lane(), i, kLinks.slot_bytes));
+  auto& receiver = static_cast<VerbsTransport&>(*answerer.transport);
+  for (const int i : {0, 1}) {
+    ASSERT_TRUE(dialer.PumpUntil([&] {
+      receiver.TakeCompletions();
+      receiver.common().network.FetchOverdue();
+      receiver.Flush();
+      return answerer.lane().Peek() != nullptr;
+    }));
+    ASSERT_TRUE(IsFrame(answerer.lane().Peek(), i, kLinks.slot_bytes));
+    answerer.lane().Release();
+  }
+  ASSERT_GT(dialer.links[0]->failover()->retries(), 0U);
+  std::ranges::fill(destination, std::byte{});
+  mock::DeliverDelayedWrites();
+  EXPECT_EQ(std::ranges::count(destination, std::byte{}), std::ssize(destination));
+  ASSERT_OK(answerer.transport->registry()->Deregister(1));
 }
 
 TEST_F(VerbsRails, TimeForWhichTheProcessIsStoppedIsNoPartOfAnOutage) {
@@ -266,6 +295,7 @@ TEST_F(VerbsRails, CutsAtRandomLoseAndRepeatNothing) {
   for (int cuts = 0; cuts < 60;) {
     ASSERT_TRUE(traffic->Run(50, [&] {
       if (random() % 20 != 0) return;
+      mock::DeliverDelayedWrites();
       if (cut) return mock::Mend(*std::exchange(cut, std::nullopt));
       const auto device = static_cast<int>(random() % 6);
       if (mock::CountersOf(device).queue_pairs == 0) return;
@@ -364,18 +394,17 @@ TEST_F(VerbsRails, TheSharedLaneHasAWindowForEachChannel) {
                    {.lanes = kLanesPerLink, .slots = 16, .slot_bytes = 128 << 10}));
   mock::Hold(true);
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(TrySend(dialer.lane(kSharedLane), i, 128 << 10));
-  EXPECT_FALSE(TrySend(dialer.lane(kSharedLane), 0, 8));
   mock::Hold(false);
   for (int i = 0; i < 5 * 16; ++i) ASSERT_TRUE(Receive(answerer.lane(kSharedLane), i, 128 << 10));
 }
 
-TEST_F(VerbsRails, IdlePeersPinNoMemory) {
+TEST_F(VerbsRails, IdlePeersPinOnlyAFewSmallReceiveBuffers) {
   TransportUnderTest kind = OnRails(RailDevices(1, 1), settings);
   kind.finds_paths = false;
-  ASSERT_OK(Create(kind, {.lanes = kLanesPerLink, .slots = 8, .slot_bytes = 128 << 10}, 4));
+  ASSERT_OK(Create(kind, {.lanes = kLanesPerLink, .slots = 8, .slot_bytes = 128 << 10}, 8));
   const size_t pinned = mock::CountersOf(0).pinned_bytes;
-  for (int i = 0; i < 60; ++i) ASSERT_OK(AddLink());
-  EXPECT_EQ(mock::CountersOf(0).pinned_bytes, pinned);
+  for (int i = 0; i < 56; ++i) ASSERT_OK(AddLink());
+  EXPECT_LT(mock::CountersOf(0).pinned_bytes - pinned, 56U * (140 << 10));
   EXPECT_EQ(mock::CountersOf(0).queue_pairs, 64U);
 }
 

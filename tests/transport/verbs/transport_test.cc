@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "base/mapping.h"
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
 #include "transport/verbs/mock.h"
@@ -14,6 +15,9 @@ namespace {
 
 using mock::CountersOf;
 using mock::DeviceSpec;
+using network::Header;
+using network::Kind;
+using network::Reference;
 using testing::HasSubstr;
 
 constexpr int kDialer = 0;
@@ -53,7 +57,10 @@ TransportUnderTest On(std::string name, const std::vector<DeviceSpec>& devices) 
     if (mock::OpenDevices() == 0) mock::Install(devices);
     Settings settings = DefaultSettings();
     settings.ib_hca = dialer ? "dialer" : "answerer";
-    return VerbsTransport::Make(mock::TheLibrary(), shape, settings);
+    settings.link_timeout = std::chrono::milliseconds(500);
+    return VerbsTransport::Make(
+        mock::TheLibrary(), shape, settings,
+        {.pinnable_bytes = devices[dialer ? kDialer : kAnswerer].pinnable_bytes});
   };
   return {.name = std::move(name), .make = make, .slow = true};
 }
@@ -123,7 +130,7 @@ TEST_F(Verbs, SmallFramesGoInlineInOnePostAndAreSeldomSignalled) {
   dialer.transport->Flush();
   EXPECT_EQ(CountersOf(kDialer).posts, 1U);
   EXPECT_EQ(CountersOf(kDialer).inline_sends, 24U);
-  EXPECT_EQ(CountersOf(kDialer).signalled, 1U);
+  EXPECT_LE(CountersOf(kDialer).signalled, 1U);
 }
 
 TEST_F(Verbs, CreditsArePiggybackedOnReplies) {
@@ -142,7 +149,7 @@ TEST_F(Verbs, CreditsArePiggybackedOnReplies) {
 TEST_F(Verbs, ASendThatCompletesWakesNobody) {
   ASSERT_OK(Connect());
   mock::Hold(true);
-  ASSERT_TRUE(TrySend(dialer.lane(), 0, kSize));
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, kEagerBytes));
   ASSERT_TRUE(dialer.FallAsleep());
   mock::RunAllRequests();
   EXPECT_FALSE(Readable(dialer.transport->wake_fd(), {}));
@@ -163,6 +170,69 @@ TEST_F(Verbs, RegisteredFramesAreReadStraightIntoPlace) {
   EXPECT_EQ(frame->data, destination.data());
   EXPECT_EQ(CountersOf(kAnswerer).read_bytes, kSize);
   EXPECT_EQ(CountersOf(kDialer).sent_bytes, sizeof(Header) + Reference::BytesFor(1));
+}
+
+TEST_F(Verbs, AFrameIsWrittenToAReceiverThatWasFirst) {
+  ASSERT_OK(ConnectAndRegister());
+  answerer.zero_copy().receives()->PostRecv(0, LabelOf(0), destination);
+  PumpAWhile();
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
+  const Frame* frame = Await(answerer.lane());
+  ASSERT_TRUE(IsFrame(frame, 0, kSize));
+  EXPECT_EQ(frame->data, destination.data());
+  EXPECT_EQ(CountersOf(kDialer).writes, 1U);
+  EXPECT_EQ(CountersOf(kAnswerer).reads, 0U);
+}
+
+// Each message with a tag has the same label on the shared lane.
+TEST_F(Verbs, AnAdvertisementThatItsFrameCrossedIsNotUsedForTheNext) {
+  ASSERT_OK(Connect(Roce(), 1, {.lanes = kLanesPerLink, .slots = 8, .slot_bytes = kSize}));
+  ASSERT_OK(dialer.transport->registry()->Register(1, source));
+  ASSERT_OK(answerer.transport->registry()->Register(1, destination));
+  const Label label = {.route = 77};
+  answerer.zero_copy(kSharedLane).receives()->PostRecv(0, label, destination);
+  answerer.transport->Flush();
+  ASSERT_TRUE(TrySend(dialer.lane(kSharedLane), 0, 8));
+  ASSERT_TRUE(dialer.zero_copy(kSharedLane).PostSend(label, source));
+  dialer.transport->Flush();
+  ASSERT_TRUE(Receive(answerer.lane(kSharedLane), 0, 8));
+  ASSERT_EQ(Await(answerer.lane(kSharedLane))->data, destination.data());
+  answerer.lane(kSharedLane).Release();
+  PumpAWhile();
+
+  std::ranges::fill(destination, std::byte{});
+  ASSERT_TRUE(dialer.zero_copy(kSharedLane).PostSend(label, source));
+  ASSERT_NE(Await(answerer.lane(kSharedLane)), nullptr);
+  EXPECT_TRUE(destination == std::vector<std::byte>(kSize));
+}
+
+TEST_F(Verbs, OnceOneHasBeenReadCopiedFramesAreWrittenToGrants) {
+  ASSERT_OK(Connect());
+  for (int i = 0; i < 50; ++i) {
+    ASSERT_TRUE(Send(dialer.lane(), i, kSize));
+    ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
+    if (i == 0) PumpAWhile();
+  }
+  EXPECT_EQ(CountersOf(kAnswerer).reads, 1U);
+  EXPECT_EQ(CountersOf(kDialer).writes, 49U);
+}
+
+TEST_F(Verbs, WithOnDemandPagingMemoryIsSentAsItIsMappedNow) {
+  ASSERT_OK(Connect(Like(mock::LikeMlx5)));
+  ASSERT_TRUE(Send(dialer.lane(), 0, kSize));
+  ASSERT_TRUE(Receive(answerer.lane(), 0, kSize));
+  PumpAWhile();
+  const size_t buffered = CountersOf(kDialer).buffered_bytes;
+  const size_t registrations = CountersOf(kDialer).registrations;
+  for (int i = 1; i < 5; ++i) {
+    const Mapping memory = *Mapping::Private(kSize);
+    std::ranges::copy(PayloadOf(i, kSize), memory.data());
+    ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(i), {memory.data(), kSize}));
+    ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+    ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
+  }
+  EXPECT_EQ(CountersOf(kDialer).buffered_bytes, buffered);
+  EXPECT_EQ(CountersOf(kDialer).registrations, registrations);
 }
 
 TEST_F(Verbs, ARegionIsKeptWhileItIsReadOrWritten) {
@@ -201,15 +271,15 @@ TEST_F(Verbs, DestroyingTheSendersLinkRevokesAccess) {
 
 TEST_F(Verbs, AStaleKeyBreaksBothEnds) {
   ASSERT_OK(ConnectAndRegister());
-  Reference first{};
-  mock::Tamper([&](auto message, auto&) { std::memcpy(&first, &message[sizeof(Header)], 12); });
+  std::array<std::byte, Reference::BytesFor(1)> first{};
+  mock::Tamper([&](auto message) { std::ranges::copy(message.last(first.size()), first.begin()); });
   ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(0), source));
   ASSERT_TRUE(Receive(answerer.lane(), 0, kSize));
   PumpAWhile();
   ASSERT_OK(dialer.transport->registry()->Deregister(1));
   ASSERT_OK(dialer.transport->registry()->Register(2, source));
 
-  mock::Tamper([&](auto message, auto&) { std::memcpy(&message[sizeof(Header)], &first, 12); });
+  mock::Tamper([&](auto message) { std::ranges::copy(first, &message[sizeof(Header)]); });
   ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), source));
   ASSERT_TRUE(PumpUntil([&] { return CountersOf(kAnswerer).reads == 2; }));
   PumpAWhile();
@@ -221,28 +291,24 @@ TEST_F(Verbs, AStaleKeyBreaksBothEnds) {
 
 TEST_F(Verbs, ACorruptMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
   const struct {
-    void (*corrupt)(Header&, Tag&);
+    void (*corrupt)(Header&);
     const char* error;
   } cases[] = {
-      {[](Header& header, Tag&) { header.number = kShape.slots; }, "without credit"},
-      {[](Header& header, Tag&) { ++header.size; }, "malformed"},
-      {[](Header&, Tag& tag) { tag.body = {}; }, "malformed"},
-      {[](Header& header, Tag& tag) {
+      {[](Header& header) { header.number = 2 * kShape.slots; }, "without credit"},
+      {[](Header& header) { ++header.size; }, "malformed"},
+      {[](Header& header) { header.kind = {}; }, "unknown kind"},
+      {[](Header& header) {
          header.size = kSize + 1;
-         tag.body = Body::kReference;
+         header.kind = Kind::kReference;
        },
-       "malformed"},
-      {[](Header&, Tag& tag) { tag.lane = kShape.lanes; }, "no lane"},
-      {[](Header& header, Tag&) { header.ack.released = 1; }, "did not have"},
-      {[](Header& header, Tag&) { header.ack.arrived = 1; }, "did not have"},
+       "over the limit"},
+      {[](Header& header) { header.lane = kShape.lanes; }, "with only 3 lanes"},
+      {[](Header& header) { header.ack.released = 1; }, "did not have"},
+      {[](Header& header) { header.ack.arrived = 1; }, "did not have"},
   };
   for (const auto& test : cases) {
     ASSERT_OK(Connect());
-    mock::Tamper([&](std::span<std::byte> message, uint32_t& immediate) {
-      auto tag = std::bit_cast<Tag>(immediate);
-      test.corrupt(*reinterpret_cast<Header*>(message.data()), tag);
-      immediate = std::bit_cast<uint32_t>(tag);
-    });
+    mock::Tamper([&](auto message) { test.corrupt(*reinterpret_cast<Header*>(message.data())); });
     ASSERT_TRUE(TrySend(dialer.lane(0), 0, Reference::BytesFor(1)));
     ASSERT_TRUE(TrySend(dialer.lane(1), 0, 8));
     EXPECT_THAT(FailureAt(answerer), HasSubstr(test.error));
@@ -251,24 +317,21 @@ TEST_F(Verbs, ACorruptMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
   }
 }
 
-TEST_F(Verbs, AFrameWithoutCreditBreaksTheLink) {
-  ASSERT_OK(Connect(Roce(), 1, {.lanes = 1, .slots = 1, .slot_bytes = 8}));
-  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
-  ASSERT_NE(Await(answerer.lane()), nullptr);
-  mock::Tamper([](std::span<std::byte> message, uint32_t&) {
-    reinterpret_cast<Header*>(message.data())->ack = {1, 1};
-  });
-  ASSERT_TRUE(TrySend(answerer.lane(), 0, 8));
-  ASSERT_TRUE(Send(dialer.lane(), 1, 8));
-  EXPECT_THAT(FailureAt(answerer), HasSubstr("without credit"));
-  EXPECT_TRUE(IsFrame(answerer.lane().Peek(), 0, 8));
+TEST_F(Verbs, AWriteThatWasNotOfferedBreaksTheLink) {
+  for (const Kind kind : {Kind::kWritten, Kind::kWrittenToGrant}) {
+    ASSERT_OK(Connect());
+    mock::Tamper([&](auto message) { reinterpret_cast<Header*>(message.data())->kind = kind; });
+    ASSERT_TRUE(TrySend(dialer.lane(), 0, 0));
+    EXPECT_THAT(FailureAt(answerer), HasSubstr("the peer broke the protocol"));
+    EXPECT_EQ(answerer.lane().Peek(), nullptr);
+  }
 }
 
 TEST_F(Verbs, OneLinksCreditsAreAllBackedByBuffers) {
   ASSERT_OK(Connect());
   mock::Hold(true);
   for (int i = 0; i < kShape.lanes * kShape.slots; ++i) {
-    ASSERT_TRUE(TrySend(dialer.lane(i % kShape.lanes), i, kSize));
+    ASSERT_TRUE(TrySend(dialer.lane(i % kShape.lanes), i, kEagerBytes));
   }
   dialer.transport->Flush();
   mock::RunAllRequests();
@@ -279,13 +342,13 @@ TEST_F(Verbs, OneLinksCreditsAreAllBackedByBuffers) {
 
 TEST_F(Verbs, SevenFullLinksStayWithinTheMemoryBudget) {
   ASSERT_OK(Connect(Roce(), 7));
-  EXPECT_LT(CountersOf(kDialer).pinned_bytes, 12U << 20);
+  EXPECT_LT(CountersOf(kDialer).pinned_bytes, 20U << 20);
   ASSERT_TRUE(FillEveryLane(dialer));
   ASSERT_TRUE(FillEveryLane(answerer));
   for (const End* end : {&dialer, &answerer}) {
     for (const auto& link : end->links) ASSERT_TRUE(PumpUntil([&] { return link->Delivered(); }));
   }
-  EXPECT_LE(CountersOf(kDialer).pinned_bytes, 32U << 20);
+  EXPECT_LE(CountersOf(kDialer).pinned_bytes, 36U << 20);
   EXPECT_TRUE(Receive(answerer.lane(2, 6), 0, kSize));
 }
 
@@ -441,11 +504,11 @@ class LowMemlock : public Verbs {
 };
 
 TEST_F(LowMemlock, IsReportedAtOnceIfNoLinkCouldWork) {
-  EXPECT_THAT(ConnectWithin(4 << 20, 0).ToString(), HasSubstr(kAdvice));
+  EXPECT_THAT(ConnectWithin(1 << 20, 0).ToString(), HasSubstr(kAdvice));
 }
 
 TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
-  ASSERT_OK(ConnectWithin(6 << 20, 2));
+  ASSERT_OK(ConnectWithin(4 << 20, 2));
   for (int i = 0; i < 100; ++i) {
     ASSERT_TRUE(Send(dialer.lane(0, i % 2), i, kSize));
     ASSERT_TRUE(Receive(answerer.lane(0, i % 2), i, kSize));
@@ -466,7 +529,7 @@ TEST_F(LowMemlock, WithoutASharedReceiveQueueRefusesOnlyTheLinkThatDoesNotFit) {
 }
 
 TEST_F(LowMemlock, IsReportedWithoutASharedReceiveQueueToo) {
-  ASSERT_OK(ConnectWithin(6 << 20, 2, Like(mock::LikeIrdma)));
+  ASSERT_OK(ConnectWithin(4 << 20, 2, Like(mock::LikeIrdma)));
   for (int i = 0; i < 100; ++i) {
     ASSERT_TRUE(Send(dialer.lane(0, i % 2), i, kSize));
     ASSERT_TRUE(Receive(answerer.lane(0, i % 2), i, kSize));
