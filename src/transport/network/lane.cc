@@ -41,7 +41,7 @@ NetworkLane::Sent NetworkLane::Send(Header header, std::span<const std::byte> bo
   request.has_awaited_ack = receiver_.ack_is_awaited();
   const Wire::Posted posted = link_.Send(path, header, body, request);
   if (posted == Wire::Posted::kNoRoom) return {};
-  link_.Charge(path, body.size());
+  link_.Charge(path, sizeof header + body.size());
   receiver_.OnAckSent();
   const bool is_pending = posted == Wire::Posted::kPending;
   if (is_pending && request.has_awaited_ack) ++awaited_acks_pending_;
@@ -66,7 +66,7 @@ NetworkLane::Sent NetworkLane::Write(Header header, std::span<const std::byte> b
   if (!link_.Write(path, link_.TransferOn(path, source, registration, to), header, request)) {
     return {};
   }
-  link_.Charge(path, bytes.size());
+  link_.Charge(path, sizeof header + bytes.size());
   receiver_.OnAckSent();
   return {path, /*is_pending=*/true};
 }

@@ -6,6 +6,7 @@
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
+#include "transport/route.h"
 #include "transport/traffic.h"
 #include "transport/verbs/mock.h"
 #include "transport/verbs/transport.h"

@@ -8,6 +8,7 @@
 #include "base/mapping.h"
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
+#include "transport/route.h"
 #include "transport/verbs/mock.h"
 
 namespace hccl::verbs {
@@ -368,7 +369,7 @@ TEST_F(Verbs, PastTheSendBudgetAnIdleLaneStillSendsAndTheOthersAreWoken) {
   while (TrySend(dialer.lane(0, 3), 0, kSize)) continue;
   ASSERT_TRUE(dialer.FallAsleep());
   mock::Hold(false);
-  EXPECT_TRUE(Readable(dialer.transport->wake_fd(), kTestTimeout));
+  EXPECT_TRUE(answerer.PumpUntil([&] { return Readable(dialer.transport->wake_fd(), {}); }));
 }
 
 class ReceiveQueues : public Verbs, public testing::WithParamInterface<std::vector<DeviceSpec>> {};
