@@ -76,6 +76,7 @@ StatusOr<RailPlan> PlanRails(const NegotiatedConfig& negotiated, int rank,
   RailPlan plan{.rank = rank,
                 .local_rank = negotiated.topology.LocalRankOf(rank),
                 .shared_windows = negotiated.profile.target.stripes,
+                .workers = negotiated.sharing.workers,
                 .pinnable_bytes = MemlockLimit()};
   const Fabric& fabric = negotiated.topology.fabric();
   HCCL_ASSIGN_OR_RETURN(const std::vector<std::string> nics,

@@ -85,7 +85,7 @@ Sharing SharingOf(const std::vector<PeerInfo>& peer_infos, const Topology& topol
 }  // namespace
 
 void WidenFor(int64_t rate, Target& target) {
-  // A lent frame's credit is out for two round trips, of about 10 µs in a busy fabric.
+  // A zero-copy frame's credit is out for two round trips, of about 10 µs in a busy fabric.
   const auto in_flight = static_cast<size_t>(rate / 50'000);
   const auto too_narrow = [&] {
     return target.slot_bytes * target.slots * target.stripes < in_flight;
@@ -169,12 +169,12 @@ StatusOr<NegotiatedConfig> Negotiate(const std::vector<PeerInfo>& peer_infos,
   HCCL_ASSIGN_OR_RETURN(negotiated.profile,
                         MakeProfile(negotiated.topology.fabric(), negotiated.topology.one_host(),
                                     slowest, negotiated.topology.crowded(), shared));
+  negotiated.sharing = SharingOf(peer_infos, negotiated.topology);
   // A description of the network has sized the lanes already, and the simulator follows it.
   if (slowest == TransportKind::kVerbs && !negotiated.topology.fabric().HasKnownNetwork()) {
-    WidenFor(RdmaRate(peer_infos), negotiated.profile.target);
+    WidenFor(RdmaRate(peer_infos) / negotiated.sharing.workers, negotiated.profile.target);
   }
   for (const PeerInfo& peer_info : peer_infos) negotiated.addresses.push_back(peer_info.address);
-  negotiated.sharing = SharingOf(peer_infos, negotiated.topology);
   return negotiated;
 }
 

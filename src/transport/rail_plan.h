@@ -25,6 +25,8 @@ struct RailPlan {
   int local_rank = 0;
   // The shared lane has this many times the slots of another.
   int shared_windows = 1;
+  // Each of the communicator's workers has a transport, and they divide the budgets of memory.
+  size_t workers = 1;
   // The memlock limit, of which the buffers that are registered in advance take only a part.
   size_t pinnable_bytes = SIZE_MAX;
   // The interfaces that TCP may use. With none, a link uses only the socket that it is given.

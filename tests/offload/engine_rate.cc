@@ -17,13 +17,16 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// With on-demand paging, a NIC sends ordinary memory without a copy, but does not receive into it.
+enum class Memory : uint8_t { kPlain, kOnDemand, kRegistered };
+
 // In an allreduce on two ranks, the peer's frames are like this rank's own. So each frame that is
 // sent arrives here at once, in a receive buffer that the NIC is taken to have filled.
 class MirrorLane final : public Lane, private ZeroCopy, private PostedReceives {
  public:
-  MirrorLane(const LinkShape& shape, bool registered)
+  MirrorLane(const LinkShape& shape, Memory memory)
       : shape_(shape),
-        registered_(registered),
+        memory_(memory),
         buffers_(2 * shape.slots * shape.slot_bytes),
         frames_(shape.slots) {
     zero_copy_ = this;
@@ -43,7 +46,9 @@ class MirrorLane final : public Lane, private ZeroCopy, private PostedReceives {
   void Release() override { ++released_; }
 
  private:
-  bool SavesCopy(std::span<const std::byte> /*buffer*/) override { return registered_; }
+  bool SavesCopy(std::span<const std::byte> /*buffer*/) override {
+    return memory_ != Memory::kPlain;
+  }
   bool PostSend(const Label& label, std::span<const std::byte> data) override {
     if (Reserve(data.size()) == nullptr) return false;
     Commit(label, data.size());
@@ -52,13 +57,15 @@ class MirrorLane final : public Lane, private ZeroCopy, private PostedReceives {
   uint64_t sent() const override { return sent_; }
   uint64_t completed() override { return sent_; }
   void PostRecv(int ahead, const Label& /*label*/, std::span<std::byte> destination) override {
+    if (memory_ != Memory::kRegistered) return;
     frames_[(released_ + ahead) % shape_.slots].data = destination.data();
   }
   bool owes_acks() const override { return false; }
+  bool BeatsCopying(uint64_t /*block_bytes*/) override { return true; }
   std::byte* Buffer(size_t index) { return &buffers_[index * shape_.slot_bytes]; }
 
   const LinkShape shape_;
-  const bool registered_;
+  const Memory memory_;
   std::vector<std::byte> buffers_;
   std::vector<Frame> frames_;
   uint64_t sent_ = 0;
@@ -67,12 +74,12 @@ class MirrorLane final : public Lane, private ZeroCopy, private PostedReceives {
 
 class MockNic final : public Transport {
  public:
-  MockNic(const LinkShape& shape, bool registered) : shape_(shape), registered_(registered) {}
+  MockNic(const LinkShape& shape, Memory memory) : shape_(shape), memory_(memory) {}
 
   StatusOr<std::unique_ptr<Link>> Open(int /*peer*/, bool /*dialer*/) override {
     struct MirrorLink final : Link {
-      MirrorLink(const LinkShape& shape, bool registered) {
-        while (std::ssize(lanes) < shape.lanes) lanes.emplace_back(shape, registered);
+      MirrorLink(const LinkShape& shape, Memory memory) {
+        while (std::ssize(lanes) < shape.lanes) lanes.emplace_back(shape, memory);
       }
       Greeting greeting() const override { return {}; }
       Status Accept(const Greeting& /*peer*/) override { return OkStatus(); }
@@ -83,7 +90,7 @@ class MockNic final : public Transport {
 
       std::deque<MirrorLane> lanes;
     };
-    return std::make_unique<MirrorLink>(shape_, registered_);
+    return std::make_unique<MirrorLink>(shape_, memory_);
   }
   void Flush() override {}
   bool Poll() override { return false; }
@@ -93,7 +100,7 @@ class MockNic final : public Transport {
 
  private:
   const LinkShape shape_;
-  const bool registered_;
+  const Memory memory_;
 };
 
 void PlaceAsEngine(int index) {
@@ -103,13 +110,13 @@ void PlaceAsEngine(int index) {
 // Rank 0 of two. As for a blocking call, the calling thread runs the first worker.
 class LoneRank {
  public:
-  LoneRank(const Profile& profile, uint32_t workers, bool registered) {
+  LoneRank(const Profile& profile, uint32_t workers, Memory memory) {
     const LinkShape shape = {kLanesPerLink, profile.target.slots, profile.target.slot_bytes};
     const Sharing sharing = {workers, LeastShareBytes(LocalAffinity()->core_cache_bytes)};
     const auto fail = [](const Status& error) { HCCL_CHECK(error.ok()); };
     for (uint32_t index = 0; index < workers; ++index) {
       auto links = std::make_unique<LinkSet>(0, 2, shape, [](int /*peer*/) {});
-      links->Adopt(TransportKind::kVerbs, std::make_unique<MockNic>(shape, registered));
+      links->Adopt(TransportKind::kVerbs, std::make_unique<MockNic>(shape, memory));
       HCCL_CHECK(links->Open(1, TransportKind::kVerbs, true).ok() && links->Start(1, {}).ok());
       const auto worker =
           std::make_shared<Worker>(std::move(links), workers_.latch(), fail, sharing, index);
@@ -136,7 +143,7 @@ class LoneRank {
 };
 
 // The copies and sums that the allreduce makes on `data`, with no plan and no synchronisation.
-void RunBare(std::span<std::byte> data, size_t calls, const Target& target, bool registered) {
+void RunBare(std::span<std::byte> data, size_t calls, const Target& target, Memory memory) {
   const size_t bytes = target.slot_bytes;
   const ReduceKernel sum = FindReduceKernel(DataType::kFloat32, ReduceOp::kSum);
   std::vector<std::byte> buffers(2 * target.slots * bytes);
@@ -149,9 +156,10 @@ void RunBare(std::span<std::byte> data, size_t calls, const Target& target, bool
       const std::byte* const received = sent + 2 * bytes;
       const std::array<const std::byte*, 2> inputs = {own, received};
       const std::array outputs = {own, sent + bytes};
-      if (!registered) Copy(CopyMethod::kVector, sent, peers, bytes);
-      sum({inputs.data(), outputs.data(), bytes / sizeof(float), 2, registered ? 1 : 2});
-      if (!registered) Copy(CopyMethod::kVector, peers, received + bytes, bytes);
+      if (memory == Memory::kPlain) Copy(CopyMethod::kVector, sent, peers, bytes);
+      sum({inputs.data(), outputs.data(), bytes / sizeof(float), 2,
+           memory == Memory::kPlain ? 2 : 1});
+      if (memory != Memory::kRegistered) Copy(CopyMethod::kVector, peers, received + bytes, bytes);
     }
   }
 }
@@ -161,7 +169,7 @@ double Median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-void Measure(size_t bytes, bool registered) {
+void Measure(size_t bytes, Memory memory) {
   constexpr size_t kBatchBytes = 1 << 30;
   const Profile profile = MakeProfile(2, false, TransportKind::kVerbs, false, {}).value();
   const Collective call = {.count = bytes / sizeof(float), .in_place = true};
@@ -173,7 +181,7 @@ void Measure(size_t bytes, bool registered) {
   const auto plan = std::make_shared<PreparedPlan>(
       Compile(ring, call, {order, 0}, profile.target).value(), /*streams=*/false);
   std::vector<std::byte> data(bytes);
-  std::array ranks = {LoneRank(profile, 1, registered), LoneRank(profile, 2, registered)};
+  std::array ranks = {LoneRank(profile, 1, memory), LoneRank(profile, 2, memory)};
   const size_t calls = kBatchBytes / bytes;
   const auto run_engines = [&](LoneRank& rank) {
     for (size_t i = 0; i < calls; ++i) {
@@ -183,9 +191,9 @@ void Measure(size_t bytes, bool registered) {
   const auto run_bare_threads = [&] {
     const std::jthread second([&] {
       PlaceAsEngine(0);
-      RunBare(std::span(data).last(bytes / 2), calls, profile.target, registered);
+      RunBare(std::span(data).last(bytes / 2), calls, profile.target, memory);
     });
-    RunBare(std::span(data).first(bytes / 2), calls, profile.target, registered);
+    RunBare(std::span(data).first(bytes / 2), calls, profile.target, memory);
   };
   std::array<std::vector<double>, 3> rates;
   std::vector<double> speedups;
@@ -201,7 +209,8 @@ void Measure(size_t bytes, bool registered) {
     speedups.push_back(rates[1].back() / rates[0].back());
     shares.push_back(rates[1].back() / rates[2].back());
   }
-  absl::PrintF("%-10s %5d %9.1f %9.1f %9.1f %8.2f %8.2f\n", registered ? "registered" : "plain",
+  absl::PrintF("%-10s %5d %9.1f %9.1f %9.1f %8.2f %8.2f\n",
+               std::array{"malloc", "malloc+ODP", "registered"}[static_cast<size_t>(memory)],
                bytes >> 20, Median(rates[0]), Median(rates[1]), Median(rates[2]), Median(speedups),
                Median(shares));
 }
@@ -211,7 +220,8 @@ void Measure(size_t bytes, bool registered) {
 
 int main() {
   absl::PrintF("memory       MiB   1: GB/s   2: GB/s bare GB/s    2 / 1 2 / bare\n");
-  for (const bool registered : {false, true}) {
-    for (const size_t mebibytes : {1, 4, 16, 64, 256}) hccl::Measure(mebibytes << 20, registered);
+  using enum hccl::Memory;
+  for (const hccl::Memory memory : {kPlain, kOnDemand, kRegistered}) {
+    for (const size_t mebibytes : {1, 4, 16, 64, 256}) hccl::Measure(mebibytes << 20, memory);
   }
 }

@@ -41,10 +41,11 @@ Status Context::Start() {
 // limit to queues and to the user.
 void Context::GrowPools() {
   if (traits.is_stream) return;
-  const size_t channels = std::max(bonding.plan.shared_windows, 2);
-  const size_t budget =
-      std::min(std::max(kLeastPoolBudget, channels * shape.slots * outgoing.buffer_bytes()),
-               bonding.plan.pinnable_bytes / 4);
+  const RailPlan& plan = bonding.plan;
+  const size_t channels = std::max(plan.shared_windows, 2);
+  const size_t one_peers = channels * shape.slots * outgoing.buffer_bytes();
+  const size_t budget = std::min(std::max(kLeastPoolBudget / plan.workers, one_peers),
+                                 plan.pinnable_bytes / 4 / plan.workers);
   const size_t most = budget / outgoing.buffer_bytes();
   const size_t in_flight = links_.size() * channels * WindowFor(shape.slots);
   incoming.GrowTo(std::min(most, shape.slots + in_flight)).IgnoreError();

@@ -64,6 +64,9 @@ class Context final : private EventHandler {
   BufferPool small;  // It holds the frames that are sent eagerly, and is not registered.
   BufferPool outgoing;
   BufferPool incoming;
+  // A frame has been queued that could be written, if the peer's offer has come since the last
+  // Poll.
+  bool looks_for_offers = false;
 
  private:
   friend class NetworkLink;

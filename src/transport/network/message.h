@@ -53,9 +53,10 @@ struct PathId {
 
 struct Header {
   Kind kind{};
-  bool wants_ack : 1 = false;    // The sender waits for the frame's ack.
-  bool wants_grant : 1 = false;  // The frame comes from ordinary memory, and so may later ones.
-  uint8_t unused : 6 = 0;
+  bool wants_ack : 1 = false;     // The sender waits for the frame's ack.
+  bool wants_grant : 1 = false;   // The frame comes from ordinary memory, and so may later ones.
+  bool lacked_grant : 1 = false;  // It had none when it was ready to be sent.
+  uint8_t unused : 5 = 0;
   uint16_t lane = 0;
   uint32_t attempt = 0;  // How often the frame has been sent before.
   Ack ack;               // It is for the lane's frames in the other direction.

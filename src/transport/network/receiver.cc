@@ -120,6 +120,7 @@ Status Receiver::OnFrame(const Header& header, PartialFrame* partial, const Refe
 
   entry.frame = {.label = header.label, .size = header.size};
   entry.wants_grant = header.wants_grant;
+  if (header.lacked_grant) grants_ahead_ = std::min(grants_ahead_ + 1, ring_.size());
   if (partial != nullptr) {
     entry.state = State::kFilling;
   } else if (source != nullptr) {
@@ -298,7 +299,7 @@ bool Receiver::Advertise() {
 // spare, and leave a lane's worth for reads.
 bool Receiver::Grant() {
   granted_end_ = std::max(granted_end_, seen_end_);
-  for (; granted_end_ < released_ + ring_.size(); ++granted_end_) {
+  for (; granted_end_ < released_ + grants_ahead_; ++granted_end_) {
     if (std::cmp_less_equal(context_.incoming.available(), context_.shape.slots)) break;
     Buffer buffer = context_.incoming.Take();
     const Header header = {.kind = Kind::kGrant, .number = static_cast<uint32_t>(granted_end_)};

@@ -124,6 +124,7 @@ class Receiver {
   bool fetching_put_off_ = false;
   std::optional<rails::Clock::time_point> starved_since_;
   bool grants_are_due_ = false;
+  size_t grants_ahead_ = 0;  // It grows with each frame that lacked a grant.
   uint64_t granted_end_ = 0;
   uint64_t rereads_ = 0;
 };

@@ -53,8 +53,8 @@ void Sender::Commit(const Label& label, size_t size) {
 RegionUse Sender::RegionToSendFrom(std::span<const std::byte> data) {
   RegionUse region = context_.regions.Use(data, /*to_write=*/false);
   if (region == nullptr || region->on_device) return region;
-  const bool saves_copy = data.size() > context_.traits.eager_bytes &&
-                          (region->access.remote_read || HasGrantForNext());
+  const bool saves_copy =
+      data.size() > context_.traits.eager_bytes && (region->access.remote_read || ExpectsGrant());
   return saves_copy ? std::move(region) : nullptr;
 }
 
@@ -82,6 +82,7 @@ bool Sender::PostSend(const Label& label, std::span<const std::byte> data) {
 
 Sender::Outgoing& Sender::Push(const Label& label, std::span<const std::byte> bytes) {
   link_.ScheduleFlush();
+  context_.looks_for_offers |= bytes.size() > context_.traits.eager_bytes;
   return At(sent_++) = {label, bytes};
 }
 
@@ -124,9 +125,10 @@ const Sender::Offer* Sender::OfferFor(uint64_t number, const Outgoing& frame) co
   return frame.region == nullptr || !frame.region->access.remote_read ? grant : nullptr;
 }
 
-bool Sender::HasGrantForNext() const {
-  return std::ranges::any_of(
-      offers_, [&](const Offer& offer) { return offer.is_grant && offer.frame.number == sent_; });
+bool Sender::ExpectsGrant() const {
+  return acked_ < granted_end_ || std::ranges::any_of(offers_, [&](const Offer& offer) {
+           return offer.is_grant && offer.frame.number == sent_;
+         });
 }
 
 // Copies a frame that the peer has to read after all to where it can.
@@ -146,12 +148,21 @@ bool Sender::Send(uint64_t number, Outgoing& frame) {
   const bool is_eager = IsEager(frame);
   const Offer* const offer = is_eager || frame.attempts > 0 ? nullptr : OfferFor(number, frame);
   const bool is_private = frame.region != nullptr && !frame.region->access.remote_read;
+  const bool wants_grant = !is_eager && (frame.region == nullptr || is_private);
+  if (wants_grant && offer == nullptr) {
+    frame.lacked_grant = true;
+    // While an earlier frame keeps the link busy, waiting for the grant that it frees is quicker
+    // than a read, whose request would queue behind the peer's own frames.
+    if (frame.attempts == 0 && acked_ < granted_end_) return false;
+  }
   if (offer == nullptr && is_private && !Stage(frame)) return false;
 
   // One ack serves a run of zero-copy frames, so only the last asks for it.
-  const bool next_asks = number + 1 < sent_ && At(number + 1).needs_ack && frame.attempts == 0;
+  const bool next_asks =
+      number + 1 < sent_ && At(number + 1).needs_ack && frame.attempts == 0 && !wants_grant;
   Header header = {.wants_ack = (frame.needs_ack || !is_eager) && !next_asks,
-                   .wants_grant = !is_eager && (frame.region == nullptr || is_private),
+                   .wants_grant = wants_grant,
+                   .lacked_grant = frame.lacked_grant,
                    .attempt = frame.attempts,
                    .number = static_cast<uint32_t>(number),
                    .size = static_cast<uint32_t>(frame.bytes.size()),
@@ -175,6 +186,7 @@ bool Sender::Send(uint64_t number, Outgoing& frame) {
   if (!sent) return false;
 
   if (offer != nullptr) frame.written_on = link_.IdOf(sent.path);
+  if (header.kind == Kind::kWrittenToGrant) granted_end_ = number + 1;
   frame.path = sent.path;
   frame.is_with_wire = sent.is_pending;
   frame.has_left |= !sent.is_pending || offer != nullptr;

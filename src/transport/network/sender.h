@@ -58,6 +58,7 @@ class Sender {
     bool is_with_wire = false;
     bool needs_ack = false;  // It is not complete before the peer has acked it.
     bool has_left = false;
+    bool lacked_grant = false;
   };
   struct Offer {
     Expected frame;
@@ -73,7 +74,8 @@ class Sender {
   bool IsEager(const Outgoing& frame) const;
   bool Names(const Offer& offer, uint64_t number, const Label& label) const;
   const Offer* OfferFor(uint64_t number, const Outgoing& frame) const;
-  bool HasGrantForNext() const;
+  // Returns whether the next frame has a grant, or will wait for one.
+  bool ExpectsGrant() const;
   RegionUse RegionToSendFrom(std::span<const std::byte> data);
   bool Stage(Outgoing& frame);
   bool Send(uint64_t number, Outgoing& frame);
@@ -96,6 +98,7 @@ class Sender {
   int large_buffers_ = 0;  // Counts the buffers of Context::outgoing that it holds.
   std::optional<rails::Clock::time_point> starved_since_;
   std::vector<Offer> offers_;
+  uint64_t granted_end_ = 0;  // One past the last frame that was written to a grant.
   uint64_t retransmissions_ = 0;
 };
 

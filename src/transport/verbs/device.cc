@@ -49,8 +49,8 @@ Device::Device(CommonState& common, int index, Port port, ibv_pd* domain, size_t
 Status Device::CreateQueues() {
   const Library& library = common_.library;
   const ibv_device_attr& limits = port_.limits;
-  const size_t budget =
-      std::min(kSharedQueueBudget, common_.network.bonding.plan.pinnable_bytes / 8);
+  const RailPlan& plan = common_.network.bonding.plan;
+  const size_t budget = std::min(kSharedQueueBudget, plan.pinnable_bytes / 8) / plan.workers;
   receive_queue_depth_ = std::min(std::max(ShareOf(budget / kMessageBytes), frames_per_link_),
                                   LongestQueue(limits.max_srq_wr));
   ibv_srq_init_attr wanted{

@@ -103,19 +103,24 @@ Status VerbsTransport::RegisterOnDevice(uint64_t id, const DeviceRegion& region)
 
 StatusOr<std::unique_ptr<Link>> VerbsTransport::Open(int peer, bool dialer) {
   const network::Context& network = common_.network;
-  HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, network.bonding.plan, peer));
+  HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
+                        rails::ChooseRails(nics_, network.bonding.plan, peer));
   const size_t buffers = (network.links().size() + 1) * kSendBuffersPerLink;
   common_.send_buffers.GrowTo(std::min(buffers, kMostSendBuffers)).IgnoreError();
   return VerbsLink::Open(*this, peer, dialer, std::move(choice));
 }
 
+void VerbsTransport::Flush() {
+  if (std::exchange(common_.network.looks_for_offers, false)) TakeCompletions();
+  common_.network.Flush();
+}
+
 bool VerbsTransport::Poll() {
   const bool fetches = common_.network.FetchOverdue();
-  Flush();
   bool moved = TakeCompletions();
   moved |= common_.network.ServeEventsIfDue();
   moved |= TakeUnhandledEvents();
-  if (moved) Flush();
+  common_.network.Flush();
   return moved || fetches;
 }
 
@@ -167,7 +172,8 @@ void VerbsTransport::HandleCompletion(Device& device, QueuePair* queue_pair,
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const auto& buffer = *reinterpret_cast<const network::BufferPool::Slot*>(completion.wr_id);
   if (queue_pair != nullptr) queue_pair->link().OnReceived(*queue_pair, completion, buffer.data);
-  ibv_qp* const live = queue_pair != nullptr && !queue_pair->halted() ? queue_pair->handle() : nullptr;
+  ibv_qp* const live =
+      queue_pair != nullptr && !queue_pair->halted() ? queue_pair->handle() : nullptr;
   if (!device.failure().ok() || (live == nullptr && !device.has_shared_queue())) return;
   if (const Status posted = device.PostReceive(buffer, live); !posted.ok()) Fail(device, posted);
 }

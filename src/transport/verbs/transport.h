@@ -21,7 +21,7 @@ class VerbsTransport final : public Transport, private DeviceRegistry {
                                                    const RailPlan& plan = {});
 
   StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override;
-  void Flush() override { common_.network.Flush(); }
+  void Flush() override;
   bool Poll() override;
   bool PrepareToSleep() override;
   int wake_fd() const override { return common_.network.epoll.fd(); }

@@ -19,7 +19,7 @@ target_link_libraries(verbs_mock_front PRIVATE hccl_base)
 hccl_test(verbs_test SOURCES mock_test.cc port_test.cc rails_test.cc transport_test.cc
           USES hccl_link_conformance verbs_mock LABELS memory)
 hccl_test(verbs_timing_test SOURCES mock_job.cc timing_test.cc
-          USES hccl_compiler hccl_offload verbs_mock)
+          USES hccl_comm verbs_mock)
 hccl_test(verbs_fallback_test SOURCES fallback_test.cc USES hccl_test_ranks verbs_mock GTest::gmock
           ${CMAKE_DL_LIBS})
 target_compile_definitions(verbs_fallback_test PRIVATE VERBS_FRONT="$<TARGET_FILE:verbs_mock_front>")
@@ -30,4 +30,4 @@ hccl_test(verbs_device_test SOURCES device_test.cc USES hccl_link_conformance)
 add_executable(verbs_counts EXCLUDE_FROM_ALL counts.cc mock_job.cc ${mock_sources})
 set_target_properties(verbs_counts PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_include_directories(verbs_counts PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(verbs_counts PRIVATE hccl_compiler hccl_offload GTest::gtest)
+target_link_libraries(verbs_counts PRIVATE hccl_comm GTest::gtest)

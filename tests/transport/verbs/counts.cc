@@ -5,8 +5,8 @@
 
 #include <chrono>
 #include <cstdio>
-#include <set>
 
+#include "comm/negotiation.h"
 #include "transport/verbs/mock_job.h"
 
 namespace hccl::verbs {
@@ -81,44 +81,24 @@ void CountTraffic(Kind kind, Memory memory, int count, int queue_pairs) {
   absl::PrintF(" %11.1f\n", sent * kMiB / time.count() / 1e9);
 }
 
-// Rank 0 is linked to the peers that its plan names. One transport stands in for all of them.
-void CountResources(Kind kind, int ranks, int count, int queue_pairs) {
-  const MockRails rails = {count, queue_pairs};
-  InstallRanks(2, rails);
-  mock::CompleteAtOnce();
-  const Profile profile = ProfileOnVerbs(ranks);
-  const size_t slot_bytes = profile.target.slot_bytes;
-  const auto plan = PlanOfRank(InPlace(kind, 256 << 20, ranks), 0, profile);
-  std::set<int> peers;
-  for (const PreparedPlan::LaneUse& lane : plan->lanes) peers.insert(lane.peer);
+void CountResources(Kind kind, int ranks, const MockRails& rails) {
+  constexpr int64_t kPortRate = 50'000'000'000;
+  Profile profile = ProfileOnVerbs(ranks);
+  WidenFor(rails.ports * kPortRate / static_cast<int64_t>(rails.workers), profile.target);
+  const size_t peers = PeersAtAnySize(kind, profile);
+  const MockHub hub(profile, peers, rails);
+  absl::PrintF("%-10s %5d %5d %7d %5d %11.1f\n", Name(kind), ranks, rails.ports, rails.workers,
+               peers, static_cast<double>(mock::CountersOf(0).pinned_bytes * rails.workers) / kMiB);
+}
 
-  const std::array transports{TransportOfRank(0, profile, rails),
-                              TransportOfRank(1, profile, rails)};
-  std::vector<std::array<std::unique_ptr<Link>, 2>> links;
-  const auto pump_until = [&](const auto& done) {
-    while (!done()) {
-      for (const auto& transport : transports) transport->Poll();
-    }
-  };
-  for (size_t i = 0; i < peers.size(); ++i) {
-    auto& ends = links.emplace_back(std::array{*transports[0]->Open(/*peer=*/1, /*dialer=*/true),
-                                               *transports[1]->Open(/*peer=*/0, /*dialer=*/false)});
-    HCCL_CHECK(ends[1]->Accept(ends[0]->greeting()).ok());
-    HCCL_CHECK(ends[0]->Accept(ends[1]->greeting()).ok());
-    std::array<Fd, 2> sockets = SocketPair();
-    for (const int side : {0, 1}) HCCL_CHECK(ends[side]->Start(std::move(sockets[side])).ok());
-  }
-  const auto pinned = [] { return static_cast<double>(mock::CountersOf(0).pinned_bytes) / kMiB; };
-  const double linked = pinned();
-  for (const auto& ends : links) {
-    for (const auto& end : ends) {
-      pump_until([&] { return end->lane(1).Reserve(slot_bytes) != nullptr; });
-      end->lane(1).Commit({}, slot_bytes);
-    }
-  }
-  for (const auto& ends : links) pump_until([&] { return ends[0]->lane(1).Peek() != nullptr; });
-  absl::PrintF("%-10s %5d %2dx%d %7d %11.0f %11.1f %11.1f\n", Name(kind), ranks, count, queue_pairs,
-               peers.size(), Total(count, &mock::Counters::queue_pairs), linked, pinned());
+void SimulateLateReceiver(size_t block_bytes) {
+  constexpr int kRanks = 128;
+  InstallRanks(kRanks, {});
+  MockJob job(ProfileOnVerbs(kRanks),
+              {InPlace(Kind::kAllToAll, kRanks * block_bytes, kRanks), "direct"});
+  job.RunOnClock({}, /*late_ns=*/1e6);
+  absl::PrintF("%d B to each peer: %.0f RNR NAKs\n", block_bytes,
+               Total(kRanks, &mock::Counters::not_ready));
 }
 
 void Simulate(Kind kind, absl::string_view algorithm, int ranks, Memory memory) {
@@ -130,7 +110,7 @@ void Simulate(Kind kind, absl::string_view algorithm, int ranks, Memory memory) 
     InstallRanks(ranks, {.has_odp = memory == Memory::kOnDemand});
     MockJob job(ProfileOnVerbs(ranks),
                 {InPlace(kind, bytes, ranks), algorithm, memory == Memory::kRegistered});
-    job.RunOnClock(kTiming);
+    for (int i = 0; i < 3; ++i) job.RunOnClock(kTiming);  // Links measure, and get their grants.
     const double copied_before = BytesCopied(1);
     const double sent =
         static_cast<double>(bytes * (kind == Kind::kAllReduce ? 2 : 1)) * (ranks - 1) / ranks;
@@ -155,12 +135,16 @@ void PrintAll() {
   CountTraffic(Kind::kAllGather, Memory::kRegistered, 4, 2);
   CountTraffic(Kind::kAllGather, Memory::kRegistered, 12, 1);
   std::puts(
-      "\nFor each rank: MiB pinned when linked, and with a frame to and from every peer at once\n"
-      "call       ranks rails  peers queue pairs      linked        busy");
+      "\nFor each rank, linked to the peers of all sizes\n"
+      "call       ranks ports engines peers  MiB pinned");
   for (const Kind kind : {Kind::kAllReduce, Kind::kAllToAll}) {
-    for (const int ranks : {8, 64, 1024}) CountResources(kind, ranks, 1, 1);
+    for (const int ranks : {8, 1024}) CountResources(kind, ranks, {});
   }
-  for (const int ranks : {8, 64, 1024}) CountResources(Kind::kAllReduce, ranks, 8, 1);
+  for (const size_t workers : {1, 2, 4, 8, 16}) {
+    CountResources(Kind::kAllReduce, 1024, {.ports = 8, .workers = workers});
+  }
+  std::puts("\nSimulated alltoall of 128 ranks, of which one is 1 ms late");
+  for (const size_t bytes : {64, 4 << 10, 32 << 10}) SimulateLateReceiver(bytes);
   std::puts(
       "\nSimulated at 400 Gb/s and 2 us one way: bus bandwidth in percent of the link's rate\n"
       "call       algorithm ranks memory     64 KiB 256 KiB   1 MiB   4 MiB  16 MiB  64 MiB  "

@@ -81,7 +81,7 @@ void AddGpuMemory(std::span<std::byte> addresses, int file);
 struct Counters {
   std::atomic<size_t> posts, sends, inline_sends, signalled, sent_bytes, writes, reads, read_bytes;
   std::atomic<size_t> not_ready;  // Times that a send found the peer's receive queue empty.
-  std::atomic<size_t> receive_posts, completions, opens, registrations;
+  std::atomic<size_t> completions, opens, registrations;
   // What READs and WRITEs took from or put in this device's memory that is not the user's.
   std::atomic<size_t> buffered_bytes;
   // Into a GPU by READ and by WRITE, and out of one for a peer.

@@ -19,6 +19,16 @@ LinkShape ShapeOf(const Profile& profile) {
   return {kLanesPerLink, profile.target.slots, profile.target.slot_bytes};
 }
 
+std::array<Fd, 2> SocketPair() {
+  std::array<int, 2> raw{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, raw.data()) != 0) {
+    Must(SystemError("socketpair"));
+  }
+  return {Fd::Receive([&] { return raw[0]; }), Fd::Receive([&] { return raw[1]; })};
+}
+
+constexpr std::array kChannelLanes = {kCollectiveRoute, kCollectiveRoute + 1};
+
 }  // namespace
 
 void InstallRanks(int ranks, const MockRails& rails) {
@@ -39,21 +49,14 @@ std::unique_ptr<Transport> TransportOfRank(int rank, const Profile& profile,
   Settings settings = DefaultSettings();
   settings.ib_hca = absl::StrFormat("rank%d_", rank);
   settings.ib_queue_pairs = rails.queue_pairs;
-  auto transport = VerbsTransport::Make(
-      mock::TheLibrary(), ShapeOf(profile), settings,
-      {.rank = rank, .shared_windows = profile.target.stripes, .simulated_ns = [] {
-         return static_cast<int64_t>(mock::NowNs());
-       }});
+  auto transport =
+      VerbsTransport::Make(mock::TheLibrary(), ShapeOf(profile), settings,
+                           {.rank = rank,
+                            .shared_windows = profile.target.stripes,
+                            .workers = rails.workers,
+                            .simulated_ns = [] { return static_cast<int64_t>(mock::NowNs()); }});
   Must(transport.status());
   return *std::move(transport);
-}
-
-std::array<Fd, 2> SocketPair() {
-  std::array<int, 2> raw{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, raw.data()) != 0) {
-    Must(SystemError("socketpair"));
-  }
-  return {Fd::Receive([&] { return raw[0]; }), Fd::Receive([&] { return raw[1]; })};
 }
 
 Profile ProfileOnVerbs(int ranks) {
@@ -74,7 +77,52 @@ std::shared_ptr<const PreparedPlan> PlanOfRank(const Collective& call, int rank,
   return std::make_shared<PreparedPlan>(*std::move(plan), /*streams=*/false);
 }
 
-MockJob::MockJob(const Profile& profile, const Options& options) : call_(options.call) {
+size_t PeersAtAnySize(Kind kind, const Profile& profile) {
+  std::set<int> peers;
+  for (uint64_t count = 2; count <= 1 << 28; count *= 2) {
+    const auto plan = PlanOfRank({.count = count, .kind = kind}, 0, profile);
+    for (const PreparedPlan::LaneUse& lane : plan->lanes) peers.insert(lane.peer);
+  }
+  return peers.size();
+}
+
+MockHub::MockHub(const Profile& profile, size_t peers, const MockRails& rails)
+    : batch_(profile.target.slots / 2), memory_(profile.target.slot_bytes) {
+  InstallRanks(2, rails);
+  mock::CompleteAtOnce();
+  transports_ = {TransportOfRank(0, profile, rails), TransportOfRank(1, profile, rails)};
+  Must(transports_[1]->registry()->Register(1, memory_));
+  while (links_.size() < peers) {
+    auto& ends = links_.emplace_back(std::array{*transports_[0]->Open(1, /*dialer=*/true),
+                                                *transports_[1]->Open(0, /*dialer=*/false)});
+    Must(ends[1]->Accept(ends[0]->greeting()));
+    Must(ends[0]->Accept(ends[1]->greeting()));
+    std::array<Fd, 2> sockets = SocketPair();
+    for (const int side : {0, 1}) Must(ends[side]->Start(std::move(sockets[side])));
+  }
+  for (int port = 0; port < rails.ports; ++port) {
+    while (mock::CountersOf(port).queue_pairs < peers * rails.queue_pairs) {
+      for (const auto& transport : transports_) transport->Poll();
+    }
+  }
+}
+
+void MockHub::SendToHub(size_t bytes) {
+  const std::span memory = std::span(memory_).first(bytes);
+  for (const auto& ends : links_) {
+    for (const int index : kChannelLanes) {
+      ZeroCopy& lane = *ends[1]->lane(index).zero_copy();
+      for (int i = 0; i < batch_; ++i) {
+        lane.receives()->PostRecv(i, {}, memory);
+        HCCL_CHECK(lane.PostSend({}, memory));
+      }
+    }
+    transports_[1]->Poll();
+  }
+}
+
+MockJob::MockJob(const Profile& profile, const Options& options)
+    : call_(options.call), has_one_path_(options.rails.ports * options.rails.queue_pairs == 1) {
   const BlockCounts blocks = BlocksOf(call_, 0, profile.ranks);
   bytes_ = call_.count * SizeOf(call_.type) * std::max(blocks.input, blocks.output);
   std::set<std::pair<int, int>> pairs;
@@ -100,7 +148,8 @@ void MockJob::Connect(int dialer, int answerer) {
   const Greeting offer = *first.Open(answerer, TransportKind::kVerbs, true);
   Must(second.Open(dialer, TransportKind::kVerbs, false).status());
   Must(first.Accept(answerer, *second.Accept(dialer, offer)).status());
-  std::array<Fd, 2> sockets = SocketPair();
+  // With one path, a link needs no side channel, so a large job needs few descriptors.
+  std::array<Fd, 2> sockets = has_one_path_ ? std::array<Fd, 2>() : SocketPair();
   Must(first.Start(answerer, std::move(sockets[0])));
   Must(second.Start(dialer, std::move(sockets[1])));
 }
@@ -131,17 +180,15 @@ double MockJob::RunOnClock(const mock::Timing& timing, double late_ns) {
   mock::StartClock(timing);
   mock::PauseClockAt(late_ns);
   Start();
-  double ended = 0;
   do {
-    const bool was_done = IsDone();
     for (int rank = mock::NowNs() < late_ns ? 1 : 0; rank < ranks(); ++rank) {
+      if (!ranks_[rank].done) ranks_[rank].done_at_ns = mock::NowNs();
       while (Advance(rank)) continue;
     }
-    if (!was_done) ended = mock::NowNs();
   } while (mock::AdvanceClock());
   mock::StopClock();
   HCCL_CHECK(IsDone());
-  return ended;
+  return std::ranges::max_element(ranks_, {}, &Rank::done_at_ns)->done_at_ns;
 }
 
 }  // namespace hccl::verbs

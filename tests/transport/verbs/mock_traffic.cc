@@ -312,15 +312,15 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
   return 0;
 }
 
-int AddReceives(ibv_context* context, std::deque<Receive>& receives, size_t capacity,
-                ibv_recv_wr* work, ibv_recv_wr** refused) {
-  ++static_cast<Context*>(context)->owner().counters.receive_posts;
+int AddReceives(std::deque<Receive>& receives, size_t capacity, ibv_recv_wr* work,
+                ibv_recv_wr** refused) {
+  const size_t most_searched = TheFabric().at_once ? 0 : 256;
   WakeBackground();
   for (; work != nullptr; work = work->next) {
     *refused = work;
     const auto same = [&](const Receive& other) { return other.piece.addr == work->sg_list->addr; };
     if (!Require(receives.size() < capacity, "a receive queue overflowed") ||
-        !Require(TheFabric().at_once || std::ranges::none_of(receives, same),
+        !Require(receives.size() > most_searched || std::ranges::none_of(receives, same),
                  "a receive buffer was posted twice")) {
       return ENOMEM;
     }
@@ -332,7 +332,7 @@ int AddReceives(ibv_context* context, std::deque<Receive>& receives, size_t capa
 int PostSharedReceive(ibv_srq* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
   const auto lock = Lock();
   auto& queue = *static_cast<ReceiveQueue*>(base);
-  return AddReceives(base->context, queue.receives, queue.capacity, work, refused);
+  return AddReceives(queue.receives, queue.capacity, work, refused);
 }
 
 int PostOwnReceive(ibv_qp* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
@@ -342,8 +342,7 @@ int PostOwnReceive(ibv_qp* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
                "the queue pair takes no receives")) {
     return EINVAL;
   }
-  return AddReceives(base->context, queue_pair.own_receives, queue_pair.capacity.max_recv_wr, work,
-                     refused);
+  return AddReceives(queue_pair.own_receives, queue_pair.capacity.max_recv_wr, work, refused);
 }
 
 int PollCompletions(ibv_cq* base, int most, ibv_wc* completions) {
