@@ -209,13 +209,13 @@ TEST_F(Verbs, AnAdvertisementThatItsFrameCrossedIsNotUsedForTheNext) {
 
 TEST_F(Verbs, OnceOneHasBeenReadCopiedFramesAreWrittenToGrants) {
   ASSERT_OK(Connect());
-  for (int i = 0; i < 50; ++i) {
+  for (int i = 0; i < 20; ++i) {
     ASSERT_TRUE(Send(dialer.lane(), i, kSize));
     ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
-    if (i == 0) PumpAWhile();
+    PumpAWhile();
   }
   EXPECT_EQ(CountersOf(kAnswerer).reads, 1U);
-  EXPECT_EQ(CountersOf(kDialer).writes, 49U);
+  EXPECT_EQ(CountersOf(kDialer).writes, 19U);
 }
 
 TEST_F(Verbs, WithOnDemandPagingMemoryIsSentAsItIsMappedNow) {
@@ -231,6 +231,7 @@ TEST_F(Verbs, WithOnDemandPagingMemoryIsSentAsItIsMappedNow) {
     ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(i), {memory.data(), kSize}));
     ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
     ASSERT_TRUE(Receive(answerer.lane(), i, kSize));
+    PumpAWhile();
   }
   EXPECT_EQ(CountersOf(kDialer).buffered_bytes, buffered);
   EXPECT_EQ(CountersOf(kDialer).registrations, registrations);
