@@ -150,6 +150,9 @@ const Frame* ShmLane::PeekBuffer(const Cell& cell) {
         zero_copy == ZeroCopyState::kNone ? buffers_ : owner_->access().ImportPool(pool_bytes_);
     if (buffers == nullptr) return nullptr;  // The link's health says why.
     front_.data = buffers + cell.buffer * stride_;
+    // The sender times a multicast frame on only one of its lanes, so the other lanes' tuners would
+    // never learn. Without a tuner, the frame is read in the way that suits a local copy.
+    if (zero_copy == ZeroCopyState::kMulticast) copy_tuner_ = nullptr;
     // The first lines are prefetched while the executor gets ready to read them.
     for (size_t i = 0; i < std::min<size_t>(front_.size, kPrefetchedBytes); i += 64) {
       __builtin_prefetch(front_.data + i);
@@ -176,7 +179,9 @@ bool ShmLane::ValidateRead() {
 
 void ShmLane::ReleaseBuffer(const Cell& cell) {
   const CopyTuner::Stamp stamp = LargeFrameIn(cell).stamp;
-  if (cell.zero_copy.load(std::memory_order_relaxed) != ZeroCopyState::kMulticast) {
+  if (cell.zero_copy.load(std::memory_order_relaxed) == ZeroCopyState::kMulticast) {
+    copy_tuner_ = &tuner_;
+  } else {
     KeepOrFree(cell.buffer, !front_.in_peer_memory && stamp.request.method == CopyMethod::kVector);
   }
   tuner_.EndRead(stamp, front_.size);
