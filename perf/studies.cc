@@ -112,6 +112,13 @@ std::string Study::MeasureSubmit() {
   return absl::StrFormat("  %12.0f  %12.0f", Quantile(ns, 0.5), Quantile(ns, 0.9));
 }
 
+// Behind the library's back, the other ranks have been moved to the cores of rank 0's engine. They
+// would hold it up if they spun in a wait.
+void Study::Wait(Backend& backend) {
+  while (&backend == &hccl_ && job_.rank() != 0 && !hccl_.Done()) sched_yield();
+  backend.Wait();
+}
+
 double Study::TimeAroundWork(Backend& backend, double work_us) {
   if (&backend == mpi_) {
     mpi_->Barrier();
@@ -125,7 +132,7 @@ double Study::TimeAroundWork(Backend& backend, double work_us) {
   for (; job_.rank() == 0 && Microseconds(worked - submitted) < work_us; worked = Clock::now()) {
     TheProduct().AddRow();
   }
-  backend.Wait();
+  Wait(backend);
   return Microseconds((submitted - start) + (Clock::now() - worked));
 }
 
@@ -182,7 +189,7 @@ std::string Study::MeasureIsolation() {
       const uint64_t before = hccl_.counted();
       for (int i = 1; i < kProducts; ++i) us[busy] += time_product() / (kProducts - 1);
       if (busy) meanwhile.push_back(static_cast<double>(hccl_.counted() - before));
-      hccl_.Wait();
+      Wait(hccl_);
     }
     quiet_us.push_back(us[0]);
     slowdowns.push_back(job_.rank() == 0 ? 100 * (us[1] / us[0] - 1) : 0);

@@ -27,6 +27,7 @@ class Study {
   std::string MeasureIsolation();
   // Returns the time in the library for one call, with `work_us` of work between its start and its
   // end.
+  void Wait(Backend& backend);
   double TimeAroundWork(Backend& backend, double work_us);
   double TimeAlone(Backend& backend);
 

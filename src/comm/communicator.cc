@@ -214,7 +214,7 @@ Status Communicator::Drain() {
   };
   // A peer's failure is this call's only if it costs this rank some pending work.
   if (!is_drained()) {
-    WaitUntil(is_drained, submitter_.WaitStyle(/*blocking=*/false));  // The watchdog bounds it.
+    WaitUntil(is_drained, submitter_.WaitStyle());  // The watchdog bounds it.
     HCCL_RETURN_IF_ERROR(error());
   }
   AwaitDelivery(Worker::Clock::now() + timeout());

@@ -7,6 +7,8 @@
 #include <bitset>
 #include <chrono>
 
+#include "absl/functional/function_ref.h"
+
 namespace hccl {
 
 class Backoff {
@@ -22,18 +24,22 @@ class Backoff {
     waited_ = {};
   }
 
-  // Returns true when it is time to sleep. `contended` says that
-  // another thread is at work, perhaps on this core.
-  bool Pause(bool contended) {
+  // Returns true when it is time to sleep. `contended` says that another thread is at work, perhaps
+  // on this core. `takeovers` counts the times that other threads have done this one's work.
+  bool Pause(bool contended, absl::FunctionRef<uint64_t()> takeovers) {
     const Clock::time_point now = Clock::now();
     if (since_ == Clock::time_point()) since_ = now;
     waited_ = now - since_;
     if (!contended && passes() > 1) return false;
     if (waited_ >= kStayAwake || now < no_yield_until_) return true;
+    const uint64_t takeovers_before = takeovers();
     sched_yield();
+    const auto taken_over = static_cast<int64_t>(takeovers() - takeovers_before);
+    // If it slept, those threads would wake it for each launch, only to run that themselves.
+    if (taken_over > 0) Reset();
     // Yielding to a thread that computes loses a whole time slice, whereas a sleeper that is woken
     // gets the core back at once. A few slow yields are only a peer that was late for its call.
-    const Clock::duration lost = Clock::now() - now;
+    const Clock::duration lost = Clock::now() - now - taken_over * kExcusedByTakeover;
     slow_yields_ <<= 1;
     slow_yields_[0] = lost > kStayAwake;
     if (slow_yields_[0] && slow_yields_.count() >= kSlowYieldsToBan) {
@@ -47,6 +53,9 @@ class Backoff {
   static constexpr std::chrono::microseconds kSpin{50};
   // Some twenty times what it costs to be woken.
   static constexpr std::chrono::microseconds kStayAwake{1000};
+  // If takeovers are further apart than this, a launch gains more by starting early than the
+  // wake-up costs.
+  static constexpr std::chrono::microseconds kExcusedByTakeover{200};
   static constexpr std::chrono::milliseconds kLongestBan{200};
   static constexpr size_t kSlowYieldsToBan = 3;
 

@@ -44,6 +44,9 @@ class Runner {
   void HandOver() {
     if (HasWork()) Wake(HasWorkForEngine());
   }
+  // A caller counts each wait in which it runs work that an engine would otherwise have to.
+  void CountTakeover() { takeovers_.fetch_add(1, std::memory_order_relaxed); }
+  uint64_t takeovers() const { return takeovers_.load(std::memory_order_relaxed); }
   Event& wakes_callers() { return wakes_callers_; }
   Event& wakes_engine() { return wakes_engine_; }
 
@@ -149,6 +152,7 @@ class Runner {
   // A submitter reads only these, so they lie apart from what the holder writes.
   alignas(64) Event wakes_callers_;
   Event wakes_engine_;
+  std::atomic<uint64_t> takeovers_{0};  // It only guides an engine's backoff, and orders nothing.
   Doorbell<Launch, kDoorbellEntries> doorbell_;
 };
 

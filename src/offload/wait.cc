@@ -34,6 +34,14 @@ void ForEachWithWork(const Wait& wait, const Use& use) {
   }
 }
 
+// It is 0 except for an engine that may share its core with callers.
+uint64_t TakeoversFrom(const Wait& wait) {
+  if (!wait.as_engine || wait.spins) return 0;
+  uint64_t total = 0;
+  for (const std::shared_ptr<Runner>& runner : wait.helped) total += runner->takeovers();
+  return total;
+}
+
 // Returns false if a runner turned out to have more to do.
 bool Sleep(absl::FunctionRef<bool()> done, const Wait& wait) {
   Sleeper& sleeper = Sleeper::ForThisThread();
@@ -62,6 +70,11 @@ void WaitUntil(absl::FunctionRef<bool()> done, Wait wait) {
   Backoff backoff(wait.spins);
   ++waits_in_progress;
   const absl::Cleanup ended = [] { --waits_in_progress; };
+  const auto takeovers = [&] { return TakeoversFrom(wait); };
+  // Where callers yield, an engine that stayed awake would only lengthen their turns.
+  for (const std::shared_ptr<Runner>& runner : wait.helped) {
+    if (wait.spins && !wait.as_engine && runner->HasWorkForEngine()) runner->CountTakeover();
+  }
   while (!done()) try {
       bool moved = false;
       bool contended = false;
@@ -73,7 +86,7 @@ void WaitUntil(absl::FunctionRef<bool()> done, Wait wait) {
       if (!moved && !wait.as_engine && widened == nullptr && RunnersWithoutEngine().size() > 0) {
         widened = &WithThoseWithoutEngine(wait.helped);
         wait.helped = *widened;
-      } else if (moved || (backoff.Pause(contended) && !Sleep(done, wait))) {
+      } else if (moved || (backoff.Pause(contended, takeovers) && !Sleep(done, wait))) {
         backoff.Reset();
       }
     } catch (const std::bad_alloc&) {

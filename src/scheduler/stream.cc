@@ -33,7 +33,7 @@ Status Stream::RunBlocking(StreamRequest& request) {
     return completions_->finished() == submitted;
   };
   if (!is_idle()) {
-    Wait wait = submitter.WaitStyle(/*blocking=*/true);
+    Wait wait = submitter.WaitStyle();
     wait.event = &completions_->advanced();
     WaitUntil(is_idle, wait);
   }
@@ -73,7 +73,7 @@ Status Stream::RunBlocking(StreamRequest& request) {
     // Memory must not run out once some of the calls are under way.
     for (StreamRequest& request : requests) {
       if (request.stream->capture_ != nullptr) continue;
-      request.stream->WillHelp(request.submitter->WaitStyle(request.stream == own));
+      request.stream->WillHelp(request.submitter->WaitStyle());
     }
     const auto ring = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       for (StreamRequest& request : requests) {
@@ -98,7 +98,7 @@ Status Stream::RunBlocking(StreamRequest& request) {
     return SubmitTogether({&request, 1});
   }
   before_group_ = submitted_;
-  WillHelp(request.submitter->WaitStyle(/*blocking=*/false));
+  WillHelp(request.submitter->WaitStyle());
   Append(request, /*blocking=*/false);
   return OkStatus();
 }

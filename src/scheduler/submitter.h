@@ -53,9 +53,10 @@ class Submitter {
     runner()->Submit(launch);
     if (!blocking || for_engine) runner()->Wake(for_engine);
   }
-  Wait WaitStyle(bool blocking) const {
+  // A caller that runs the launches itself has no reason to yield its core to an engine.
+  Wait WaitStyle() const {
     return {.helped = {runners_.data(), mode_ == Mode::kOffload ? 0 : runners_.size()},
-            .spins = IsForEngine(blocking) ? may_spin_.engine : may_spin_.caller};
+            .spins = mode_ == Mode::kOffload ? may_spin_.engine : may_spin_.caller};
   }
 
  private:

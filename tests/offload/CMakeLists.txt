@@ -1,5 +1,5 @@
-hccl_test(offload_test SOURCES executor_test.cc multiplexer_test.cc offload_test.cc sharing_test.cc
-                               worker_test.cc
+hccl_test(offload_test SOURCES backoff_test.cc executor_test.cc multiplexer_test.cc offload_test.cc
+                               sharing_test.cc worker_test.cc
           USES hccl_compiler hccl_offload LABELS threads)
 
 # The figures of docs/performance.md. It is built only when asked for.

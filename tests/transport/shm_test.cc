@@ -49,6 +49,19 @@ TEST_F(ShmBuffers, StayWithTheEndThatHasReadThem) {
   EXPECT_EQ(cold_sends, 0);
 }
 
+TEST_F(ShmBuffers, HaveNoTunerOnlyWhileAMulticastFrameIsRead) {
+  ASSERT_OK(Create({.name = "shm", .make = Make}, {}));
+  constexpr size_t kBytes = 4096;
+  std::byte* const buffer = dialer.zero_copy().multicast()->Acquire({.run = 1});
+  ASSERT_NE(buffer, nullptr);
+  std::ranges::copy(PayloadOf(1, kBytes), buffer);
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), {buffer, kBytes}));
+  ASSERT_TRUE(IsFrame(answerer.lane().Peek(), 1, kBytes));
+  EXPECT_EQ(answerer.lane().copy_tuner(), nullptr);
+  answerer.lane().Release();
+  EXPECT_NE(answerer.lane().copy_tuner(), nullptr);
+}
+
 class ShmZeroCopy : public testing::Test, protected LinkPair {
  protected:
   static constexpr size_t kBytes = 2 * kMinZeroCopyBytes;
