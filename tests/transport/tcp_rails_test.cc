@@ -224,7 +224,7 @@ TEST_F(TcpRails, AConnectionWithoutTheSecretIsClosed) {
   ASSERT_EQ(getsockname(SocketsOn(1, /*listening=*/true).at(0), any, &length), 0);
   const Fd caller = Fd::Receive([] { return socket(AF_INET, SOCK_STREAM, 0); });
   ASSERT_EQ(connect(caller.get(), any, length), 0);
-  RecordHeader hello{.kind = RecordKind::kHello, .amount = 99};
+  Header hello{.kind = kHello, .attempt = 99};
   ASSERT_EQ(send(caller.get(), &hello, sizeof hello, 0), ssize_t{sizeof hello});
   ASSERT_TRUE(PumpUntil([&] { return Readable(caller.get(), {}); }));
   EXPECT_EQ(recv(caller.get(), &hello, sizeof hello, 0), 0);

@@ -7,13 +7,14 @@
 
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
-#include "transport/tcp/buffer_pool.h"
 #include "transport/tcp/record.h"
 #include "transport/transports.h"
 
 namespace hccl::tcp {
 namespace {
 
+using network::Kind;
+using network::WindowFor;
 using testing::HasSubstr;
 
 StatusOr<std::unique_ptr<Transport>> Make(const LinkShape& shape, bool /*dialer*/) {
@@ -44,6 +45,10 @@ namespace {
 
 constexpr LinkShape kShape{.lanes = 2, .slots = 8, .slot_bytes = 64 << 10};
 
+Header FrameHeader(uint16_t lane, uint32_t size, const Label& label = {}, uint32_t number = 0) {
+  return {.kind = Kind::kBytes, .lane = lane, .number = number, .size = size, .label = label};
+}
+
 // A link whose peer is a bare socket that the test writes to.
 class TcpWire : public testing::Test, public LinkPair {
  protected:
@@ -62,9 +67,9 @@ class TcpWire : public testing::Test, public LinkPair {
   void Write(std::span<const std::byte> bytes) {
     ASSERT_EQ(send(peer_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
   }
-  void Write(const RecordHeader& header) { Write(std::as_bytes(std::span(&header, 1))); }
+  void Write(const Header& header) { Write(std::as_bytes(std::span(&header, 1))); }
   void WriteFrame(uint64_t number, uint32_t size) {
-    Write({RecordKind::kFrame, 0, size, LabelOf(number), written_++});
+    Write(FrameHeader(0, size, LabelOf(number), written_++));
     Write(PayloadOf(number, size));
   }
 
@@ -79,16 +84,20 @@ class TcpWire : public testing::Test, public LinkPair {
 };
 
 TEST_F(TcpWire, NonsenseBreaksTheLinkButEarlierFramesSurvive) {
-  RecordHeader text;
-  std::memcpy(static_cast<void*>(&text), "This is not a record, but only some text.", sizeof text);
-  const std::pair<RecordHeader, const char*> cases[] = {
+  Header text;
+  std::memcpy(static_cast<void*>(&text),
+              "This is not a record, but only some text of a header's length.", sizeof text);
+  const std::pair<Header, const char*> cases[] = {
       {text, "unknown kind"},
       {{}, "unknown kind"},
-      {{RecordKind::kFrame, 2, 0}, "lane 2, with only 2 lanes"},
-      {{RecordKind::kAck, 65535, 0}, "lane 65535"},
-      {{RecordKind::kFrame, 1, 65537}, "65537 bytes, over the limit of 65536"},
-      {{RecordKind::kFrame, 1, 0xffffffff}, "4294967295 bytes"},
-      {{RecordKind::kAck, 1, 1}, "a frame that it did not have"}};
+      {FrameHeader(2, 0), "lane 2, with only 2 lanes"},
+      {{.kind = Kind::kAck, .lane = 65535}, "lane 65535"},
+      {FrameHeader(1, 65537), "65537 bytes, over the limit of 65536"},
+      {FrameHeader(1, 0xffffffff), "4294967295 bytes"},
+      {{.kind = kHello}, "unknown kind"},
+      {{.kind = Kind::kWritten}, "unknown kind"},
+      {{.kind = Kind::kReference}, "malformed"},
+      {{.kind = Kind::kAck, .lane = 1, .ack = {1, 1}}, "a frame that it did not have"}};
   for (const auto& [header, complaint] : cases) {
     Reconnect();
     WriteFrame(1, 100);
@@ -104,13 +113,13 @@ TEST_F(TcpWire, NonsenseBreaksTheLinkButEarlierFramesSurvive) {
 
 TEST_F(TcpWire, AFrameWithoutACreditBreaksTheLink) {
   for (int i = 0; i <= WindowFor(kShape.slots); ++i) WriteFrame(i, 10);
-  EXPECT_THAT(AwaitFailure(), HasSubstr("without a credit"));
+  EXPECT_THAT(AwaitFailure(), HasSubstr("without credit"));
   for (int i = 0; i < WindowFor(kShape.slots); ++i) EXPECT_TRUE(Receive(dialer.lane(), i, 10));
   EXPECT_EQ(dialer.lane().Peek(), nullptr);
 }
 
 TEST_F(TcpWire, AFrameThatIsCutShortNeverArrives) {
-  Write({RecordKind::kFrame, 0, 100, LabelOf(1)});
+  Write(FrameHeader(0, 100, LabelOf(1)));
   Write(PayloadOf(1, 99));
   peer_.Close();
   EXPECT_THAT(AwaitFailure(), HasSubstr("closed"));
@@ -120,7 +129,7 @@ TEST_F(TcpWire, AFrameThatIsCutShortNeverArrives) {
 TEST_F(TcpWire, RecordsMayArriveAByteAtATime) {
   uint32_t number = 0;
   for (const uint32_t size : {5, 0, 40}) {
-    const RecordHeader header{RecordKind::kFrame, 1, size, LabelOf(size), number++};
+    const Header header = FrameHeader(1, size, LabelOf(size), number++);
     for (const auto part : {std::span<const std::byte>(std::as_bytes(std::span(&header, 1))),
                             PayloadOf(size, size)}) {
       for (size_t i = 0; i < part.size(); ++i) {
@@ -136,7 +145,7 @@ TEST_F(TcpWire, PostedReceivesAreFilledInPlaceEvenIfTheFrameHasBegun) {
   constexpr uint32_t kSize = 20000;
   std::vector<std::byte> destinations[] = {std::vector<std::byte>(kSize),
                                            std::vector<std::byte>(kSize)};
-  Write({RecordKind::kFrame, 0, kSize, LabelOf(0), written_++});
+  Write(FrameHeader(0, kSize, LabelOf(0), written_++));
   Write(PayloadOf(0, kSize).first(777));
   PumpAWhile();
   for (const int i : {0, 1})
@@ -167,13 +176,13 @@ TEST_F(TcpWire, ACreditWaitsToTravelWithAFrame) {
   ASSERT_TRUE(Receive(dialer.lane(), 1, 8));
   PumpAWhile();
   EXPECT_FALSE(Readable(peer_.get(), {}));
-  ASSERT_TRUE(TrySend(dialer.lane(1), 2, 0));
+  ASSERT_TRUE(TrySend(dialer.lane(), 2, 0));
   dialer.transport->Flush();
   ASSERT_TRUE(Readable(peer_.get(), kTestTimeout));
-  RecordHeader headers[2];
-  ASSERT_EQ(recv(peer_.get(), headers, sizeof headers, 0), ssize_t{sizeof headers});
-  EXPECT_EQ(headers[1].kind, RecordKind::kAck);
-  EXPECT_EQ(headers[1].amount, 1U);
+  Header headers[2];
+  ASSERT_EQ(recv(peer_.get(), headers, sizeof headers, 0), ssize_t{sizeof headers[0]});
+  EXPECT_EQ(headers[0].kind, Kind::kBytes);
+  EXPECT_EQ(headers[0].ack.released, 1U);
 }
 
 TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverCompletes) {
@@ -204,26 +213,10 @@ TEST_F(TcpWire, RefusesAnotherShape) {
 
 TEST(TcpTransport, StatesItsLimits) {
   for (const LinkShape& shape :
-       {LinkShape{.lanes = 0}, LinkShape{.lanes = kMaxLanes + 1}, LinkShape{.slots = 0},
-        LinkShape{.slots = kMaxSlots + 1}, LinkShape{.slot_bytes = kMaxSlotBytes + 1}}) {
+       {LinkShape{.lanes = 0}, LinkShape{.lanes = 1025}, LinkShape{.slots = 0},
+        LinkShape{.slots = 17}, LinkShape{.slot_bytes = (1 << 30) + 1}}) {
     EXPECT_EQ(ResultOf(MakeTcpTransport(shape).status()), hcclInvalidArgument);
   }
-}
-
-TEST(BufferPool, ReusesTheLastBufferOfTheSameSize) {
-  BufferPool pool;
-  ASSERT_TRUE(pool.Grow(3, 1024).ok());
-  BufferPool::Buffer first = pool.Take(1000);
-  BufferPool::Buffer second = pool.Take(1024);
-  const std::byte* const addresses[] = {first.get(), second.get()};
-  EXPECT_TRUE(BufferPool::Holds(first, 1024));
-  EXPECT_FALSE(BufferPool::Holds(first, 1025));
-  first.reset();
-  second.reset();
-  EXPECT_THAT(addresses, testing::Not(testing::Contains(pool.Take(8).get())));
-  second = pool.Take(513);
-  EXPECT_EQ(second.get(), addresses[1]);
-  EXPECT_EQ(pool.Take(1024).get(), addresses[0]);
 }
 
 }  // namespace

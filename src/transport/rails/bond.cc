@@ -13,6 +13,8 @@ using namespace std::chrono_literals;
 constexpr size_t kMostPaths = 2 * 2 * kMostRails * kMostStreams;
 constexpr auto kHandshakeTimeout = 3s;
 constexpr auto kFirstBackoff = 50ms;
+// All traffic waits for a sole path, and so does the news that the peer is gone.
+constexpr auto kFirstSoleBackoff = 1ms;
 // The longest backoff between attempts: with no path at all, for a path that has worked, and
 // otherwise.
 constexpr auto kOutageBackoff = 400ms;
@@ -119,7 +121,7 @@ void Bond::Rebalance() {
 }
 
 bool Bond::Admit(int path, Pair pair, uint32_t generation) {
-  if (stopped_ || dialer_ || sole_path_ || static_cast<size_t>(path) >= kMostPaths ||
+  if (stopped_ || dialer_ || static_cast<size_t>(path) >= (sole_path_ ? 1 : kMostPaths) ||
       pair.own >= own_.size() || pair.peer >= peer_.size()) {
     return false;
   }
@@ -142,7 +144,7 @@ void Bond::AwaitHandshake(int path) {
 
 void Bond::Up(int path) {
   Path& entry = paths_[path];
-  if (stopped_ || entry.state != (sole_path_ ? State::kDown : State::kTrying)) return;
+  if (stopped_ || entry.state == State::kDown || entry.state == State::kUp) return;
   if (entry.warning_due) WarnOfFailure(entry);
   entry.state = State::kUp;
   entry.last_working = entry.pair;
@@ -165,23 +167,35 @@ void Bond::Fail(int path, const Status& why) {
   End(path, why);
 }
 
+void Bond::Suspend(int path, const Status& why) {
+  if (stopped_ || !IsUp(path)) return;
+  paths_[path].state = State::kSuspended;
+  OnLost(path, why);
+}
+
+void Bond::OnLost(int path, const Status& why) {
+  const Clock::time_point now = Clock::now();
+  paths_[path].fault = std::string(why.message());
+  paths_[path].warning_due = now + kWarningDelay;
+  Rebalance();
+  context_.timer.FireBy(now);
+}
+
 void Bond::End(int path, const Status& why) {
   Path& entry = paths_[path];
   const State before = std::exchange(entry.state, State::kDown);
   if (before == State::kDown) return;
   const Clock::time_point now = Clock::now();
-  if (before == State::kUp || !entry.last_working) entry.fault = std::string(why.message());
   if (before == State::kUp) {
-    entry.warning_due = now + kWarningDelay;
-    Rebalance();
+    OnLost(path, why);
   } else {
+    if (!entry.last_working) entry.fault = std::string(why.message());
     Log(entry.failures == 0 ? LogLevel::kInfo : LogLevel::kTrace, "rank %d: cannot use %s: %s",
         context_.plan.rank, NameOf(entry.pair), why.message());
   }
   ++entry.failures;
   entry.due = now + Backoff(entry);
   context_.timer.FireBy(now);
-  if (sole_path_) return;
   delegate_.Drop(path);
   if (before == State::kUp && !stopped_) delegate_.OnPathsChanged();
 }
@@ -272,7 +286,8 @@ void Bond::OnWaiting(Clock::time_point now) {
 }
 
 bool Bond::IsWanted(int path, Clock::time_point now) const {
-  if (!dialer_ || sole_path_) return false;
+  if (sole_path_) return path == 0;
+  if (!dialer_) return false;
   if (!IsBackup(path)) return true;
   const Path& primary = paths_[path - 1];
   return (!primary.last_working && primary.failures > 0) ||
@@ -302,7 +317,7 @@ void Bond::Try(int path, Clock::time_point now) {
     if (!entry.last_working) entry.failures = 0;  // The next pair need not wait.
   }
   entry.state = State::kTrying;
-  ++entry.generation;
+  if (dialer_) ++entry.generation;
   entry.due = Clock::time_point::max();
   delegate_.Dial(path);
 }
@@ -332,7 +347,8 @@ Clock::duration Bond::Backoff(const Path& path) const {
   const Clock::duration longest = active_.empty()     ? Clock::duration(kOutageBackoff)
                                   : path.last_working ? kRepairBackoff
                                                       : kSearchBackoff;
-  return std::min<Clock::duration>(kFirstBackoff * (1 << std::min(path.failures - 1, 10)), longest);
+  const Clock::duration first = sole_path_ ? kFirstSoleBackoff : kFirstBackoff;
+  return std::min(first * (1 << std::min(path.failures - 1, 10)), longest);
 }
 
 std::string Bond::NameOf(Pair pair) const {

@@ -58,8 +58,9 @@ class Bond {
 
   // Pairs this end's rails with the peer's. Fails if no two are on the same kind of network.
   Status PairRails(std::vector<Rail> peer, int streams);
-  // Marks path 0, which the greetings made, as up. With `sole_path`, there will be no other, and it
-  // may come up again by itself.
+  // Marks path 0, which the greetings made, as up. With `sole_path`, there will be no other and no
+  // side channel. If it fails, both ends then dial it, since only that shows whether the peer
+  // lives.
   void AssumeFirstPath(bool sole_path);
   // `socket` is not valid if the link needs no side channel.
   void Start(Fd socket);
@@ -92,6 +93,8 @@ class Bond {
   void AwaitHandshake(int path);
   void Up(int path);
   void Fail(int path, const Status& why);
+  // Counts the path as failed until Up, but keeps it and its frames, since it may yet recover.
+  void Suspend(int path, const Status& why);
   // The peer has closed its end of this generation of the path.
   void OnGivenUp(int path, uint32_t generation);
   void FailRail(int own, const Status& why);
@@ -109,7 +112,7 @@ class Bond {
   // Smaller frames stay on one path, where they share a doorbell or a packet.
   static constexpr size_t kLeastStripedBytes = 16 << 10;
 
-  enum class State : uint8_t { kDown, kTrying, kUp };
+  enum class State : uint8_t { kDown, kTrying, kUp, kSuspended };
   struct Path {
     State state = State::kDown;
     Pair pair;
@@ -126,6 +129,7 @@ class Bond {
 
   int ChooseStripe(size_t bytes) const;
   void Rebalance();
+  void OnLost(int path, const Status& why);
   void End(int path, const Status& why);
   void OnPathMessage(const PathMessage& message);
 

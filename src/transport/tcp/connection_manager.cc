@@ -49,7 +49,7 @@ void BindToInterface(const TcpInterface& interface, const Fd& socket) {
 }  // namespace
 
 StatusOr<uint16_t> ConnectionManager::Listen(int interface) {
-  const RailPlan& plan = common_.bonding.plan;
+  const RailPlan& plan = common_.context.bonding.plan;
   listeners_.resize(plan.interfaces.size());
   Listener& listener = listeners_[interface];
   if (listener.socket.valid()) return listener.port;
@@ -58,23 +58,25 @@ StatusOr<uint16_t> ConnectionManager::Listen(int interface) {
   HCCL_ASSIGN_OR_RETURN(Fd socket, ListenOn(address.get(), length, plan.ports));
   BindToInterface(plan.interfaces[interface], socket);
   if (getsockname(socket.get(), address.get(), &length) != 0) return SystemError("getsockname");
-  HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
+  HCCL_RETURN_IF_ERROR(common_.context.Watch(socket.get(), this));
   listener = {std::move(socket), address.port()};
   return listener.port;
 }
 
-StatusOr<Fd> ConnectionManager::Connect(int interface, const rails::Rail& to) {
+StatusOr<Fd> ConnectionManager::Connect(std::optional<int> interface, const rails::Rail& to) {
   if (to.port == 0) return Error(hcclRemoteError, "the peer cannot listen there");
-  const TcpInterface& from = common_.bonding.plan.interfaces[interface];
-  SocketAddress own(from.address, 0);
   SocketAddress peer(to.address, to.port);
-  HCCL_ASSIGN_OR_RETURN(Fd socket, OpenSocket(own.get()->sa_family));
-  BindToInterface(from, socket);
-  // Without this, bind reserves a port for each socket, whatever its destination.
-  const int on = 1;
-  setsockopt(socket.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
-  if (bind(socket.get(), own.get(), own.length()) != 0 ||
-      (connect(socket.get(), peer.get(), peer.length()) != 0 && errno != EINPROGRESS)) {
+  HCCL_ASSIGN_OR_RETURN(Fd socket, OpenSocket(peer.get()->sa_family));
+  if (interface) {
+    const TcpInterface& from = common_.context.bonding.plan.interfaces[*interface];
+    SocketAddress own(from.address, 0);
+    BindToInterface(from, socket);
+    // Without this, bind reserves a port for each socket, whatever its destination.
+    const int on = 1;
+    setsockopt(socket.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
+    if (bind(socket.get(), own.get(), own.length()) != 0) return SystemError("cannot connect");
+  }
+  if (connect(socket.get(), peer.get(), peer.length()) != 0 && errno != EINPROGRESS) {
     return SystemError("cannot connect");
   }
   return socket;
@@ -98,26 +100,27 @@ void ConnectionManager::AcceptAll(Listener& listener) {
       listener.paused = errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS;
       if (!listener.paused) return;
       common_.SetEvents(listener.socket, this, 0).IgnoreError();
-      return common_.bonding.timer.FireBy(now + kShortageTime);
+      return common_.context.bonding.timer.FireBy(now + kShortageTime);
     }
     PendingConnection pending{*std::move(socket), now + kHelloTime};
     ReadHello(pending);
-    if (!pending.socket.valid() || !common_.Watch(pending.socket, this).ok()) continue;
+    if (!pending.socket.valid() || !common_.context.Watch(pending.socket.get(), this).ok())
+      continue;
     if (pending_.size() == kMaxPendingConnections) {
-      Reject(pending_.front());
+      Reset(pending_.front());
       pending_.pop_front();
     }
-    common_.bonding.timer.FireBy(pending.deadline);
+    common_.context.bonding.timer.FireBy(pending.deadline);
     pending_.push_back(std::move(pending));
   }
 }
 
 void ConnectionManager::ReadHello(PendingConnection& pending) {
-  std::array<char, sizeof(RecordHeader) + kHelloPadding> bytes;
+  std::array<char, sizeof(Header) + kHelloPadding> bytes;
   const ssize_t count =
       recv(pending.socket.get(), &bytes[pending.received], bytes.size() - pending.received, 0);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (count <= 0) return Reject(pending);
+  if (count <= 0) return Reset(pending);
   if (pending.received < sizeof pending.hello) {
     std::memcpy(reinterpret_cast<char*>(&pending.hello) + pending.received,
                 &bytes[pending.received],
@@ -125,26 +128,33 @@ void ConnectionManager::ReadHello(PendingConnection& pending) {
   }
   pending.received += count;
   if (pending.received < sizeof pending.hello) return;
-  const auto link =
-      std::find_if(common_.links.begin(), common_.links.end(),
-                   [&](const TcpLink* each) { return each->MatchesHello(pending.hello); });
-  if (pending.hello.kind != RecordKind::kHello || link == common_.links.end())
-    return Reject(pending);
+  const std::vector<network::NetworkLink*>& links = common_.context.links();
+  const auto link = std::ranges::find_if(links, [&](const network::NetworkLink* each) {
+    return static_cast<const TcpLink*>(each)->MatchesHello(pending.hello);
+  });
+  if (pending.hello.kind != kHello || link == links.end()) return Refuse(pending);
   if (pending.received < bytes.size()) return;
-  common_.epoll.Unwatch(pending.socket.get());
-  (*link)->AcceptPath(std::exchange(pending.socket, {}), pending.hello);
+  common_.context.epoll.Unwatch(pending.socket.get());
+  static_cast<TcpLink*>(*link)->AcceptPath(std::exchange(pending.socket, {}), pending.hello);
 }
 
-void ConnectionManager::Reject(PendingConnection& pending) {
-  common_.epoll.Unwatch(pending.socket.get());
+// With some of the hello unread, close alone would send only an RST.
+void ConnectionManager::Refuse(PendingConnection& pending) {
+  common_.context.epoll.Unwatch(pending.socket.get());
+  shutdown(pending.socket.get(), SHUT_WR);
   pending.socket.Close();
+}
+
+void ConnectionManager::Reset(PendingConnection& pending) {
+  common_.context.epoll.Unwatch(pending.socket.get());
+  ResetSocket(pending.socket);
 }
 
 void ConnectionManager::Tick(rails::Clock::time_point now) {
   for (; !pending_.empty() && pending_.front().deadline <= now; pending_.pop_front()) {
-    Reject(pending_.front());
+    Reset(pending_.front());
   }
-  if (!pending_.empty()) common_.bonding.timer.FireBy(pending_.front().deadline);
+  if (!pending_.empty()) common_.context.bonding.timer.FireBy(pending_.front().deadline);
   for (Listener& listener : listeners_) {
     if (std::exchange(listener.paused, false))
       common_.SetEvents(listener.socket, this, EPOLLIN).IgnoreError();

@@ -1,4 +1,4 @@
-// Makes the sockets of bonded links. It connects from a chosen interface, listens on each
+// Makes the sockets that links dial. It connects from a chosen interface, listens on each
 // interface, and hands an incoming connection to the link whose secret it presents.
 //
 // The control plane's listener cannot do this. It is on one interface, which may be the one that
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "transport/tcp/common_state.h"
@@ -13,14 +14,14 @@
 
 namespace hccl::tcp {
 
-class ConnectionManager final : public EventHandler {
+class ConnectionManager final : public network::EventHandler {
  public:
   explicit ConnectionManager(CommonState& common) : common_(common) {}
 
   // An interface is given by its index in the plan. Returns the port.
   StatusOr<uint16_t> Listen(int interface);
   // Returns a socket whose non-blocking connect has started.
-  StatusOr<Fd> Connect(int interface, const rails::Rail& to);
+  StatusOr<Fd> Connect(std::optional<int> interface, const rails::Rail& to);
 
   bool OnEvents(uint32_t events) override;
   void Tick(rails::Clock::time_point now);
@@ -34,7 +35,7 @@ class ConnectionManager final : public EventHandler {
   struct PendingConnection {
     Fd socket;
     rails::Clock::time_point deadline;
-    RecordHeader hello;
+    Header hello;
     size_t received = 0;  // Bytes read of the hello and its padding.
   };
 
@@ -42,7 +43,9 @@ class ConnectionManager final : public EventHandler {
   // Reads more of the hello. It closes the socket if that is wrong, or hands it over once it is all
   // in.
   void ReadHello(PendingConnection& pending);
-  void Reject(PendingConnection& pending);
+  // A link takes a refusal to mean that its peer is gone, but calls again after a reset.
+  void Refuse(PendingConnection& pending);
+  void Reset(PendingConnection& pending);
 
   CommonState& common_;
   std::vector<Listener> listeners_;        // By interface.

@@ -10,7 +10,7 @@ namespace hccl::tcp {
 SendQueue::SendQueue(size_t capacity) : ring_(std::bit_ceil(capacity)) {}
 
 void SendQueue::Push(const Record& record) {
-  HCCL_CHECK(end_ - first_ < ring_.size());
+  HCCL_CHECK(!full());
   At(end_++) = record;
 }
 
@@ -30,19 +30,19 @@ std::span<iovec> SendQueue::Gather(std::span<iovec> pieces) {
   return pieces.first(used);
 }
 
-void SendQueue::Consume(size_t bytes, absl::FunctionRef<void(const RecordHeader&)> on_written) {
+void SendQueue::Consume(size_t bytes, absl::FunctionRef<void(const Record&)> on_written) {
   written_of_first_ += bytes;
   for (; !empty(); ++first_) {
     Record& record = At(first_);
     const size_t size = sizeof record.header + record.payload.size();
     if (written_of_first_ < size) return;
     written_of_first_ -= size;
-    on_written(record.header);
+    on_written(record);
   }
 }
 
-void SendQueue::Clear() {
-  first_ = end_;
+void SendQueue::Clear(absl::FunctionRef<void(const Record&)> on_dropped) {
+  for (; !empty(); ++first_) on_dropped(At(first_));
   written_of_first_ = 0;
 }
 

@@ -18,9 +18,12 @@ namespace {
 
 constexpr size_t kPiecesPerWrite = 64;
 // Between large frames, a read stages only a few headers, because staged bytes are copied again.
-constexpr size_t kShortStaging = 8 * sizeof(RecordHeader);
+constexpr size_t kShortStaging = 6 * sizeof(Header);
 
-Status ConnectionLost(int error_number) {
+Status ConnectionLost(int error_number, bool authenticated) {
+  if (error_number == ECONNREFUSED || (error_number == 0 && !authenticated)) {
+    return Error(hcclRemoteError, "the peer refused a new TCP connection");
+  }
   if (error_number == 0) return Error(hcclRemoteError, "the peer closed its TCP connection");
   return Error(hcclRemoteError, "the TCP connection to the peer failed: %s",
                std::generic_category().message(error_number));
@@ -43,57 +46,73 @@ ssize_t SendPieces(int socket, std::span<iovec> pieces) {
 
 }  // namespace
 
-// The send queue has room for every lane's frames and ack, and for a hello or a probe.
+void ResetSocket(Fd& socket) {
+  const linger at_once{.l_onoff = 1};
+  if (socket.valid()) setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+  socket.Close();
+}
+
+// The send queue has room for every lane's frames, and for some acks.
 TcpConnection::TcpConnection(CommonState& common, TcpLink& link, int path)
     : common_(common),
       link_(link),
       path_(path),
-      send_queue_(WindowFor(rails::SlotsOfLink(common.shape, common.bonding.plan)) +
-                  2 * common.shape.lanes + 1) {}
+      send_queue_(network::WindowFor(
+                      rails::SlotsOfLink(common.context.shape, common.context.bonding.plan)) +
+                  2 * common.context.shape.lanes + 1) {}
 
 Status TcpConnection::Open(Fd socket, bool authenticated) {
   const int on = 1;
   if (setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0) {
     return SystemError("setting TCP_NODELAY");
   }
-  HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
+  HCCL_RETURN_IF_ERROR(common_.context.Watch(socket.get(), this));
   socket_ = std::move(socket);
   authenticated_ = authenticated;
   writable_ = true;
   return OkStatus();
 }
 
-void TcpConnection::Close() {
+void TcpConnection::Detach() {
   EndWrites();
-  if (filling_ != nullptr) std::exchange(filling_, nullptr)->AbandonFrame(filling_number_);
-  header_bytes_ = to_skip_ = bytes_after_frames_ = 0;
+  body_.Abandon();
+  header_bytes_ = unawaited_bytes_ = 0;
   write_error_ = 0;
   authenticated_ = false;
   silent_since_.reset();
-  common_.epoll.Unwatch(socket_.get());
+  common_.context.epoll.Unwatch(socket_.get());
+}
+
+// With bytes unread, close alone would send only an RST.
+void TcpConnection::Shutdown() {
+  Detach();
+  if (open()) shutdown(socket_.get(), SHUT_WR);
   socket_.Close();
 }
 
 void TcpConnection::Reset() {
-  const linger at_once{.l_onoff = 1};
-  if (open()) setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
-  Close();
+  Detach();
+  ResetSocket(socket_);
 }
 
-void TcpConnection::Queue(const SendQueue::Record& record) {
-  if (!writable_) return;
+// Linux reports an RST that follows a FIN as EPIPE.
+void TcpConnection::End(int error_number) {
+  if (error_number == EPIPE) error_number = 0;
+  const Status why = ConnectionLost(error_number, authenticated_);
+  Detach();
+  socket_.Close();
+  link_.OnEnded(path_, why, /*by_peer=*/error_number == 0 || error_number == ECONNREFUSED);
+}
+
+bool TcpConnection::Queue(const SendQueue::Record& record) {
+  if (!writable_ || send_queue_.full()) return false;
   send_queue_.Push(record);
-  if (record.header.is_frame()) ++unwritten_frames_;
+  return true;
 }
 
 bool TcpConnection::Write() {
   bool moved = false;
-  while (writable_) {
-    link_.QueueAcks(*this);
-    if (send_queue_.empty()) {
-      SetBlocked(false);
-      break;
-    }
+  while (!send_queue_.empty()) {
     std::array<iovec, kPiecesPerWrite> storage;
     const ssize_t written = SendPieces(socket_.get(), send_queue_.Gather(storage));
     if (written < 0) {
@@ -102,16 +121,25 @@ bool TcpConnection::Write() {
         return true;
       }
       SetBlocked(true);
-      break;
+      return moved;
     }
     moved = true;
-    send_queue_.Consume(written, [this](const RecordHeader& header) {
-      if (header.is_frame()) --unwritten_frames_;
-      bytes_after_frames_ = header.is_frame() ? 0 : bytes_after_frames_ + sizeof header;
-      link_.OnWritten(header);
+    send_queue_.Consume(written, [this](const SendQueue::Record& record) {
+      const bool is_awaited = record.header.is_frame() || record.request.has_awaited_ack;
+      unawaited_bytes_ =
+          is_awaited ? 0 : unawaited_bytes_ + sizeof record.header + record.payload.size();
+      link_.OnCompleted(record.request, /*succeeded=*/true);
     });
+    link_.OnWritten();
   }
+  SetBlocked(false);
   return moved;
+}
+
+// A socket that has failed holds records that the link has yet to take back.
+bool TcpConnection::AwaitedRecordsAreDelivered() const {
+  return !authenticated_ ||
+         (writable_ && send_queue_.empty() && Unacknowledged() <= unawaited_bytes_);
 }
 
 size_t TcpConnection::Unacknowledged() const {
@@ -144,32 +172,30 @@ void TcpConnection::SetBlocked(bool blocked) {
 void TcpConnection::EndWrites() {
   writable_ = false;
   blocked_ = false;
-  unwritten_frames_ = 0;
-  send_queue_.Clear();
+  send_queue_.Clear([this](const SendQueue::Record& record) {
+    link_.OnCompleted(record.request, /*succeeded=*/false);
+  });
 }
 
-// The connection ends only when the reader sees end-of-file, which the shutdown puts after the
-// bytes that have already arrived.
+// The connection ends only when the reader has had the bytes that had already arrived. Shutting
+// down the reading side makes sure of an end-of-file after them, and sends no FIN.
 void TcpConnection::FailWrites(int error_number) {
   write_error_ = error_number;
   EndWrites();
-  link_.OnWritesEnded();
-  shutdown(socket_.get(), SHUT_RDWR);
+  shutdown(socket_.get(), SHUT_RD);
 }
 
 bool TcpConnection::OnEvents(uint32_t events) {
   const bool wrote = (events & EPOLLOUT) != 0 && Write();
   const bool read = (events & ~EPOLLOUT) != 0 && Read() != ReadResult::kNothing;
-  if (read) link_.AfterRead();
   return wrote || read;
 }
 
 // One system call reads the rest of the current frame in place, and what follows into staging.
 TcpConnection::ReadResult TcpConnection::Read() {
   if (!open()) return ReadResult::kNothing;
-  const std::span<std::byte> direct =
-      filling_ ? filling_->Unfilled(filling_number_) : std::span<std::byte>();
-  const std::span<std::byte> staging(common_.staging.data(), large_frames_ && to_skip_ == 0
+  const std::span<std::byte> direct = body_.unfilled;
+  const std::span<std::byte> staging(common_.staging.data(), large_frames_ && body_.to_skip == 0
                                                                  ? kShortStaging
                                                                  : common_.staging.size());
   ssize_t result = 0;
@@ -182,26 +208,19 @@ TcpConnection::ReadResult TcpConnection::Read() {
   }
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return ReadResult::kNothing;
   if (result <= 0) {
-    const Status why = ConnectionLost(write_error_ != 0 || result == 0 ? write_error_ : errno);
-    Close();
-    link_.OnEnded(*this, why);
+    End(write_error_ != 0 || result == 0 ? write_error_ : errno);
     return ReadResult::kAll;
   }
 
   const auto received = static_cast<size_t>(result);
   const size_t in_place = std::min(received, direct.size());
-  if (in_place > 0) Fill(in_place);
+  if (in_place > 0) body_.Fill(in_place);
   Parse(staging.first(received - in_place));
   return received == direct.size() + staging.size() ? ReadResult::kMaybeMore : ReadResult::kAll;
 }
 
 void TcpConnection::ReadAll() {
   while (Read() != ReadResult::kNothing) continue;
-}
-
-void TcpConnection::SkipFrame(size_t remaining) {
-  filling_ = nullptr;
-  to_skip_ = remaining;
 }
 
 void TcpConnection::Parse(std::span<const std::byte> bytes) {
@@ -211,62 +230,35 @@ void TcpConnection::Parse(std::span<const std::byte> bytes) {
     bytes = bytes.subspan(size);
     return size;
   };
-  while (!bytes.empty()) {
-    if (filling_ != nullptr) {
-      Fill(move_into(filling_->Unfilled(filling_number_)));
+  while (!bytes.empty() && open()) {
+    if (!body_.unfilled.empty()) {
+      body_.Fill(move_into(body_.unfilled));
       continue;
     }
-    const size_t skipped = std::min(to_skip_, bytes.size());
-    to_skip_ -= skipped;
+    const size_t skipped = std::min(body_.to_skip, bytes.size());
+    body_.to_skip -= skipped;
     bytes = bytes.subspan(skipped);
     header_bytes_ +=
         move_into(std::as_writable_bytes(std::span(&header_, 1)).subspan(header_bytes_));
     if (header_bytes_ < sizeof header_) return;
     header_bytes_ = 0;
-    if (!authenticated_) {
-      authenticated_ = true;
-      if (link_.OnHello(*this, header_)) continue;
-      Close();
-      return link_.OnEnded(*this, Error(hcclRemoteError, "something else answered"));
-    }
-    if (const Status status = OnHeader(); !status.ok()) {
-      return link_.Break(WithContext(status, "the peer broke the TCP link's protocol"));
-    }
+    OnHeader();
   }
 }
 
-Status TcpConnection::OnHeader() {
-  if (header_.kind == RecordKind::kProbe) return OkStatus();
-  if (!header_.is_frame() && header_.kind != RecordKind::kAck) {
-    return Error(hcclRemoteError, "a record of unknown kind %#x", static_cast<int>(header_.kind));
+void TcpConnection::OnHeader() {
+  if (!authenticated_) [[unlikely]] {
+    authenticated_ = true;
+    if (link_.OnHello(path_, header_)) return;
+    Reset();
+    return link_.OnEnded(path_, Error(hcclRemoteError, "something else answered"),
+                         /*by_peer=*/true);
   }
-  if (header_.lane >= common_.shape.lanes) {
-    return Error(hcclRemoteError, "a record for lane %d, with only %d lanes", header_.lane,
-                 common_.shape.lanes);
-  }
-  TcpLane& lane = link_.lane(header_.lane);
-  if (!header_.is_frame()) return lane.OnAck({header_.amount, header_.number});
-  if (header_.amount > common_.shape.slot_bytes) {
-    return Error(hcclRemoteError, "a frame of %d bytes, over the limit of %d", header_.amount,
-                 common_.shape.slot_bytes);
-  }
-  const auto [disposition, number] = lane.BeginFrame(header_, *this);
-  if (disposition == TcpLane::Disposition::kWithoutCredit) {
-    return Error(hcclRemoteError, "a frame on lane %d without a credit", header_.lane);
-  }
-  large_frames_ = header_.amount > common_.staging.size();
-  if (disposition == TcpLane::Disposition::kDuplicate) {
-    to_skip_ = header_.amount;
-    return OkStatus();
-  }
-  filling_ = &lane;
-  filling_number_ = number;
-  Fill(0);  // An empty frame is complete already.
-  return OkStatus();
-}
-
-void TcpConnection::Fill(size_t bytes) {
-  if (filling_->Fill(filling_number_, bytes)) filling_ = nullptr;
+  if (header_.kind == kProbe) return;
+  if (header_.is_frame()) large_frames_ = header_.size > common_.staging.size();
+  // No frame is written on a stream. Closing a path from here would read over the staged bytes.
+  header_.written_on = {};
+  link_.OnHeader(header_, body_);
 }
 
 }  // namespace hccl::tcp

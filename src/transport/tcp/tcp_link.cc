@@ -5,8 +5,6 @@
 #include <bit>
 #include <utility>
 
-#include "base/log.h"
-
 namespace hccl::tcp {
 namespace {
 
@@ -21,115 +19,77 @@ struct TcpPrivateData {
   uint64_t wants_bond;
 };
 
-// A link with one socket needs a rail only to name it in messages.
-std::vector<rails::Rail> OrUnnamed(std::vector<rails::Rail> list) {
-  if (list.empty()) list.push_back({.name = {"TCP"}});
-  return list;
-}
-
 }  // namespace
 
 TcpLink::TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool dialer,
-                 rails::Choice choice, const Label& secret)
-    : common_(common),
+                 rails::Choice choice, int streams, const Label& secret)
+    : NetworkLink(common.context, peer, dialer, std::move(choice), streams),
+      common_(common),
       manager_(manager),
-      interfaces_(std::move(choice.nics)),
-      secret_(secret),
-      params_{rails::DescribeShape("TCP", common.shape, common.bonding.plan),
-              common.streams,
-              {},
-              choice.rails},
-      bond_(common.bonding, *this, peer, dialer, OrUnnamed(std::move(choice.rails))) {
-  const RailPlan& plan = common.bonding.plan;
-  const bool wants_bond =
-      common.streams > 1 || std::any_of(interfaces_.begin(), interfaces_.end(),
-                                        [&](int index) { return !plan.interfaces[index].control; });
+      secret_(secret) {
+  const auto is_control = [&](int nic) { return context_.bonding.plan.interfaces[nic].control; };
+  const bool wants_bond = streams > 1 || !std::ranges::all_of(nics_, is_control);
   params_.private_data = std::bit_cast<rails::PrivateData>(TcpPrivateData{secret, wants_bond});
-  lanes_.reserve(common.shape.lanes);
-  for (int index = 0; index < common.shape.lanes; ++index) {
-    lanes_.push_back(std::make_unique<TcpLane>(*this, common.pool, index,
-                                               rails::SlotsOfLane(common.shape, plan, index)));
-  }
+  // A link of one socket works without a listener, until it is reset.
+  if (!wants_bond) Listen(LogLevel::kInfo).IgnoreError();
   ConnectionOf(0);
-  failover_ = this;
-  common_.links.push_back(this);
-}
-
-TcpLink::~TcpLink() {
-  common_.epoll.Unwatch(bond_.socket().get());
-  std::erase(common_.to_flush, this);
-  std::erase(common_.links, this);
 }
 
 Status TcpLink::Accept(const Greeting& peer) {
   HCCL_ASSIGN_OR_RETURN(rails::LinkParams theirs, rails::Decode(peer, params_.shape));
   const auto private_data = std::bit_cast<TcpPrivateData>(theirs.private_data);
   peer_secret_ = private_data.secret;
-  bonded_ = (private_data.wants_bond |
-             std::bit_cast<TcpPrivateData>(params_.private_data).wants_bond) != 0 &&
-            !theirs.rails.empty() && !params_.rails.empty();
+  const bool have_rails = !theirs.rails.empty() && !params_.rails.empty();
+  bonded_ = have_rails && (private_data.wants_bond |
+                           std::bit_cast<TcpPrivateData>(params_.private_data).wants_bond) != 0;
   if (!bonded_) {
-    HCCL_RETURN_IF_ERROR(bond_.PairRails({OrUnnamed(std::move(theirs.rails)).front()}, 1));
+    can_redial_ = have_rails && theirs.rails[0].port != 0 && params_.rails[0].port != 0;
+    theirs.rails.resize(1, {.name = {"TCP"}});
+    HCCL_RETURN_IF_ERROR(bond_.PairRails(std::move(theirs.rails), 1));
     bond_.AssumeFirstPath(/*sole_path=*/true);
     return OkStatus();
   }
-  if (!bond_.dialer()) HCCL_RETURN_IF_ERROR(Listen());
+  if (!bond_.dialer()) HCCL_RETURN_IF_ERROR(Listen(LogLevel::kWarn));
   return bond_.PairRails(std::move(theirs.rails), std::max(theirs.streams, params_.streams));
 }
 
 // An interface may have lost its address since start-up. Listen fails only if all have.
-Status TcpLink::Listen() {
+Status TcpLink::Listen(LogLevel level_of_failure) {
   Status last;
   bool any = false;
-  for (size_t rail = 0; rail < interfaces_.size(); ++rail) {
-    const StatusOr<uint16_t> port = manager_.Listen(interfaces_[rail]);
+  for (size_t rail = 0; rail < nics_.size(); ++rail) {
+    const StatusOr<uint16_t> port = manager_.Listen(nics_[rail]);
     params_.rails[rail].port = port.value_or(0);
     any |= port.ok();
     if (port.ok()) continue;
     last = WithContext(port.status(),
                        FormatText("cannot listen on %s", params_.rails[rail].name.data()));
-    Log(LogLevel::kWarn, "rank %d: %s", common_.bonding.plan.rank, last.message());
+    Log(level_of_failure, "rank %d: %s", context_.bonding.plan.rank, last.message());
   }
   return any ? OkStatus() : last;
 }
 
 Status TcpLink::Start(Fd socket) {
-  if (!health_.ok()) return health_;
-  if (!bonded_) {
-    HCCL_RETURN_IF_ERROR(connections_[0]->Open(std::exchange(socket, {}), /*authenticated=*/true));
-  } else {
-    HCCL_RETURN_IF_ERROR(common_.Watch(socket, this));
+  if (bonded_ || broken()) return NetworkLink::Start(std::move(socket));
+  // The dialer starts first, so it may already have replaced this socket.
+  if (bond_.GenerationOf(0) == 1) {
+    HCCL_RETURN_IF_ERROR(connections_[0]->Open(std::move(socket), /*authenticated=*/true));
   }
-  writable_ = true;
-  bond_.Start(std::move(socket));
-  return OkStatus();
+  return NetworkLink::Start(Fd());
 }
 
+// A link with one socket is checked for silence only on demand, so steady traffic needs no timer.
 Status TcpLink::health() {
-  if (writable_) {
-    const rails::Clock::time_point now = rails::Clock::now();
-    bond_.OnWaiting(now);
-    // A link with one socket is checked only on demand, so that steady traffic needs no timer.
-    if (!bonded_) CheckForSilence(now);
-  }
-  return health_;
+  if (!bonded_) CheckForSilence(rails::Clock::now());
+  return NetworkLink::health();
 }
 
+// What the peer's kernel has acknowledged can be read there even after a reset.
 bool TcpLink::Delivered() {
-  if (!writable_) return true;
-  if (!bonded_) return connections_[0]->FramesAreDelivered();
-  return std::none_of(lanes_.begin(), lanes_.end(),
-                      [](const auto& lane) { return lane->has_unsent(); }) &&
-         std::all_of(connections_.begin(), connections_.end(), [](const auto& connection) {
-           return connection == nullptr || !connection->authenticated() ||
-                  (connection->writable() && connection->AllIsDelivered());
-         });
-}
-
-uint64_t TcpLink::retries() const {
-  uint64_t total = 0;
-  for (const auto& lane : lanes_) total += lane->resent();
-  return total;
+  if (!started() || broken()) return true;
+  return !HasUnsent() && std::ranges::all_of(connections_, [](const auto& connection) {
+    return connection == nullptr || connection->AwaitedRecordsAreDelivered();
+  });
 }
 
 TcpConnection& TcpLink::ConnectionOf(int path) {
@@ -139,109 +99,52 @@ TcpConnection& TcpLink::ConnectionOf(int path) {
   return *connections_[path];
 }
 
-TcpConnection* TcpLink::ConnectionFor(size_t bytes) {
-  HCCL_CHECK(bytes <= common_.shape.slot_bytes);
-  const int path = bonded_ ? bond_.Choose(bytes) : 0;
-  if (path == rails::Bond::kNoPath) return nullptr;
-  if (bonded_) bond_.Charge(path, bytes);
-  WantFlush();
-  return connections_[path].get();
+TcpLink::Posted TcpLink::Send(int path, const Header& header, std::span<const std::byte> body,
+                              const network::Request& request) {
+  if (connections_[path]->Queue({header, body, request})) return Posted::kPending;
+  found_queue_full_ = true;
+  return Posted::kNoRoom;
 }
 
-void TcpLink::WantFlush() {
-  if (!std::exchange(wants_flush_, true)) common_.to_flush.push_back(this);
+// A full socket is left to epoll. The sole one is also tried again while the thread is awake,
+// because epoll is then seldom asked.
+bool TcpLink::FlushPaths() {
+  const bool retries = !bonded_ && !common_.sleeping;
+  bool wrote = false;
+  for (const auto& connection : connections_) {
+    if (connection != nullptr && (retries || !connection->blocked())) wrote |= connection->Write();
+  }
+  if (std::exchange(found_queue_full_, false) && wrote) common_.has_unreported_progress = true;
+  return bonded_ || !connections_[0]->blocked();
 }
 
-bool TcpLink::ExchangeUntil(absl::FunctionRef<bool()> satisfied) {
-  if (bonded_) return false;  // One call of epoll costs less than trying each socket.
+void TcpLink::ReceiveUntil(absl::FunctionRef<bool()> satisfied) {
+  if (bonded_) return;  // One call of epoll costs less than trying each socket.
   TcpConnection& connection = *connections_[0];
-  if (connection.has_frames() && !connection.blocked()) connection.Write();
-  if (common_.sleeping || !connection.open()) return false;
+  if (flush_scheduled() && !connection.blocked()) Flush();
+  if (common_.sleeping || !connection.authenticated()) return;
   common_.lane_has_read = true;
   // Reading no further than needed leaves later frames in the socket until their receives are
   // posted.
   TcpConnection::ReadResult result = connection.Read();
-  if (result == TcpConnection::ReadResult::kNothing) return false;
+  if (result == TcpConnection::ReadResult::kNothing) return;
   while (result == TcpConnection::ReadResult::kMaybeMore && !satisfied())
     result = connection.Read();
-  if (satisfied()) return true;
-  common_.lane_read_other_data = true;
-  return false;
+  if (!satisfied()) common_.has_unreported_progress = true;
 }
 
-bool TcpLink::Flush() {
-  if (bonded_) {
-    WriteBonded();
-    wants_flush_ = false;
-  } else {
-    TcpConnection& connection = *connections_[0];
-    if (!(connection.blocked() && common_.sleeping)) connection.Write();
-    wants_flush_ = connection.blocked();
-  }
-  return wants_flush_;
+void TcpLink::ClosePath(int path) {
+  TcpConnection& connection = ConnectionOf(path);
+  // A peer that has exited relied on the bytes that this host's kernel had acknowledged.
+  if (connection.authenticated()) connection.ReadAll();
+  connection.Reset();
 }
 
-// Sockets that are full are left to epoll.
-void TcpLink::WriteBonded() {
+void TcpLink::CloseAllPaths() {
   for (const auto& connection : connections_) {
-    if (connection != nullptr && connection->has_records() && !connection->blocked())
-      connection->Write();
+    if (connection != nullptr) connection->Shutdown();
   }
-  // Send the acks that had no frame to piggyback on.
-  for (int path = bond_.Choose(0), tries = 0; path >= 0 && tries < std::ssize(connections_);
-       ++tries) {
-    if (connections_[path] != nullptr && bond_.IsUp(path) && !connections_[path]->blocked()) {
-      connections_[path]->Write();
-      break;
-    }
-    path = (path + 1) % static_cast<int>(connections_.size());
-  }
-}
-
-void TcpLink::QueueAcks(TcpConnection& connection) {
-  if (bonded_ && !bond_.IsUp(connection.path())) return;
-  for (const auto& lane : lanes_) lane->QueueAck(connection, connection.has_frames());
-}
-
-void TcpLink::OnWritten(const RecordHeader& header) {
-  if (header.is_frame() || header.kind == RecordKind::kAck) {
-    lanes_[header.lane]->OnWritten(header);
-  }
-  if (bonded_) ScheduleSilenceCheck();
-}
-
-void TcpLink::OnWritesEnded() {
-  if (bonded_) return;  // The reader ends the path, and its frames are retransmitted.
-  writable_ = false;
-  for (const auto& lane : lanes_) lane->OnWritesEnded();
-}
-
-// Acks go out at once, because a zero-copy send must complete with only this end's Poll.
-void TcpLink::AfterRead() {
-  if (bonded_ && wants_flush_) WriteBonded();
-}
-
-void TcpLink::OnEnded(TcpConnection& connection, const Status& why) {
-  if (bonded_) return bond_.Fail(connection.path(), why);
-  Break(why);
-}
-
-void TcpLink::Break(const Status& why) {
-  if (!health_.ok()) return;
-  health_ = why;
-  writable_ = false;
-  common_.epoll.Unwatch(bond_.socket().get());
-  bond_.Stop();
-  for (const auto& connection : connections_) {
-    if (connection != nullptr) connection->Close();
-  }
-  for (const auto& lane : lanes_) lane->OnWritesEnded();
-}
-
-bool TcpLink::OnEvents(uint32_t /*events*/) {
-  bond_.OnSocketReadable();
-  AfterRead();
-  return true;
+  ReleaseMemory();
 }
 
 // The peer's last frames are read before its close is reported.
@@ -252,83 +155,79 @@ void TcpLink::OnPeerClosed(const Status& why) {
   Break(why);
 }
 
+void TcpLink::OnEnded(int path, const Status& why, bool by_peer) {
+  bonded_ || (can_redial_ && !by_peer) ? bond_.Fail(path, why) : Break(why);
+}
+
 void TcpLink::Dial(int path) {
   const rails::Pair pair = bond_.PairOf(path);
   TcpConnection& connection = ConnectionOf(path);
-  StatusOr<Fd> socket = manager_.Connect(interfaces_[pair.own], bond_.peer_rails()[pair.peer]);
+  // The sole path is left to the routing table, as the greetings' socket was.
+  StatusOr<Fd> socket = manager_.Connect(bonded_ ? std::optional(nics_[pair.own]) : std::nullopt,
+                                         bond_.peer_rails()[pair.peer]);
   const Status opened =
       socket.ok() ? connection.Open(*std::move(socket), /*authenticated=*/false) : socket.status();
   if (!opened.ok()) return bond_.Fail(path, opened);
   bond_.AwaitHandshake(path);
-  SendHello(connection);
+  SendHello(path, kHelloPadding);
 }
 
-void TcpLink::AcceptPath(Fd socket, const RecordHeader& hello) {
+void TcpLink::AcceptPath(Fd socket, const Header& hello) {
   const int path = hello.lane;
-  const rails::Pair pair{static_cast<uint8_t>(hello.attempt), static_cast<uint8_t>(hello.number)};
-  if (!bond_.Admit(path, pair, hello.amount)) return;
-  TcpConnection& connection = ConnectionOf(path);
-  if (const Status opened = connection.Open(std::move(socket), /*authenticated=*/true);
+  const rails::Pair pair{static_cast<uint8_t>(hello.size), static_cast<uint8_t>(hello.number)};
+  if (!bond_.Admit(path, pair, hello.attempt)) {
+    // The network may have reset only the answerer's end.
+    if (bond_.dialer()) bond_.OnGivenUp(path, hello.attempt);
+    return ResetSocket(socket);
+  }
+  if (const Status opened = ConnectionOf(path).Open(std::move(socket), /*authenticated=*/true);
       !opened.ok()) {
     return bond_.Fail(path, opened);
   }
-  SendHello(connection);
+  SendHello(path, 0);
   bond_.Up(path);
-  AfterRead();
 }
 
-void TcpLink::SendHello(TcpConnection& connection) {
-  const int path = connection.path();
-  const rails::Pair pair = bond_.PairOf(path);
+void TcpLink::SendHello(int path, size_t padding) {
   static constexpr std::array<std::byte, kHelloPadding> kZeros{};
-  connection.Queue({{RecordKind::kHello, static_cast<uint16_t>(path), bond_.GenerationOf(path),
-                     peer_secret_, pair.own, pair.peer},
-                    std::span(kZeros).first(bond_.dialer() ? kZeros.size() : 0)});
-  connection.Write();
+  const rails::Pair pair = bond_.PairOf(path);
+  const Header hello = {.kind = kHello,
+                        .lane = static_cast<uint16_t>(path),
+                        .attempt = bond_.GenerationOf(path),
+                        .number = pair.own,
+                        .size = pair.peer,
+                        .label = peer_secret_};
+  connections_[path]->Queue({hello, std::span(kZeros).first(padding)});
+  connections_[path]->Write();
 }
 
-bool TcpLink::OnHello(TcpConnection& connection, const RecordHeader& header) {
-  if (header.kind != RecordKind::kHello || header.label != secret_) return false;
-  bond_.Up(connection.path());
+bool TcpLink::OnHello(int path, const Header& header) {
+  if (header.kind != kHello || header.label != secret_ || !bond_.dialer()) return false;
+  bond_.Up(path);
   return true;
-}
-
-void TcpLink::Drop(int path) {
-  TcpConnection& connection = ConnectionOf(path);
-  // A peer that has exited relied on the bytes that this host's kernel had acknowledged.
-  if (connection.authenticated()) connection.ReadAll();
-  connection.Reset();
-  for (const auto& lane : lanes_) lane->Retransmit(connection);
-  WantFlush();
 }
 
 void TcpLink::Probe(int path) {
   TcpConnection& connection = *connections_[path];
-  if (!connection.AllIsDelivered()) return;
-  connection.Queue({.header = {RecordKind::kProbe}});
-  connection.Write();
-}
-
-void TcpLink::OnPathsChanged() {
-  for (const auto& lane : lanes_) lane->Dispatch();
-  WantFlush();
+  if (connection.AllIsDelivered() && connection.Queue({.header = {kProbe}})) connection.Write();
 }
 
 void TcpLink::Tick(rails::Clock::time_point now) {
-  if (!health_.ok()) return;
+  manager_.Tick(now);
   if (std::exchange(silence_check_due_, false)) CheckForSilence(now);
-  bond_.Tick(now);
-  AfterRead();
+  NetworkLink::Tick(now);
 }
 
 void TcpLink::CheckForSilence(rails::Clock::time_point now) {
-  for (const auto& connection : connections_) {
+  for (int path = 0; path < std::ssize(connections_); ++path) {
+    TcpConnection* const connection = connections_[path].get();
     if (connection == nullptr || !connection->authenticated()) continue;
     const std::optional<rails::Clock::duration> silence = connection->Silence(now);
     if (silence && *silence >= kLongestSilence) {
-      bond_.Fail(connection->path(), Error(hcclRemoteError, "the peer's host does not answer"));
+      const Status why = Error(hcclRemoteError, "the peer's host does not answer");
+      bonded_ ? bond_.Fail(path, why) : bond_.Suspend(path, why);
     } else if (!bonded_) {
-      bond_.Up(0);
+      bond_.Up(path);
     }
     if (bonded_ ? !connection->AllIsDelivered() : silence.has_value()) ScheduleSilenceCheck();
   }
@@ -336,7 +235,7 @@ void TcpLink::CheckForSilence(rails::Clock::time_point now) {
 
 void TcpLink::ScheduleSilenceCheck() {
   if (!std::exchange(silence_check_due_, true))
-    common_.bonding.timer.FireBy(rails::Clock::now() + kSilenceCheckPeriod);
+    context_.bonding.timer.FireBy(rails::Clock::now() + kSilenceCheckPeriod);
 }
 
 }  // namespace hccl::tcp

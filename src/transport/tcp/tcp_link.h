@@ -1,102 +1,80 @@
-// A link that carries all its lanes on TCP. A pass of the executor writes once to each socket that
-// it sent on, frames and credits together.
+// A network link whose paths are TCP sockets. A pass of the executor writes once to each socket
+// that it sent on, frames and acks together.
 //
-// Between two ranks with one interface and one stream each, the link is the socket that carried the
-// greetings, and only the kernel retransmits. Any other link is bonded: it dials a socket for each
-// path, and keeps each frame until the peer acks it.
+// A bonded link dials a socket for each path, and the socket that carried the greetings is its side
+// channel. But between two ranks with one interface and one stream each, that socket is the sole
+// path. The kernel then rides out an outage, and a FIN means that the peer has closed the link.
+//
+// A reset of the sole path may come from the network, or from a peer that died with bytes unread.
+// So both ends call the other's listener, and take a refusal to mean that the peer is gone. The
+// dialer's call becomes the new path. The answerer's only asks, and a live dialer resets it.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "transport/link.h"
-#include "transport/tcp/common_state.h"
+#include "base/log.h"
+#include "transport/network/link.h"
 #include "transport/tcp/connection_manager.h"
 #include "transport/tcp/tcp_connection.h"
-#include "transport/tcp/tcp_lane.h"
 
 namespace hccl::tcp {
 
-class TcpLink final : public Link,
-                      private Failover,
-                      public rails::Bond::Delegate,
-                      public EventHandler {
+class TcpLink final : public network::NetworkLink {
  public:
   // The peer must present `secret` on each socket that it dials.
   TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool dialer,
-          rails::Choice choice, const Label& secret);
-  TcpLink(const TcpLink&) = delete;
-  TcpLink& operator=(const TcpLink&) = delete;
-  ~TcpLink() override;
+          rails::Choice choice, int streams, const Label& secret);
+  ~TcpLink() override { Close(); }
 
-  Greeting greeting() const override { return rails::Encode(params_); }
   Status Accept(const Greeting& peer) override;
   Status Start(Fd socket) override;
-  TcpLane& lane(int index) override { return *lanes_[index]; }
   Status health() override;
-  Status outage() const override { return bond_.Outage(); }
-  void SetProbing(bool probing) override { bond_.set_quiet(probing); }
   bool Delivered() override;
-  uint64_t retries() const override;
-
-  // For the lanes.
-  bool bonded() const { return bonded_; }
-  bool writable() const { return writable_; }
-  // Null while there is no path.
-  TcpConnection* ConnectionFor(size_t bytes);
-  void WantFlush();
-  // Writes the frames that wait, then reads until `satisfied` or until nothing more has come.
-  bool ExchangeUntil(absl::FunctionRef<bool()> satisfied);
 
   // For the connections.
-  void QueueAcks(TcpConnection& connection);
-  void OnWritten(const RecordHeader& header);
-  void OnWritesEnded();
-  void AfterRead();
+  void OnWritten() {
+    if (bonded_) ScheduleSilenceCheck();
+  }
   // Returns whether the hello comes from the peer.
-  bool OnHello(TcpConnection& connection, const RecordHeader& header);
-  void OnEnded(TcpConnection& connection, const Status& why);
-  void Break(const Status& why) override;
+  bool OnHello(int path, const Header& header);
+  // `by_peer` is true if the other end closed the socket in good order, or refused it.
+  void OnEnded(int path, const Status& why, bool by_peer);
 
-  // For the transport. Returns whether the link is to stay in CommonState::to_flush.
-  bool Flush();
-  void Tick(rails::Clock::time_point now);
-  bool MatchesHello(const RecordHeader& hello) const { return bonded_ && hello.label == secret_; }
-  void AcceptPath(Fd socket, const RecordHeader& hello);
+  // For the connection manager.
+  bool MatchesHello(const Header& hello) const {
+    return (bonded_ || can_redial_) && !broken() && hello.label == secret_;
+  }
+  void AcceptPath(Fd socket, const Header& hello);
 
  private:
-  void Dial(int path) override;
-  void Drop(int path) override;
-  void Probe(int path) override;
-  void OnPathsChanged() override;
-  void OnPeerClosed(const Status& why) override;
-  bool OnEvents(uint32_t events) override;  // Handles the side channel's events.
+  Posted Send(int path, const Header& header, std::span<const std::byte> body,
+              const network::Request& request) override;
+  bool FlushPaths() override;
+  void ReceiveUntil(absl::FunctionRef<bool()> satisfied) override;
+  void ClosePath(int path) override;
+  void CloseAllPaths() override;
 
-  Status Listen();
+  void Dial(int path) override;
+  void Probe(int path) override;
+  void OnPeerClosed(const Status& why) override;
+  void Tick(rails::Clock::time_point now) override;
+
+  Status Listen(LogLevel level_of_failure);
   TcpConnection& ConnectionOf(int path);
-  void SendHello(TcpConnection& connection);
-  void WriteBonded();
+  void SendHello(int path, size_t padding);
   void CheckForSilence(rails::Clock::time_point now);
   void ScheduleSilenceCheck();
 
   CommonState& common_;
   ConnectionManager& manager_;
-  const std::vector<int> interfaces_;  // Each rail's index in the plan's interfaces.
   const Label secret_;
   Label peer_secret_;
-  rails::LinkParams params_;
-  rails::Bond bond_;
-  std::vector<std::unique_ptr<TcpLane>> lanes_;
-  // Indexed by path. They write into the lanes, so they are destroyed first.
-  std::vector<std::unique_ptr<TcpConnection>> connections_;
-  Status health_;
+  std::vector<std::unique_ptr<TcpConnection>> connections_;  // By path.
 
   bool bonded_ = false;
-  bool writable_ = false;
-  bool wants_flush_ = false;        // It is in CommonState::to_flush.
+  bool can_redial_ = false;         // The path is the sole one, and both ends listen.
+  bool found_queue_full_ = false;   // Send has refused a record since the last FlushPaths.
   bool silence_check_due_ = false;  // The timer is set to check for silence.
 };
 

@@ -16,14 +16,20 @@ namespace {
 // would halve the rate at which the awaited socket is read.
 constexpr int kPollsPerEpoll = 8;
 
-class TcpTransport final : public Transport, public EventHandler {
+constexpr int kMaxLanes = 1024;
+constexpr int kMaxSlots = 16;
+constexpr size_t kMaxSlotBytes = size_t{1} << 30;
+
+class TcpTransport final : public Transport {
  public:
   TcpTransport(const LinkShape& shape, const Settings& settings, const RailPlan& plan)
-      : manager_(common_) {
-    common_.shape = shape;
-    common_.streams = std::max(settings.socket_streams, 1);
-    common_.bonding.plan = plan;
-    common_.bonding.link_timeout = settings.link_timeout;
+      : common_{{{.name = "TCP", .eager_bytes = shape.slot_bytes, .is_stream = true},
+                 shape,
+                 settings,
+                 plan,
+                 /*registrar=*/nullptr}},
+        manager_(common_),
+        streams_(std::max(settings.socket_streams, 1)) {
     for (const TcpInterface& each : plan.interfaces) {
       nics_.push_back({.device = each.name,
                        .address = each.address,
@@ -32,74 +38,48 @@ class TcpTransport final : public Transport, public EventHandler {
     }
   }
 
-  Status Start() {
-    HCCL_RETURN_IF_ERROR(common_.epoll.Open());
-    HCCL_RETURN_IF_ERROR(common_.bonding.timer.Open());
-    return common_.epoll.Watch(common_.bonding.timer.fd(),
-                               {.ptr = static_cast<EventHandler*>(this)});
-  }
+  Status Start() { return common_.context.Start(); }
 
   StatusOr<std::unique_ptr<Link>> Open(int peer, bool dialer) override {
-    const RailPlan& plan = common_.bonding.plan;
-    HCCL_ASSIGN_OR_RETURN(rails::Choice choice, rails::ChooseRails(nics_, plan, peer));
+    HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
+                          rails::ChooseRails(nics_, common_.context.bonding.plan, peer));
     Label secret;
     if (getentropy(&secret, sizeof secret) != 0) return SystemError("getentropy");
-    // A lane holds a window of frames each way, and the one that is being filled.
-    const size_t buffers =
-        2 * WindowFor(rails::SlotsOfLink(common_.shape, plan)) + 4 * common_.shape.lanes;
-    HCCL_RETURN_IF_ERROR(common_.pool.Grow(buffers, common_.shape.slot_bytes));
-    common_.to_flush.reserve(common_.links.size() + 1);
-    return std::unique_ptr<Link>(
-        std::make_unique<TcpLink>(common_, manager_, peer, dialer, std::move(choice), secret));
+    return std::unique_ptr<Link>(std::make_unique<TcpLink>(common_, manager_, peer, dialer,
+                                                           std::move(choice), streams_, secret));
   }
 
-  void Flush() override {
-    size_t kept = 0;
-    for (TcpLink* link : common_.to_flush) {
-      if (link->Flush()) common_.to_flush[kept++] = link;
-    }
-    common_.to_flush.resize(kept);
-  }
+  void Flush() override { common_.context.Flush(); }
 
   bool Poll() override {
     common_.sleeping = false;
-    const bool progressed = std::exchange(common_.lane_read_other_data, false);
     if (std::exchange(common_.lane_has_read, false) && ++skipped_polls_ < kPollsPerEpoll)
-      return progressed;
-    return ServeSockets() || progressed;
+      return std::exchange(common_.has_unreported_progress, false);
+    return ServeSockets();
   }
 
   bool PrepareToSleep() override {
     common_.lane_has_read = false;
+    Flush();
     common_.sleeping = !ServeSockets();
     return common_.sleeping;
   }
 
-  int wake_fd() const override { return common_.epoll.fd(); }
+  int wake_fd() const override { return common_.context.epoll.fd(); }
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
-  // Handles the timer. Closing a path may read frames, so this always reports progress.
-  bool OnEvents(uint32_t /*events*/) override {
-    common_.bonding.timer.Reset();
-    const rails::Clock::time_point now = rails::Clock::now();
-    manager_.Tick(now);
-    for (TcpLink* link : common_.links) link->Tick(now);
-    return true;
-  }
-
+  // Acks go out at once, because a zero-copy send must complete with only this end's Poll.
   bool ServeSockets() {
     skipped_polls_ = 0;
-    Epoll::Events events;
-    bool moved = false;
-    for (const epoll_event& event : common_.epoll.Wait(events)) {
-      moved |= static_cast<EventHandler*>(event.data.ptr)->OnEvents(event.events);
-    }
-    return moved;
+    const bool moved = common_.context.ServeEvents();
+    if (moved) Flush();
+    return std::exchange(common_.has_unreported_progress, false) || moved;
   }
 
   CommonState common_;
   ConnectionManager manager_;
+  const int streams_;
   std::vector<rails::Nic> nics_;
   int skipped_polls_ = 0;
 };
