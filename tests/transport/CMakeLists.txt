@@ -17,6 +17,9 @@ add_executable(checked_job checked_job.c)
 set_target_properties(checked_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_link_libraries(checked_job PRIVATE hccl::hccl)
 if(NOT HCCL_SANITIZE)
+  add_test(NAME tcp_reset_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/tcp_reset_test.sh
+                                       $<TARGET_FILE:checked_job>)
+  set_tests_properties(tcp_reset_test PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
   add_test(NAME cut_rails_test COMMAND ${PROJECT_SOURCE_DIR}/scripts/cut-rails tcp 2)
   set_tests_properties(cut_rails_test PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
                                                  ENVIRONMENT BUILD=${PROJECT_BINARY_DIR})

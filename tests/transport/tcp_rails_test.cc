@@ -22,15 +22,16 @@ using namespace std::chrono_literals;
 
 // Rail N of the dialer is 127.0.N.1, and the answerer's 127.0.N.2.
 TransportUnderTest OnRails(const std::vector<int>& megabits, int streams,
-                           std::chrono::milliseconds timeout = kTestTimeout,
-                           int shared_windows = 1) {
+                           std::chrono::milliseconds timeout = kTestTimeout, int shared_windows = 1,
+                           bool control = false) {
   const auto make = [=](const LinkShape& shape, bool dialer) {
     RailPlan plan{.rank = dialer ? 0 : 1, .shared_windows = shared_windows};
     for (size_t rail = 1; rail <= megabits.size(); ++rail) {
       plan.interfaces.push_back({absl::StrFormat("lo:%d", rail),
                                  {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0,
                                   static_cast<uint8_t>(rail), static_cast<uint8_t>(plan.rank + 1)},
-                                 megabits[rail - 1]});
+                                 megabits[rail - 1],
+                                 control});
     }
     return MakeTcpTransport(shape, {.socket_streams = streams, .link_timeout = timeout}, plan);
   };
@@ -39,6 +40,14 @@ TransportUnderTest OnRails(const std::vector<int>& megabits, int streams,
           .socket = SocketKind::kIpv4,
           .slow = true,
           .finds_paths = !megabits.empty()};
+}
+
+// A link of one socket, whose ends listen on rail 1.
+TransportUnderTest OnOneSocket(std::chrono::milliseconds timeout = kTestTimeout) {
+  TransportUnderTest kind = OnRails({100}, 1, timeout, 1, /*control=*/true);
+  kind.name = "one_socket";
+  kind.finds_paths = false;
+  return kind;
 }
 
 // This process's sockets on a rail: those that listen, or those that are connected. Rail 0 has the
@@ -56,6 +65,12 @@ std::vector<int> SocketsOn(int rail, bool listening = false) {
     }
   }
   return found;
+}
+
+// The kernel resets the connection, and forgets what it held for it.
+bool Reset(int socket) {
+  const sockaddr nothing{.sa_family = AF_UNSPEC};
+  return connect(socket, &nothing, sizeof nothing) == 0;
 }
 
 // The kernel drops every packet for these sockets, as a cut cable would.
@@ -146,9 +161,7 @@ TEST_F(TcpRails, ConnectionsThatAreResetAtRandomLoseAndRepeatNothing) {
     ASSERT_TRUE(traffic->Run(50, [&] {
       if (random() % 16 != 0) return;
       const std::vector<int> sockets = SocketsOn(1 + static_cast<int>(random() % 3));
-      const sockaddr nothing{.sa_family = AF_UNSPEC};
-      if (sockets.empty()) return;
-      resets += connect(sockets[random() % sockets.size()], &nothing, sizeof nothing) == 0 ? 1 : 0;
+      if (!sockets.empty() && Reset(sockets[random() % sockets.size()])) ++resets;
     }));
   }
   EXPECT_GT(dialer.links[0]->failover()->retries() + answerer.links[0]->failover()->retries(), 0U);
@@ -181,6 +194,75 @@ TEST_F(TcpRails, TheOnlySocketRidesOutAnOutage) {
   }));
   EXPECT_THAT(std::string(outage.message()), testing::HasSubstr("to rank 1's TCP failed"));
   EXPECT_TRUE(AwaitWarning("works again"));
+}
+
+TEST_F(TcpRails, TheOnlySocketIsMadeAgainAfterEachResetAndLosesAndRepeatsNothing) {
+  ASSERT_OK(Create(OnOneSocket(), kLinks));
+  std::mt19937 random(8);
+  traffic.emplace(*this, kLinks, 6);
+  for (int resets = 0; resets < 100;) {
+    ASSERT_TRUE(traffic->Run(50, [&] {
+      // A caller has the routing table's address, which is on rail 0.
+      if (random() % 16 != 0) return;
+      const std::vector<int> sockets = SocketsOn(static_cast<int>(random() % 2));
+      if (!sockets.empty() && Reset(sockets[random() % sockets.size()])) ++resets;
+    }));
+  }
+  for (const End* end : {&dialer, &answerer}) EXPECT_GT(end->links[0]->failover()->retries(), 0U);
+  EXPECT_TRUE(AwaitWarning("rank 0: the rail from lo:1 to rank 1's lo:1 works again"));
+}
+
+TEST_F(TcpRails, TheOnlySocketIsMadeAgainIfOnlyTheAnswererSawTheReset) {
+  ASSERT_OK(Create(OnOneSocket(), kLinks));
+  const std::vector<int> sockets = SocketsOn(0);  // The dialer's was opened first.
+  ASSERT_EQ(sockets.size(), 2U);
+  Silence(0, true);
+  ASSERT_TRUE(Reset(sockets[1]));
+  ASSERT_TRUE(Send(answerer.lane(), 1, 8) && Receive(dialer.lane(), 1, 8));
+}
+
+TEST_F(TcpRails, TheOnlySocketMayBeReplacedBeforeTheAnswererStarts) {
+  ASSERT_OK(Create(OnOneSocket(), kLinks, 0));
+  StatusOr<Fd> socket = AddUnstartedLink();
+  ASSERT_OK(socket.status());
+  ASSERT_TRUE(Send(dialer.lane(), 1, 8) && Reset(socket->get()));
+  ASSERT_NE(Await(answerer.lane()), nullptr);
+  ASSERT_OK(answerer.links[0]->Start(*std::move(socket)));
+  ASSERT_TRUE(Receive(answerer.lane(), 1, 8));
+  ASSERT_TRUE(Send(answerer.lane(), 2, 8) && Receive(dialer.lane(), 2, 8));
+}
+
+// A process that is killed with bytes unread sends an RST and no FIN.
+TEST_F(TcpRails, EitherEndLearnsThatAPeerWhichResetTheOnlySocketIsGone) {
+  for (const bool still_listens : {false, true}) {
+    for (auto [leaver, survivor] : {std::pair(&dialer, &answerer), std::pair(&answerer, &dialer)}) {
+      ASSERT_OK(Create(OnOneSocket(10 * kTestTimeout), kLinks));
+      ASSERT_TRUE(Reset(SocketsOn(0).at(leaver == &dialer ? 0 : 1)));
+      leaver->links.clear();
+      if (!still_listens) leaver->transport = *MakeTcpTransport(kLinks);
+      Link& link = *survivor->links[0];
+      ASSERT_TRUE(PumpUntil([&] { return !link.health().ok(); }));
+      EXPECT_EQ(link.health().message(), "the peer refused a new TCP connection");
+    }
+  }
+  EXPECT_EQ(Warnings(), "");
+}
+
+TEST_F(TcpRails, ClosingWithBytesUnreadIsNotTakenForAReset) {
+  ASSERT_OK(Create(OnOneSocket(), kLinks));
+  ASSERT_TRUE(TrySend(dialer.lane(), 1, 8));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.links[0]->Delivered(); }));
+  answerer.links.clear();
+  ASSERT_TRUE(TrySend(dialer.lane(), 2, 8));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
+  EXPECT_EQ(dialer.links[0]->health().message(), "the peer closed its TCP connection");
+}
+
+TEST_F(TcpRails, WithNoInterfaceToListenOnAResetEndsTheLink) {
+  ASSERT_OK(Create(OnRails({}, 1), kLinks));
+  ASSERT_TRUE(Reset(SocketsOn(0).at(1)));
+  ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
+  EXPECT_THAT(std::string(dialer.links[0]->health().message()), testing::HasSubstr("reset"));
 }
 
 TEST_F(TcpRails, WithNoPathLeftEvenAnEndThatOnlyWaitsNamesTheRailsAndThePeer) {
@@ -242,6 +324,7 @@ TEST_F(TcpRails, TheSharedLaneHasAWindowForEachChannel) {
 }  // namespace hccl::tcp
 
 namespace hccl {
-INSTANTIATE_TEST_SUITE_P(TcpBonded, LinkConformance, testing::Values(tcp::OnRails({100, 200}, 2)),
+INSTANTIATE_TEST_SUITE_P(TcpListening, LinkConformance,
+                         testing::Values(tcp::OnRails({100, 200}, 2), tcp::OnOneSocket()),
                          NameOfTransport);
 }  // namespace hccl
