@@ -40,7 +40,14 @@ Status Context::Start() {
 // lets one peer have its slots in flight on every channel. The pools leave half of the memlock
 // limit to queues and to the user.
 void Context::GrowPools() {
-  if (traits.is_stream) return;
+  if (traits.is_stream) {
+    // Its pools take only address space until they are used, so they cover every credit.
+    const size_t frames =
+        links_.size() * (WindowFor(rails::SlotsOfLink(shape, bonding.plan)) + 2 * shape.lanes);
+    small.GrowTo(2 * frames).IgnoreError();
+    incoming.GrowTo(frames).IgnoreError();
+    return outgoing.GrowTo(frames).IgnoreError();
+  }
   const size_t channels = std::max(bonding.plan.shared_windows, 2);
   const size_t budget =
       std::min(std::max(kLeastPoolBudget, channels * shape.slots * outgoing.buffer_bytes()),

@@ -26,7 +26,9 @@ Receiver::Receiver(NetworkLane& lane, NetworkLink& link, size_t slots)
       link_(link),
       context_(link.context()),
       slots_(slots),
-      ring_(WindowFor(static_cast<int>(slots))) {}
+      ring_(WindowFor(static_cast<int>(slots))) {
+  posted_.reserve(slots);
+}
 
 void Receiver::Release() {
   HCCL_CHECK(released_ < arrived_);
