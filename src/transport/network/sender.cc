@@ -54,6 +54,7 @@ RegionUse Sender::RegionToSendFrom(std::span<const std::byte> data) {
   RegionUse region = context_.regions.Use(data, /*to_write=*/false);
   if (region == nullptr || region->on_device) return region;
   const bool saves_copy = data.size() > context_.traits.eager_bytes &&
+                          link_.LetsPeerReadUserMemory() &&
                           (region->access.remote_read || HasGrantForNext());
   return saves_copy ? std::move(region) : nullptr;
 }

@@ -61,6 +61,8 @@ class Wire {
   }
   // If this is false, the frame is read into a buffer of the transport's instead.
   virtual bool CanReadInto(int /*path*/, const Region& /*region*/) { return true; }
+  // If this is false, the peer is never sent a reference to the user's memory.
+  virtual bool LetsPeerReadUserMemory() { return true; }
 
   // Hands over what the calls above have batched. Returns false if it must be called again.
   virtual bool FlushPaths() = 0;
