@@ -155,7 +155,7 @@ void Endpoint::Close() {
     fid_ep* endpoint = objects_->endpoint.release();
     if (fi_close(&endpoint->fid) == -FI_EBUSY) objects_->endpoint.reset(endpoint);
   }
-  for (const auto& [key, registration] : registrations_) registration->object.reset();
+  for (Owned<fid_mr>& registration : registrations_) registration.reset();
   if (is_shm_) PerProcess<InProcessEndpoints>().Retire(address_, std::move(objects_));
   objects_.reset();
   if (is_shm_) RemoveAbandonedShmFiles();
@@ -181,7 +181,13 @@ StatusOr<fi_addr_t> Endpoint::Resolve(const std::string& address) {
   return peer;
 }
 
-StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, uint64_t access) {
+StatusOr<network::Registration> Endpoint::Register(std::span<std::byte> memory,
+                                                   network::Access access) {
+  network::Registration registration;
+  network::Registration::OnNic& keys = registration.nics.emplace_back();
+  if (closed() || (!access.remote_read && !HasMode(FI_MR_LOCAL))) return registration;
+  const uint64_t flags = FI_SEND | (access.local_write ? FI_RECV | FI_READ : 0) |
+                         (access.remote_read ? FI_REMOTE_READ : 0);
   const auto lock = LockLibrary();
   const size_t key_bytes = info_->domain_attr->mr_key_size;
   const uint64_t largest_key =
@@ -191,7 +197,7 @@ StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, ui
   for (int tries = 0; result == -FI_ENOKEY && tries < kKeysTried; ++tries) {
     const uint64_t key = HasMode(FI_MR_PROV_KEY) ? 0 : RandomNumber() & largest_key;
     result = MakeObject(object, [&](fid_mr** out) {
-      return fi_mr_reg(objects_->domain.get(), memory.data(), memory.size(), access, 0, key, 0, out,
+      return fi_mr_reg(objects_->domain.get(), memory.data(), memory.size(), flags, 0, key, 0, out,
                        nullptr);
     });
   }
@@ -203,20 +209,15 @@ StatusOr<const Registration*> Endpoint::Register(std::span<std::byte> memory, ui
     const std::string what = "cannot register " + FormatBytes(memory.size()) + " with libfabric";
     return WithMemlockAdvice(Check(library_, what, result), -result);
   }
-  Registration registration{
-      .descriptor = fi_mr_desc(object.get()),
-      .key = fi_mr_key(object.get()),
-      .origin = HasMode(FI_MR_VIRT_ADDR) ? 0 : reinterpret_cast<uintptr_t>(memory.data())};
-  registration.object = std::move(object);
-  auto owned = std::make_unique<Registration>(std::move(registration));
-  const Registration* added = owned.get();
-  registrations_.emplace(added, std::move(owned));
-  return added;
-}
-
-void Endpoint::Deregister(const Registration* registration) {
-  const auto lock = LockLibrary();
-  registrations_.erase(registration);
+  if (!HasMode(FI_MR_VIRT_ADDR)) registration.origin = reinterpret_cast<uintptr_t>(memory.data());
+  keys.local_key = reinterpret_cast<uintptr_t>(fi_mr_desc(object.get()));
+  keys.remote_key = fi_mr_key(object.get());
+  const auto entry = registrations_.insert(registrations_.end(), std::move(object));
+  keys.handle = std::shared_ptr<void>(this, [this, entry](void* /*unused*/) {
+    const auto held = LockLibrary();
+    registrations_.erase(entry);
+  });
+  return registration;
 }
 
 }  // namespace hccl::ofi

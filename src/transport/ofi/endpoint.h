@@ -1,35 +1,26 @@
-// One FI_EP_RDM endpoint, which serves all peers, with its fabric, domain, address vector,
-// completion queue and registered memory.
+// The FI_EP_RDM endpoint of one NIC, which serves all peers, with its fabric, domain, address
+// vector, completion queue and registered memory.
 #pragma once
 
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <list>
 #include <map>
 #include <span>
 #include <string>
 
 #include "base/fd.h"
+#include "transport/network/registration.h"
 #include "transport/ofi/library.h"
-#include "transport/ofi/wire.h"
 
 namespace hccl::ofi {
 
 // The result is unpredictable, because anybody may connect to an endpoint and guess a key or an id.
 uint64_t RandomNumber();
 
-struct Registration {
-  Owned<fid_mr> object;  // Null once the endpoint has closed.
-  void* descriptor;
-  uint64_t key;
-  uint64_t origin;  // The local address that peers know as zero.
-
-  Reference ReferTo(const std::byte* data) const {
-    return {reinterpret_cast<uintptr_t>(data) - origin, key};
-  }
-};
-
-class Endpoint {
+// It must outlive its registrations.
+class Endpoint final : public network::Registrar {
  public:
   static StatusOr<std::unique_ptr<Endpoint>> Open(const Library& library, Info info);
   Endpoint(const Endpoint&) = delete;
@@ -49,7 +40,6 @@ class Endpoint {
   const Library& library() const { return library_; }
   const fi_info& info() const { return *info_; }
   const std::string& address() const { return address_; }
-  bool needs_descriptors() const { return HasMode(FI_MR_LOCAL); }
   // Returns whether a read may copy a peer's memory directly, without a check of its key.
   bool reads_ignore_keys() const { return reads_ignore_keys_; }
   // Negative if the provider has none that can be slept on.
@@ -60,9 +50,9 @@ class Endpoint {
   fid_cq* completions() const { return objects_->completions.get(); }
   fid_ep* get() const { return objects_->endpoint.get(); }
   StatusOr<fi_addr_t> Resolve(const std::string& address);
-  StatusOr<const Registration*> Register(std::span<std::byte> memory, uint64_t access);
 
-  void Deregister(const Registration* registration);
+  StatusOr<network::Registration> Register(std::span<std::byte> memory,
+                                           network::Access access) override;
 
  private:
   struct Objects {
@@ -84,7 +74,7 @@ class Endpoint {
   const Library library_;
   const Info info_;
   std::shared_ptr<Objects> objects_ = std::make_shared<Objects>();
-  std::map<const Registration*, std::unique_ptr<Registration>> registrations_;
+  std::list<Owned<fid_mr>> registrations_;  // They are null once the endpoint has closed.
   // No peer is ever removed, because that would drop what a closed peer had sent.
   std::map<std::string, fi_addr_t, std::less<>> peers_;
   std::string address_;

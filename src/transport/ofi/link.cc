@@ -1,10 +1,7 @@
 #include "transport/ofi/link.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <rdma/fi_rma.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
@@ -18,50 +15,59 @@ namespace {
 // A completed send should have reached the peer's host, but on TCP it may be in this host's socket.
 // So closing waits for the peer's ack, or this long. Even an idle rank polls more often.
 constexpr std::chrono::milliseconds kConfirmationWait{500};
-// A rank that never sleeps would otherwise let wake-up bytes fill the socket and hide end-of-file.
-constexpr uint64_t kMessagesBetweenSocketReads = 256;
 
-Status PeerClosed() { return Error(hcclRemoteError, "the peer closed the connection"); }
+using Use = Operation::Use;
 
 }  // namespace
 
-OfiLink::OfiLink(OfiTransport& transport, uint64_t id, bool dialer)
-    : transport_(transport), id_(id), dialer_(dialer) {
-  for (int index = 0; index < transport.shape().lanes; ++index) {
-    lanes_.push_back(std::make_unique<OfiLane>(transport, *this, index));
-  }
+OfiLink::OfiLink(OfiTransport& transport, uint64_t id, int peer, bool dialer, rails::Choice choice)
+    : NetworkLink(transport.context(), peer, dialer, std::move(choice), /*streams=*/1),
+      transport_(transport),
+      id_(id) {
+  name_ = transport.name();
 }
 
 OfiLink::~OfiLink() {
   Log(LogLevel::kInfo, "a link of %s closes, having received %d messages and read %d bytes by RMA",
-      transport_.name(), messages_received_, bytes_read_);
-  Stop(absl::AbortedError(""));  // A status without text is not allocated.
-  if (std::ranges::any_of(lanes_, &OfiLane::exposes_memory)) transport_.RevokeMemory();
+      name_, messages_received_, bytes_read_);
+  Close();
+  if (ExposesUserMemory()) transport_.RevokeMemory();
+  while (!pending_.empty()) Abandon(*pending_.back());
   transport_.Forget(id_);
 }
 
 GreetingHeader OfiLink::OwnGreetingHeader() const {
-  const Endpoint& endpoint = transport_.endpoint();
-  const LinkShape& shape = transport_.shape();
-  GreetingHeader own{.link = id_,
-                     .address_format = endpoint.info().addr_format,
-                     .slot_bytes = static_cast<uint32_t>(shape.slot_bytes),
-                     .lanes = static_cast<uint16_t>(shape.lanes),
-                     .slots = static_cast<uint16_t>(shape.slots),
-                     .needs_wakeup = endpoint.wait_fd() < 0};
-  absl::string_view(endpoint.info().fabric_attr->prov_name)
-      .copy(own.provider.data(), own.provider.size() - 1);
+  const fi_info& info = transport_.endpoint().info();
+  GreetingHeader own{
+      .link = id_, .address_format = info.addr_format, .needs_wakeup = transport_.needs_wakeup()};
+  absl::string_view(info.fabric_attr->prov_name).copy(own.provider.data(), own.provider.size() - 1);
   return own;
 }
 
 Greeting OfiLink::greeting() const {
-  const GreetingHeader own = OwnGreetingHeader();
-  return {.bytes = std::string(reinterpret_cast<const char*>(&own), sizeof own) +
-                   transport_.endpoint().address()};
+  size_t longest = 0;  // Addresses that are text may differ in length.
+  for (const int nic : nics_)
+    longest = std::max(longest, transport_.endpoint(nic).address().size());
+  GreetingHeader own = OwnGreetingHeader();
+  own.address_bytes = static_cast<uint16_t>(longest * nics_.size());
+  std::string bytes(reinterpret_cast<const char*>(&own), sizeof own);
+  for (const int nic : nics_) {
+    const std::string& address = transport_.endpoint(nic).address();
+    bytes.append(address).append(longest - address.size(), '\0');
+  }
+  return {.bytes = bytes + NetworkLink::greeting().bytes};
 }
 
-Status OfiLink::CheckCompatible(const GreetingHeader& theirs) const {
+Status OfiLink::Accept(const Greeting& peer) {
+  if (broken()) return health();
   const GreetingHeader own = OwnGreetingHeader();
+  GreetingHeader theirs{};
+  if (peer.bytes.size() > sizeof theirs) std::memcpy(&theirs, peer.bytes.data(), sizeof theirs);
+  const size_t params_at = sizeof theirs + theirs.address_bytes;
+  if (theirs.provider[0] == '\0' || theirs.provider.back() != '\0' ||
+      peer.bytes.size() < params_at) {
+    return Error(hcclRemoteError, "the peer's greeting is not that of a libfabric link");
+  }
   if (theirs.provider != own.provider) {
     return Error(hcclInvalidUsage,
                  "this rank uses libfabric's provider %s, and the peer %s; set FI_PROVIDER alike",
@@ -71,96 +77,104 @@ Status OfiLink::CheckCompatible(const GreetingHeader& theirs) const {
     return Error(hcclInvalidUsage,
                  "the peer's address is of another kind; set HCCL_SOCKET_FAMILY alike");
   }
-  if (theirs.lanes != own.lanes || theirs.slots != own.slots ||
-      theirs.slot_bytes != own.slot_bytes) {
-    return Error(hcclRemoteError, "the peer's link has another shape");
-  }
-  return OkStatus();
-}
-
-Status OfiLink::Accept(const Greeting& peer) {
-  if (broken()) return health_;
-  GreetingHeader theirs{};
-  if (peer.bytes.size() > sizeof theirs) std::memcpy(&theirs, peer.bytes.data(), sizeof theirs);
-  if (theirs.provider.front() == '\0' || theirs.provider.back() != '\0') {
-    return Error(hcclRemoteError, "the peer's greeting is not that of a libfabric link");
-  }
-  HCCL_RETURN_IF_ERROR(CheckCompatible(theirs));
-  HCCL_ASSIGN_OR_RETURN(peer_, transport_.endpoint().Resolve(peer.bytes.substr(sizeof theirs)));
+  HCCL_ASSIGN_OR_RETURN(rails::LinkParams params,
+                        rails::Decode({peer.bytes.substr(params_at)}, params_.shape));
+  HCCL_RETURN_IF_ERROR(bond_.PairRails(std::move(params.rails), /*streams=*/1));
+  peer_addresses_ = peer.bytes.substr(sizeof theirs, theirs.address_bytes);
   id_at_peer_ = theirs.link;
   peer_needs_wakeup_ = theirs.needs_wakeup != 0;
+  if (nics_.size() > 1 || bond_.peer_rails().size() > 1) {
+    reads_end_ = !UsesSockets(transport_.endpoint().info());
+    return OkStatus();
+  }
+  bond_.AssumeFirstPath(/*sole_path=*/false);
+  HCCL_RETURN_IF_ERROR(OpenPath(0));
   // Providers connect on the first attempt to send, and some need the peer's help. The answerer
   // makes that attempt now, since the dialer is about to call here too.
-  if (dialer_) {
-    transport_.Poll();
-  } else {
-    lanes_.front()->SendAck();
-  }
-  return health_;
-}
-
-Status OfiLink::Start(Fd socket) {
-  if (broken()) return health_;
-  HCCL_RETURN_IF_ERROR(transport_.Watch(socket.get(), id_));
-  const int on = 1;
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);  // It need not be TCP.
-  socket_ = std::move(socket);
-  ScheduleFlush();
-  return OkStatus();
+  bond_.dialer() ? transport_.Poll() : SendSignal(SignalOn(0, Signal::Kind::kEcho));
+  return broken() ? health() : paths_[0].fault;
 }
 
 Status OfiLink::health() {
   CheckSocket();
-  return health_;
+  return NetworkLink::health();
 }
 
 bool OfiLink::Delivered() {
   transport_.Poll();
-  bool confirmed = true;
-  bool all_completed = !has_pending_requests();
-  for (const auto& lane : lanes_) {
-    confirmed &= lane->Confirm();
-    all_completed &= lane->AllCompleted();
+  const bool confirmed = Confirm();
+  const bool all_completed = AllCompleted() && !HasUnsent();
+  // The probes tell a peer that makes no call from one whose frames are on a silent path.
+  if (!confirmed && all_completed && !unconfirmed_since_) {
+    unconfirmed_since_ = Clock::now();
+    ScheduleProbes(Signal::Kind::kProbe);
   }
   transport_.Flush();
   if (confirmed || !all_completed) return all_completed;
-  if (!unconfirmed_since_) unconfirmed_since_ = Clock::now();
-  return Clock::now() - *unconfirmed_since_ > kConfirmationWait;
+  return unconfirmed_since_ && Clock::now() - *unconfirmed_since_ > kConfirmationWait &&
+         std::ranges::none_of(paths_, [](const Path& path) { return bool{path.suspect_since}; });
 }
 
-void OfiLink::ScheduleFlush() {
-  if (!std::exchange(flush_scheduled_, true)) transport_.ScheduleFlush(*this);
-}
-
-bool OfiLink::Flush() {
-  bool done = true;
-  if (socket_.valid()) {
-    for (const auto& lane : lanes_) done &= broken() || lane->Transmit();
-    if (notice_is_due_) done &= broken() || SendSleepNotice();
-    if (std::exchange(wakeup_is_due_, false)) WakePeer();
+// A path with no request pending makes the pool grow, so that late peers cannot hold up the others.
+Operation* OfiLink::Begin(int path, Use use, size_t body_bytes, const network::Request& request) {
+  if (!paths_[path].fault.ok()) return nullptr;
+  network::BufferPool& pool = transport_.PoolFor(body_bytes);
+  network::Buffer buffer = paths_[path].requests > 0 ? pool.Take() : pool.TakeOrGrow();
+  if (buffer == nullptr) {
+    if (paths_[path].requests == 0) paths_[path].fault = pool.refusal();
+    return nullptr;
   }
-  if (!done) {
-    // A provider may go on asking to try again for ever, if it cannot connect.
-    const auto timeout = transport_.link_timeout();
-    if (!refused_since_) refused_since_ = Clock::now();
-    if (timeout.count() > 0 && Clock::now() - *refused_since_ > timeout) {
-      if (transport_.fetched_frames().exhausted()) Break(transport_.fetched_frames().refusal());
-      Break(Error(hcclRemoteError,
-                  "nothing could be sent to the peer for %g s (HCCL_LINK_TIMEOUT); check that "
-                  "HCCL_SOCKET_IFNAME or HCCL_IB_HCA names a network that reaches it",
-                  std::chrono::duration<double>(timeout).count()));
-    }
-  }
-  flush_scheduled_ = !done && !broken();
-  return !flush_scheduled_;
+  Operation& operation = Operation::Begin(std::move(buffer), use);
+  operation.path = IdOf(path);
+  operation.request = request;
+  return &operation;
 }
 
-bool OfiLink::Send(Buffer* buffer, Header header, size_t body_bytes) {
+// Returns whether the provider has taken the operation, and ends it if not.
+bool OfiLink::Track(Operation& operation, const char* call, ssize_t result) {
+  Path& path = paths_[operation.path.index];
+  if (result != 0) {
+    was_refused_ |= bond_.IsUp(operation.path.index);
+    if (result != -FI_EAGAIN) path.fault = Check(transport_.endpoint().library(), call, result);
+    operation.End();
+    return false;
+  }
+  operation.link = this;
+  operation.place = pending_.size();
+  pending_.push_back(&operation);
+  ++path.requests;
+  refused_since_.reset();
+  if (operation.request.kind == network::Request::Kind::kFrame) unconfirmed_since_.reset();
+  // A notice wakes nobody, because the peer needs it only once it sends again. For all the other
+  // requests of a Flush, FlushPaths sends one wake-up.
+  if (operation.use == Use::kSleepNotice) return true;
+  wakeup_is_due_ = true;
+  if (peer_needs_wakeup_ && !phases_.peer_may_sleep()) transport_.LookForSleepNotices();
+  return true;
+}
+
+OfiLink::Posted OfiLink::Send(int path, const network::Header& header,
+                              std::span<const std::byte> body, const network::Request& request) {
+  return Post(path, Use::kSend, header, body, request) ? Posted::kPending : Posted::kNoRoom;
+}
+
+bool OfiLink::Post(int path, Use use, const network::Header& header,
+                   std::span<const std::byte> body, const network::Request& request) {
+  Operation* const operation = Begin(path, use, body.size(), request);
+  if (operation == nullptr) return false;
   // An end that has not started could not send a sleep notice, so it does not say that it is awake.
-  const bool says_awake = transport_.endpoint().wait_fd() < 0 && socket_.valid();
-  header.phase = says_awake ? phases_.own_once_awake() : phases_.own();
-  if (!Post(buffer, header, body_bytes)) return false;
-  WakePeerForRequest();
+  const bool says_awake = use == Use::kSend && transport_.needs_wakeup() && started();
+  operation->envelope = {.link = id_at_peer_,
+                         .phase = says_awake ? phases_.own_once_awake() : phases_.own(),
+                         .header = header};
+  std::ranges::copy(body, operation->body());
+  // fi_inject is not used, because only a completion shows that a send needs no further progress.
+  const int nic = paths_[path].nic;
+  const ssize_t result =
+      fi_send(transport_.endpoint(nic).get(), &operation->envelope, sizeof(Envelope) + body.size(),
+              operation->DescriptorOn(nic), paths_[path].peer, operation);
+  if (!Track(*operation, "fi_send", result)) return false;
+  ++messages_sent_;
   if (says_awake && phases_.Wake()) {
     notice_is_due_ = false;
     // Another thread may be asleep, and must send a new notice before it sleeps on.
@@ -169,16 +183,109 @@ bool OfiLink::Send(Buffer* buffer, Header header, size_t body_bytes) {
   return true;
 }
 
-bool OfiLink::Post(Buffer* buffer, Header header, size_t body_bytes) {
-  header.link = id_at_peer_;
-  std::memcpy(buffer->message, &header, sizeof header);
-  buffer->link = id_;
-  // fi_inject is not used, because only a completion shows that a send needs no further progress.
-  const bool posted =
-      Posted("fi_send", fi_send(transport_.endpoint().get(), buffer->message,
-                                sizeof header + body_bytes, buffer->descriptor(), peer_, buffer));
-  if (posted) ++messages_sent_;
-  return posted;
+bool OfiLink::Read(int path, const network::Transfer& transfer, const network::Request& request) {
+  Operation* const operation =
+      Begin(path, transfer.region != nullptr ? Use::kReadIntoPlace : Use::kRead, 0, request);
+  if (operation == nullptr) return false;
+  const int nic = paths_[path].nic;
+  const ssize_t result =
+      fi_read(transport_.endpoint(nic).get(), transfer.local.data(), transfer.local.size(),
+              std::bit_cast<void*>(transfer.local_key), paths_[path].peer, transfer.remote_address,
+              transfer.remote_key, operation);
+  if (!Track(*operation, "fi_read", result)) return false;
+  bytes_read_ += transfer.local.size();
+  transport_.CountRead(nic);
+  return true;
+}
+
+bool OfiLink::FlushPaths() {
+  if (broken()) return true;
+  if (due_probes_) QueueProbes(*std::exchange(due_probes_, std::nullopt));
+  std::erase_if(signals_, [this](const Signal& signal) { return SendSignal(signal); });
+  if (const int path = notice_is_due_ ? ChoosePath(0) : -1; path >= 0) {
+    notice_is_due_ = !SendSignal(SignalOn(path, Signal::Kind::kSleepNotice, messages_received_));
+  }
+  if (started() && std::exchange(wakeup_is_due_, false)) WakePeer();
+  for (int path = 0; path < std::ssize(paths_); ++path) {
+    if (!paths_[path].fault.ok()) bond_.Fail(path, Status(paths_[path].fault));
+  }
+  CheckForRefusals();
+  return signals_.empty() && !notice_is_due_;
+}
+
+// A provider may go on asking to try again for ever, if it cannot connect.
+void OfiLink::CheckForRefusals() {
+  if (!std::exchange(was_refused_, false)) return refused_since_.reset();
+  const auto timeout = context_.bonding.link_timeout;
+  if (!refused_since_) refused_since_ = Clock::now();
+  if (timeout.count() == 0 || Clock::now() - *refused_since_ <= timeout) return;
+  Break(Error(hcclRemoteError,
+              "nothing could be sent to the peer for %g s (HCCL_LINK_TIMEOUT); check that "
+              "HCCL_SOCKET_IFNAME or HCCL_IB_HCA names a network that reaches it",
+              std::chrono::duration<double>(timeout).count()));
+}
+
+void OfiLink::Detach(Operation& operation) {
+  pending_.back()->place = operation.place;
+  pending_[operation.place] = pending_.back();
+  pending_.pop_back();
+  operation.link = nullptr;
+}
+
+void OfiLink::Abandon(Operation& operation) {
+  Detach(operation);
+  if (operation.is_read()) {
+    operation.abandoned_target = AbandonRead(operation.request);
+  } else {
+    OnCompleted(operation.request, /*succeeded=*/false);
+  }
+}
+
+void OfiLink::ClosePath(int path) {
+  for (size_t place = pending_.size(); place-- > 0;) {
+    Operation& operation = *pending_[place];
+    if (operation.path.index == path && operation.use != Use::kReadIntoPlace) Abandon(operation);
+  }
+  std::erase_if(signals_, [&](const Signal& signal) { return signal.path == path; });
+  paths_[path] = {};
+  notice_is_due_ = phases_.has_announced_sleep();  // The last notice may have been on that path.
+}
+
+// Messages are taken even after a break: those that a peer sent before it closed may come later
+// than the end of its socket.
+void OfiLink::OnReceived(const Envelope& envelope, std::span<const std::byte> body) {
+  phases_.HearOfPeer(envelope.phase);
+  if (messages_received_++ == 0) transport_.NoteConnection();
+  if (envelope.header.kind != network::Kind::kFirstOfWire || body.size() < sizeof(Signal)) {
+    return OnMessage(envelope.header, body);
+  }
+  Signal signal;
+  std::memcpy(static_cast<void*>(&signal), body.data(), sizeof signal);
+  if (signal.kind != Signal::Kind::kSleepNotice) return OnSignal(signal);
+  // A read may need the peer's progress too.
+  if (signal.number != messages_sent_ || has_pending_requests()) ScheduleWakeup();
+}
+
+void OfiLink::OnEnded(Operation& operation, const Status& outcome) {
+  Detach(operation);
+  if (!std::exchange(has_completed_, true)) transport_.NoteConnection();
+  const bool is_read = operation.is_read();
+  // The shm provider reads a peer's memory directly, even after the peer has closed the link and
+  // reused the memory. So a read is valid only if the peer is still connected afterwards.
+  if ((is_read && transport_.endpoint().reads_ignore_keys()) || !outcome.ok()) CheckSocket();
+  OnCompleted(operation.request, outcome.ok() && !(is_read && broken()));
+  if (Path& path = paths_[operation.path.index]; path.generation == operation.path.generation) {
+    --path.requests;
+    if (is_read) path.suspect_since.reset();  // Its probe only waits behind other bytes.
+    if (!outcome.ok()) bond_.Fail(operation.path.index, outcome);
+  }
+  if (operation.use == Use::kSleepNotice) transport_.ExpectLateMessages();
+  if (operation.use == Use::kSend) ScheduleWakeup();  // The first may have come before the message.
+}
+
+void OfiLink::CheckSocket() {
+  pollfd entry{.fd = bond_.socket().get(), .events = POLLRDHUP};
+  if (bond_.socket().valid() && poll(&entry, 1, 0) > 0) bond_.OnSocketReadable();
 }
 
 bool OfiLink::AnnounceSleep() {
@@ -188,141 +295,14 @@ bool OfiLink::AnnounceSleep() {
   return true;
 }
 
-// This wakes nobody, because the peer needs the notice only once it sends again.
-bool OfiLink::SendSleepNotice() {
-  Buffer* buffer = transport_.control_messages().Take();
-  if (buffer == nullptr) return false;
-  buffer->use = Buffer::Use::kSleepNotice;
-  const Header header{.body = Body::kSleepNotice,
-                      .phase = phases_.own(),
-                      .number = static_cast<uint32_t>(messages_received_)};
-  notice_is_due_ = !Post(buffer, header, 0);
-  if (notice_is_due_) buffer->GiveBack();
-  return !notice_is_due_;
-}
-
-void OfiLink::OnSleepNotice(const Header& header, Buffer* buffer) {
-  buffer->GiveBack();
-  // A read may need the peer's progress too.
-  if (header.number != messages_sent_ || has_pending_requests()) ScheduleWakeup();
-}
-
-// Requests are posted within Flush, which then writes one byte for them all.
-void OfiLink::WakePeerForRequest() {
-  wakeup_is_due_ = true;
-  if (peer_needs_wakeup_ && !phases_.peer_may_sleep()) transport_.LookForSleepNotices();
-}
-
 void OfiLink::ScheduleWakeup() {
   if (!must_wake_peer()) return;
   wakeup_is_due_ = true;
   ScheduleFlush();
 }
 
-bool OfiLink::Read(Buffer* context, Reference source, std::span<std::byte> destination,
-                   void* descriptor) {
-  context->link = id_;
-  const bool posted =
-      Posted("fi_read", fi_read(transport_.endpoint().get(), destination.data(), destination.size(),
-                                descriptor, peer_, source.address, source.key, context));
-  if (!posted) return false;
-  WakePeerForRequest();
-  bytes_read_ += destination.size();
-  transport_.CountRead();
-  return true;
-}
-
-bool OfiLink::Posted(const char* call, ssize_t result) {
-  if (result == 0) {
-    ++requests_;
-    refused_since_.reset();
-    unconfirmed_since_.reset();
-  } else if (result != -FI_EAGAIN) {
-    Break(Error(hcclRemoteError, "%s",
-                Check(transport_.endpoint().library(), call, result).message()));
-  }
-  return result == 0;
-}
-
-void OfiLink::FetchAll() {
-  for (const auto& lane : lanes_) lane->FetchAll();
-}
-
-// Messages are taken even after a break: those that a peer sent before it closed may come later
-// than the end of its socket.
-void OfiLink::OnMessage(const Header& header, Buffer* buffer, size_t body_bytes) {
-  phases_.HearOfPeer(header.phase);
-  if (trusted_ && header.body == Body::kSleepNotice) {
-    OnSleepNotice(header, buffer);
-  } else if (trusted_) {
-    const Status taken = header.lane < lanes_.size()
-                             ? lanes_[header.lane]->OnMessage(header, buffer, body_bytes)
-                             : Error(hcclRemoteError, "the peer sent a message for no lane");
-    trusted_ = taken.ok();
-    if (!trusted_) Break(taken);
-  }
-  if (!trusted_) buffer->GiveBack();
-  if (messages_received_ == 0) transport_.NoteConnection();
-  if (++messages_received_ % kMessagesBetweenSocketReads == 0 &&
-      transport_.endpoint().wait_fd() < 0) {
-    ReadSocket();
-  }
-}
-
-void OfiLink::OnCompleted(Buffer* buffer, const Status& outcome) {
-  --requests_;
-  if (!std::exchange(has_completed_, true)) transport_.NoteConnection();
-  const bool read = buffer->use == Buffer::Use::kRead;
-  // The shm provider reads a peer's memory directly, even after the peer has closed the link and
-  // reused the memory. So a read is valid only if the peer is still connected afterwards.
-  if ((read && transport_.endpoint().reads_ignore_keys()) || !outcome.ok()) CheckSocket();
-  if (!outcome.ok()) Break(outcome);
-  if (buffer->use == Buffer::Use::kSleepNotice) {
-    transport_.ExpectLateMessages();
-    return buffer->GiveBack();
-  }
-  lanes_[buffer->lane]->OnCompleted(buffer, read ? !broken() : outcome.ok());
-  if (!read) ScheduleWakeup();  // The first wake-up may have come before the message.
-}
-
-void OfiLink::CheckSocket() {
-  pollfd entry{.fd = socket_.get(), .events = POLLRDHUP};
-  if (socket_.valid() && poll(&entry, 1, 0) > 0) Break(PeerClosed());
-}
-
-void OfiLink::ReadSocket() {
-  std::array<char, 4096> wakeups;
-  while (socket_.valid()) {
-    const ssize_t count = recv(socket_.get(), wakeups.data(), wakeups.size(), MSG_DONTWAIT);
-    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) Break(PeerClosed());
-    if (count < std::ssize(wakeups)) return;
-  }
-}
-
 void OfiLink::WakePeer() {
-  // A full socket already holds enough wake-ups.
-  if (must_wake_peer() && socket_.valid()) send(socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-}
-
-bool OfiLink::has_buffers_in_flight() const {
-  return !broken() && (requests_ > 0 ||
-                       std::any_of(lanes_.begin(), lanes_.end(),
-                                   [](const auto& lane) { return lane->has_buffers_in_flight(); }));
-}
-
-void OfiLink::ReleaseRegions() {
-  for (const auto& lane : lanes_) lane->ReleaseRegions();
-}
-
-void OfiLink::Break(const Status& cause) {
-  if (!broken()) Stop(WithContext(cause, transport_.name()));
-}
-
-void OfiLink::Stop(const Status& health) {
-  if (broken()) return;
-  health_ = health;
-  transport_.StopWatching(socket_.get());
-  socket_.Close();
+  if (must_wake_peer()) SendSignal({.kind = Signal::Kind::kWakeUp});
 }
 
 }  // namespace hccl::ofi

@@ -1,97 +1,114 @@
-// A libfabric link: a peer's address, the lanes that share it, and a socket whose end-of-file shows
-// that the peer is gone. Connectionless providers have no other way to detect that.
+// A libfabric link: the Wire under the network lane. A path is an endpoint of this end's with the
+// address of one of the peer's. The side channel's end-of-file shows that the peer is gone, which
+// connectionless providers cannot detect. link_paths.cc makes paths and finds the silent ones.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
-#include "base/running_clock.h"
-#include "transport/link.h"
-#include "transport/ofi/lane.h"
+#include "transport/network/link.h"
+#include "transport/ofi/operation.h"
 #include "transport/ofi/sleep_phases.h"
 
 namespace hccl::ofi {
 
-class OfiLink final : public Link {
+class OfiTransport;
+
+class OfiLink final : public network::NetworkLink {
  public:
-  OfiLink(OfiTransport& transport, uint64_t id, bool dialer);
-  OfiLink(const OfiLink&) = delete;
+  OfiLink(OfiTransport& transport, uint64_t id, int peer, bool dialer, rails::Choice choice);
   ~OfiLink() override;
 
   Greeting greeting() const override;
   Status Accept(const Greeting& peer) override;
-  Status Start(Fd socket) override;
-  Lane& lane(int index) override { return *lanes_[index]; }
   Status health() override;
   bool Delivered() override;
 
-  // For its lanes.
+  // The rest is for the transport.
 
-  // Has the transport's next Flush call Flush here.
-  void ScheduleFlush();
-  // Both return whether the provider took the request, and with it the buffer.
-  bool Send(Buffer* buffer, Header header, size_t body_bytes);
-  bool Read(Buffer* context, Reference source, std::span<std::byte> destination, void* descriptor);
-
-  // For the transport.
-
-  // Returns false if it must be called again, since the provider had no room.
-  bool Flush();
-  void FetchAll();
-  void OnMessage(const Header& header, Buffer* buffer, size_t body_bytes);
-  void OnCompleted(Buffer* buffer, const Status& outcome);
-  // Drains the socket of wake-up bytes, and breaks the link at end-of-file.
-  void ReadSocket();
-  // Writes a byte to the socket, if the peer's provider cannot wake it and it may be asleep.
+  using NetworkLink::ReleaseMemory;
+  using NetworkLink::Stop;
+  void OnReceived(const Envelope& envelope, std::span<const std::byte> body);
+  void OnEnded(Operation& operation, const Status& outcome);
+  void FailPathsOf(int nic, const Status& why);
+  // Sends a note, if the peer's provider cannot wake it and it may be asleep.
   void WakePeer();
   // Schedules a sleep notice if the peer takes this end to be awake, and returns whether it did.
   bool AnnounceSleep();
   // Returns whether there are requests that the provider has yet to accept or to complete.
-  bool has_pending_requests() const { return !broken() && (requests_ > 0 || flush_scheduled_); }
-  bool has_buffers_in_flight() const;
-  void ReleaseRegions();
-
-  // Stops sending, and tells the peer. The first cause is kept.
-  void Break(const Status& cause);
-  // Works like Break, but takes the whole message, and so allocates nothing.
-  void Stop(const Status& health);
-  bool broken() const { return !health_.ok(); }
+  bool has_pending_requests() const {
+    return !broken() && (!pending_.empty() || flush_scheduled());
+  }
 
  private:
-  using Clock = RunningClock;
+  using Clock = rails::Clock;
+
+  struct Path {
+    uint32_t generation = 0;  // It is 0 while the path is closed.
+    int nic = 0;
+    fi_addr_t peer = FI_ADDR_NOTAVAIL;
+    int requests = 0;
+    Status fault;                                    // FlushPaths fails the path with it.
+    std::optional<Clock::time_point> probed_at;      // It is set until the echo comes.
+    std::optional<Clock::time_point> suspect_since;  // The peer then answered by another way.
+  };
+
+  Posted Send(int path, const network::Header& header, std::span<const std::byte> body,
+              const network::Request& request) override;
+  bool Read(int path, const network::Transfer& transfer, const network::Request& request) override;
+  bool CanReadInto(int /*path*/, const network::Region& /*region*/) override { return reads_end_; }
+  bool LetsPeerReadUserMemory() override { return reads_end_; }
+  bool FlushPaths() override;
+  void ClosePath(int path) override;
+  // Operations run on, since a send may have reached a peer that then exited.
+  void CloseAllPaths() override {}
+  void Dial(int path) override;
+  void Probe(int /*path*/) override { ScheduleProbes(Signal::Kind::kProbeOfWaiter); }
+  void OnNote(const rails::PrivateData& note) override;
+  void Tick(Clock::time_point now) override;
 
   GreetingHeader OwnGreetingHeader() const;
-  Status CheckCompatible(const GreetingHeader& theirs) const;
-  bool Post(Buffer* buffer, Header header, size_t body_bytes);
-  bool Posted(const char* call, ssize_t result);
-  bool SendSleepNotice();
-  void OnSleepNotice(const Header& header, Buffer* buffer);
+  Operation* Begin(int path, Operation::Use use, size_t body_bytes,
+                   const network::Request& request);
+  bool Post(int path, Operation::Use use, const network::Header& header,
+            std::span<const std::byte> body, const network::Request& request);
+  bool Track(Operation& operation, const char* call, ssize_t result);
+  void Detach(Operation& operation);
+  void Abandon(Operation& operation);
+  void CheckForRefusals();
   bool must_wake_peer() const { return peer_needs_wakeup_ && phases_.peer_may_sleep(); }
-  void WakePeerForRequest();
   void ScheduleWakeup();
   void CheckSocket();
 
+  const Status& OpenPath(int path);
+  Signal SignalOn(int path, Signal::Kind kind, int64_t number = 0) const;
+  void Queue(const Signal& signal);
+  bool SendSignal(const Signal& signal);
+  void OnSignal(const Signal& signal);
+  void ScheduleProbes(Signal::Kind kind);
+  void QueueProbes(Signal::Kind kind);
+  void OnEcho(Clock::time_point probed_at);
+
   OfiTransport& transport_;
   const uint64_t id_;
-  const bool dialer_;
   uint64_t id_at_peer_ = 0;
-  fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
-  std::vector<std::unique_ptr<OfiLane>> lanes_;
-  Fd socket_;
-  Status health_;
+  std::string peer_addresses_;
+  // False if a read on a silent path may go on for ever, while other paths could do its work.
+  bool reads_end_ = true;
+  std::vector<Path> paths_;
+  std::vector<Operation*> pending_;
+  std::vector<Signal> signals_;  // They wait for room on their paths.
+  std::optional<Signal::Kind> due_probes_;
+
   bool peer_needs_wakeup_ = false;
   SleepPhases phases_;
   bool wakeup_is_due_ = false;
   bool notice_is_due_ = false;
-  bool flush_scheduled_ = false;
-  bool trusted_ = true;         // False once the peer has broken the protocol.
   bool has_completed_ = false;  // At least one request has completed.
-  int requests_ = 0;
-  uint32_t messages_sent_ = 0;
-  uint64_t messages_received_ = 0;
+  bool was_refused_ = false;    // A working path has had no room since the last FlushPaths.
+  int64_t messages_sent_ = 0;
+  int64_t messages_received_ = 0;
   uint64_t bytes_read_ = 0;
-  // Both are cleared whenever the provider accepts a request.
   std::optional<Clock::time_point> refused_since_;
   std::optional<Clock::time_point> unconfirmed_since_;
 };

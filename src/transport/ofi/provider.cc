@@ -5,12 +5,13 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "base/name_filter.h"
 #include "transport/ofi/scoped_variable.h"
@@ -24,6 +25,8 @@ constexpr uint32_t kOldestVersion = FI_VERSION(1, 11);
 // the structures that hccl passes are the same from 1.11 to 1.18.
 constexpr uint32_t kNewestVersion =
     std::max(FI_VERSION(1, 18), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
+// An endpoint costs memory, and a share of every poll. Four of EFA's slowest NICs make 400 Gb/s.
+constexpr int kMostNicsOfShare = 4;
 
 bool AnyPathMatches(const std::string& pattern) {
   glob_t found{};
@@ -53,15 +56,13 @@ absl::string_view CoreOf(const fi_info& info) {
   return name.substr(0, name.find(';'));
 }
 
-bool UsesSockets(const fi_info& info) { return FilterAdmits("=tcp,net,udp,sockets", CoreOf(info)); }
-
 const sockaddr_in6* Ipv6AddressOf(const fi_info& info) {
   return info.addr_format == FI_SOCKADDR_IN6 ? static_cast<const sockaddr_in6*>(info.src_addr)
                                              : nullptr;
 }
 
 std::string DeviceOf(const fi_info& info) {
-  return std::string(absl::StripSuffix(info.domain_attr->name, "-rdm"));
+  return std::string(absl::StripSuffix(absl::StripSuffix(info.domain_attr->name, "-rdm"), "-xrc"));
 }
 
 // Returns why the entry cannot be used, or an empty string if it can.
@@ -105,34 +106,83 @@ size_t SpeedOf(const fi_info* info) {
   return info->nic != nullptr && info->nic->link_attr != nullptr ? info->nic->link_attr->speed : 0;
 }
 
+using Entries = std::vector<const fi_info*>;
+
 template <typename Cost>
-void KeepLowest(std::vector<const fi_info*>& entries, const Cost& cost) {
+void KeepLowest(Entries& entries, const Cost& cost) {
   const auto lowest = cost(std::ranges::min(entries, {}, cost));
   std::erase_if(entries, [&](const fi_info* info) { return cost(info) != lowest; });
 }
 
-// `usable` are entries of one provider.
-const fi_info* ChooseNic(std::vector<const fi_info*> usable, const ProviderFilter& filter) {
-  KeepLowest(usable, [](const fi_info* info) { return PenaltyOf(*info); });
+// Returns the best entry of each NIC that can stand beside the best of all, which comes first.
+Entries OneForEachNic(Entries usable) {
+  std::ranges::stable_sort(usable, {}, [](const fi_info* info) { return PenaltyOf(*info); });
+  Entries nics = {usable.front()};
+  for (const fi_info* info : usable) {
+    const auto is_same = [&](const fi_info* other) { return DeviceOf(*other) == DeviceOf(*info); };
+    if (info->addr_format == nics[0]->addr_format && DeviceOf(*info) != "lo" &&
+        std::ranges::none_of(nics, is_same)) {
+      nics.push_back(info);
+    }
+  }
+  return nics;
+}
+
+// Returns the NICs that serve a link for which no tier names any. `names` is the user's filter.
+Entries ShareOf(Entries nics, const std::string& names, const RailPlan& plan) {
+  const fi_info& best = *nics.front();
+  const bool is_named = !names.empty() && names.front() != '^';
+  if (is_named && (names.front() == '=' || UsesSockets(best)) && nics.size() <= rails::kMostRails) {
+    return nics;
+  }
+  KeepLowest(nics, [](const fi_info* info) { return PenaltyOf(*info); });
   // A NIC of unknown speed may be the fastest, since libfabric gives 0 for rates that are new to
   // it.
-  if (std::ranges::all_of(usable, SpeedOf)) {
-    KeepLowest(usable, [](const fi_info* info) { return -static_cast<int64_t>(SpeedOf(info)); });
+  if (std::ranges::all_of(nics, SpeedOf)) {
+    KeepLowest(nics, [](const fi_info* info) { return -static_cast<int64_t>(SpeedOf(info)); });
   }
-  // With other providers, two NICs may be on separate networks, so every rank takes the same one.
-  if (!FilterAdmits("=efa,cxi", CoreOf(*usable.front()))) return usable.front();
-  if (filter.distance) {
-    KeepLowest(usable,
-               [&](const fi_info* info) { return std::max(filter.distance(DeviceOf(*info)), 0); });
+  // Other providers' domains may be bridges, tunnels, or aliases of one another.
+  if (!is_named && !FilterAdmits("=efa,cxi,verbs", CoreOf(best))) return {nics.front()};
+  Entries near = nics;
+  if (plan.distance) {
+    KeepLowest(near,
+               [&](const fi_info* info) { return std::max(plan.distance(DeviceOf(*info)), 0); });
   }
-  // A NIC may have several entries, the best first.
-  std::map<std::string, const fi_info*> nics;
-  for (const fi_info* info : usable) nics.emplace(DeviceOf(*info), info);
+  // With other providers, two NICs may be on separate networks, so ranks do not take turns.
+  const bool all_meet = FilterAdmits("=efa,cxi", CoreOf(best));
+  const int count = static_cast<int>(near.size());
+  const int shares = all_meet ? (count + kMostNicsOfShare - 1) / kMostNicsOfShare : 1;
   // Where ranks are bound to two sockets by turns, those of one socket are all even or all odd. So
-  // with an even number of NICs, each round starts one further on.
-  const auto count = std::ssize(nics);
-  const auto shift = count % 2 == 0 ? filter.local_rank / count : 0;
-  return std::next(nics.begin(), (filter.local_rank + shift) % count)->second;
+  // with an even number of shares, each round starts one further on.
+  const int turn = (plan.local_rank + (shares % 2 == 0 ? plan.local_rank / shares : 0)) % shares;
+  Entries share(near.begin() + turn * count / shares, near.begin() + (turn + 1) * count / shares);
+  // A lone NIC gets a standby. So do NICs that may meet none of a peer's: every rank has the first.
+  for (const fi_info* info : nics) {
+    const bool is_wanted = share.size() == 1 || (!all_meet && info == nics.front());
+    if (is_wanted && std::ranges::count(share, info) == 0) share.push_back(info);
+  }
+  return share;
+}
+
+ChosenNic Prepare(const Library& library, const Settings& settings, const fi_info& entry) {
+  Info info(library.dupinfo(&entry), library.freeinfo);
+  if (info == nullptr) throw std::bad_alloc();
+  // This gives ofi_rxm a thread that accepts connections, and does nothing else. Without it, the
+  // first frame to a rank that is computing waits for several of that rank's rare polls.
+  if (info->ep_attr->protocol == FI_PROTO_RXM) info->domain_attr->data_progress = FI_PROGRESS_AUTO;
+  // Peers on this host use hccl's own shared memory, so efa need not start and poll its shm. It
+  // would still reach them through the NIC. The hints cannot ask for this, because tcp would then
+  // leave out the loopback interface, and opx could not reach this host.
+  if (CoreOf(entry) == "efa" && settings.Allows(TransportKind::kShm)) {
+    info->caps = (info->caps | FI_REMOTE_COMM) & ~FI_LOCAL_COMM;
+  }
+  rails::Nic nic = {.device = DeviceOf(entry),
+                    .megabits = static_cast<int64_t>(SpeedOf(&entry) / 1'000'000)};
+  if (!UsesSockets(entry)) nic.port = 1;
+  if (entry.addr_format == FI_SOCKADDR_IN || entry.addr_format == FI_SOCKADDR_IN6) {
+    nic.address = IpAddressOf(static_cast<const sockaddr*>(entry.src_addr)).value_or(IpAddress());
+  }
+  return {std::move(info), nic};
 }
 
 Status NoProvider(const ProviderFilter& filter, const std::string& why) {
@@ -157,8 +207,8 @@ StatusOr<ProviderFilter> RequestedProviders(const Settings& settings, const std:
                "asks for libfabric");
 }
 
-StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
-                              const ProviderFilter& filter) {
+StatusOr<std::vector<ChosenNic>> ChooseNics(const Library& library, const Settings& settings,
+                                            const ProviderFilter& filter, const RailPlan& plan) {
   const uint32_t loaded = library.version();
   if (loaded < kOldestVersion) {
     return Error(hcclSystemError, "libfabric is version %d.%d, and hccl needs %d.%d or later",
@@ -186,7 +236,7 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
   const Info all(first, library.freeinfo);
 
   // libfabric lists its best provider first.
-  std::vector<const fi_info*> usable;
+  Entries usable;
   std::string refusal;
   for (const fi_info* info = first; info != nullptr; info = info->next) {
     if (const std::string reason = RejectionReason(*info, settings, filter); !reason.empty()) {
@@ -197,24 +247,28 @@ StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
     }
   }
   if (usable.empty()) return NoProvider(filter, refusal);
-  Info chosen(library.dupinfo(ChooseNic(usable, filter)), library.freeinfo);
-  if (chosen == nullptr) throw std::bad_alloc();
-  // This gives ofi_rxm a thread that accepts connections, and does nothing else. Without it, the
-  // first frame to a rank that is computing waits for several of that rank's rare polls.
-  if (chosen->ep_attr->protocol == FI_PROTO_RXM) {
-    chosen->domain_attr->data_progress = FI_PROGRESS_AUTO;
-  }
-  // Peers on this host use hccl's own shared memory, so efa need not start and poll its shm. It
-  // would still reach them through the NIC. The hints cannot ask for this, because tcp would then
-  // leave out the loopback interface, and opx could not reach this host.
-  if (CoreOf(*chosen) == "efa" && settings.Allows(TransportKind::kShm)) {
-    chosen->caps = (chosen->caps | FI_REMOTE_COMM) & ~FI_LOCAL_COMM;
+
+  const Entries nics = OneForEachNic(usable);
+  const Entries share =
+      ShareOf(nics, UsesSockets(*nics[0]) ? settings.socket_ifname : settings.ib_hca, plan);
+  // The tiers' own names stay in this list, where they match no NIC.
+  const std::string of_tiers =
+      "=" + absl::StrReplaceAll(settings.tier_nics, {{"=", ","}, {";", ","}, {" ", ","}});
+  std::vector<ChosenNic> chosen;
+  for (const fi_info* info : nics) {
+    const bool is_in_share = std::ranges::count(share, info) > 0;
+    if (!is_in_share && !(of_tiers != "=" && FilterAdmits(of_tiers, DeviceOf(*info), 1))) continue;
+    chosen.emplace_back(Prepare(library, settings, *info)).nic.only_for_tiers = !is_in_share;
   }
   return chosen;
 }
 
-std::string Describe(const fi_info& info) {
-  return FormatText("%s on %s", info.fabric_attr->prov_name, info.domain_attr->name);
+bool UsesSockets(const fi_info& info) { return FilterAdmits("=tcp,net,udp,sockets", CoreOf(info)); }
+
+std::string Describe(const fi_info& info, std::span<const rails::Nic> nics) {
+  const auto name = [](std::string* text, const rails::Nic& nic) { *text += nic.device; };
+  return FormatText("%s on %s", info.fabric_attr->prov_name,
+                    nics.empty() ? DeviceOf(info) : absl::StrJoin(nics, ",", name));
 }
 
 }  // namespace hccl::ofi

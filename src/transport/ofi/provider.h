@@ -1,11 +1,12 @@
-// Decides whether libfabric is wanted at all, and chooses a provider and a domain.
+// Decides whether libfabric is wanted at all, and chooses a provider and its NICs.
 #pragma once
 
-#include <functional>
 #include <string>
+#include <vector>
 
 #include "base/settings.h"
 #include "transport/ofi/library.h"
+#include "transport/rails/rail.h"
 
 namespace hccl::ofi {
 
@@ -13,9 +14,6 @@ namespace hccl::ofi {
 struct ProviderFilter {
   std::string provider;      // Empty for any.
   bool other_hosts = false;  // The provider must reach other hosts.
-  // These choose among a host's NICs, as in RailPlan.
-  int local_rank = 0;
-  std::function<int(const std::string& nic)> distance;
 };
 
 // Fails, without loading libfabric, unless the user asks for it or the host has a NIC that needs
@@ -23,10 +21,17 @@ struct ProviderFilter {
 StatusOr<ProviderFilter> RequestedProviders(const Settings& settings,
                                             const std::string& sysfs = "/sys");
 
-StatusOr<Info> ChooseProvider(const Library& library, const Settings& settings,
-                              const ProviderFilter& filter);
+struct ChosenNic {
+  Info info;
+  rails::Nic nic;
+};
+// Returns the NICs on which this rank opens an endpoint. There is at least one, and all have the
+// same provider and kind of address.
+StatusOr<std::vector<ChosenNic>> ChooseNics(const Library& library, const Settings& settings,
+                                            const ProviderFilter& filter, const RailPlan& plan);
 
-// Such as "tcp;ofi_rxm on eth0".
-std::string Describe(const fi_info& info);
+bool UsesSockets(const fi_info& info);
+// Such as "tcp;ofi_rxm on eth0,eth1".
+std::string Describe(const fi_info& info, std::span<const rails::Nic> nics = {});
 
 }  // namespace hccl::ofi

@@ -1,4 +1,4 @@
-// Where a provider cannot wake a rank, its peers do so by a byte on the link's socket. This keeps
+// Where a provider cannot wake a rank, its peers do so by a note on the side channel. This keeps
 // track of whether each end of a link may be asleep, so that an end that is awake costs its peer no
 // system call.
 //
@@ -21,6 +21,7 @@ class SleepPhases {
  public:
   uint32_t own() const { return own_; }
   uint32_t own_once_awake() const { return own_ | 1; }
+  bool has_announced_sleep() const { return own_ > 0 && own_ % 2 == 0; }
   bool peer_may_sleep() const { return peer_ % 2 == 0; }
 
   // These two return whether the state has changed.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <bit>
 #include <thread>
 
 #include "base/log.h"
@@ -13,11 +13,15 @@
 namespace hccl::ofi {
 namespace {
 
-// What the epoll set reports besides links.
-constexpr uint64_t kNoLink = 0;
+constexpr network::WireTraits kTraits = {.name = "libfabric", .eager_bytes = kLargestBody};
+constexpr size_t kShortBufferBytes = 512;
+constexpr size_t kLongBufferBytes = sizeof(Operation) + kLargestMessage;
 
 // Unexpected messages, which find no posted receive, wait in the provider at the cost of a copy.
 constexpr size_t kMostReceives = 128;
+// The sends and reads that may be pending, besides two for each link.
+constexpr size_t kSpareShortBuffers = 512;
+constexpr size_t kSpareLongBuffers = 62;
 
 // Reads and connections that were interrupted end at once. This only bounds the loop.
 constexpr std::chrono::seconds kLongestWaitToClose{1};
@@ -31,105 +35,118 @@ constexpr int kPollDelayDoublings = 7;
 StatusOr<std::unique_ptr<Transport>> OfiTransport::Make(const Library& library,
                                                         const LinkShape& shape,
                                                         const Settings& settings,
-                                                        const ProviderFilter& filter) {
-  HCCL_ASSIGN_OR_RETURN(Info info, ChooseProvider(library, settings, filter));
-  const std::string name = Describe(*info);
-  if (info->ep_attr->max_msg_size < std::max(kLargestMessage, shape.slot_bytes)) {
-    return Error(hcclSystemError, "%s carries messages of %s at most, and frames have up to %s",
-                 name, FormatBytes(info->ep_attr->max_msg_size), FormatBytes(shape.slot_bytes));
+                                                        const ProviderFilter& filter,
+                                                        const RailPlan& plan) {
+  HCCL_ASSIGN_OR_RETURN(std::vector<ChosenNic> chosen, ChooseNics(library, settings, filter, plan));
+  std::unique_ptr<OfiTransport> transport(new OfiTransport(shape, settings, plan));
+  std::vector<Status> faults;
+  for (ChosenNic& each : chosen) {
+    const std::string name = Describe(*each.info);
+    const Status added = transport->AddPort(library, std::move(each));
+    if (!added.ok()) faults.push_back(WithContext(added, name));
   }
-  StatusOr<std::unique_ptr<Endpoint>> endpoint = Endpoint::Open(library, std::move(info));
-  if (!endpoint.ok()) return WithContext(endpoint.status(), name);
-  std::unique_ptr<OfiTransport> transport(new OfiTransport(*std::move(endpoint), shape, settings));
-  HCCL_RETURN_IF_ERROR(WithContext(transport->Start(), name));
-  transport->PostReceives();
+  if (transport->ports_.empty()) return faults.front();
+  for (const Status& fault : faults) {
+    Log(LogLevel::kWarn, "rank %d: a NIC is left out: %s", plan.rank, fault.message());
+  }
+  transport->name_ = Describe(transport->endpoint().info(), transport->nics_);
+  HCCL_RETURN_IF_ERROR(WithContext(transport->Start(), transport->name_));
+  transport->FlushLinks();
   HCCL_RETURN_IF_ERROR(transport->failure_);
-  Log(LogLevel::kInfo, "ofi uses %s", name);
+  Log(LogLevel::kInfo, "ofi uses %s", transport->name_);
   return transport;
 }
 
-OfiTransport::OfiTransport(std::unique_ptr<Endpoint> endpoint, const LinkShape& shape,
-                           const Settings& settings)
-    : endpoint_(std::move(endpoint)),
-      name_(Describe(endpoint_->info())),
-      revoked_(
-          Error(hcclAborted, "%s: another link was closed in the middle of a transfer", name_)),
-      shape_(shape),
-      link_timeout_(settings.link_timeout),
-      regions_(*endpoint_),
-      receive_buffers_(*endpoint_, kLargestBody, FI_RECV),
-      control_messages_(*endpoint_, sizeof(Reference), FI_SEND),
-      messages_(*endpoint_, kLargestBody, FI_SEND),
-      staged_frames_(*endpoint_, shape.slot_bytes, FI_SEND | FI_REMOTE_READ),
-      fetched_frames_(*endpoint_, shape.slot_bytes, FI_READ),
-      receives_wanted_(std::min(kMostReceives, endpoint_->info().rx_attr->size)) {}
+OfiTransport::Port::Port(std::unique_ptr<Endpoint> opened)
+    : endpoint(std::move(opened)),
+      receives(kLongBufferBytes, endpoint.get(), {.local_write = true}) {}
 
-Status OfiTransport::Start() {
-  HCCL_RETURN_IF_ERROR(epoll_.Open());
-  HCCL_RETURN_IF_ERROR(timer_.Open());
-  HCCL_RETURN_IF_ERROR(Watch(timer_.fd(), kNoLink));
-  if (endpoint_->wait_fd() >= 0) HCCL_RETURN_IF_ERROR(Watch(endpoint_->wait_fd(), kNoLink));
-  // Where little memory may be pinned, each pool gets some before the receives take the rest.
-  for (BufferPool* pool :
-       {&control_messages_, &messages_, &staged_frames_, &fetched_frames_, &receive_buffers_}) {
-    Buffer* buffer = pool->Take();
-    if (buffer == nullptr) return pool->refusal();
-    buffer->GiveBack();
+OfiTransport::OfiTransport(const LinkShape& shape, const Settings& settings, const RailPlan& plan)
+    : context_(kTraits, shape, settings, plan, this),
+      short_(kShortBufferBytes, this),
+      long_(kLongBufferBytes, this) {}
+
+Status OfiTransport::AddPort(const Library& library, ChosenNic chosen) {
+  const size_t largest = chosen.info->ep_attr->max_msg_size;
+  if (largest < std::max(kLargestMessage, context_.shape.slot_bytes)) {
+    return Error(hcclSystemError, "it carries messages of %s at most, and frames have up to %s",
+                 FormatBytes(largest), FormatBytes(context_.shape.slot_bytes));
   }
+  HCCL_ASSIGN_OR_RETURN(auto opened, Endpoint::Open(library, std::move(chosen.info)));
+  ports_.emplace_back(std::move(opened));
+  nics_.push_back(chosen.nic);
   return OkStatus();
 }
 
-StatusOr<std::unique_ptr<Link>> OfiTransport::Open(int /*peer*/, bool dialer) {
+// Each pool leaves most of what may be pinned to the others.
+Status OfiTransport::GrowWithinLimit(network::BufferPool& pool, size_t count) const {
+  const size_t most = context_.bonding.plan.pinnable_bytes / 8 / pool.buffer_bytes();
+  return pool.GrowTo(std::min(count, std::max<size_t>(most, 8)));
+}
+
+Status OfiTransport::Start() {
+  revoked_ = Error(hcclAborted, "%s: another link was closed in the middle of a transfer", name_);
+  HCCL_RETURN_IF_ERROR(context_.Start());
+  HCCL_RETURN_IF_ERROR(timer_.Open());
+  HCCL_RETURN_IF_ERROR(context_.Watch(timer_.fd(), nullptr));
+  for (Port& port : ports_) {
+    const int fd = port.endpoint->wait_fd();
+    needs_wakeup_ |= fd < 0;
+    if (fd >= 0) HCCL_RETURN_IF_ERROR(context_.Watch(fd, nullptr));
+    const size_t receives = std::min(kMostReceives, port.endpoint->info().rx_attr->size);
+    HCCL_RETURN_IF_ERROR(GrowWithinLimit(port.receives, receives));
+  }
+  HCCL_RETURN_IF_ERROR(GrowWithinLimit(short_, kSpareShortBuffers));
+  return GrowWithinLimit(long_, kSpareLongBuffers);
+}
+
+StatusOr<network::Registration> OfiTransport::Register(std::span<std::byte> bytes,
+                                                       network::Access access) {
+  network::Registration all;
+  for (Port& port : ports_) {
+    HCCL_ASSIGN_OR_RETURN(network::Registration one, port.endpoint->Register(bytes, access));
+    all.nics.push_back(std::move(one.nics.front()));
+    all.origin = one.origin;
+  }
+  return all;
+}
+
+StatusOr<std::unique_ptr<Link>> OfiTransport::Open(int peer, bool dialer) {
   HCCL_RETURN_IF_ERROR(failure_);
-  uint64_t id = kNoLink;
-  while (id == kNoLink || links_.contains(id)) id = RandomNumber();
-  auto link = std::make_unique<OfiLink>(*this, id, dialer);
+  HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
+                        rails::ChooseRails(nics_, context_.bonding.plan, peer));
+  // Registering is slow, so the pools grow here, in few steps, and not when frames need them.
+  const size_t of_links = 2 * (std::bit_ceil(links_.size() + 1) / 16 * 16);
+  GrowWithinLimit(short_, kSpareShortBuffers + of_links).IgnoreError();
+  GrowWithinLimit(long_, kSpareLongBuffers + of_links).IgnoreError();
+  uint64_t id = RandomNumber();
+  while (links_.contains(id)) id = RandomNumber();
+  auto link = std::make_unique<OfiLink>(*this, id, peer, dialer, std::move(choice));
   links_[id] = link.get();
-  scheduled_.reserve(links_.size());
   return link;
 }
 
-void OfiTransport::Forget(uint64_t link) {
-  std::erase(scheduled_, Find(link));
-  links_.erase(link);
-}
-
-OfiLink* OfiTransport::Find(uint64_t link) const {
-  const auto found = links_.find(link);
-  return found == links_.end() ? nullptr : found->second;
-}
-
-bool OfiTransport::has_buffers_in_flight() const {
-  return std::any_of(links_.begin(), links_.end(),
-                     [](const auto& entry) { return entry.second->has_buffers_in_flight(); });
-}
-
-void OfiTransport::PostReceives() {
-  while (receives_ < receives_wanted_ && failure_.ok()) {
-    Buffer* buffer = receive_buffers_.Take();
-    if (buffer == nullptr) return;
-    buffer->use = Buffer::Use::kReceive;
-
-    const ssize_t result = fi_recv(endpoint_->get(), buffer->message, kLargestMessage,
-                                   buffer->descriptor(), FI_ADDR_UNSPEC, buffer);
-    if (result != 0) {
-      buffer->GiveBack();
-      if (result != -FI_EAGAIN) Fail(Check(endpoint_->library(), "fi_recv", result));
-      return;
-    }
-    ++receives_;
+void OfiTransport::PostReceives(Port& port) {
+  while (port.receives.available() > 0 && failure_.ok()) {
+    Operation& receive = Operation::Begin(port.receives.Take(), Operation::Use::kReceive);
+    const ssize_t result = fi_recv(port.endpoint->get(), &receive.envelope, kLargestMessage,
+                                   receive.DescriptorOn(0), FI_ADDR_UNSPEC, &receive);
+    if (result == 0) continue;
+    receive.End();
+    if (result != -FI_EAGAIN) Fail(Check(endpoint().library(), "fi_recv", result));
+    return;
   }
 }
 
 void OfiTransport::FlushLinks() {
-  PostReceives();
-  std::erase_if(scheduled_, [](OfiLink* link) { return link->Flush(); });
+  for (Port& port : ports_) PostReceives(port);
+  context_.Flush();
 }
 
 void OfiTransport::Flush() {
   FlushLinks();
   // A provider that has no room makes some only while its completions are read.
-  for (bool reads = must_drain_ || !scheduled_.empty(); reads; reads = must_drain_) {
+  for (bool reads = must_drain_ || context_.has_waiting_links(); reads; reads = must_drain_) {
     if (TakeCompletions()) {
       moved_in_flush_ = true;
       WakeSleeper();  // They may be what it waits for.
@@ -140,19 +157,9 @@ void OfiTransport::Flush() {
 
 bool OfiTransport::Poll() {
   bool moved = std::exchange(moved_in_flush_, false);
-  // The executor has had a pass since these frames arrived, and so a chance to post their receives.
-  if (std::exchange(fetch_scheduled_, false)) {
-    for (const auto& [id, link] : links_) link->FetchAll();
-    moved = true;
-  }
-  const size_t waiting = scheduled_.size();
+  moved |= context_.FetchOverdue();
+  moved |= context_.ServeEventsIfDue();
   FlushLinks();
-  moved |= scheduled_.size() < waiting;  // That may have completed a lane's sends.
-  // The executor has also had a chance to release frames. If unread frames still fill every receive
-  // buffer, it may be waiting for one that cannot arrive.
-  if (!moved && receives_ == 0 && receive_buffers_.exhausted() && !has_buffers_in_flight()) {
-    Fail(receive_buffers_.refusal());
-  }
   if (TakeCompletions()) {
     moved = true;
     FlushLinks();
@@ -168,29 +175,27 @@ void OfiTransport::SetCloseOnExecIfDue() {
   constexpr std::chrono::milliseconds kPeriod{50};
   if (TimerFd::Clock::now() < next_descriptor_scan_) return;
   has_new_connection_ = false;
-  endpoint_->CloseSocketsOnExec();
+  for (const Port& port : ports_) port.endpoint->CloseSocketsOnExec();
   next_descriptor_scan_ = TimerFd::Clock::now() + kPeriod;
 }
 
 bool OfiTransport::TakeCompletions() {
   std::array<fi_cq_msg_entry, 32> entries;
   bool any = false;
-  // This ends, since nothing is posted meanwhile.
-  while (failure_.ok()) {
-    const ssize_t count = fi_cq_read(endpoint_->completions(), entries.data(), entries.size());
-    if (count == -FI_EAGAIN || count == 0) break;
-    any = true;
-    if (count == -FI_EAVAIL) {
-      TakeError();
-    } else if (count < 0) {
-      Fail(Check(endpoint_->library(), "fi_cq_read", count));
-    }
-    for (ssize_t i = 0; i < count; ++i) {
-      auto* buffer = static_cast<Buffer*>(entries[i].op_context);
-      if (buffer->use == Buffer::Use::kReceive) {
-        OnReceived(buffer, entries[i].len);
-      } else {
-        OnCompleted(buffer, OkStatus());
+  for (int nic = 0; nic < std::ssize(ports_); ++nic) {
+    // This ends, since nothing is posted meanwhile.
+    while (failure_.ok()) {
+      const ssize_t count = fi_cq_read(endpoint(nic).completions(), entries.data(), entries.size());
+      if (count == -FI_EAGAIN || count == 0) break;
+      any = true;
+      if (count == -FI_EAVAIL) {
+        TakeError(nic);
+      } else if (count < 0) {
+        Fail(Check(endpoint().library(), "fi_cq_read", count));
+      }
+      for (ssize_t i = 0; i < count; ++i) {
+        OnCompleted(ports_[nic], *static_cast<Operation*>(entries[i].op_context), entries[i].len,
+                    OkStatus());
       }
     }
   }
@@ -199,82 +204,72 @@ bool OfiTransport::TakeCompletions() {
   return any;
 }
 
-void OfiTransport::TakeError() {
+void OfiTransport::TakeError(int nic) {
   fi_cq_err_entry error{};
-  const ssize_t result = fi_cq_readerr(endpoint_->completions(), &error, 0);
+  const ssize_t result = fi_cq_readerr(endpoint(nic).completions(), &error, 0);
   if (result < 0 && result != -FI_EAGAIN)
-    Fail(Check(endpoint_->library(), "fi_cq_readerr", result));
+    Fail(Check(endpoint().library(), "fi_cq_readerr", result));
   if (result <= 0) return;
   const Status cause = Error(hcclRemoteError, "a transfer failed: %s (provider's code %d)",
-                             endpoint_->library().strerror(std::abs(error.err)), error.prov_errno);
-  auto* buffer = static_cast<Buffer*>(error.op_context);
-  if (buffer != nullptr && buffer->use != Buffer::Use::kReceive) return OnCompleted(buffer, cause);
-  if (buffer != nullptr) {
-    --receives_;
-    buffer->GiveBack();
-  }
+                             endpoint().library().strerror(std::abs(error.err)), error.prov_errno);
+  auto* const operation = static_cast<Operation*>(error.op_context);
+  const bool names_peer = operation != nullptr && operation->use != Operation::Use::kReceive;
+  if (operation != nullptr) OnCompleted(ports_[nic], *operation, 0, cause);
   // No peer sends more than a buffer holds.
-  if (std::abs(error.err) != FI_ETRUNC) OnLossFromUnknownPeer(cause);
-}
-
-// An error that names no peer is harmless if some peer has gone. Otherwise any link may be missing
-// a message, so all fail.
-void OfiTransport::OnLossFromUnknownPeer(const Status& cause) {
+  if (names_peer || std::abs(error.err) == FI_ETRUNC) return;
+  // An error that names no peer is harmless if some peer has gone. Otherwise any path of this NIC
+  // may have lost a message. If it names no operation either, a read might never end.
   Log(LogLevel::kInfo, "%s: %s", name_, cause.message());
-  bool explained = false;
-  for (const auto& [id, link] : links_) explained |= !link->health().ok();
-  if (!explained) Fail(cause);
+  if (std::ranges::any_of(links_, [](const auto& entry) { return !entry.second->health().ok(); })) {
+    return;
+  }
+  if (operation == nullptr) return Fail(cause);
+  for (const auto& [id, link] : links_) link->FailPathsOf(nic, cause);
 }
 
-void OfiTransport::OnReceived(Buffer* buffer, size_t bytes) {
-  --receives_;
-  Header header{};
-  if (bytes >= sizeof header) std::memcpy(&header, buffer->message, sizeof header);
-  OfiLink* link = Find(header.link);
-  if (link == nullptr) return buffer->GiveBack();
-  link->OnMessage(header, buffer, bytes - sizeof header);
-}
-
-void OfiTransport::OnCompleted(Buffer* buffer, const Status& outcome) {
-  if (buffer->use == Buffer::Use::kRead) --reads_;
-  OfiLink* link = Find(buffer->link);
-  if (link == nullptr) return buffer->GiveBack();
-  link->OnCompleted(buffer, outcome);
+void OfiTransport::OnCompleted(Port& port, Operation& operation, size_t bytes,
+                               const Status& outcome) {
+  if (operation.is_read()) --port.reads;
+  if (operation.link != nullptr) operation.link->OnEnded(operation, outcome);
+  if (operation.use == Operation::Use::kReceive && bytes >= sizeof(Envelope)) {
+    if (const auto found = links_.find(operation.envelope.link); found != links_.end()) {
+      found->second->OnReceived(operation.envelope, {operation.body(), bytes - sizeof(Envelope)});
+    }
+  }
+  operation.End();
 }
 
 bool OfiTransport::PrepareToSleep() {
   // The timer is reset only here, so that no other call can swallow a sleeper's wake-up.
   timer_.Reset();
-  if (TakeEvents() || Poll()) return false;
+  if (context_.ServeEvents() || Poll()) return false;
   if (!failure_.ok()) return true;
-  if (endpoint_->wait_fd() >= 0) {
-    fid* queue = &endpoint_->completions()->fid;
-    const int result = fi_trywait(endpoint_->fabric(), &queue, 1);
-    if (result != -FI_EAGAIN && result != 0)
-      Fail(Check(endpoint_->library(), "fi_trywait", result));
-    // Some providers clear their signal in that call, without looking at the queue.
-    if (result != 0 || Poll()) return false;
-  } else if (AnnounceSleep()) {
-    return false;
+  if (needs_wakeup_) {
+    bool announced = false;
+    for (const auto& [id, link] : links_) announced |= link->AnnounceSleep();
+    if (announced) return false;
   }
+  for (const Port& port : ports_) {
+    if (port.endpoint->wait_fd() < 0) continue;
+    fid* queue = &port.endpoint->completions()->fid;
+    const int result = fi_trywait(port.endpoint->fabric(), &queue, 1);
+    if (result != -FI_EAGAIN && result != 0)
+      Fail(Check(endpoint().library(), "fi_trywait", result));
+    if (result != 0) return false;
+  }
+  // Some providers clear their signal in that call, without looking at the queue.
+  if (!needs_wakeup_ && Poll()) return false;
   ScheduleTimedPoll();
   return true;
 }
 
-// Returns whether any peer had to be told.
-bool OfiTransport::AnnounceSleep() {
-  bool any = false;
-  for (const auto& [id, link] : links_) any |= link->AnnounceSleep();
-  return any;
-}
-
 // A sleeper needs a timer in three cases. No event says when the provider will accept a request
 // after FI_EAGAIN. A provider with no wait descriptor does not signal completions. And a message
-// may arrive after its wake-up byte, or cross a sleep notice.
+// may arrive after its wake-up, or cross a sleep notice.
 void OfiTransport::ScheduleTimedPoll() {
   expects_late_messages_ &= timed_polls_ < kPollDelayDoublings;
-  bool needed =
-      expects_late_messages_ || (receives_ < receives_wanted_ && !receive_buffers_.exhausted());
+  bool needed = expects_late_messages_;
+  for (const Port& port : ports_) needed |= port.receives.available() > 0;
   for (const auto& [id, link] : links_) {
     if (!link->has_pending_requests()) continue;
     link->WakePeer();
@@ -285,41 +280,30 @@ void OfiTransport::ScheduleTimedPoll() {
   timed_polls_ = std::min(timed_polls_ + 1, kPollDelayDoublings);
 }
 
-// Returns whether a link broke.
-bool OfiTransport::TakeEvents() {
-  Epoll::Events events;
-  bool any_broke = false;
-  for (const epoll_event& event : epoll_.Wait(events)) {
-    OfiLink* link = Find(event.data.u64);
-    if (link == nullptr) continue;
-    link->ReadSocket();
-    any_broke |= link->broken();
-    ExpectLateMessages();
+void OfiTransport::CloseEndpoints() {
+  for (Port& port : ports_) {
+    Endpoint& closing = *port.endpoint;
+    if (closing.closed()) continue;
+    context_.epoll.Unwatch(closing.wait_fd());
+    const auto deadline = RunningClock::now() + kLongestWaitToClose;
+    const bool awaits_reads = port.reads > 0 && closing.InterruptReads();
+    while ((closing.ShutDownIncoming() || (awaits_reads && port.reads > 0)) &&
+           RunningClock::now() < deadline) {
+      DiscardCompletions(port);
+      std::this_thread::sleep_for(kFirstPollDelay);  // The provider's own thread needs time too.
+    }
+    closing.Close();
   }
-  return any_broke;
 }
 
-void OfiTransport::CloseEndpoint() {
-  if (endpoint_->closed()) return;
-  const auto deadline = RunningClock::now() + kLongestWaitToClose;
-  const bool awaits_reads = reads_ > 0 && endpoint_->InterruptReads();
-  while ((endpoint_->ShutDownIncoming() || (awaits_reads && reads_ > 0)) &&
-         RunningClock::now() < deadline) {
-    DiscardCompletions();
-    std::this_thread::sleep_for(kFirstPollDelay);  // The provider's own thread needs time too.
-  }
-  endpoint_->Close();
-}
-
-void OfiTransport::DiscardCompletions() {
+void OfiTransport::DiscardCompletions(Port& port) {
   for (ssize_t result = 1; result > 0;) {
     fi_cq_msg_entry entry{};
     fi_cq_err_entry error{};
-    result = fi_cq_read(endpoint_->completions(), &entry, 1);
-    if (result == -FI_EAVAIL) result = fi_cq_readerr(endpoint_->completions(), &error, 0);
+    result = fi_cq_read(port.endpoint->completions(), &entry, 1);
+    if (result == -FI_EAVAIL) result = fi_cq_readerr(port.endpoint->completions(), &error, 0);
     for (const void* context : {entry.op_context, error.op_context}) {
-      if (context != nullptr && static_cast<const Buffer*>(context)->use == Buffer::Use::kRead)
-        --reads_;
+      if (context != nullptr && static_cast<const Operation*>(context)->is_read()) --port.reads;
     }
   }
 }
@@ -328,9 +312,8 @@ void OfiTransport::Stop(const Status& failure) {
   if (!failure_.ok()) return;
   failure_ = failure;
   for (const auto& [id, link] : links_) link->Stop(failure);
-  StopWatching(endpoint_->wait_fd());
-  CloseEndpoint();
-  for (const auto& [id, link] : links_) link->ReleaseRegions();
+  CloseEndpoints();
+  for (const auto& [id, link] : links_) link->ReleaseMemory();
 }
 
 }  // namespace hccl::ofi
@@ -340,11 +323,9 @@ namespace hccl {
 StatusOr<std::unique_ptr<Transport>> MakeOfiTransport(const LinkShape& shape,
                                                       const Settings& settings,
                                                       const RailPlan& plan) {
-  HCCL_ASSIGN_OR_RETURN(ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
-  filter.local_rank = plan.local_rank;
-  filter.distance = plan.distance;
+  HCCL_ASSIGN_OR_RETURN(const ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());
-  return ofi::OfiTransport::Make(library, shape, settings, filter);
+  return ofi::OfiTransport::Make(library, shape, settings, filter, plan);
 }
 
 bool IsOfiWanted(const Settings& settings) { return ofi::RequestedProviders(settings).ok(); }
@@ -352,8 +333,10 @@ bool IsOfiWanted(const Settings& settings) { return ofi::RequestedProviders(sett
 StatusOr<std::string> DescribeOfiProvider(const Settings& settings) {
   HCCL_ASSIGN_OR_RETURN(const ofi::ProviderFilter filter, ofi::RequestedProviders(settings));
   HCCL_ASSIGN_OR_RETURN(const ofi::Library library, ofi::LoadLibrary());
-  HCCL_ASSIGN_OR_RETURN(const ofi::Info info, ofi::ChooseProvider(library, settings, filter));
-  return ofi::Describe(*info);
+  HCCL_ASSIGN_OR_RETURN(const auto chosen, ofi::ChooseNics(library, settings, filter, {}));
+  std::vector<rails::Nic> nics;
+  for (const ofi::ChosenNic& each : chosen) nics.push_back(each.nic);
+  return ofi::Describe(*chosen.front().info, nics);
 }
 
 }  // namespace hccl

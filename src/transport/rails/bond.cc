@@ -217,6 +217,12 @@ void Bond::SendPathMessage(PathMessage::Kind kind, int path, const PrivateData& 
   if (side_.Push()) context_.timer.FireBy(Clock::now() + kFirstBackoff);
 }
 
+void Bond::SendNote(const PrivateData& private_data) {
+  if (!socket().valid() || side_.Push()) return;
+  side_.Send({.kind = PathMessage::Kind::kNote, .private_data = private_data});
+  if (side_.Push()) context_.timer.FireBy(Clock::now() + kFirstBackoff);
+}
+
 void Bond::OnSocketReadable() {
   const Status open = side_.Receive([this](const PathMessage& message) { OnPathMessage(message); });
   if (open.ok() || stopped_) return;
@@ -236,6 +242,8 @@ void Bond::OnPathMessage(const PathMessage& message) {
       delegate_.OnPathMessage(message);
   } else if (message.kind == PathMessage::Kind::kDown) {
     OnGivenUp(message.path, message.generation);
+  } else if (message.kind == PathMessage::Kind::kNote) {
+    delegate_.OnNote(message.private_data);
   } else {
     delegate_.Break(Error(hcclRemoteError, "the peer sent a path message of unknown kind"));
   }

@@ -45,6 +45,7 @@ class Bond {
     virtual void OnPathsChanged() = 0;
     // Delivers an offer for a path that was admitted, or the answer to an offer of this end's.
     virtual void OnPathMessage(const PathMessage& /*message*/) {}
+    virtual void OnNote(const PrivateData& /*private_data*/) {}
     virtual void OnPeerClosed(const Status& why) = 0;
     virtual void Break(const Status& why) = 0;
 
@@ -98,6 +99,8 @@ class Bond {
   // A rail has come back, so paths that are down skip the rest of their backoff.
   void RetryNow();
   void SendPathMessage(PathMessage::Kind kind, int path, const PrivateData& private_data = {});
+  // The note is dropped if the socket is full, so that notes never pile up.
+  void SendNote(const PrivateData& private_data);
 
   void OnSocketReadable();
   void Tick(Clock::time_point now);

@@ -12,7 +12,8 @@ namespace hccl::rails {
 
 // This struct is sent on the wire as it is.
 struct PathMessage {
-  enum class Kind : uint16_t { kOffer = 0xa701, kAnswer, kDown };
+  // A note concerns no path. It wakes the peer, whose transport gets the private data.
+  enum class Kind : uint16_t { kOffer = 0xa701, kAnswer, kDown, kNote };
 
   Kind kind{};
   uint16_t path = 0;

@@ -13,59 +13,78 @@ namespace hccl::ofi {
 namespace {
 
 std::string Choice(const mock::Traits& traits, const Settings& settings = {},
-                   const ProviderFilter& filter = {}) {
+                   const ProviderFilter& filter = {}, const RailPlan& plan = {}) {
   mock::Reset(traits);
-  const StatusOr<Info> info = ChooseProvider(mock::TheLibrary(), settings, filter);
-  if (!info.ok()) return std::string(info.status().message());
-  return Describe(**info) + " in " + (*info)->fabric_attr->name;
+  const auto chosen = ChooseNics(mock::TheLibrary(), settings, filter, plan);
+  if (!chosen.ok()) return std::string(chosen.status().message());
+  std::vector<rails::Nic> nics;
+  for (const ChosenNic& each : *chosen) nics.push_back(each.nic);
+  const fi_info& first = *chosen->front().info;
+  return Describe(first, nics) + " in " + first.fabric_attr->name;
 }
 
 TEST(OfiChoice, PassesOverEfaDirectAndHonoursTheDeviceFilter) {
   const mock::Traits efa = {.offers = {{"efa", "efa-direct", "rdmap0s6-rdm"},
                                        {"efa", "efa", "rdmap0s6-rdm"},
                                        {"efa", "efa", "rdmap1s6-rdm"}}};
-  EXPECT_EQ(Choice(efa), "efa on rdmap0s6-rdm in efa");
-  EXPECT_EQ(Choice(efa, {.ib_hca = "=rdmap1s6:1"}), "efa on rdmap1s6-rdm in efa");
-  EXPECT_EQ(Choice(efa, {.ib_hca = "^rdmap0"}), "efa on rdmap1s6-rdm in efa");
+  EXPECT_EQ(Choice(efa), "efa on rdmap0s6,rdmap1s6 in efa");
+  EXPECT_EQ(Choice(efa, {.ib_hca = "=rdmap1s6:1"}), "efa on rdmap1s6 in efa");
+  EXPECT_EQ(Choice(efa, {.ib_hca = "^rdmap0"}), "efa on rdmap1s6 in efa");
   EXPECT_THAT(Choice(efa, {.ib_hca = "mlx5"}), testing::HasSubstr("HCCL_IB_HCA leaves it out"));
 }
 
+// The NICs are a0 to a7, which are far, and b0 to b7.
 TEST(OfiChoice, AHostsProcessesTakeTurnsAtTheNearestNicsWhereAllReachEachOther) {
-  const auto chosen = [](const char* provider, int local_rank) {
-    return Choice({.offers = {{provider, "f", "far-rdm"},
-                              {provider, "f", "near0-rdm"},
-                              {provider, "again", "near0-rdm"},
-                              {provider, "f", "near1-rdm"}}},
-                  {}, {.local_rank = local_rank, .distance = [](const std::string& nic) {
-                         return nic == "far" ? 2 : 0;
-                       }});
+  const auto chosen = [](const char* provider, int local_rank, const Settings& settings = {}) {
+    mock::Traits traits = {.offers = {}};
+    for (const char* fabric : {"f", "again"}) {
+      for (int i = 0; i < 16; ++i) {
+        traits.offers.push_back({provider, fabric, FormatText("%c%d-rdm", "ab"[i / 8], i % 8)});
+      }
+    }
+    return Choice(traits, settings, {},
+                  {.local_rank = local_rank,
+                   .distance = [](const std::string& nic) { return nic[0] == 'a' ? 2 : 0; }});
   };
-  EXPECT_EQ(chosen("efa", 8), "efa on near0-rdm in f");
-  EXPECT_EQ(chosen("efa", 9), "efa on near1-rdm in f");
-  EXPECT_EQ(chosen("efa", 10), "efa on near1-rdm in f");  // It may be the next on 8's socket.
-  EXPECT_EQ(chosen("verbs;ofi_rxm", 9), "verbs;ofi_rxm on far-rdm in f");
+  EXPECT_EQ(chosen("efa", 8), "efa on b0,b1,b2,b3 in f");
+  EXPECT_EQ(chosen("efa", 9), "efa on b4,b5,b6,b7 in f");
+  EXPECT_EQ(chosen("efa", 10), "efa on b4,b5,b6,b7 in f");  // It may be the next on 8's socket.
+  EXPECT_EQ(chosen("efa", 8, {.tier_nics = "rack=a5:1;zone=b0"}), "efa on a5,b0,b1,b2,b3 in f");
+  EXPECT_EQ(chosen("efa", 9, {.ib_hca = "=a1,a2,a3,b1,b2"}), "efa on a1,a2,a3,b1,b2 in f");
+  EXPECT_EQ(chosen("efa", 9, {.ib_hca = "a,b3"}), "efa on a0,b3 in f");  // One stands by.
+  EXPECT_EQ(chosen("verbs;ofi_rxm", 9), "verbs;ofi_rxm on a0,b0,b1,b2,b3,b4,b5,b6,b7 in f");
+  EXPECT_EQ(chosen("psm3", 9), "psm3 on a0 in f");
+  EXPECT_EQ(chosen("psm3", 9, {.ib_hca = "b1,b2"}), "psm3 on b1,b2 in f");
 }
 
 TEST(OfiChoice, TakesAFastNicThatIsFarBeforeASlowOneThatIsNear) {
-  const auto chosen = [](const std::string& provider, size_t far_gigabits, int local_rank) {
-    return Choice({.offers = {{provider, "f", "near", "", 25},
-                              {provider, "f", "farthest", "", far_gigabits},
-                              {provider, "f", "far0", "", far_gigabits},
-                              {provider, "f", "far1", "", far_gigabits}}},
-                  {}, {.local_rank = local_rank, .distance = [](const std::string& nic) {
-                         return nic == "near" ? 0 : nic == "farthest" ? 3 : 2;
-                       }});
+  const auto chosen = [](size_t far_gigabits) {
+    return Choice({.offers = {{"efa", "f", "near", "", 25},
+                              {"efa", "f", "farthest", "", far_gigabits},
+                              {"efa", "f", "far0", "", far_gigabits},
+                              {"efa", "f", "far1", "", far_gigabits}}},
+                  {}, {}, {.distance = [](const std::string& nic) {
+                    return nic == "near" ? 0 : nic == "farthest" ? 3 : 2;
+                  }});
   };
-  EXPECT_EQ(chosen("efa", 400, 0), "efa on far0 in f");
-  EXPECT_EQ(chosen("efa", 400, 1), "efa on far1 in f");
-  EXPECT_EQ(chosen("efa", 25, 3), "efa on near in f");
-  EXPECT_EQ(chosen("efa", 0, 3), "efa on near in f");
-  EXPECT_EQ(chosen("verbs;ofi_rxm", 400, 3), "verbs;ofi_rxm on farthest in f");
+  EXPECT_EQ(chosen(400), "efa on far0,far1 in f");
+  EXPECT_EQ(chosen(25), "efa on near,farthest in f");
+  EXPECT_EQ(chosen(0), "efa on near,farthest in f");
+}
+
+TEST(OfiChoice, ASocketProviderTakesSeveralInterfacesOnlyIfTheyAreNamed) {
+  const mock::Traits tcp = {.offers = {{"tcp", "f", "lo"},
+                                       {"tcp", "f", "eth0"},
+                                       {"tcp", "f", "eth1"},
+                                       {"tcp", "f", "eth2", "2001:db8::1"}}};
+  EXPECT_EQ(Choice(tcp), "tcp on eth0 in f");
+  EXPECT_EQ(Choice(tcp, {.socket_ifname = "^lo"}), "tcp on eth0 in f");
+  EXPECT_EQ(Choice(tcp, {.socket_ifname = "eth,lo"}), "tcp on eth0,eth1 in f");
 }
 
 TEST(OfiChoice, AsksForTheApiWithDeviceReadsIfTheLibraryHasIt) {
   const auto asked = [](uint32_t loaded) {
-    EXPECT_EQ(Choice(mock::Efa(loaded)), "efa on rdmap0s6-rdm in efa");
+    EXPECT_EQ(Choice(mock::Efa(loaded)), "efa on rdmap0s6 in efa");
     return mock::counts().api_version;
   };
   EXPECT_EQ(asked(FI_VERSION(1, 17)), FI_VERSION(1, 17));

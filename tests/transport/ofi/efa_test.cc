@@ -122,7 +122,7 @@ TEST_F(OfiOnEfa, ASleeperIsWokenForAMessageThatItsNoticeDoesNotCount) {
 // The sender makes no further call, so only the sleeper's own timer can find the frame.
 TEST_F(OfiOnEfa, ASleeperLooksAgainForMessagesThatWereUnderWay) {
   ASSERT_OK(Connect(mock::Efa(kRecent)));
-  // It comes to be awake without a wake-up byte, which would start the same timer.
+  // It comes to be awake without a wake-up, which would start the same timer.
   ASSERT_TRUE(answerer.FallAsleep());
   ASSERT_TRUE(Send(answerer.lane(), 0, 8));
   ASSERT_TRUE(Receive(dialer.lane(), 0, 8));

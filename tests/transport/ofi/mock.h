@@ -4,10 +4,12 @@
 // Messages overtake each other and are read from their source late. Completions come in any order.
 // Requests are refused at random until the completion queue is read. An RMA read needs its target's
 // progress. Contexts are overwritten. The wait descriptor signals only after fi_trywait. Nothing
-// that is sent to a closed endpoint ever completes.
+// that is sent to a closed endpoint ever completes. Every NIC reaches every other, unless it is
+// cut.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,6 +39,7 @@ enum class Wait : uint8_t {
 struct Traits {
   uint32_t version = FI_VERSION(1, 17);
   std::vector<Offer> offers = {{}};
+  std::string broken_domain;  // It is offered, but cannot be opened.
   uint64_t mode = FI_CONTEXT2;
   int mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   size_t key_bytes = 4;
@@ -56,8 +59,14 @@ struct Traits {
 // The efa provider of this version of libfabric, on the device 0xefa1.
 Traits Efa(uint32_t version);
 
+enum class Cut : uint8_t {
+  kSilent,   // Transfers wait for the repair, as on TCP, and then go on.
+  kFailing,  // Transfers end with an error, as when a NIC's retries run out.
+};
+
 // A test may change these between calls.
 struct Faults {
+  std::map<std::string, Cut> cuts;  // By domain. They affect transfers from it and to it.
   bool refuse_for_ever = false;
   bool holds_messages = false;  // Sends complete, but no receive does.
   int next_send_error = 0;
@@ -74,7 +83,9 @@ struct Counts {
   int refusals = 0;
   int sends = 0;
   int overtakings = 0;
+  int registrations = 0;
   size_t bytes_read = 0;
+  std::map<std::string, size_t> bytes_read_by;  // By the reader's domain.
   size_t registered_bytes = 0;
 };
 

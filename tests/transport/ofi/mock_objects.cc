@@ -209,6 +209,7 @@ int RegisterMemory(fid* domain, const void* start, size_t size, uint64_t access,
   memory->true_key = key;
   memory->enabled = !Requires(FI_MR_ENDPOINT);
   memory->key = memory->enabled ? key : FI_KEY_NOTAVAIL;
+  ++world.counts.registrations;
   world.counts.registered_bytes += size;
   world.memories.insert(memory);
   *out = memory;
@@ -273,10 +274,12 @@ int OpenPort(fid_domain* domain, fi_info*, fid_ep** out, void*) {
 
 int OpenDomain(fid_fabric* fabric, fi_info* info, fid_domain** out, void*) {
   const WorldLock lock;
+  if (info->domain_attr->name == world.traits.broken_domain) return -FI_ENODEV;
   static fi_ops_domain calls{
       .size = sizeof calls, .av_open = OpenAddresses, .cq_open = OpenQueue, .endpoint = OpenPort};
   static fi_ops_mr memory_calls{.size = sizeof memory_calls, .reg = RegisterMemory};
   auto* domain = NewObject<Domain>(FI_CLASS_DOMAIN, fabric);
+  domain->name = info->domain_attr->name;
   domain->has_shm = (info->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM;
   world.counts.domains_with_shm += domain->has_shm;
   *out = domain;

@@ -24,6 +24,7 @@ struct Fabric : fid_fabric {
 struct Domain : fid_domain {
   Fabric* parent = nullptr;
   int children = 0;
+  std::string name;
   bool has_shm = false;
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "gtest/gtest.h"
 #include "transport/ofi/mock_state.h"
@@ -143,9 +144,21 @@ int ServeRead(const Transfer& read, const Port& target) {
     }
     std::memcpy(into.data(), memory->bytes.data() + offset, into.size());
     world.counts.bytes_read += into.size();
+    world.counts.bytes_read_by[read.from->parent->name] += into.size();
     return 0;
   }
   return FI_EACCES;
+}
+
+std::optional<Cut> CutOf(const Transfer& transfer) {
+  const auto target = world.ports.find(transfer.to);
+  for (const auto& [domain, cut] : world.faults.cuts) {
+    if (domain == transfer.from->parent->name ||
+        (target != world.ports.end() && domain == target->second->parent->name)) {
+      return cut;
+    }
+  }
+  return std::nullopt;
 }
 
 // The places of the transfers that this port's progress can finish.
@@ -153,6 +166,7 @@ std::vector<size_t> MovableBy(const Port& port) {
   std::vector<size_t> places;
   for (size_t i = 0; i < world.transfers.size(); ++i) {
     const Transfer& each = world.transfers[i];
+    if (CutOf(each) == Cut::kSilent) continue;
     if (each.to == port.name ||
         (each.from == &port && !NeedsTargetsProgress(each) && world.ports.contains(each.to))) {
       places.push_back(i);
@@ -169,8 +183,9 @@ bool MoveOne(const Port& port) {
   world.transfers.erase(place);
   Port& target = *world.ports[transfer.to];
   if (&target == &port) target.handshakes.insert(transfer.from->name);
-  const int error = transfer.is_read ? ServeRead(transfer, target)
-                                     : std::exchange(world.faults.next_send_error, 0);
+  const int error = CutOf(transfer)    ? FI_EHOSTUNREACH
+                    : transfer.is_read ? ServeRead(transfer, target)
+                                       : std::exchange(world.faults.next_send_error, 0);
   if (!transfer.is_read && error == 0) {
     const std::span<std::byte> bytes = transfer.request.bytes;
     target.arrived.push_back({{bytes.begin(), bytes.end()}, transfer.number, transfer.from->name});

@@ -12,17 +12,33 @@
 namespace hccl::ofi {
 
 inline TransportUnderTest OnMock(const std::string& name, const mock::Traits& traits,
-                                 const Settings& settings = {}) {
+                                 Settings settings = {}, const RailPlan& plan = {}) {
+  if (settings.link_timeout.count() == 0) settings.link_timeout = kTestTimeout;
   return {.name = name,
-          .make = [settings](
-                      const LinkShape& shape,
-                      bool) { return OfiTransport::Make(mock::TheLibrary(), shape, settings, {}); },
+          .make =
+              [settings, plan](const LinkShape& shape, bool dialer) {
+                RailPlan own = plan;
+                own.rank = dialer ? 0 : 1;
+                return OfiTransport::Make(mock::TheLibrary(), shape, settings, {}, own);
+              },
           .slow = true,
           .missing =
               [traits] {
                 mock::Reset(traits);  // This runs before each test.
                 return std::string();
-              }};
+              },
+          .finds_paths = traits.offers.size() > 1};
+}
+
+// Offers the NICs nic0, nic1 and so on, with these speeds.
+inline mock::Traits WithNics(mock::Traits traits, const std::string& provider,
+                             const std::vector<size_t>& gigabits = {100, 100}) {
+  traits.offers.clear();
+  for (const size_t each : gigabits) {
+    traits.offers.push_back(
+        {provider, "f", "nic" + std::to_string(traits.offers.size()), "", each});
+  }
+  return traits;
 }
 
 class OfiOnMock : public testing::Test, public LinkPair {

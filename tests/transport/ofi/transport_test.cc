@@ -17,13 +17,16 @@ using testing::HasSubstr;
 const mock::Traits kOffsetModes = {
     .mode = FI_CONTEXT, .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED, .key_bytes = 1};
 
-INSTANTIATE_TEST_SUITE_P(OfiMock, LinkConformance,
-                         testing::Values(OnMock("strict", {}),
-                                         OnMock("without_wait", {.wait = mock::Wait::kNone}),
-                                         OnMock("efa_1_17", mock::Efa(FI_VERSION(1, 17))),
-                                         OnMock("efa_2_6", mock::Efa(FI_VERSION(2, 6))),
-                                         OnMock("offsets", kOffsetModes)),
-                         NameOfTransport);
+INSTANTIATE_TEST_SUITE_P(
+    OfiMock, LinkConformance,
+    testing::Values(OnMock("strict", {}), OnMock("without_wait", {.wait = mock::Wait::kNone}),
+                    OnMock("efa_1_17", mock::Efa(FI_VERSION(1, 17))),
+                    OnMock("efa_2_6", mock::Efa(FI_VERSION(2, 6))), OnMock("offsets", kOffsetModes),
+                    OnMock("two_rails", WithNics({}, "cxi")),
+                    OnMock("two_efa_rails", WithNics(mock::Efa(FI_VERSION(2, 6)), "efa")),
+                    OnMock("two_socket_rails", WithNics(kOffsetModes, "tcp"),
+                           {.socket_ifname = "nic"})),
+    NameOfTransport);
 
 TEST_F(OfiOnMock, PutsOvertakingFramesInOrderAndRetriesRefusedOnes) {
   ASSERT_OK(Connect());
@@ -110,52 +113,51 @@ TEST_F(OfiOnMock, GivesUpOnAProviderThatRefusesForEver) {
   EXPECT_THAT(AwaitBreak(dialer), HasSubstr("for 0.2 s (HCCL_LINK_TIMEOUT)"));
 }
 
-TEST_F(OfiOnMock, AFailedSendBreaksOnlyItsLink) {
-  ASSERT_OK(Connect({}, 2));
-  mock::faults().next_send_error = FI_EHOSTUNREACH;
-  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
-  EXPECT_THAT(AwaitBreak(dialer), HasSubstr("mock on nic0: a transfer failed: No route"));
-  EXPECT_FALSE(dialer.zero_copy().AllCompleted());
-  EXPECT_THAT(AwaitBreak(answerer), HasSubstr("the peer closed"));
-  ASSERT_TRUE(Send(dialer.lane(0, 1), 1, 8));
-  ASSERT_TRUE(Receive(answerer.lane(0, 1), 1, 8));
-}
-
-TEST_F(OfiOnMock, ALossThatNamesNoPeerIsNotPassedOver) {
+TEST_F(OfiOnMock, SendsAgainWhatAFailedSendOrReceiveHasLost) {
   for (const bool on_receive : {true, false}) {
     ASSERT_OK(Connect());
     (on_receive ? mock::faults().next_receive_error : mock::faults().next_send_error) = FI_EIO;
-    mock::faults().errors_lack_context = !on_receive;
     ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
-    EXPECT_THAT(AwaitBreak(on_receive ? answerer : dialer), HasSubstr("a transfer failed"));
-    EXPECT_EQ(answerer.lane().Peek(), nullptr);
+    ASSERT_TRUE(Receive(answerer.lane(), 0, 8));
+    EXPECT_EQ(dialer.links[0]->failover()->retries(), 1U);
   }
 }
 
-void AlterHeaders(void (*change)(Header&)) {
+TEST_F(OfiOnMock, ALossThatNamesNoOperationIsNotPassedOver) {
+  ASSERT_OK(Connect());
+  mock::faults().next_send_error = FI_EIO;
+  mock::faults().errors_lack_context = true;
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
+  EXPECT_THAT(AwaitBreak(dialer), HasSubstr("mock on nic0: a transfer failed"));
+  EXPECT_EQ(answerer.lane().Peek(), nullptr);
+}
+
+void AlterMessages(const std::function<void(Envelope&)>& change) {
   mock::faults().alter = [change](std::span<std::byte> message) {
-    Header header;
-    std::memcpy(&header, message.data(), sizeof header);
-    change(header);
-    std::memcpy(message.data(), &header, sizeof header);
+    Envelope envelope;
+    std::memcpy(static_cast<void*>(&envelope), message.data(), sizeof envelope);
+    change(envelope);
+    std::memcpy(message.data(), &envelope, sizeof envelope);
   };
 }
 
 TEST_F(OfiOnMock, RefusesMalformedMessages) {
+  using network::Header;
   const std::pair<void (*)(Header&), const char*> cases[] = {
-      {[](Header& h) { h.lane = 2; }, "no lane"},
-      {[](Header& h) { h.body = {}; }, "malformed"},
-      {[](Header& h) { h.body = Body::kReference; }, "malformed"},
+      {[](Header& h) { h.lane = 2; }, "for lane 2"},
+      {[](Header& h) { h.kind = {}; }, "unknown kind"},
+      {[](Header& h) { h.kind = network::Kind::kWritten; }, "unknown kind"},
+      {[](Header& h) { h.kind = network::Kind::kFirstOfWire; }, "unknown kind"},
+      {[](Header& h) { h.kind = network::Kind::kReference; }, "malformed"},
       {[](Header& h) { ++h.size; }, "malformed"},
       {[](Header& h) { h.number = 2 * kSmall.slots; }, "without credit"},
-      {[](Header& h) { h.number = 0; }, "twice"},
       {[](Header& h) { h.ack.arrived = 1; }, "an ack for a frame"},
       {[](Header& h) { h.ack.released = 1; }, "an ack for a frame"}};
   for (const auto& [change, complaint] : cases) {
     ASSERT_OK(Connect());
     ASSERT_TRUE(Send(dialer.lane(), 0, 8));
     ASSERT_NE(Await(answerer.lane()), nullptr);
-    AlterHeaders(change);
+    AlterMessages([alter = change](Envelope& envelope) { alter(envelope.header); });
     ASSERT_TRUE(Send(dialer.lane(), 1, 8));
     EXPECT_THAT(AwaitBreak(answerer), HasSubstr(complaint));
     ASSERT_TRUE(Receive(answerer.lane(), 0, 8));
@@ -165,7 +167,7 @@ TEST_F(OfiOnMock, RefusesMalformedMessages) {
 
 TEST_F(OfiOnMock, DropsAMessageForNoLinkOfItsOwn) {
   ASSERT_OK(Connect());
-  AlterHeaders([](Header& h) { h.link += h.lane; });
+  AlterMessages([](Envelope& envelope) { envelope.link += envelope.header.lane; });
   ASSERT_TRUE(Send(dialer.lane(1), 0, 8));
   ASSERT_TRUE(Send(dialer.lane(0), 1, 8));
   ASSERT_TRUE(Receive(answerer.lane(0), 1, 8));
@@ -176,20 +178,36 @@ TEST_F(OfiOnMock, DropsAMessageForNoLinkOfItsOwn) {
 
 TEST_F(OfiOnMock, RefusesAPeerOfAnotherProviderOrShape) {
   ASSERT_OK(Connect({}, 0));
-  const auto accept = [&](void (*change)(GreetingHeader&), size_t address_bytes = 8) {
+  const auto accept = [&](void (*change)(GreetingHeader&, std::string & rest)) {
     GreetingHeader theirs;
-    std::string bytes = (*dialer.transport->Open(/*peer=*/1, /*dialer=*/true))->greeting().bytes;
-    std::memcpy(&theirs, bytes.data(), sizeof theirs);
-    change(theirs);
-    std::memcpy(bytes.data(), &theirs, sizeof theirs);
-    bytes.resize(sizeof theirs + address_bytes);
-    return (*answerer.transport->Open(/*peer=*/0, /*dialer=*/false))->Accept({bytes}).ToString();
+    std::string rest = (*dialer.transport->Open(/*peer=*/1, /*dialer=*/true))->greeting().bytes;
+    std::memcpy(&theirs, rest.data(), sizeof theirs);
+    change(theirs, rest.erase(0, sizeof theirs));
+    rest.insert(0, reinterpret_cast<const char*>(&theirs), sizeof theirs);
+    return (*answerer.transport->Open(/*peer=*/0, /*dialer=*/false))->Accept({rest}).ToString();
   };
-  EXPECT_THAT(accept([](GreetingHeader& i) { i.provider = {"cxi"}; }),
+  EXPECT_THAT(accept([](auto& header, auto&) { header.provider = {"cxi"}; }),
               HasSubstr("mock, and the peer cxi"));
-  EXPECT_THAT(accept([](GreetingHeader& i) { ++i.address_format; }), HasSubstr("of another kind"));
-  EXPECT_THAT(accept([](GreetingHeader& i) { ++i.slots; }), HasSubstr("another shape"));
-  EXPECT_THAT(accept([](GreetingHeader&) {}, 7), HasSubstr("has 7 bytes"));
+  EXPECT_THAT(accept([](auto& header, auto&) { ++header.address_format; }),
+              HasSubstr("of another kind"));
+  EXPECT_THAT(accept([](auto& header, auto&) { header.address_bytes = 9999; }),
+              HasSubstr("not that of a libfabric link"));
+  EXPECT_THAT(accept([](auto&, auto& rest) { rest.replace(rest.find("4 slots"), 1, "5"); }),
+              HasSubstr("lanes of 5 slots"));
+  EXPECT_THAT(accept([](auto& header, auto& rest) { rest.erase(--header.address_bytes, 1); }),
+              HasSubstr("has 7 bytes"));
+}
+
+TEST_F(OfiOnMock, OrdinaryTrafficRegistersNothing) {
+  ASSERT_OK(Connect({.queue_size = 256}, 20));
+  const int before = mock::counts().registrations;
+  for (const size_t size : {size_t{8}, kLargestBody, kBytes}) {
+    for (int i = 0; i < 20 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, i % 20), i, size));
+    for (int i = 0; i < 20 * kSmall.slots; ++i) {
+      ASSERT_TRUE(Receive(answerer.lane(0, i % 20), i, size));
+    }
+  }
+  EXPECT_EQ(mock::counts().registrations, before);
 }
 
 TEST_F(OfiOnMock, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
@@ -198,23 +216,11 @@ TEST_F(OfiOnMock, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
   EXPECT_THAT(Create(OnMock("", {}), kSmall).ToString(), HasSubstr("cannot register"));
 
   // Frames that nobody releases come to need more buffers than there are.
-  ASSERT_OK(Connect({}, 8));
+  ASSERT_OK(Connect({}, 0, {.link_timeout = std::chrono::milliseconds(200)}));
   mock::faults().most_registered_bytes = mock::counts().registered_bytes;
-  for (int link = 0; link < 8; ++link) {
-    for (int i = 0; i < 2 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, link), i, 8));
-  }
+  ASSERT_OK(AddLink());
+  for (int i = 0; i <= kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
   EXPECT_THAT(AwaitBreak(answerer), HasSubstr("cannot register"));
-
-  // The same with frames that are fetched.
-  ASSERT_OK(Connect({}, 5, {.link_timeout = std::chrono::milliseconds(200)}));
-  mock::faults().most_registered_bytes = mock::counts().registered_bytes;
-  for (int link = 0; link < 5; ++link) {
-    for (int i = 0; i < 2 * kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(0, link), i, kBytes));
-    if (link < 3) {
-      ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy(0, link).AllCompleted(); }));
-    }
-  }
-  EXPECT_THAT(AwaitBreak(answerer, 4), HasSubstr("cannot register"));
 }
 
 TEST_F(OfiOnMock, RefusesAProviderWhoseMessagesAreSmallerThanAFrame) {

@@ -1,0 +1,144 @@
+// How a libfabric link makes its paths, and finds those that have gone silent.
+//
+// A socket provider reports no error for a silent rail, and a peer that makes no calls is silent
+// too. So a link probes all its paths and the side channel at once. A path becomes suspect when the
+// peer answers by another way, and fails if it has still not answered when the peer does so again.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "transport/ofi/link.h"
+#include "transport/ofi/transport.h"
+
+namespace hccl::ofi {
+namespace {
+
+// This allows for two retransmissions by TCP.
+constexpr std::chrono::seconds kLongestSilence{1};
+// A hello and a welcome fill a jumbo frame, so that a switch with too small an MTU stops them.
+constexpr size_t kHandshakeBytes = 9 << 10;
+
+}  // namespace
+
+const Status& OfiLink::OpenPath(int path) {
+  const rails::Pair pair = bond_.PairOf(path);
+  const size_t bytes = peer_addresses_.size() / bond_.peer_rails().size();
+  const StatusOr<fi_addr_t> peer = transport_.endpoint(nics_[pair.own])
+                                       .Resolve(peer_addresses_.substr(pair.peer * bytes, bytes));
+  paths_.resize(std::max<size_t>(paths_.size(), path + 1));
+  paths_[path] = {.generation = bond_.GenerationOf(path),
+                  .nic = nics_[pair.own],
+                  .peer = peer.value_or(FI_ADDR_NOTAVAIL),
+                  .fault = peer.status()};
+  return paths_[path].fault;
+}
+
+void OfiLink::Dial(int path) {
+  OpenPath(path).IgnoreError();
+  bond_.AwaitHandshake(path);
+  Queue(SignalOn(path, Signal::Kind::kHello));
+}
+
+void OfiLink::FailPathsOf(int nic, const Status& why) {
+  bond_.FailRail(static_cast<int>(std::ranges::find(nics_, nic) - nics_.begin()), why);
+}
+
+Signal OfiLink::SignalOn(int path, Signal::Kind kind, int64_t number) const {
+  if (path == kSideChannel) return {.kind = kind, .number = number};
+  return {kind, bond_.PairOf(path), path, paths_[path].generation, number};
+}
+
+void OfiLink::Queue(const Signal& signal) {
+  signals_.push_back(signal);
+  ScheduleFlush();
+}
+
+bool OfiLink::SendSignal(const Signal& signal) {
+  if (signal.path == kSideChannel) {
+    bond_.SendNote(std::bit_cast<rails::PrivateData>(signal));
+    return true;
+  }
+  using enum Signal::Kind;
+  std::array<std::byte, kHandshakeBytes> room;
+  const std::span body(
+      room.data(), signal.kind == kHello || signal.kind == kWelcome ? room.size() : sizeof signal);
+  std::ranges::fill(body, std::byte{0});
+  std::memcpy(body.data(), &signal, sizeof signal);
+  return Post(signal.path,
+              signal.kind == kSleepNotice ? Operation::Use::kSleepNotice : Operation::Use::kSend,
+              {.kind = network::Kind::kFirstOfWire}, body, {});
+}
+
+void OfiLink::OnNote(const rails::PrivateData& note) {
+  const auto signal = std::bit_cast<Signal>(note);
+  if (signal.kind != Signal::Kind::kWakeUp) return OnSignal(signal);
+  // This may be another thread than the one that sleeps.
+  transport_.ExpectLateMessages();
+  transport_.WakeSleeper();
+}
+
+void OfiLink::OnSignal(const Signal& signal) {
+  using enum Signal::Kind;
+  const int path = signal.path;
+  if (broken()) return;
+  if (signal.kind == kHello || signal.kind == kWelcome) transport_.NoteConnection();
+  if (signal.kind == kHello) {
+    if (!bond_.Admit(path, {signal.pair.peer, signal.pair.own}, signal.generation)) return;
+    OpenPath(path).IgnoreError();
+    bond_.AwaitHandshake(path);
+    return Queue(SignalOn(path, kWelcome));
+  }
+  if (path != kSideChannel) {
+    // A path that this end has given up stays silent, so that the peer gives it up too.
+    if (static_cast<size_t>(path) >= paths_.size() || signal.generation == 0 ||
+        signal.generation != paths_[path].generation) {
+      return;
+    }
+    bond_.Up(path);
+    if (signal.kind == kEcho) paths_[path].probed_at = paths_[path].suspect_since = std::nullopt;
+  }
+  if (signal.kind == kEcho) return OnEcho(Clock::time_point(Clock::duration(signal.number)));
+  if (signal.kind != kWelcome) Queue(SignalOn(path, kEcho, signal.number));
+  if (signal.kind != kProbe) ScheduleProbes(kProbe);
+}
+
+void OfiLink::ScheduleProbes(Signal::Kind kind) {
+  due_probes_ = std::max(due_probes_.value_or(kind), kind);
+  ScheduleFlush();
+}
+
+void OfiLink::QueueProbes(Signal::Kind kind) {
+  const Clock::time_point now = Clock::now();
+  for (int path = kSideChannel; path < std::ssize(paths_); ++path) {
+    if (path != kSideChannel) {
+      if (!bond_.IsUp(path) || paths_[path].probed_at) continue;
+      paths_[path].probed_at = now;
+    }
+    signals_.push_back(SignalOn(path, kind, now.time_since_epoch().count()));
+  }
+}
+
+void OfiLink::OnEcho(Clock::time_point probed_at) {
+  if (messages_sent_ == 0) return;  // The provider is still making its first connection.
+  for (int index = 0; index < std::ssize(paths_); ++index) {
+    Path& path = paths_[index];
+    if (!path.probed_at || *path.probed_at > probed_at) continue;
+    path.suspect_since = path.suspect_since.value_or(Clock::now());
+    if (const Clock::time_point due = *path.suspect_since + kLongestSilence; probed_at < due) {
+      context_.bonding.timer.FireBy(due);
+    } else {
+      bond_.Fail(index, Error(hcclRemoteError, "the peer answers probes, but not on this rail"));
+    }
+  }
+}
+
+void OfiLink::Tick(Clock::time_point now) {
+  bond_.Tick(now);
+  for (const Path& path : paths_) {
+    if (!path.suspect_since || broken()) continue;
+    const Clock::time_point due = *path.suspect_since + kLongestSilence;
+    now < due ? context_.bonding.timer.FireBy(due) : ScheduleProbes(Signal::Kind::kProbe);
+  }
+}
+
+}  // namespace hccl::ofi
