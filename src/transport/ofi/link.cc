@@ -16,8 +16,6 @@ namespace {
 // So closing waits for the peer's ack, or this long. Even an idle rank polls more often.
 constexpr std::chrono::milliseconds kConfirmationWait{500};
 
-using Use = Operation::Use;
-
 }  // namespace
 
 OfiLink::OfiLink(OfiTransport& transport, uint64_t id, int peer, bool dialer, rails::Choice choice)
@@ -125,22 +123,21 @@ Operation* OfiLink::Begin(int path, Use use, size_t body_bytes, const network::R
     return nullptr;
   }
   Operation& operation = Operation::Begin(std::move(buffer), use);
-  operation.path = IdOf(path);
+  operation.envelope.path = IdOf(path);
   operation.request = request;
+  operation.link = this;
   return &operation;
 }
 
 // Returns whether the provider has taken the operation, and ends it if not.
 bool OfiLink::Track(Operation& operation, const char* call, ssize_t result) {
-  Path& path = paths_[operation.path.index];
+  Path& path = paths_[operation.envelope.path.index];
   if (result != 0) {
-    was_refused_ |= bond_.IsUp(operation.path.index);
+    was_refused_ |= bond_.IsUp(operation.envelope.path.index);
     if (result != -FI_EAGAIN) path.fault = Check(transport_.endpoint().library(), call, result);
     operation.End();
     return false;
   }
-  operation.link = this;
-  operation.place = pending_.size();
   pending_.push_back(&operation);
   ++path.requests;
   refused_since_.reset();
@@ -155,7 +152,9 @@ bool OfiLink::Track(Operation& operation, const char* call, ssize_t result) {
 
 OfiLink::Posted OfiLink::Send(int path, const network::Header& header,
                               std::span<const std::byte> body, const network::Request& request) {
-  return Post(path, Use::kSend, header, body, request) ? Posted::kPending : Posted::kNoRoom;
+  if (!Post(path, Use::kSend, header, body, request)) return Posted::kNoRoom;
+  ++paths_[path].sent;
+  return Posted::kPending;
 }
 
 bool OfiLink::Post(int path, Use use, const network::Header& header,
@@ -164,9 +163,9 @@ bool OfiLink::Post(int path, Use use, const network::Header& header,
   if (operation == nullptr) return false;
   // An end that has not started could not send a sleep notice, so it does not say that it is awake.
   const bool says_awake = use == Use::kSend && transport_.needs_wakeup() && started();
-  operation->envelope = {.link = id_at_peer_,
-                         .phase = says_awake ? phases_.own_once_awake() : phases_.own(),
-                         .header = header};
+  operation->envelope.link = id_at_peer_;
+  operation->envelope.phase = says_awake ? phases_.own_once_awake() : phases_.own();
+  operation->envelope.header = header;
   std::ranges::copy(body, operation->body());
   // fi_inject is not used, because only a completion shows that a send needs no further progress.
   const int nic = paths_[path].nic;
@@ -207,7 +206,7 @@ bool OfiLink::FlushPaths() {
   }
   if (started() && std::exchange(wakeup_is_due_, false)) WakePeer();
   for (int path = 0; path < std::ssize(paths_); ++path) {
-    if (!paths_[path].fault.ok()) bond_.Fail(path, Status(paths_[path].fault));
+    if (const Status fault = paths_[path].fault; !fault.ok()) bond_.Fail(path, fault);
   }
   CheckForRefusals();
   return signals_.empty() && !notice_is_due_;
@@ -218,22 +217,16 @@ void OfiLink::CheckForRefusals() {
   if (!std::exchange(was_refused_, false)) return refused_since_.reset();
   const auto timeout = context_.bonding.link_timeout;
   if (!refused_since_) refused_since_ = Clock::now();
-  if (timeout.count() == 0 || Clock::now() - *refused_since_ <= timeout) return;
+  if (Clock::now() - *refused_since_ <= timeout) return;
   Break(Error(hcclRemoteError,
               "nothing could be sent to the peer for %g s (HCCL_LINK_TIMEOUT); check that "
               "HCCL_SOCKET_IFNAME or HCCL_IB_HCA names a network that reaches it",
               std::chrono::duration<double>(timeout).count()));
 }
 
-void OfiLink::Detach(Operation& operation) {
-  pending_.back()->place = operation.place;
-  pending_[operation.place] = pending_.back();
-  pending_.pop_back();
-  operation.link = nullptr;
-}
-
 void OfiLink::Abandon(Operation& operation) {
-  Detach(operation);
+  std::erase(pending_, &operation);
+  operation.link = nullptr;
   if (operation.is_read()) {
     operation.abandoned_target = AbandonRead(operation.request);
   } else {
@@ -244,7 +237,8 @@ void OfiLink::Abandon(Operation& operation) {
 void OfiLink::ClosePath(int path) {
   for (size_t place = pending_.size(); place-- > 0;) {
     Operation& operation = *pending_[place];
-    if (operation.path.index == path && operation.use != Use::kReadIntoPlace) Abandon(operation);
+    if (operation.envelope.path.index == path && operation.use != Use::kReadIntoPlace)
+      Abandon(operation);
   }
   std::erase_if(signals_, [&](const Signal& signal) { return signal.path == path; });
   paths_[path] = {};
@@ -257,6 +251,10 @@ void OfiLink::OnReceived(const Envelope& envelope, std::span<const std::byte> bo
   phases_.HearOfPeer(envelope.phase);
   if (messages_received_++ == 0) transport_.NoteConnection();
   if (envelope.header.kind != network::Kind::kFirstOfWire || body.size() < sizeof(Signal)) {
+    if (Path* path = Find(envelope.path)) {
+      ++path->received;
+      AnswerProbe(*path);
+    }
     return OnMessage(envelope.header, body);
   }
   Signal signal;
@@ -267,17 +265,17 @@ void OfiLink::OnReceived(const Envelope& envelope, std::span<const std::byte> bo
 }
 
 void OfiLink::OnEnded(Operation& operation, const Status& outcome) {
-  Detach(operation);
+  std::erase(pending_, &operation);
   if (!std::exchange(has_completed_, true)) transport_.NoteConnection();
   const bool is_read = operation.is_read();
   // The shm provider reads a peer's memory directly, even after the peer has closed the link and
   // reused the memory. So a read is valid only if the peer is still connected afterwards.
   if ((is_read && transport_.endpoint().reads_ignore_keys()) || !outcome.ok()) CheckSocket();
   OnCompleted(operation.request, outcome.ok() && !(is_read && broken()));
-  if (Path& path = paths_[operation.path.index]; path.generation == operation.path.generation) {
-    --path.requests;
-    if (is_read) path.suspect_since.reset();  // Its probe only waits behind other bytes.
-    if (!outcome.ok()) bond_.Fail(operation.path.index, outcome);
+  if (Path* path = Find(operation.envelope.path)) {
+    --path->requests;
+    if (is_read) path->suspect_since.reset();  // Its probe only waits behind other bytes.
+    if (!outcome.ok()) bond_.Fail(operation.envelope.path.index, outcome);
   }
   if (operation.use == Use::kSleepNotice) transport_.ExpectLateMessages();
   if (operation.use == Use::kSend) ScheduleWakeup();  // The first may have come before the message.

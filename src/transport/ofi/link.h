@@ -42,12 +42,16 @@ class OfiLink final : public network::NetworkLink {
 
  private:
   using Clock = rails::Clock;
+  using Use = Operation::Use;
 
   struct Path {
     uint32_t generation = 0;  // It is 0 while the path is closed.
     int nic = 0;
     fi_addr_t peer = FI_ADDR_NOTAVAIL;
     int requests = 0;
+    int64_t sent = 0;  // These two count the lanes' messages.
+    int64_t received = 0;
+    std::optional<Signal> unanswered;                // A probe of the peer's.
     Status fault;                                    // FlushPaths fails the path with it.
     std::optional<Clock::time_point> probed_at;      // It is set until the echo comes.
     std::optional<Clock::time_point> suspect_since;  // The peer then answered by another way.
@@ -68,12 +72,10 @@ class OfiLink final : public network::NetworkLink {
   void Tick(Clock::time_point now) override;
 
   GreetingHeader OwnGreetingHeader() const;
-  Operation* Begin(int path, Operation::Use use, size_t body_bytes,
-                   const network::Request& request);
-  bool Post(int path, Operation::Use use, const network::Header& header,
-            std::span<const std::byte> body, const network::Request& request);
+  Operation* Begin(int path, Use use, size_t body_bytes, const network::Request& request);
+  bool Post(int path, Use use, const network::Header& header, std::span<const std::byte> body,
+            const network::Request& request);
   bool Track(Operation& operation, const char* call, ssize_t result);
-  void Detach(Operation& operation);
   void Abandon(Operation& operation);
   void CheckForRefusals();
   bool must_wake_peer() const { return peer_needs_wakeup_ && phases_.peer_may_sleep(); }
@@ -81,10 +83,12 @@ class OfiLink final : public network::NetworkLink {
   void CheckSocket();
 
   const Status& OpenPath(int path);
+  Path* Find(network::PathId id);
   Signal SignalOn(int path, Signal::Kind kind, int64_t number = 0) const;
   void Queue(const Signal& signal);
   bool SendSignal(const Signal& signal);
   void OnSignal(const Signal& signal);
+  void AnswerProbe(Path& path);
   void ScheduleProbes(Signal::Kind kind);
   void QueueProbes(Signal::Kind kind);
   void OnEcho(Clock::time_point probed_at);

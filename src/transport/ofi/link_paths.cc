@@ -43,9 +43,14 @@ void OfiLink::FailPathsOf(int nic, const Status& why) {
   bond_.FailRail(static_cast<int>(std::ranges::find(nics_, nic) - nics_.begin()), why);
 }
 
+OfiLink::Path* OfiLink::Find(network::PathId id) {
+  const bool is_valid = id.index < paths_.size() && id.generation != 0;
+  return is_valid && paths_[id.index].generation == id.generation ? &paths_[id.index] : nullptr;
+}
+
 Signal OfiLink::SignalOn(int path, Signal::Kind kind, int64_t number) const {
   if (path == kSideChannel) return {.kind = kind, .number = number};
-  return {kind, bond_.PairOf(path), path, paths_[path].generation, number};
+  return {kind, bond_.PairOf(path), path, paths_[path].generation, 0, number, paths_[path].sent};
 }
 
 void OfiLink::Queue(const Signal& signal) {
@@ -59,14 +64,12 @@ bool OfiLink::SendSignal(const Signal& signal) {
     return true;
   }
   using enum Signal::Kind;
-  std::array<std::byte, kHandshakeBytes> room;
-  const std::span body(
-      room.data(), signal.kind == kHello || signal.kind == kWelcome ? room.size() : sizeof signal);
-  std::ranges::fill(body, std::byte{0});
+  std::array<std::byte, kHandshakeBytes> body{};
   std::memcpy(body.data(), &signal, sizeof signal);
-  return Post(signal.path,
-              signal.kind == kSleepNotice ? Operation::Use::kSleepNotice : Operation::Use::kSend,
-              {.kind = network::Kind::kFirstOfWire}, body, {});
+  const size_t size =
+      signal.kind == kHello || signal.kind == kWelcome ? body.size() : sizeof signal;
+  return Post(signal.path, signal.kind == kSleepNotice ? Use::kSleepNotice : Use::kSend,
+              {.kind = network::Kind::kFirstOfWire}, {body.data(), size}, {});
 }
 
 void OfiLink::OnNote(const rails::PrivateData& note) {
@@ -88,18 +91,26 @@ void OfiLink::OnSignal(const Signal& signal) {
     bond_.AwaitHandshake(path);
     return Queue(SignalOn(path, kWelcome));
   }
-  if (path != kSideChannel) {
-    // A path that this end has given up stays silent, so that the peer gives it up too.
-    if (static_cast<size_t>(path) >= paths_.size() || signal.generation == 0 ||
-        signal.generation != paths_[path].generation) {
-      return;
-    }
-    bond_.Up(path);
-    if (signal.kind == kEcho) paths_[path].probed_at = paths_[path].suspect_since = std::nullopt;
+  // A path that this end has given up stays silent, so that the peer gives it up too.
+  Path* const open = Find({static_cast<uint16_t>(path), 0, signal.generation});
+  if (open == nullptr && path != kSideChannel) return;
+  if (open != nullptr) bond_.Up(path);
+  if (signal.kind == kEcho) {
+    if (open != nullptr) open->probed_at = open->suspect_since = std::nullopt;
+    return OnEcho(Clock::time_point(Clock::duration(signal.number)));
   }
-  if (signal.kind == kEcho) return OnEcho(Clock::time_point(Clock::duration(signal.number)));
-  if (signal.kind != kWelcome) Queue(SignalOn(path, kEcho, signal.number));
   if (signal.kind != kProbe) ScheduleProbes(kProbe);
+  if (open == nullptr) return Queue(SignalOn(path, kEcho, signal.number));
+  if (signal.kind != kWelcome) open->unanswered = signal;
+  AnswerProbe(*open);
+}
+
+// A path that has lost a message stays silent too. When a connection is reset, ofi_rxm makes it
+// again, and reports nothing of the sends that had completed but were still in its socket.
+void OfiLink::AnswerProbe(Path& path) {
+  if (!path.unanswered || path.received < path.unanswered->after) return;
+  Queue(SignalOn(path.unanswered->path, Signal::Kind::kEcho, path.unanswered->number));
+  path.unanswered.reset();
 }
 
 void OfiLink::ScheduleProbes(Signal::Kind kind) {
@@ -127,7 +138,8 @@ void OfiLink::OnEcho(Clock::time_point probed_at) {
     if (const Clock::time_point due = *path.suspect_since + kLongestSilence; probed_at < due) {
       context_.bonding.timer.FireBy(due);
     } else {
-      bond_.Fail(index, Error(hcclRemoteError, "the peer answers probes, but not on this rail"));
+      bond_.Fail(index, Error(hcclRemoteError,
+                              "it is silent or has lost a message, while the peer answers"));
     }
   }
 }

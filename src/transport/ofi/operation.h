@@ -35,10 +35,8 @@ struct Operation {
   network::Buffer abandoned_target;
   Use use;
   OfiLink* link = nullptr;  // It is null once the operation has been abandoned.
-  size_t place = 0;         // Its index among the link's pending operations.
-  network::PathId path;
   network::Request request;
-  Envelope envelope{};
+  Envelope envelope{};  // A read uses only its `path`.
 };
 
 }  // namespace hccl::ofi

@@ -15,7 +15,6 @@ namespace {
 
 constexpr network::WireTraits kTraits = {.name = "libfabric", .eager_bytes = kLargestBody};
 constexpr size_t kShortBufferBytes = 512;
-constexpr size_t kLongBufferBytes = sizeof(Operation) + kLargestMessage;
 
 // Unexpected messages, which find no posted receive, wait in the provider at the cost of a copy.
 constexpr size_t kMostReceives = 128;
@@ -46,9 +45,8 @@ StatusOr<std::unique_ptr<Transport>> OfiTransport::Make(const Library& library,
     if (!added.ok()) faults.push_back(WithContext(added, name));
   }
   if (transport->ports_.empty()) return faults.front();
-  for (const Status& fault : faults) {
+  for (const Status& fault : faults)
     Log(LogLevel::kWarn, "rank %d: a NIC is left out: %s", plan.rank, fault.message());
-  }
   transport->name_ = Describe(transport->endpoint().info(), transport->nics_);
   HCCL_RETURN_IF_ERROR(WithContext(transport->Start(), transport->name_));
   transport->FlushLinks();
@@ -56,10 +54,6 @@ StatusOr<std::unique_ptr<Transport>> OfiTransport::Make(const Library& library,
   Log(LogLevel::kInfo, "ofi uses %s", transport->name_);
   return transport;
 }
-
-OfiTransport::Port::Port(std::unique_ptr<Endpoint> opened)
-    : endpoint(std::move(opened)),
-      receives(kLongBufferBytes, endpoint.get(), {.local_write = true}) {}
 
 OfiTransport::OfiTransport(const LinkShape& shape, const Settings& settings, const RailPlan& plan)
     : context_(kTraits, shape, settings, plan, this),
@@ -220,9 +214,8 @@ void OfiTransport::TakeError(int nic) {
   // An error that names no peer is harmless if some peer has gone. Otherwise any path of this NIC
   // may have lost a message. If it names no operation either, a read might never end.
   Log(LogLevel::kInfo, "%s: %s", name_, cause.message());
-  if (std::ranges::any_of(links_, [](const auto& entry) { return !entry.second->health().ok(); })) {
-    return;
-  }
+  const auto is_broken = [](const auto& entry) { return !entry.second->health().ok(); };
+  if (std::ranges::any_of(links_, is_broken)) return;
   if (operation == nullptr) return Fail(cause);
   for (const auto& [id, link] : links_) link->FailPathsOf(nic, cause);
 }

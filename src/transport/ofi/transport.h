@@ -58,11 +58,14 @@ class OfiTransport final : public Transport, private network::Registrar {
   void RevokeMemory() { Stop(revoked_); }
 
  private:
+  static constexpr size_t kLongBufferBytes = sizeof(Operation) + kLargestMessage;
+
   struct Port {
-    explicit Port(std::unique_ptr<Endpoint> opened);
+    explicit Port(std::unique_ptr<Endpoint> opened) : endpoint(std::move(opened)) {}
 
     const std::unique_ptr<Endpoint> endpoint;
-    network::BufferPool receives;  // Those that are free have yet to be posted.
+    // The buffers that are free have yet to be posted.
+    network::BufferPool receives{kLongBufferBytes, endpoint.get(), {.local_write = true}};
     int reads = 0;
   };
 

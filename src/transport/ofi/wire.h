@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 
 #include "transport/network/message.h"
@@ -23,6 +22,7 @@ struct Envelope {
   uint64_t link;   // The id from the receiver's greeting.
   uint32_t phase;  // The sender's, as in SleepPhases.
   uint32_t unused;
+  network::PathId path;
   network::Header header;
 };
 
@@ -48,9 +48,10 @@ struct Signal {
   Kind kind{};
   rails::Pair pair;  // As the dialer sees it.
   int32_t path = kSideChannel;
-  int64_t generation = 0;
+  uint32_t generation = 0;
+  uint32_t unused = 0;
   int64_t number = 0;
-  int64_t unused = 0;
+  int64_t after = 0;  // A probe is answered once this many of the lanes' messages have come.
 };
 
 }  // namespace hccl::ofi

@@ -84,6 +84,7 @@ struct Counts {
   int sends = 0;
   int overtakings = 0;
   int registrations = 0;
+  std::string last_reader;  // The domain on which the last read was posted.
   size_t bytes_read = 0;
   std::map<std::string, size_t> bytes_read_by;  // By the reader's domain.
   size_t registered_bytes = 0;

@@ -101,6 +101,7 @@ ssize_t PostTransfer(Transfer transfer, fi_addr_t peer, const void* buffer, size
   transfer.request =
       Admit(port, buffer, size, descriptor, transfer.is_read ? FI_READ : FI_SEND, context);
   transfer.number = transfer.is_read ? 0 : ++world.counts.sends;
+  if (transfer.is_read) world.counts.last_reader = port.parent->name;
   world.transfers.push_back(transfer);
   ++port.transfers;
   if (world.ports.contains(transfer.to)) Notify(*world.ports[transfer.to]);

@@ -16,8 +16,6 @@ using testing::HasSubstr;
 class OfiRails : public OfiOnMock {
  protected:
   static constexpr uint32_t kRecent = FI_VERSION(2, 6);
-  static constexpr char kFirstNic[] =
-      "nic1";  // It takes the small frames, and the first large one.
 
   // A provider whose name is "tcp" is one of sockets.
   Status ConnectRails(const std::string& provider, const std::vector<size_t>& gigabits = {100, 100},
@@ -62,15 +60,23 @@ class OfiRails : public OfiOnMock {
     dialer.links.clear();
     answerer.links.clear();
   }
-  // Returns once the answerer has posted its read of PostHalf's frame, on a NIC that is then cut.
-  void CutUnderARead(Cut how) {
+  // The send completes, as one does that is in this host's socket.
+  void SendAndLose() {
+    mock::faults().alter = [](std::span<std::byte> message) { message[0] ^= std::byte{1}; };
+    ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
+    ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+    mock::faults().alter = nullptr;
+  }
+  // Cuts the NIC on which the answerer has posted its read of PostHalf's frame, and names it.
+  std::string CutUnderARead() {
     PostHalf();
     int polls = 0;
     dialer.PumpUntil([&] { return ++polls > 100; });
     polls = 0;
     answerer.PumpUntil([&] { return ++polls > 100; });
-    ASSERT_EQ(mock::counts().bytes_read, 0U);
-    mock::faults().cuts[kFirstNic] = how;
+    EXPECT_EQ(mock::counts().bytes_read, 0U);
+    mock::faults().cuts[mock::counts().last_reader] = Cut::kSilent;
+    return mock::counts().last_reader;
   }
 };
 
@@ -135,7 +141,9 @@ TEST_F(OfiRails, ResultsAreExactWhileRailsGoSilent) {
 // The provider goes on with the read when the rail returns.
 TEST_F(OfiRails, AReadThatWasGivenUpTouchesNoMemoryOfTheUser) {
   ASSERT_OK(ConnectRails("tcp"));
-  CutUnderARead(Cut::kSilent);
+  const std::string nic = CutUnderARead();
+  EXPECT_FALSE(dialer.zero_copy().SavesCopy(source))
+      << "the provider may serve the read at any time";
   ASSERT_TRUE(PumpUntil([&] {
     WaitAtBothEnds();
     return answerer.lane().Peek() != nullptr && dialer.zero_copy().AllCompleted();
@@ -147,31 +155,32 @@ TEST_F(OfiRails, AReadThatWasGivenUpTouchesNoMemoryOfTheUser) {
   // Later frames take the buffers that are free.
   for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
   ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+  std::ranges::fill(std::span(dialer.lane(1).Reserve(kBytes), kBytes), std::byte{9});
 
   mock::faults().cuts.clear();
-  ASSERT_TRUE(PumpUntil([&] { return ReadBy(kFirstNic) == kBytes; }));
+  ASSERT_TRUE(PumpUntil([&] { return ReadBy(nic) == kBytes; }));
   EXPECT_EQ(std::ranges::count(destination, std::byte{7}), kBytes);
   for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, kBytes));
 }
 
 TEST_F(OfiRails, AReadIntoPlaceIsMadeAgainOnlyOnceTheProviderHasEndedIt) {
   ASSERT_OK(ConnectRails("cxi"));
-  CutUnderARead(Cut::kSilent);
-  // This frame is on the same rail, and so arrives only after that has been given up.
-  ASSERT_TRUE(TrySend(answerer.lane(1), 2, 8));
+  const std::string nic = CutUnderARead();
+  // One of these is read on the same rail, and so arrives only after that has been given up.
+  for (const int i : {2, 3}) ASSERT_TRUE(TrySend(answerer.lane(1), i, kBytes));
   ASSERT_TRUE(PumpUntil([&] {
     WaitAtBothEnds();
-    return dialer.lane(1).Peek() != nullptr;
+    return answerer.zero_copy(1).AllCompleted();
   }));
   PumpAWhile();
   EXPECT_EQ(answerer.lane().Peek(), nullptr);
   EXPECT_EQ(ResultOf(answerer.transport->registry()->Deregister(1)), hcclInvalidUsage);
 
-  mock::faults().cuts[kFirstNic] = Cut::kFailing;
+  mock::faults().cuts[nic] = Cut::kFailing;
   const Frame* frame = Await(answerer.lane());
   ASSERT_TRUE(IsFrame(frame, 1, kBytes));
   EXPECT_EQ(frame->data, destination.data());
-  EXPECT_EQ(ReadBy(kFirstNic), 0U);
+  EXPECT_EQ(ReadBy(nic), 0U);
 }
 
 TEST_F(OfiRails, APeerThatMakesNoCallFailsNoPath) {
@@ -187,14 +196,21 @@ TEST_F(OfiRails, APeerThatMakesNoCallFailsNoPath) {
   EXPECT_EQ(Retries(), 0U);
 }
 
+// When a connection is reset, ofi_rxm makes it again and reports nothing of the sends that it held.
+TEST_F(OfiRails, AFrameThatTheProviderLosesWithoutAnErrorIsSentAgain) {
+  ASSERT_OK(ConnectRails("tcp", {100}));
+  SendAndLose();
+  ASSERT_TRUE(PumpUntil([&] {
+    Wait(answerer);
+    return answerer.lane().Peek() != nullptr;
+  }));
+  ASSERT_TRUE(Receive(answerer.lane(), 0, 8));
+}
+
 TEST_F(OfiRails, ClosingWaitsForFramesThatASilentRailHolds) {
   ASSERT_OK(ConnectRails("tcp"));
-  // The send completes, as one does that is in this host's socket.
-  mock::faults().alter = [](std::span<std::byte> message) { message[0] ^= std::byte{1}; };
-  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
-  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
-  mock::faults().alter = nullptr;
-  mock::faults().cuts[kFirstNic] = Cut::kSilent;
+  SendAndLose();
+  mock::faults().cuts["nic1"] = Cut::kSilent;  // Between ranks 0 and 1, it has the small frames.
   ASSERT_TRUE(PumpUntil([&] { return dialer.links[0]->Delivered(); }));
   dialer.links.clear();
   PumpAWhile();
