@@ -77,7 +77,7 @@ class PostedReceives {
   // Returns whether a send of the peer cannot complete until this end has sent its ack.
   virtual bool owes_acks() const = 0;
   // For the sender: returns whether a block of this many bytes is worth the wait for its acks.
-  virtual bool BeatsCopying(uint64_t /*block_bytes*/) { return true; }
+  virtual bool BeatsCopying(uint64_t block_bytes) = 0;
 
  protected:
   ~PostedReceives() = default;

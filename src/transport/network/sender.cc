@@ -8,7 +8,9 @@
 namespace hccl::network {
 
 Sender::Sender(NetworkLane& lane, NetworkLink& link, size_t window)
-    : lane_(lane), link_(link), context_(link.context()), ring_(window) {}
+    : lane_(lane), link_(link), context_(link.context()), ring_(window) {
+  if (context_.traits.can_write) offers_.reserve(window);
+}
 
 // Unless the wire has called ReleaseMemory, the peer may yet read these buffers. They are never
 // reused, so that it cannot take other bytes for its frames.
@@ -53,8 +55,9 @@ void Sender::Commit(const Label& label, size_t size) {
 RegionUse Sender::RegionToSendFrom(std::span<const std::byte> data) {
   RegionUse region = context_.regions.Use(data, /*to_write=*/false);
   if (region == nullptr || region->on_device) return region;
-  const bool saves_copy =
-      data.size() > context_.traits.eager_bytes && (region->access.remote_read || ExpectsGrant());
+  const bool saves_copy = data.size() > context_.traits.eager_bytes &&
+                          link_.LetsPeerReadUserMemory() &&
+                          (region->access.remote_read || ExpectsGrant());
   return saves_copy ? std::move(region) : nullptr;
 }
 

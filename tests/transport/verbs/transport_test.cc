@@ -319,6 +319,17 @@ TEST_F(Verbs, ACorruptMessageBreaksTheLinkAndNothingAfterItIsDelivered) {
   }
 }
 
+TEST_F(Verbs, AnAckThatWasOvertakenTakesNothingBack) {
+  ASSERT_OK(Connect());
+  for (int i = 0; i < 3 * kShape.slots; ++i) {
+    ASSERT_TRUE(Send(dialer.lane(), i, 8) && Receive(answerer.lane(), i, 8));
+  }
+  PumpAWhile();
+  mock::Tamper([](auto message) { reinterpret_cast<Header*>(message.data())->ack = {}; });
+  ASSERT_TRUE(TrySend(answerer.lane(), 0, 8) && Receive(dialer.lane(), 0, 8));
+  for (int i = 0; i < kShape.slots; ++i) EXPECT_TRUE(TrySend(dialer.lane(), i, 8));
+}
+
 TEST_F(Verbs, AWriteThatWasNotOfferedBreaksTheLink) {
   for (const Kind kind : {Kind::kWritten, Kind::kWrittenToGrant}) {
     ASSERT_OK(Connect());
