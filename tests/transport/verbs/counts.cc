@@ -140,7 +140,7 @@ void PrintAll() {
   for (const Kind kind : {Kind::kAllReduce, Kind::kAllToAll}) {
     for (const int ranks : {8, 1024}) CountResources(kind, ranks, {});
   }
-  for (const size_t workers : {1, 2, 4, 8, 16}) {
+  for (const size_t workers : {1, 2, 4, 8}) {
     CountResources(Kind::kAllReduce, 1024, {.ports = 8, .workers = workers});
   }
   std::puts("\nSimulated alltoall of 128 ranks, of which one is 1 ms late");
