@@ -176,7 +176,9 @@ Status NetworkLink::Dispatch(const Header& header, std::span<const std::byte> bo
 
 // Where a copy has to be read by the peer too, it takes the same round trips, and saves nothing.
 bool NetworkLink::BeatsCopying(uint64_t block_bytes) {
-  if (!context_.traits.is_stream && !context_.traits.can_write) return true;
+  // A stream copies the last frames in the end, so a block of less than one frame saves nothing.
+  if (context_.traits.is_stream) return block_bytes >= context_.shape.slot_bytes;
+  if (!context_.traits.can_write) return true;
   if (threshold_.WantsPing()) {
     ping_is_due_ = true;
     ScheduleFlush();
@@ -241,6 +243,12 @@ bool NetworkLink::HasUnsent() {
   return std::ranges::any_of(lanes_, [](NetworkLane& lane) {
     return lane.sender().has_unsent() || lane.receiver().ack_is_awaited();
   });
+}
+
+uint64_t NetworkLink::UnsentFrames() {
+  uint64_t total = 0;
+  for (NetworkLane& lane : lanes_) total += lane.sender().unsent();
+  return total;
 }
 
 bool NetworkLink::AllCompleted() { return std::ranges::all_of(lanes_, &NetworkLane::AllCompleted); }

@@ -90,6 +90,7 @@ class NetworkLink : public Link,
   bool flush_scheduled() const { return flush_scheduled_; }
   // Returns whether a frame or an awaited ack has yet to be given to the wire.
   bool HasUnsent();
+  uint64_t UnsentFrames();
   bool AllCompleted();
   // Returns whether a lane waits for a request to complete, and not only for a message.
   bool AwaitsCompletion();

@@ -91,10 +91,23 @@ Sender::Outgoing& Sender::Push(const Label& label, std::span<const std::byte> by
 
 // A frame stays complete if its path fails. Any Poll retransmits it, and the path may have ended
 // only because the peer received the frame and exited.
-uint64_t Sender::completed() const {
+uint64_t Sender::completed() {
+  if (context_.traits.is_stream) CopyUnacked();
   uint64_t number = retired_;
   while (number < sent_ && At(number).has_left && !At(number).needs_ack) ++number;
   return number;
+}
+
+// On a stream, an ack of its own costs a system call at each end, and then the wait for it. So a
+// frame is written from the user's memory, and copied only if no other message has acked it by the
+// time that memory is wanted back.
+void Sender::CopyUnacked() {
+  for (uint64_t number = acked_; number < transmitted_; ++number) {
+    Outgoing& frame = At(number);
+    if (frame.needs_ack && frame.has_left && !frame.is_with_wire) {
+      frame.needs_ack = !link_.broken() && !Stage(frame);
+    }
+  }
 }
 
 bool Sender::Transmit() {
@@ -134,7 +147,7 @@ bool Sender::ExpectsGrant() const {
          });
 }
 
-// Copies a frame that the peer has to read after all to where it can.
+// Copies a frame from the user's memory to a buffer that the peer can read.
 bool Sender::Stage(Outgoing& frame) {
   // Later frames cannot leave before this one, so waiting for their buffers would never end.
   frame.buffer = link_.TakeBuffer(context_.outgoing, starved_since_);
@@ -163,14 +176,15 @@ bool Sender::Send(uint64_t number, Outgoing& frame) {
   // One ack serves a run of zero-copy frames, so only the last asks for it.
   const bool next_asks =
       number + 1 < sent_ && At(number + 1).needs_ack && frame.attempts == 0 && !wants_grant;
-  Header header = {.wants_ack = (frame.needs_ack || !is_eager) && !next_asks,
-                   .wants_grant = wants_grant,
-                   .lacked_grant = frame.lacked_grant,
-                   .attempt = frame.attempts,
-                   .number = static_cast<uint32_t>(number),
-                   .size = static_cast<uint32_t>(frame.bytes.size()),
-                   .label = frame.label,
-                   .written_on = frame.written_on};
+  Header header = {
+      .wants_ack = (frame.needs_ack || !is_eager) && !next_asks && !context_.traits.is_stream,
+      .wants_grant = wants_grant,
+      .lacked_grant = frame.lacked_grant,
+      .attempt = frame.attempts,
+      .number = static_cast<uint32_t>(number),
+      .size = static_cast<uint32_t>(frame.bytes.size()),
+      .label = frame.label,
+      .written_on = frame.written_on};
   const Request request = {.kind = Request::Kind::kFrame, .number = number};
   const Registration* const registration = frame.region != nullptr   ? &frame.region->registration
                                            : frame.buffer != nullptr ? frame.buffer->registration

@@ -24,10 +24,11 @@ class Sender {
   bool PostSend(const Label& label, std::span<const std::byte> data);
   bool SavesCopy(std::span<const std::byte> data);
   uint64_t sent() const { return sent_; }
-  uint64_t completed() const;
+  uint64_t completed();
 
   bool has_credit() const { return sent_ - std::min(credited_, retired_) < ring_.size(); }
   bool has_reserved() const { return reserved_ != nullptr; }
+  uint64_t unsent() const { return sent_ - first_unsent_; }
   bool has_unsent() const { return first_unsent_ < sent_; }
   bool is_all_acked() const { return acked_ == sent_; }
   // Returns whether an acked frame still waits for the wire to let go of it.
@@ -78,6 +79,7 @@ class Sender {
   bool ExpectsGrant() const;
   RegionUse RegionToSendFrom(std::span<const std::byte> data);
   bool Stage(Outgoing& frame);
+  void CopyUnacked();
   bool Send(uint64_t number, Outgoing& frame);
   void Retire();
 
