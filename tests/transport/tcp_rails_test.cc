@@ -221,6 +221,18 @@ TEST_F(TcpRails, TheOnlySocketIsMadeAgainIfOnlyTheAnswererSawTheReset) {
   ASSERT_TRUE(Send(answerer.lane(), 1, 8) && Receive(dialer.lane(), 1, 8));
 }
 
+TEST_F(TcpRails, ACompletedSendIsSentAgainAsItWasAlthoughItsBufferHasChanged) {
+  ASSERT_OK(Create(OnOneSocket(), kLinks));
+  const std::span<const std::byte> payload = PayloadOf(1, 20000);
+  std::vector buffer(payload.begin(), payload.end());
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), buffer));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+  std::ranges::fill(buffer, std::byte{});
+  ASSERT_TRUE(Reset(SocketsOn(0).at(1)));
+  ASSERT_TRUE(Receive(answerer.lane(), 1, buffer.size()));
+  EXPECT_EQ(dialer.links[0]->failover()->retries(), 1U);
+}
+
 TEST_F(TcpRails, TheOnlySocketMayBeReplacedBeforeTheAnswererStarts) {
   ASSERT_OK(Create(OnOneSocket(), kLinks, 0));
   StatusOr<Fd> socket = AddUnstartedLink();

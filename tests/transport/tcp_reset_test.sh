@@ -25,9 +25,15 @@ fail() {
 }
 
 rounds() { grep -c '^job: round' /run/log || true; }
-await_rounds() {
-  local wanted=$(($(rounds) + 3)) deadline=$((SECONDS + 60))
-  until (($(rounds) >= wanted)); do
+has_rounds() { (($(rounds) >= $1)); }
+connections() { ss -Htn state established "$@"; }
+# The control plane takes the reset of a connection that is not yet answered for a death.
+are_all_answered() {
+  (($(connections | wc -l) >= $1)) && [[ $(connections -iO | grep -vc bytes_received) == 0 ]]
+}
+await() {
+  local deadline=$((SECONDS + 60))
+  until "$@"; do
     ! grep -qE '^job: (rank|WRONG)' /run/log || fail "the job has ended"
     ((SECONDS < deadline)) || fail "the job is stuck"
     sleep 0.02
@@ -42,16 +48,18 @@ for rank in 0 1 2; do
   pids+=($!)
 done
 
-await_rounds
+await has_rounds 3
 for ((time = 0; time < times; ++time)); do
-  # The control plane takes a reset of a connection that it has only just made again for a death. So
-  # this names the connections that exist now, and leaves the next ones time to be answered.
-  ends=$(ss -Htn state established | awk '{ printf "%s( src %s and dst %s )", (NR > 1 ? " or " : ""), $3, $4 }')
+  # Three links and two edges of the control plane's tree have ten ends.
+  await are_all_answered 10
+  await has_rounds $(($(rounds) + 3))
+  # Naming them spares those that are made again while ss runs.
+  ends=$(connections | awk '{ printf "%s( src %s and dst %s )", (NR > 1 ? " or " : ""), $3, $4 }')
   if [[ -z $(ss -HKtn state established "$ends") ]]; then
     echo "skipped: this kernel cannot destroy sockets"
     exit 77
   fi
-  await_rounds
+  await has_rounds $(($(rounds) + 3))
 done
 touch /run/stop
 for pid in "${pids[@]}"; do wait "$pid" || fail "a rank ended with status $?"; done

@@ -185,6 +185,15 @@ TEST_F(TcpWire, ACreditWaitsToTravelWithAFrame) {
   EXPECT_EQ(headers[0].ack.released, 1U);
 }
 
+TEST_F(TcpWire, AZeroCopySendCompletesWithoutAnAck) {
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), PayloadOf(1, 20000)));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+  ASSERT_TRUE(Readable(peer_.get(), kTestTimeout));
+  Header header;
+  ASSERT_EQ(recv(peer_.get(), &header, sizeof header, 0), ssize_t{sizeof header});
+  EXPECT_FALSE(header.wants_ack);
+}
+
 TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverCompletes) {
   ASSERT_NE(dialer.lane().Reserve(8), nullptr);
   peer_.Close();

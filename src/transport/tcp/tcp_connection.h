@@ -27,6 +27,7 @@ class TcpConnection final : public network::EventHandler {
   void Reset();
 
   bool authenticated() const { return authenticated_; }
+  bool receives_large_frames() const { return large_frames_; }
   bool blocked() const { return blocked_; }
 
   // Returns false if the queue is full, or the socket can no longer be written.

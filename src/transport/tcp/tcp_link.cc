@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 constexpr auto kSilenceCheckPeriod = 100ms;
 // This counts from the kernel's second retransmission, which makes about a second in all.
 constexpr auto kLongestSilence = 400ms;
+constexpr uint64_t kLargeFramesPerWrite = 4;
 
 struct TcpPrivateData {
   Label secret;
@@ -121,7 +122,10 @@ bool TcpLink::FlushPaths() {
 void TcpLink::ReceiveUntil(absl::FunctionRef<bool()> satisfied) {
   if (bonded_) return;  // One call of epoll costs less than trying each socket.
   TcpConnection& connection = *connections_[0];
-  if (flush_scheduled() && !connection.blocked()) Flush();
+  // The peer may be waiting for these frames. But while large ones come in, each may be sent on,
+  // and a write for each costs more than the wait for a few.
+  const uint64_t batch = connection.receives_large_frames() ? kLargeFramesPerWrite : 1;
+  if (flush_scheduled() && !connection.blocked() && UnsentFrames() >= batch) Flush();
   if (common_.sleeping || !connection.authenticated()) return;
   common_.lane_has_read = true;
   // Reading no further than needed leaves later frames in the socket until their receives are

@@ -69,7 +69,7 @@ class TcpTransport final : public Transport {
   MemoryRegistry* registry() override { return nullptr; }
 
  private:
-  // Acks go out at once, because a zero-copy send must complete with only this end's Poll.
+  // What a new path lets through goes out at once, because a peer may need only this end's Poll.
   bool ServeSockets() {
     skipped_polls_ = 0;
     const bool moved = common_.context.ServeEvents();
