@@ -92,11 +92,11 @@ StatusOr<Fd> ListenOn(const sockaddr* address, socklen_t length, PortChoice port
         ListenExactly(reinterpret_cast<sockaddr*>(&storage), length, dual_stack, error_number);
     if (listener.ok() || (error_number != EADDRINUSE && error_number != EACCES)) return listener;
   }
-  return Error(
-      hcclSystemError,
-      "no port of HCCL_PORT_RANGE=%d-%d is free; a host needs one for each interface of each "
-      "rank of each communicator, and one to meet on",
-      ports.first, ports.last);
+  return Error(hcclSystemError,
+               "no port of HCCL_PORT_RANGE=%d-%d is free; a host needs one for each rank of each "
+               "communicator, one for each interface and engine of a rank with TCP links, and one "
+               "to meet on",
+               ports.first, ports.last);
 }
 
 StatusOr<Fd> AcceptCaller(int listener) {
