@@ -67,8 +67,8 @@ Progress Executor::AwaitNextSegment(bool moved) {
   return true;
 }
 
-// Receives all turns before any is sent on, because a frame on the device cannot be buffered, and
-// so must not wait for another lane's credit.
+// Receives all turns before any is sent on, because a frame on the device that waited for another
+// lane's credit would keep its own lane from fetching.
 bool Executor::LandBatch(Step& step, Cursor& cursor) {
   const BoundOperand& from = step.operands[0];
   const BoundLane& lane = *from.lane;

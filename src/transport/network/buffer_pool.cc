@@ -23,6 +23,7 @@ Status BufferPool::GrowTo(size_t count) {
         registrar_->Register({slab.mapping.data(), slab.mapping.size()}, access_));
   }
   free_.reserve(count);
+  empty_since.reset();
   const Slab& added = slabs_.emplace_back(std::move(slab));
   for (std::byte* data = added.mapping.data(); size() < count; data += buffer_bytes_) {
     free_.push_back(&slots_.emplace_back(Slot{data, &added.registration, this}));
@@ -31,13 +32,14 @@ Status BufferPool::GrowTo(size_t count) {
 }
 
 // Registering takes long, so the steps are large and few.
-void BufferPool::Grow() {
-  if (!refusal_.ok()) return;
+bool BufferPool::Grow() {
   const size_t count = std::max<size_t>(size() / 4, 8);
-  refusal_ = GrowTo(size() + count);
-  if (registrar_ == nullptr || !refusal_.ok()) return;
-  Log(LogLevel::kInfo, "registered %s more, because the buffers in use wait for a late rank",
-      FormatBytes(count * buffer_bytes_));
+  if (refusal_.ok()) refusal_ = GrowTo(size() + count);
+  if (registrar_ != nullptr && refusal_.ok()) {
+    Log(LogLevel::kInfo, "registered %s more, because the buffers in use wait for a stopped rank",
+        FormatBytes(count * buffer_bytes_));
+  }
+  return refusal_.ok();
 }
 
 }  // namespace hccl::network

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/mapping.h"
+#include "base/running_clock.h"
 #include "transport/network/registration.h"
 
 namespace hccl::network {
@@ -19,7 +20,10 @@ class BufferPool {
     BufferPool* pool;
   };
   struct GiveBack {
-    void operator()(Slot* slot) const { slot->pool->free_.push_back(slot); }
+    void operator()(Slot* slot) const {
+      slot->pool->free_.push_back(slot);
+      slot->pool->empty_since.reset();
+    }
   };
   // The pool must outlive it.
   using Buffer = std::unique_ptr<Slot, GiveBack>;
@@ -37,8 +41,9 @@ class BufferPool {
     free_.pop_back();
     return buffer;
   }
-  // Returns null only if the pool cannot grow, and then refusal() says why. After one refusal it
-  // does not ask the kernel again, because that is slow.
+  // Returns false if the pool cannot grow, and then refusal() says why. After one refusal it does
+  // not ask the kernel again, because that is slow.
+  bool Grow();
   Buffer TakeOrGrow() {
     if (free_.empty()) [[unlikely]]
       Grow();
@@ -50,13 +55,14 @@ class BufferPool {
   size_t size() const { return slots_.size(); }
   size_t available() const { return free_.size(); }
 
+  // A caller that finds no buffer may note the time here. It is cleared when one is given back.
+  std::optional<RunningClock::time_point> empty_since;
+
  private:
   struct Slab {
     Mapping mapping;
     Registration registration;  // It is destroyed before the mapping.
   };
-
-  void Grow();
 
   const size_t buffer_bytes_;
   Registrar* const registrar_;

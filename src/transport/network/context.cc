@@ -24,7 +24,8 @@ Context::Context(const WireTraits& wire, const LinkShape& links, const Settings&
       regions(registrar, wire.can_write),
       small(wire.is_stream ? kSmallBytesOfStream : wire.eager_bytes),
       outgoing(shape.slot_bytes, registrar, {.remote_read = true}),
-      incoming(shape.slot_bytes, registrar, {.local_write = true, .remote_write = wire.can_write}) {
+      incoming(shape.slot_bytes, registrar, {.local_write = true, .remote_write = wire.can_write}),
+      overflow(shape.slot_bytes) {
   HCCL_CHECK(wire.is_stream || small.buffer_bytes() == wire.eager_bytes);
 }
 

@@ -2,6 +2,7 @@
 // links that have work to do.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "base/epoll.h"
@@ -56,6 +57,12 @@ class Context final : private EventHandler {
   BufferPool& OutgoingPool(size_t size) { return size <= small.buffer_bytes() ? small : outgoing; }
   BufferPool& IncomingPool(size_t size) { return size <= small.buffer_bytes() ? small : incoming; }
 
+  // Returns whether a frame or a grant may hold on to a buffer of `incoming`. A lane's worth must
+  // keep coming back, for reads.
+  bool CanSpareIncoming() const {
+    return std::cmp_greater(incoming.available() + buffers_being_read, shape.slots);
+  }
+
   const WireTraits traits;
   const LinkShape shape;
   rails::BondContext bonding;
@@ -64,6 +71,10 @@ class Context final : private EventHandler {
   BufferPool small;  // It holds the frames that are sent eagerly, and is not registered.
   BufferPool outgoing;
   BufferPool incoming;
+  // It is not registered. Frames wait here, at the cost of a copy, when the two above are short, so
+  // pinned memory does not grow with the number of peers.
+  BufferPool overflow;
+  size_t buffers_being_read = 0;
   // A frame has been queued that could be written, if the peer's offer has come since the last
   // Poll.
   bool looks_for_offers = false;

@@ -6,6 +6,10 @@
 namespace hccl::network {
 namespace {
 
+// Even an idle rank polls within this time. So buffers that are out for longer are with a peer that
+// has stopped, which must not hold up the others.
+constexpr std::chrono::milliseconds kWaitBeforeGrowing{250};
+
 // A link with one socket needs a rail only to name it in messages.
 std::vector<rails::Rail> OrNamed(std::vector<rails::Rail> list, absl::string_view name) {
   if (list.empty()) name.copy(list.emplace_back().name.data(), name.size());
@@ -217,17 +221,21 @@ Transfer NetworkLink::TransferOn(int path, std::span<std::byte> local,
           remote.keys[pair.peer]};
 }
 
-Buffer NetworkLink::TakeBuffer(BufferPool& pool,
-                               std::optional<rails::Clock::time_point>& starved_since) {
+Buffer NetworkLink::TakeBuffer(BufferPool& pool) {
   Buffer buffer = pool.TakeOrGrow();
-  if (buffer != nullptr) [[likely]] {
-    starved_since.reset();
-    return buffer;
-  }
+  if (buffer == nullptr) Break(pool.refusal());
+  return buffer;
+}
+
+Buffer NetworkLink::AwaitBuffer(BufferPool& pool) {
+  if (pool.available() > 0) return pool.Take();
   const rails::Clock::time_point now = rails::Clock::now();
-  if (!starved_since) starved_since = now;
-  const rails::Clock::time_point deadline = *starved_since + context_.bonding.link_timeout;
-  now < deadline ? context_.bonding.timer.FireBy(deadline) : Break(pool.refusal());
+  if (!pool.empty_since) pool.empty_since = now;
+  const bool may_grow = now >= *pool.empty_since + kWaitBeforeGrowing;
+  if (may_grow && pool.Grow()) return pool.Take();
+  const auto due =
+      *pool.empty_since + (may_grow ? context_.bonding.link_timeout : kWaitBeforeGrowing);
+  now < due ? context_.bonding.timer.FireBy(due) : Break(pool.refusal());
   return nullptr;
 }
 

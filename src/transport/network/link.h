@@ -50,8 +50,12 @@ class NetworkLink : public Link,
                                            Reference& reference) const;
   Transfer TransferOn(int path, std::span<std::byte> local, const Registration& registration,
                       const Reference& remote) const;
-  // Returns null if the pool can grow no more. The link breaks if that lasts for its timeout.
-  Buffer TakeBuffer(BufferPool& pool, std::optional<rails::Clock::time_point>& starved_since);
+  // These two may break the link, even in the middle of a Flush. The first is for a pool that is
+  // not registered, and returns null only if memory has run out.
+  Buffer TakeBuffer(BufferPool& pool);
+  // Returns null while no buffer is free. The pool grows only once none has come back for a while,
+  // and if it cannot, the link breaks at its timeout.
+  Buffer AwaitBuffer(BufferPool& pool);
   bool BeatsCopying(uint64_t block_bytes);
 
   // For the wire. A message that breaks the protocol breaks the link, and later ones are dropped.

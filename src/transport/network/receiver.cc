@@ -30,12 +30,18 @@ Receiver::Receiver(NetworkLane& lane, NetworkLink& link, size_t slots)
   posted_.reserve(slots);
 }
 
+Receiver::~Receiver() {
+  for (const Incoming& entry : ring_) {
+    if (entry.state == State::kReading && entry.buffer != nullptr) --context_.buffers_being_read;
+  }
+}
+
 void Receiver::Release() {
   HCCL_CHECK(released_ < arrived_);
   Incoming& entry = At(released_++);
   grants_are_due_ |= entry.wants_grant && context_.traits.can_write;
   entry.state = State::kAbsent;
-  entry.wants_ack = entry.is_overdue = false;
+  entry.wants_ack = entry.may_be_fetched = false;
   entry.buffer.reset();
   entry.destination = {};
   if (grants_are_due_ || ack_is_due()) link_.ScheduleFlush();
@@ -81,7 +87,7 @@ void Receiver::Match(uint64_t number) {
 void Receiver::Assign(Incoming& entry, PostedRecv& posted) {
   if (!posted.frame.Fits(entry.frame.label, entry.frame.size) || posted.destination.empty()) return;
   if (entry.state == State::kUnfetched) {
-    entry.is_overdue = true;
+    entry.may_be_fetched = true;
     link_.ScheduleFlush();
     if (posted.region == nullptr) return;
     entry.destination = posted.destination;
@@ -170,9 +176,8 @@ void Receiver::BeginFilling(uint64_t number, uint32_t attempt, PartialFrame& par
   entry.buffer.reset();
   std::span<std::byte> room = entry.destination;
   if (room.empty()) {
-    BufferPool& pool = context_.IncomingPool(entry.frame.size);
-    entry.buffer = pool.TakeOrGrow();
-    if (entry.buffer == nullptr) return link_.Break(pool.refusal());
+    entry.buffer = link_.TakeBuffer(context_.IncomingPool(entry.frame.size));
+    if (entry.buffer == nullptr) return;
     room = {entry.buffer->data, entry.frame.size};
   }
   entry.frame.data = room.data();
@@ -206,9 +211,10 @@ bool Receiver::Transmit() {
   bool all = true;
   for (uint64_t number = arrived_; all && unfetched_ > 0 && number < seen_end_; ++number) {
     Incoming& entry = At(number);
-    if (entry.state == State::kUnfetched && entry.is_overdue) all = Fetch(number, entry);
+    if (entry.state == State::kUnfetched && entry.may_be_fetched) all = Fetch(number, entry);
   }
-  return Advertise() && (!grants_are_due_ || Grant()) && all;
+  // A fetch that finds no buffer may have broken the link, which releases the receives' regions.
+  return !link_.broken() && Advertise() && (!grants_are_due_ || Grant()) && all;
 }
 
 bool Receiver::Fetch(uint64_t number, Incoming& entry) {
@@ -220,9 +226,8 @@ bool Receiver::Fetch(uint64_t number, Incoming& entry) {
   }
   if (entry.region != nullptr) {
     entry.buffer.reset();
-    starved_since_.reset();
   } else if (entry.buffer == nullptr) {
-    entry.buffer = link_.TakeBuffer(context_.incoming, starved_since_);
+    entry.buffer = link_.AwaitBuffer(context_.incoming);
     if (entry.buffer == nullptr) return false;
   }
   const bool in_place = entry.region != nullptr;
@@ -238,6 +243,7 @@ bool Receiver::Fetch(uint64_t number, Incoming& entry) {
   entry.state = State::kReading;
   entry.frame.data = room.data();
   entry.frame.on_device = in_place && entry.region->on_device;
+  if (!in_place) ++context_.buffers_being_read;
   --unfetched_;
   ++reading_;
   return true;
@@ -246,7 +252,14 @@ bool Receiver::Fetch(uint64_t number, Incoming& entry) {
 void Receiver::OnRead(uint64_t number, bool succeeded) {
   Incoming& entry = At(number);
   --reading_;
+  const bool must_move = entry.buffer != nullptr && !context_.CanSpareIncoming();
+  if (entry.buffer != nullptr) --context_.buffers_being_read;
   if (succeeded) {
+    if (Buffer spare = must_move ? context_.overflow.TakeOrGrow() : nullptr) {
+      std::memcpy(spare->data, entry.frame.data, entry.frame.size);
+      entry.frame.data = spare->data;
+      entry.buffer = std::move(spare);
+    }
     MarkArrived(entry);
   } else {
     entry.state = State::kUnfetched;
@@ -272,7 +285,7 @@ void Receiver::FetchOverdue() {
   for (uint64_t number = arrived_; !fetching_put_off_ && number < seen_end_; ++number) {
     Incoming& entry = At(number);
     fetching_put_off_ = entry.region != nullptr;
-    if (entry.state == State::kUnfetched && !std::exchange(entry.is_overdue, true)) {
+    if (entry.state == State::kUnfetched && !std::exchange(entry.may_be_fetched, true)) {
       link_.ScheduleFlush();
     }
   }
@@ -297,12 +310,11 @@ bool Receiver::Advertise() {
   return true;
 }
 
-// A grant cannot be taken back before its frame has come. So grants take only buffers that are
-// spare, and leave a lane's worth for reads.
+// A grant cannot be taken back before its frame has come, so it takes only a buffer that is spare.
 bool Receiver::Grant() {
   granted_end_ = std::max(granted_end_, seen_end_);
   for (; granted_end_ < released_ + grants_ahead_; ++granted_end_) {
-    if (std::cmp_less_equal(context_.incoming.available(), context_.shape.slots)) break;
+    if (context_.incoming.available() == 0 || !context_.CanSpareIncoming()) break;
     Buffer buffer = context_.incoming.Take();
     const Header header = {.kind = Kind::kGrant, .number = static_cast<uint32_t>(granted_end_)};
     if (!lane_.SendReference(header, buffer->data, *buffer->registration)) return false;

@@ -31,6 +31,7 @@ struct PartialFrame {
 class Receiver {
  public:
   Receiver(NetworkLane& lane, NetworkLink& link, size_t slots);
+  ~Receiver();
 
   // These are as in Lane and PostedReceives.
   const Frame* Peek() const { return released_ < arrived_ ? &At(released_).frame : nullptr; }
@@ -74,7 +75,7 @@ class Receiver {
     State state = State::kAbsent;
     bool wants_ack = false;
     bool wants_grant = false;
-    bool is_overdue = false;  // It is fetched although no receive is posted.
+    bool may_be_fetched = false;  // Its receive is posted, or is overdue.
     uint32_t attempt = 0;
     Frame frame;
     Buffer buffer;  // While the frame is absent, this is its grant.
@@ -122,7 +123,6 @@ class Receiver {
   int unfetched_ = 0;
   int reading_ = 0;
   bool fetching_put_off_ = false;
-  std::optional<rails::Clock::time_point> starved_since_;
   bool grants_are_due_ = false;
   size_t grants_ahead_ = 0;  // It grows with each frame that lacked a grant.
   uint64_t granted_end_ = 0;

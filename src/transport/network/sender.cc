@@ -20,16 +20,16 @@ Sender::~Sender() {
   }
 }
 
-// Registered buffers are waited for, since they come back as soon as peers poll. But a lane that
-// has none makes the pool grow, so that peers that are slow to poll cannot hold up the others.
+// A lane that has registered buffers in flight waits for the next, since they come back as soon as
+// its peer polls. Any other lane must be able to send, whatever other peers do.
 Buffer Sender::TakeBuffer(size_t size) {
-  BufferPool& pool = context_.OutgoingPool(size);
-  const bool is_large = &pool == &context_.outgoing;
-  if (is_large && !context_.traits.is_stream && large_buffers_ > 0 && pool.available() == 0) {
-    return nullptr;
+  BufferPool* pool = &context_.OutgoingPool(size);
+  if (pool == &context_.outgoing && !context_.traits.is_stream) {
+    if (is_overflowing_ || (pool->available() == 0 && large_buffers_ > 0)) return nullptr;
+    if (pool->available() == 0) pool = &context_.overflow;
   }
-  Buffer buffer = link_.TakeBuffer(pool, starved_since_);
-  if (buffer != nullptr && is_large) ++large_buffers_;
+  Buffer buffer = link_.TakeBuffer(*pool);
+  if (buffer != nullptr && pool == &context_.outgoing) ++large_buffers_;
   return buffer;
 }
 
@@ -40,7 +40,8 @@ void Sender::GiveBack(Buffer& buffer) {
 
 std::byte* Sender::Reserve(size_t size) {
   HCCL_CHECK(size <= context_.shape.slot_bytes);
-  if (reserved_ == nullptr || reserved_->pool != &context_.OutgoingPool(size)) {
+  const bool is_small = &context_.OutgoingPool(size) == &context_.small;
+  if (reserved_ == nullptr || (reserved_->pool == &context_.small) != is_small) {
     GiveBack(reserved_);
     reserved_ = TakeBuffer(size);
   }
@@ -48,6 +49,7 @@ std::byte* Sender::Reserve(size_t size) {
 }
 
 void Sender::Commit(const Label& label, size_t size) {
+  is_overflowing_ |= reserved_->pool == &context_.overflow;
   Push(label, {reserved_->data, size}).buffer = std::move(reserved_);
 }
 
@@ -125,7 +127,7 @@ const Sender::Offer* Sender::OfferFor(uint64_t number, const Outgoing& frame) co
       return &offer;
     }
   }
-  return frame.region == nullptr || !frame.region->access.remote_read ? grant : nullptr;
+  return frame.is_in_registered_region() ? nullptr : grant;
 }
 
 bool Sender::ExpectsGrant() const {
@@ -134,36 +136,49 @@ bool Sender::ExpectsGrant() const {
          });
 }
 
-// Copies a frame that the peer has to read after all to where it can.
+// One ack serves a run of zero-copy frames, so only the last asks for it. Another route's frame
+// cannot do that, since the receiver may stop calling before it has taken that one.
+bool Sender::NextAsksForAck(uint64_t number) const {
+  if (number + 1 == sent_ || !At(number + 1).needs_ack) return false;
+  return At(number + 1).label.route >> kSequenceBits == At(number).label.route >> kSequenceBits;
+}
+
+// Copies a frame to a registered buffer, or returns false if it has to wait for one.
 bool Sender::Stage(Outgoing& frame) {
-  // Later frames cannot leave before this one, so waiting for their buffers would never end.
-  frame.buffer = link_.TakeBuffer(context_.outgoing, starved_since_);
-  if (frame.buffer == nullptr) return false;
+  Buffer buffer = link_.AwaitBuffer(context_.outgoing);
+  if (buffer == nullptr) return false;
   ++large_buffers_;
-  std::ranges::copy(frame.bytes, frame.buffer->data);
-  frame.bytes = {frame.buffer->data, frame.bytes.size()};
+  if (frame.buffer != nullptr) is_overflowing_ = false;
+  std::ranges::copy(frame.bytes, buffer->data);
+  frame.bytes = {buffer->data, frame.bytes.size()};
+  frame.buffer = std::move(buffer);
   frame.region = nullptr;
   return true;
 }
 
+// Puts a large frame where the wire can move it from, or returns false if it has to wait.
+bool Sender::Prepare(Outgoing& frame, bool has_offer) {
+  if (frame.is_in_registered_region()) return true;
+  frame.lacked_grant |= !has_offer;
+  // While an earlier frame keeps the link busy, waiting for the grant that it frees is quicker than
+  // a read, whose request would queue behind the peer's own frames.
+  if (!has_offer && frame.attempts == 0 && acked_ < granted_end_) return false;
+  // On-demand paging lets this end write a frame, but not the peer read it.
+  const bool is_ready =
+      frame.region != nullptr ? has_offer : frame.buffer->pool == &context_.outgoing;
+  return is_ready || Stage(frame);
+}
+
 bool Sender::Send(uint64_t number, Outgoing& frame) {
-  if (frame.is_with_wire) return false;  // Its failed path has yet to let go of it.
+  // A failed path may have yet to let go of the frame. A broken link has released its memory.
+  if (frame.is_with_wire || link_.broken()) return false;
   const bool is_eager = IsEager(frame);
   const Offer* const offer = is_eager || frame.attempts > 0 ? nullptr : OfferFor(number, frame);
-  const bool is_private = frame.region != nullptr && !frame.region->access.remote_read;
-  const bool wants_grant = !is_eager && (frame.region == nullptr || is_private);
-  if (wants_grant && offer == nullptr) {
-    frame.lacked_grant = true;
-    // While an earlier frame keeps the link busy, waiting for the grant that it frees is quicker
-    // than a read, whose request would queue behind the peer's own frames.
-    if (frame.attempts == 0 && acked_ < granted_end_) return false;
-  }
-  if (offer == nullptr && is_private && !Stage(frame)) return false;
+  if (!is_eager && !Prepare(frame, offer != nullptr)) return false;
 
-  // One ack serves a run of zero-copy frames, so only the last asks for it.
-  const bool next_asks =
-      number + 1 < sent_ && At(number + 1).needs_ack && frame.attempts == 0 && !wants_grant;
-  Header header = {.wants_ack = (frame.needs_ack || !is_eager) && !next_asks,
+  const bool wants_grant = !is_eager && !frame.is_in_registered_region();
+  const bool asks_itself = wants_grant || frame.attempts > 0 || !NextAsksForAck(number);
+  Header header = {.wants_ack = (frame.needs_ack || !is_eager) && asks_itself,
                    .wants_grant = wants_grant,
                    .lacked_grant = frame.lacked_grant,
                    .attempt = frame.attempts,

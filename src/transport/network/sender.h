@@ -59,6 +59,9 @@ class Sender {
     bool needs_ack = false;  // It is not complete before the peer has acked it.
     bool has_left = false;
     bool lacked_grant = false;
+
+    // It is false for a copy, and for memory that only on-demand paging covers.
+    bool is_in_registered_region() const { return region != nullptr && region->access.remote_read; }
   };
   struct Offer {
     Expected frame;
@@ -77,7 +80,9 @@ class Sender {
   // Returns whether the next frame has a grant, or will wait for one.
   bool ExpectsGrant() const;
   RegionUse RegionToSendFrom(std::span<const std::byte> data);
+  bool NextAsksForAck(uint64_t number) const;
   bool Stage(Outgoing& frame);
+  bool Prepare(Outgoing& frame, bool has_offer);
   bool Send(uint64_t number, Outgoing& frame);
   void Retire();
 
@@ -95,8 +100,8 @@ class Sender {
   uint64_t sent_ = 0;
 
   Buffer reserved_;
-  int large_buffers_ = 0;  // Counts the buffers of Context::outgoing that it holds.
-  std::optional<rails::Clock::time_point> starved_since_;
+  int large_buffers_ = 0;        // Counts the buffers of Context::outgoing that it holds.
+  bool is_overflowing_ = false;  // One of its frames is in Context::overflow.
   std::vector<Offer> offers_;
   uint64_t granted_end_ = 0;  // One past the last frame that was written to a grant.
   uint64_t retransmissions_ = 0;

@@ -45,13 +45,13 @@ class Wire {
     kPending,  // OnCompleted will follow, even if the path fails, but not from within this call.
   };
 
-  // None of the next three may fail a path or break the link, which must wait for FlushPaths.
+  // None of the next three may fail a path, which must wait for FlushPaths.
 
   // Only a stream may keep `body`, until the request completes. Other wires copy it.
   virtual Posted Send(int path, const Header& header, std::span<const std::byte> body,
                       const Request& request) = 0;
   // These two return false if there is no room, and are otherwise pending. A write is followed by
-  // `header`, which arrives after the bytes.
+  // `header`, which arrives after the bytes. Both must leave with no further call at this end.
   virtual bool Read(int /*path*/, const Transfer& /*transfer*/, const Request& /*request*/) {
     return false;
   }

@@ -31,6 +31,8 @@ struct CommonState {
   network::BufferPool receive_buffers{kMessageBytes, &domains, {.local_write = true}};
   // These hold the messages that do not go inline.
   network::BufferPool send_buffers{kMessageBytes, &domains, {.local_write = true}};
+  // Probes are sent from it, and GPUDirect flushes read into its last byte.
+  network::Buffer filler;
   int connecting = 0;  // Counts the threads that are connecting queue pairs.
 };
 

@@ -8,7 +8,7 @@
 namespace hccl::verbs {
 namespace {
 
-constexpr size_t kSharedQueueBudget = 16 << 20;
+constexpr size_t kSharedQueueBudget = 12 << 20;
 // Between two of a rank's polls, a peer may send this many messages for each slot: a frame and an
 // advertisement on each of two channels.
 constexpr size_t kMessagesPerSlot = 4;

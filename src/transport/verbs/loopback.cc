@@ -26,8 +26,6 @@ Status Loopback::Connect(int rail) {
   Device& device = link_.DeviceOn(rail);
   HCCL_RETURN_IF_ERROR(device.failure());
   HCCL_RETURN_IF_ERROR(Refresh(common_.library, device.port()));
-  if (sink_ == nullptr) sink_ = common_.send_buffers.TakeOrGrow();
-  if (sink_ == nullptr) return common_.send_buffers.refusal();
   std::unique_ptr<QueuePair>& queue_pair = loops_[rail].queue_pair;
   HCCL_ASSIGN_OR_RETURN(queue_pair, link_.CreateQueuePair(rail, QueuePair::kLoopback));
   return queue_pair->Connect(queue_pair->endpoint());
@@ -44,7 +42,7 @@ bool Loopback::Upload(const std::byte* data, std::span<std::byte> destination) {
   if (uploads_ >= network.shape.slots) return false;
   network::RegionUse target = network.regions.Use(destination, /*to_write=*/true);
   HCCL_CHECK(target != nullptr && destination.size() <= network.shape.slot_bytes);
-  network::Buffer buffer = uploads_ == 0 ? network.outgoing.TakeOrGrow() : network.outgoing.Take();
+  network::Buffer buffer = link_.AwaitBuffer(network.outgoing);
   if (buffer == nullptr) return false;
   std::copy_n(data, destination.size(), buffer->data);
   ++uploads_;
@@ -85,8 +83,10 @@ void Loopback::Transmit() {
     if (job.upload != nullptr) {
       queue_pair.Write({{job.upload->data, size}, device.LocalKeyOf(*job.upload), address, key});
     }
-    queue_pair.Read({{sink_->data, 1}, device.LocalKeyOf(*sink_), address + size - 1, key},
-                    {QueuePair::WrContext::Kind::kLoopback, {.number = place}});
+    const network::BufferPool::Slot& sink = *common_.filler;
+    queue_pair.Read(
+        {{&sink.data[kMessageBytes - 1], 1}, device.LocalKeyOf(sink), address + size - 1, key},
+        {QueuePair::WrContext::Kind::kLoopback, {.number = place}});
     job.posted = true;
   }
   for (const Loop& loop : loops_) {

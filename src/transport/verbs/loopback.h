@@ -58,7 +58,6 @@ class Loopback {
   CommonState& common_;
   std::vector<Loop> loops_;  // By rail, once one is needed.
   std::vector<Job> jobs_;
-  network::Buffer sink_;  // Flushes read into it.
   size_t pending_ = 0;
   int uploads_ = 0;
 };

@@ -7,6 +7,7 @@
 
 #include "base/process.h"
 #include "transport/verbs/address.h"
+#include "transport/verbs/link.h"
 
 namespace hccl::verbs {
 namespace {
@@ -202,12 +203,6 @@ void QueuePair::CountTransfer() {
   if (++unsignalled_transfers_ >= device_.common().network.shape.slots / 4) SignalLast();
 }
 
-// A queue pair that has none makes the pool grow, so that a slow peer cannot hold up the others.
-network::Buffer QueuePair::TakeSendBuffer() {
-  network::BufferPool& pool = device_.common().send_buffers;
-  return send_buffers_ == 0 ? pool.TakeOrGrow() : pool.Take();
-}
-
 std::byte* QueuePair::AddSend(size_t bytes, WrContext context) {
   const network::BufferPool::Slot* const buffer = context.message.get();
   WorkRequest& request =
@@ -217,7 +212,6 @@ std::byte* QueuePair::AddSend(size_t bytes, WrContext context) {
   request.piece.addr = reinterpret_cast<uintptr_t>(data);
   if (buffer != nullptr) {
     request.piece.lkey = device_.LocalKeyOf(*buffer);
-    ++send_buffers_;
     batch_is_awaited_ = true;
   } else if (bytes > 0) {
     request.work.send_flags |= IBV_SEND_INLINE;
@@ -231,7 +225,7 @@ bool QueuePair::Send(const network::Header& header, std::span<const std::byte> b
   WrContext context = {write != nullptr ? WrContext::Kind::kRequest : WrContext::Kind::kNothing,
                        request};
   if (bytes > inline_bytes_) {
-    context.message = TakeSendBuffer();
+    context.message = link_.AwaitBuffer(device_.common().send_buffers);
     if (context.message == nullptr) return false;
   }
   if (write != nullptr) Write(*write);
@@ -268,10 +262,10 @@ void QueuePair::Probe() {
 }
 
 void QueuePair::ProbeAtFullSize() {
-  network::Buffer buffer = TakeSendBuffer();
-  if (buffer == nullptr) return Probe();
-  const size_t bytes = size_t{128} << own_.mtu;
-  std::fill_n(AddSend(bytes, {.message = std::move(buffer)}), bytes, static_cast<std::byte>(kProbe));
+  const network::BufferPool::Slot& filler = *device_.common().filler;
+  const ibv_sge piece = {reinterpret_cast<uintptr_t>(filler.data), 128U << own_.mtu,
+                         device_.LocalKeyOf(filler)};
+  Add(IBV_WR_SEND, piece, {}).work.send_flags |= IBV_SEND_SOLICITED;
   SignalLast();
 }
 
@@ -287,7 +281,6 @@ int QueuePair::Post() {
 void QueuePair::Complete(uint64_t id, absl::FunctionRef<void(const WrContext&)> run) {
   while (completed_ < id >> 1) {
     WrContext& context = contexts_[completed_++ % contexts_.size()];
-    if (context.message != nullptr) --send_buffers_;
     context.message.reset();
     if (context.kind != WrContext::Kind::kNothing) run(context);
   }

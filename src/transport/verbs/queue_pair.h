@@ -97,7 +97,6 @@ class QueuePair {
   struct WorkRequest;
   WorkRequest& Add(ibv_wr_opcode opcode, const ibv_sge& piece, WrContext context);
   void AddTransfer(ibv_wr_opcode opcode, const network::Transfer& transfer, WrContext context);
-  network::Buffer TakeSendBuffer();
   // Returns where the message belongs: in the context's buffer, or else in the request.
   std::byte* AddSend(size_t bytes, WrContext context);
   void CountTransfer();
@@ -139,7 +138,6 @@ class QueuePair {
   std::vector<WorkRequest> batch_;
   bool batch_is_awaited_ = false;
   int unsignalled_transfers_ = 0;
-  int send_buffers_ = 0;  // Counts those that its requests hold.
   // Counts of requests.
   uint64_t added_ = 0;
   uint64_t completed_ = 0;

@@ -92,7 +92,10 @@ Status VerbsTransport::Start(std::vector<Port> ports) {
         all.ok() ? "" : ": ", all.status().message());
     if (all.ok()) network.regions.CoverAllMemory(*std::move(all));
   }
-  return common_.send_buffers.GrowTo(kSendBuffersPerLink);
+  HCCL_RETURN_IF_ERROR(common_.send_buffers.GrowTo(kSendBuffersPerLink));
+  common_.filler = common_.send_buffers.Take();
+  common_.filler->data[0] = static_cast<std::byte>(kProbe);
+  return OkStatus();
 }
 
 Status VerbsTransport::RegisterOnDevice(uint64_t id, const DeviceRegion& region) {
@@ -106,7 +109,8 @@ StatusOr<std::unique_ptr<Link>> VerbsTransport::Open(int peer, bool dialer) {
   HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
                         rails::ChooseRails(nics_, network.bonding.plan, peer));
   const size_t buffers = (network.links().size() + 1) * kSendBuffersPerLink;
-  common_.send_buffers.GrowTo(std::min(buffers, kMostSendBuffers)).IgnoreError();
+  common_.send_buffers.GrowTo(std::min(buffers, kMostSendBuffers / network.bonding.plan.workers))
+      .IgnoreError();
   return VerbsLink::Open(*this, peer, dialer, std::move(choice));
 }
 

@@ -86,7 +86,8 @@ void CountResources(Kind kind, int ranks, const MockRails& rails) {
   Profile profile = ProfileOnVerbs(ranks);
   WidenFor(rails.ports * kPortRate / static_cast<int64_t>(rails.workers), profile.target);
   const size_t peers = PeersAtAnySize(kind, profile);
-  const MockHub hub(profile, peers, rails);
+  MockHub hub(profile, peers, rails);
+  hub.Exchange(16 << 10);
   absl::PrintF("%-10s %5d %5d %7d %5d %11.1f\n", Name(kind), ranks, rails.ports, rails.workers,
                peers, static_cast<double>(mock::CountersOf(0).pinned_bytes * rails.workers) / kMiB);
 }

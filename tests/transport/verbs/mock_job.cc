@@ -121,6 +121,26 @@ void MockHub::SendToHub(size_t bytes) {
   }
 }
 
+void MockHub::Exchange(size_t bytes) {
+  const auto poll_until = [&](const auto& done) {
+    while (!done()) {
+      for (const auto& transport : transports_) transport->Poll();
+    }
+  };
+  for (const auto& ends : links_) {
+    for (const auto& end : ends) {
+      HCCL_CHECK(end->lane(kCollectiveRoute).Reserve(bytes) != nullptr);
+      end->lane(kCollectiveRoute).Commit({}, bytes);
+    }
+  }
+  for (const auto& ends : links_) {
+    for (const auto& end : ends) poll_until([&] { return end->lane(kCollectiveRoute).Peek(); });
+  }
+  for (const auto& ends : links_) {
+    for (const auto& end : ends) end->lane(kCollectiveRoute).Release();
+  }
+}
+
 MockJob::MockJob(const Profile& profile, const Options& options)
     : call_(options.call), has_one_path_(options.rails.ports * options.rails.queue_pairs == 1) {
   const BlockCounts blocks = BlocksOf(call_, 0, profile.ranks);
@@ -180,8 +200,12 @@ double MockJob::RunOnClock(const mock::Timing& timing, double late_ns) {
   mock::StartClock(timing);
   mock::PauseClockAt(late_ns);
   Start();
+  std::vector<size_t> seen(ranks(), SIZE_MAX);
   do {
     for (int rank = mock::NowNs() < late_ns ? 1 : 0; rank < ranks(); ++rank) {
+      // Only a completion can give a blocked rank more to do.
+      const size_t completions = mock::CountersOf(rank).completions;
+      if (std::exchange(seen[rank], completions) == completions) continue;
       if (!ranks_[rank].done) ranks_[rank].done_at_ns = mock::NowNs();
       while (Advance(rank)) continue;
     }

@@ -37,6 +37,9 @@ class MockHub {
   // Every peer sends a batch of frames of this size on each of a collective's first two channels,
   // and posts as many receives. Rank 0 makes no call meanwhile.
   void SendToHub(size_t bytes);
+  // Rank 0 sends every peer a frame from ordinary memory, and gets one from each. It reads none of
+  // them until all have come.
+  void Exchange(size_t bytes);
 
  private:
   const int batch_;

@@ -79,6 +79,7 @@ void Complete(ibv_cq* base, CompletionQueue::Entry entry, bool solicited) {
   if (!Require(std::ssize(queue.entries) < queue.cqe, "a completion queue overflowed")) return;
   queue.entries.push_back(entry);
   ++TheFabric().completions;
+  ++static_cast<Context*>(base->context)->owner().counters.completions;
   if (queue.armed == Armed::kForAny || (queue.armed == Armed::kForSolicited && solicited)) {
     queue.armed = Armed::kNo;
     static_cast<Channel*>(queue.channel)->events.push_back(&queue);
@@ -354,7 +355,6 @@ int PollCompletions(ibv_cq* base, int most, ibv_wc* completions) {
     if (frees_up_to != 0) TheFabric().queue_pairs.at(completion.qp_num)->freed = frees_up_to;
     completions[count++] = completion;
   }
-  static_cast<Context*>(base->context)->owner().counters.completions += count;
   // Afterwards, so that completions often come just too late for the caller.
   if (TheFabric().at_once ? TheFabric().unfinished : !TheFabric().held) StepAll();
   return count;

@@ -97,10 +97,14 @@ TEST(ManyPeers, ALateRankOfAnAlltoallOf128HasRoomForEveryMessage) {
   }
 }
 
-TEST(ManyPeers, AnAllreduceOf1024RanksWithEightNicsPinsUnder64MiB) {
+// Well before this many peers, every budget is spent.
+TEST(ManyPeers, WithEightNicsPinUnder64MiBAndRegisterNothingForTheirFrames) {
   Profile profile = ProfileOnVerbs(1024);
   WidenFor(8 * int64_t{50'000'000'000}, profile.target);
-  const MockHub hub(profile, PeersAtAnySize(Kind::kAllReduce, profile), {.ports = 8});
+  MockHub hub(profile, 64, {.ports = 8});
+  const size_t registrations = mock::CountersOf(0).registrations;
+  hub.Exchange(16 << 10);
+  EXPECT_EQ(mock::CountersOf(0).registrations, registrations);
   EXPECT_LT(mock::CountersOf(0).pinned_bytes, 64U << 20);
 }
 

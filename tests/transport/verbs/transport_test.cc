@@ -207,6 +207,27 @@ TEST_F(Verbs, AnAdvertisementThatItsFrameCrossedIsNotUsedForTheNext) {
   EXPECT_TRUE(destination == std::vector<std::byte>(kSize));
 }
 
+TEST_F(Verbs, AFrameIsAckedAlthoughAnotherRoutesFrameBehindItIsNeverTaken) {
+  ASSERT_OK(Connect(Roce(), 1, {.lanes = kLanesPerLink, .slots = 8, .slot_bytes = kSize}));
+  ASSERT_OK(dialer.transport->registry()->Register(1, source));
+  ZeroCopy& sender = dialer.zero_copy(kSharedLane);
+  for (const uint64_t route : {7, 8}) {
+    ASSERT_TRUE(sender.PostSend({.route = route << kSequenceBits}, source));
+  }
+  answerer.zero_copy(kSharedLane)
+      .receives()
+      ->PostRecv(0, {.route = 7 << kSequenceBits}, destination);
+  dialer.transport->Flush();
+  // This fetches only what is posted, as for a caller that returns at once.
+  auto& receiver = static_cast<VerbsTransport&>(*answerer.transport);
+  ASSERT_TRUE(Eventually([&] {
+    receiver.TakeCompletions();
+    receiver.Flush();
+    return answerer.lane(kSharedLane).Peek() != nullptr;
+  }));
+  EXPECT_TRUE(dialer.PumpUntil([&] { return sender.completed() == 1; }));
+}
+
 TEST_F(Verbs, OnceOneHasBeenReadCopiedFramesAreWrittenToGrants) {
   ASSERT_OK(Connect());
   for (int i = 0; i < 20; ++i) {
@@ -361,7 +382,7 @@ TEST_F(Verbs, SevenFullLinksStayWithinTheMemoryBudget) {
   for (const End* end : {&dialer, &answerer}) {
     for (const auto& link : end->links) ASSERT_TRUE(PumpUntil([&] { return link->Delivered(); }));
   }
-  EXPECT_LE(CountersOf(kDialer).pinned_bytes, 36U << 20);
+  EXPECT_LE(CountersOf(kDialer).pinned_bytes, 20U << 20);
   EXPECT_TRUE(Receive(answerer.lane(2, 6), 0, kSize));
 }
 
@@ -520,7 +541,7 @@ TEST_F(LowMemlock, IsReportedAtOnceIfNoLinkCouldWork) {
   EXPECT_THAT(ConnectWithin(1 << 20, 0).ToString(), HasSubstr(kAdvice));
 }
 
-TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
+TEST_F(LowMemlock, LetsUnreadFramesWaitInOrdinaryMemory) {
   ASSERT_OK(ConnectWithin(4 << 20, 2));
   for (int i = 0; i < 100; ++i) {
     ASSERT_TRUE(Send(dialer.lane(0, i % 2), i, kSize));
@@ -529,7 +550,9 @@ TEST_F(LowMemlock, ServesUntilUnreadFramesFillAllBuffers) {
   std::vector<std::byte> large(2 << 20);
   EXPECT_THAT(answerer.transport->registry()->Register(1, large).ToString(), HasSubstr(kAdvice));
   ASSERT_TRUE(FillEveryLane(dialer));
-  EXPECT_THAT(FailureAt(answerer), HasSubstr(kAdvice));
+  ASSERT_TRUE(
+      PumpUntil([&] { return dialer.links[0]->Delivered() && dialer.links[1]->Delivered(); }));
+  for (int i = 0; i < kShape.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(2, 1), i, kSize));
 }
 
 TEST_F(LowMemlock, WithoutASharedReceiveQueueRefusesOnlyTheLinkThatDoesNotFit) {
@@ -541,14 +564,14 @@ TEST_F(LowMemlock, WithoutASharedReceiveQueueRefusesOnlyTheLinkThatDoesNotFit) {
   }
 }
 
-TEST_F(LowMemlock, IsReportedWithoutASharedReceiveQueueToo) {
-  ASSERT_OK(ConnectWithin(4 << 20, 2, Like(mock::LikeIrdma)));
-  for (int i = 0; i < 100; ++i) {
-    ASSERT_TRUE(Send(dialer.lane(0, i % 2), i, kSize));
-    ASSERT_TRUE(Receive(answerer.lane(0, i % 2), i, kSize));
-  }
-  FillEveryLane(dialer);
-  EXPECT_THAT(FailureAt(answerer), HasSubstr(kAdvice));
+TEST_F(LowMemlock, IsReportedIfAStoppedPeerHoldsAllBuffers) {
+  ASSERT_OK(ConnectWithin(7 << 19, 2));
+  while (TrySend(answerer.lane(0, 0), 0, kSize)) continue;
+  // The link breaks in the middle of a flush, with more frames queued behind the one that starves.
+  for (int lane = 0; lane < kShape.lanes; ++lane)
+    ASSERT_TRUE(TrySend(answerer.lane(lane, 1), 0, kSize));
+  ASSERT_TRUE(answerer.PumpUntil([&] { return !answerer.links[1]->health().ok(); }));
+  EXPECT_THAT(answerer.links[1]->health().ToString(), HasSubstr(kAdvice));
 }
 
 }  // namespace
