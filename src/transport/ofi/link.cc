@@ -253,6 +253,7 @@ void OfiLink::OnReceived(const Envelope& envelope, std::span<const std::byte> bo
   if (envelope.header.kind != network::Kind::kFirstOfWire || body.size() < sizeof(Signal)) {
     if (Path* path = Find(envelope.path)) {
       ++path->received;
+      path->suspect_since.reset();  // Its probe may only wait behind other bytes.
       AnswerProbe(*path);
     }
     return OnMessage(envelope.header, body);
@@ -274,7 +275,7 @@ void OfiLink::OnEnded(Operation& operation, const Status& outcome) {
   OnCompleted(operation.request, outcome.ok() && !(is_read && broken()));
   if (Path* path = Find(operation.envelope.path)) {
     --path->requests;
-    if (is_read) path->suspect_since.reset();  // Its probe only waits behind other bytes.
+    if (is_read) path->suspect_since.reset();
     if (!outcome.ok()) bond_.Fail(operation.envelope.path.index, outcome);
   }
   if (operation.use == Use::kSleepNotice) transport_.ExpectLateMessages();

@@ -91,6 +91,7 @@ class OfiLink final : public network::NetworkLink {
   void AnswerProbe(Path& path);
   void ScheduleProbes(Signal::Kind kind);
   void QueueProbes(Signal::Kind kind);
+  Clock::duration LongestSilence() const;
   void OnEcho(Clock::time_point probed_at);
 
   OfiTransport& transport_;

@@ -13,8 +13,8 @@
 namespace hccl::ofi {
 namespace {
 
-// This allows for two retransmissions by TCP.
-constexpr std::chrono::seconds kLongestSilence{1};
+using namespace std::chrono_literals;
+
 // A hello and a welcome fill a jumbo frame, so that a switch with too small an MTU stops them.
 constexpr size_t kHandshakeBytes = 9 << 10;
 
@@ -129,13 +129,20 @@ void OfiLink::QueueProbes(Signal::Kind kind) {
   }
 }
 
+// A second allows for two retransmissions by TCP. The last path has longer, because it may only be
+// congested, and sending its frames again would then make that worse.
+OfiLink::Clock::duration OfiLink::LongestSilence() const {
+  const Clock::duration of_last = bond_.active_paths() > 1 ? 0s : context_.bonding.link_timeout / 3;
+  return std::max<Clock::duration>(1s, of_last);
+}
+
 void OfiLink::OnEcho(Clock::time_point probed_at) {
   if (messages_sent_ == 0) return;  // The provider is still making its first connection.
   for (int index = 0; index < std::ssize(paths_); ++index) {
     Path& path = paths_[index];
     if (!path.probed_at || *path.probed_at > probed_at) continue;
     path.suspect_since = path.suspect_since.value_or(Clock::now());
-    if (const Clock::time_point due = *path.suspect_since + kLongestSilence; probed_at < due) {
+    if (const Clock::time_point due = *path.suspect_since + LongestSilence(); probed_at < due) {
       context_.bonding.timer.FireBy(due);
     } else {
       bond_.Fail(index, Error(hcclRemoteError,
@@ -148,7 +155,7 @@ void OfiLink::Tick(Clock::time_point now) {
   bond_.Tick(now);
   for (const Path& path : paths_) {
     if (!path.suspect_since || broken()) continue;
-    const Clock::time_point due = *path.suspect_since + kLongestSilence;
+    const Clock::time_point due = *path.suspect_since + LongestSilence();
     now < due ? context_.bonding.timer.FireBy(due) : ScheduleProbes(Signal::Kind::kProbe);
   }
 }

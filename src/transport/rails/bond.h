@@ -74,6 +74,7 @@ class Bond {
   Pair PairOf(int path) const { return paths_[path].pair; }
   uint32_t GenerationOf(int path) const { return paths_[path].generation; }
   bool IsUp(int path) const { return paths_[path].state == State::kUp; }
+  size_t active_paths() const { return active_.size(); }
   // Returns an error that names the rails while no path works.
   Status Outage() const;
 

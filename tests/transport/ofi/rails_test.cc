@@ -196,9 +196,24 @@ TEST_F(OfiRails, APeerThatMakesNoCallFailsNoPath) {
   EXPECT_EQ(Retries(), 0U);
 }
 
+TEST_F(OfiRails, TheLastPathIsGivenLongerToAnswer) {
+  ASSERT_OK(ConnectRails("tcp", {100}));
+  mock::faults().cuts["nic0"] = Cut::kSilent;
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
+  const auto end = RunningClock::now() + 2500ms;
+  PumpUntil([&] {
+    WaitAtBothEnds();
+    return RunningClock::now() > end;
+  });
+  mock::faults().cuts.clear();
+  ASSERT_TRUE(Receive(answerer.lane(), 0, 8));
+  EXPECT_EQ(dialer.links[0]->failover()->outage(), OkStatus());
+  EXPECT_EQ(Retries(), 0U);
+}
+
 // When a connection is reset, ofi_rxm makes it again and reports nothing of the sends that it held.
 TEST_F(OfiRails, AFrameThatTheProviderLosesWithoutAnErrorIsSentAgain) {
-  ASSERT_OK(ConnectRails("tcp", {100}));
+  ASSERT_OK(ConnectRails("tcp", {100}, 3s));
   SendAndLose();
   ASSERT_TRUE(PumpUntil([&] {
     Wait(answerer);
@@ -219,7 +234,7 @@ TEST_F(OfiRails, ClosingWaitsForFramesThatASilentRailHolds) {
 
 TEST_F(OfiRails, WithNoRailLeftTheErrorNamesThemAll) {
   for (const std::vector<size_t>& gigabits : {std::vector<size_t>{100}, {100, 100}}) {
-    ASSERT_OK(ConnectRails("tcp", gigabits, 500ms));
+    ASSERT_OK(ConnectRails("tcp", gigabits, 1s));
     mock::faults().cuts = {{"nic0", Cut::kSilent}, {"nic1", Cut::kSilent}};
     ASSERT_TRUE(TrySend(answerer.lane(), 0, 8));
     const std::string message = AwaitBreak(answerer);
