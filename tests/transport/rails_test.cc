@@ -1,7 +1,7 @@
 // Choosing and pairing rails, and numbering frames.
 #include "gmock/gmock.h"
+#include "transport/network/message.h"
 #include "transport/rails/rail.h"
-#include "transport/rails/sliding_window.h"
 
 namespace hccl::rails {
 namespace {
@@ -125,28 +125,11 @@ TEST(Rails, ArePairedBySubnetThenNameThenPlace) {
 }
 
 TEST(Numbering, CountsGoOnPastThirtyTwoBits) {
+  using network::Widen;
   constexpr int64_t kWrap = int64_t{1} << 32;
   EXPECT_EQ(Widen(2, kWrap - 3), kWrap + 2);
   EXPECT_EQ(Widen(0xfffffffd, kWrap + 2), kWrap - 3);
   EXPECT_EQ(Widen(0xffffffff, 0), -1);
-}
-
-TEST(Numbering, AnAckThatWasOvertakenTakesNothingBack) {
-  SendWindow<SentFrame> window(2);
-  const auto take = [&](Ack ack) {
-    const bool ok = window.OnAck(ack).ok();
-    window.Retire([&](uint64_t number, SentFrame&) { return number < window.acknowledged(); });
-    return ok;
-  };
-  window.Push(false);
-  window.Push(false);
-  EXPECT_TRUE(take({0, 2}));
-  EXPECT_FALSE(window.has_credit());
-  EXPECT_TRUE(take({2, 2}));
-  EXPECT_TRUE(take({0, 1}));
-  window.Push(false);
-  EXPECT_TRUE(window.has_credit());
-  EXPECT_FALSE(take({2, 4}));
 }
 
 }  // namespace

@@ -40,11 +40,19 @@ Status Context::Start() {
 // lets one peer have its slots in flight on every channel. The pools leave half of the memlock
 // limit to queues and to the user.
 void Context::GrowPools() {
-  if (traits.is_stream) return;
-  const size_t channels = std::max(bonding.plan.shared_windows, 2);
-  const size_t budget =
-      std::min(std::max(kLeastPoolBudget, channels * shape.slots * outgoing.buffer_bytes()),
-               bonding.plan.pinnable_bytes / 4);
+  if (traits.is_stream) {
+    // Its pools take only address space until they are used, so they cover every credit.
+    const size_t frames =
+        links_.size() * (WindowFor(rails::SlotsOfLink(shape, bonding.plan)) + 2 * shape.lanes);
+    small.GrowTo(2 * frames).IgnoreError();
+    incoming.GrowTo(frames).IgnoreError();
+    return outgoing.GrowTo(frames).IgnoreError();
+  }
+  const RailPlan& plan = bonding.plan;
+  const size_t channels = std::max(plan.shared_windows, 2);
+  const size_t one_peers = channels * shape.slots * outgoing.buffer_bytes();
+  const size_t budget = std::min(std::max(kLeastPoolBudget / plan.workers, one_peers),
+                                 plan.pinnable_bytes / 4 / plan.workers);
   const size_t most = budget / outgoing.buffer_bytes();
   const size_t in_flight = links_.size() * channels * WindowFor(shape.slots);
   incoming.GrowTo(std::min(most, shape.slots + in_flight)).IgnoreError();
