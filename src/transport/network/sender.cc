@@ -93,10 +93,23 @@ Sender::Outgoing& Sender::Push(const Label& label, std::span<const std::byte> by
 
 // A frame stays complete if its path fails. Any Poll retransmits it, and the path may have ended
 // only because the peer received the frame and exited.
-uint64_t Sender::completed() const {
+uint64_t Sender::completed() {
+  if (context_.traits.is_stream) CopyUnacked();
   uint64_t number = retired_;
   while (number < sent_ && At(number).has_left && !At(number).needs_ack) ++number;
   return number;
+}
+
+// On a stream, an ack of its own costs a system call at each end, and then the wait for it. So a
+// frame is written from the user's memory, and copied only if no other message has acked it by the
+// time that memory is wanted back.
+void Sender::CopyUnacked() {
+  for (uint64_t number = acked_; number < transmitted_ && !link_.broken(); ++number) {
+    Outgoing& frame = At(number);
+    if (frame.needs_ack && frame.has_left && !frame.is_with_wire) {
+      frame.needs_ack = !Stage(frame, link_.TakeBuffer(context_.outgoing));
+    }
+  }
 }
 
 bool Sender::Transmit() {
@@ -143,9 +156,8 @@ bool Sender::NextAsksForAck(uint64_t number) const {
   return At(number + 1).label.route >> kSequenceBits == At(number).label.route >> kSequenceBits;
 }
 
-// Copies a frame to a registered buffer, or returns false if it has to wait for one.
-bool Sender::Stage(Outgoing& frame) {
-  Buffer buffer = link_.AwaitBuffer(context_.outgoing);
+// Copies a frame to a buffer of Context::outgoing, or returns false if that is null.
+bool Sender::Stage(Outgoing& frame, Buffer buffer) {
   if (buffer == nullptr) return false;
   ++large_buffers_;
   if (frame.buffer != nullptr) is_overflowing_ = false;
@@ -166,7 +178,7 @@ bool Sender::Prepare(Outgoing& frame, bool has_offer) {
   // On-demand paging lets this end write a frame, but not the peer read it.
   const bool is_ready =
       frame.region != nullptr ? has_offer : frame.buffer->pool == &context_.outgoing;
-  return is_ready || Stage(frame);
+  return is_ready || Stage(frame, link_.AwaitBuffer(context_.outgoing));
 }
 
 bool Sender::Send(uint64_t number, Outgoing& frame) {
@@ -178,7 +190,7 @@ bool Sender::Send(uint64_t number, Outgoing& frame) {
 
   const bool wants_grant = !is_eager && !frame.is_in_registered_region();
   const bool asks_itself = wants_grant || frame.attempts > 0 || !NextAsksForAck(number);
-  Header header = {.wants_ack = (frame.needs_ack || !is_eager) && asks_itself,
+  Header header = {.wants_ack = !is_eager && asks_itself,
                    .wants_grant = wants_grant,
                    .lacked_grant = frame.lacked_grant,
                    .attempt = frame.attempts,
