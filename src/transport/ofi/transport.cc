@@ -74,7 +74,8 @@ Status OfiTransport::AddPort(const Library& library, ChosenNic chosen) {
 
 // Each pool leaves most of what may be pinned to the others.
 Status OfiTransport::GrowWithinLimit(network::BufferPool& pool, size_t count) const {
-  const size_t most = context_.bonding.plan.pinnable_bytes / 8 / pool.buffer_bytes();
+  const RailPlan& plan = context_.bonding.plan;
+  const size_t most = plan.pinnable_bytes / 8 / plan.workers / pool.buffer_bytes();
   return pool.GrowTo(std::min(count, std::max<size_t>(most, 8)));
 }
 

@@ -152,15 +152,20 @@ TEST_F(OfiRails, AReadThatWasGivenUpTouchesNoMemoryOfTheUser) {
   ASSERT_TRUE(Receive(answerer.lane(), 1, kBytes));
   for (const End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
   std::ranges::fill(destination, std::byte{7});
-  // Later frames take the buffers that are free.
-  for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
-  std::ranges::fill(std::span(dialer.lane(1).Reserve(kBytes), kBytes), std::byte{9});
+  // Later frames take the answerer's free buffers, and then the dialer's buffers change.
+  for (const int lane : {0, 1}) {
+    for (int i = 0; i < kSmall.slots; ++i)
+      ASSERT_TRUE(Send(dialer.lane(lane), 10 * lane + 2 + i, kBytes));
+    ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy(lane).AllCompleted(); }));
+  }
 
   mock::faults().cuts.clear();
   ASSERT_TRUE(PumpUntil([&] { return ReadBy(nic) == kBytes; }));
   EXPECT_EQ(std::ranges::count(destination, std::byte{7}), kBytes);
-  for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, kBytes));
+  for (const int lane : {0, 1}) {
+    for (int i = 0; i < kSmall.slots; ++i)
+      ASSERT_TRUE(Receive(answerer.lane(lane), 10 * lane + 2 + i, kBytes));
+  }
 }
 
 TEST_F(OfiRails, AReadIntoPlaceIsMadeAgainOnlyOnceTheProviderHasEndedIt) {

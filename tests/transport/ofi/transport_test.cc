@@ -215,12 +215,13 @@ TEST_F(OfiOnMock, TooLittlePinnedMemoryIsAnErrorAndNotAHang) {
   mock::faults().most_registered_bytes = 100 << 10;
   EXPECT_THAT(Create(OnMock("", {}), kSmall).ToString(), HasSubstr("cannot register"));
 
-  // Frames that nobody releases come to need more buffers than there are.
+  // Frames that nobody releases come to outnumber the pinned buffers, and still arrive.
   ASSERT_OK(Connect({}, 0, {.link_timeout = std::chrono::milliseconds(200)}));
   mock::faults().most_registered_bytes = mock::counts().registered_bytes;
   ASSERT_OK(AddLink());
   for (int i = 0; i <= kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
-  EXPECT_THAT(AwaitBreak(answerer), HasSubstr("cannot register"));
+  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
+  for (int i = 0; i <= kSmall.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, kBytes));
 }
 
 TEST_F(OfiOnMock, RefusesAProviderWhoseMessagesAreSmallerThanAFrame) {
