@@ -152,15 +152,20 @@ TEST_F(OfiRails, AReadThatWasGivenUpTouchesNoMemoryOfTheUser) {
   ASSERT_TRUE(Receive(answerer.lane(), 1, kBytes));
   for (const End* end : {&dialer, &answerer}) ASSERT_OK(end->transport->registry()->Deregister(1));
   std::ranges::fill(destination, std::byte{7});
-  // Later frames take the buffers that are free.
-  for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
-  ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy().AllCompleted(); }));
-  std::ranges::fill(std::span(dialer.lane(1).Reserve(kBytes), kBytes), std::byte{9});
+  // Later frames take the answerer's free buffers, and then the dialer's buffers change.
+  for (const int lane : {0, 1}) {
+    for (int i = 0; i < kSmall.slots; ++i)
+      ASSERT_TRUE(Send(dialer.lane(lane), 10 * lane + 2 + i, kBytes));
+    ASSERT_TRUE(PumpUntil([&] { return dialer.zero_copy(lane).AllCompleted(); }));
+  }
 
   mock::faults().cuts.clear();
   ASSERT_TRUE(PumpUntil([&] { return ReadBy(nic) == kBytes; }));
   EXPECT_EQ(std::ranges::count(destination, std::byte{7}), kBytes);
-  for (int i = 2; i < 2 + kSmall.slots; ++i) ASSERT_TRUE(Receive(answerer.lane(), i, kBytes));
+  for (const int lane : {0, 1}) {
+    for (int i = 0; i < kSmall.slots; ++i)
+      ASSERT_TRUE(Receive(answerer.lane(lane), 10 * lane + 2 + i, kBytes));
+  }
 }
 
 TEST_F(OfiRails, AReadIntoPlaceIsMadeAgainOnlyOnceTheProviderHasEndedIt) {
@@ -196,9 +201,24 @@ TEST_F(OfiRails, APeerThatMakesNoCallFailsNoPath) {
   EXPECT_EQ(Retries(), 0U);
 }
 
+TEST_F(OfiRails, TheLastPathIsGivenLongerToAnswer) {
+  ASSERT_OK(ConnectRails("tcp", {100}));
+  mock::faults().cuts["nic0"] = Cut::kSilent;
+  ASSERT_TRUE(TrySend(dialer.lane(), 0, 8));
+  const auto end = RunningClock::now() + 2500ms;
+  PumpUntil([&] {
+    WaitAtBothEnds();
+    return RunningClock::now() > end;
+  });
+  mock::faults().cuts.clear();
+  ASSERT_TRUE(Receive(answerer.lane(), 0, 8));
+  EXPECT_EQ(dialer.links[0]->failover()->outage(), OkStatus());
+  EXPECT_EQ(Retries(), 0U);
+}
+
 // When a connection is reset, ofi_rxm makes it again and reports nothing of the sends that it held.
 TEST_F(OfiRails, AFrameThatTheProviderLosesWithoutAnErrorIsSentAgain) {
-  ASSERT_OK(ConnectRails("tcp", {100}));
+  ASSERT_OK(ConnectRails("tcp", {100}, 3s));
   SendAndLose();
   ASSERT_TRUE(PumpUntil([&] {
     Wait(answerer);
@@ -219,7 +239,7 @@ TEST_F(OfiRails, ClosingWaitsForFramesThatASilentRailHolds) {
 
 TEST_F(OfiRails, WithNoRailLeftTheErrorNamesThemAll) {
   for (const std::vector<size_t>& gigabits : {std::vector<size_t>{100}, {100, 100}}) {
-    ASSERT_OK(ConnectRails("tcp", gigabits, 500ms));
+    ASSERT_OK(ConnectRails("tcp", gigabits, 1s));
     mock::faults().cuts = {{"nic0", Cut::kSilent}, {"nic1", Cut::kSilent}};
     ASSERT_TRUE(TrySend(answerer.lane(), 0, 8));
     const std::string message = AwaitBreak(answerer);
