@@ -16,15 +16,12 @@ using Clock = std::chrono::steady_clock;
 
 constexpr double kMiB = 1 << 20;
 
-// Of rank 0.
+// It sums over the first devices, of which rank 0 has the very first.
 double Total(int count, std::atomic<size_t> mock::Counters::*counter) {
   size_t total = 0;
   for (int i = 0; i < count; ++i) total += mock::CountersOf(i).*counter;
   return static_cast<double>(total);
 }
-
-// The CPU writes each such byte that is sent, and reads each that is received.
-double BytesCopied(int count) { return Total(count, &mock::Counters::buffered_bytes); }
 
 enum class Memory : uint8_t { kPlain, kOnDemand, kRegistered };
 constexpr std::array kMemories = {Memory::kPlain, Memory::kOnDemand, Memory::kRegistered};
@@ -66,10 +63,11 @@ void CountTraffic(Kind kind, Memory memory, int count, int queue_pairs) {
   run_for(std::chrono::milliseconds(300));
 
   using C = mock::Counters;
+  // The rank that is first advertises and the other writes, so this takes the mean of both.
   const auto snapshot = [count] {
-    const auto of = [count](auto counter) { return Total(count, counter); };
+    const auto of = [count](auto counter) { return Total(2 * count, counter) / 2; };
     return std::array{of(&C::sends) + of(&C::writes) + of(&C::reads), of(&C::posts),
-                      of(&C::completions), BytesCopied(count) / kMiB};
+                      of(&C::completions), of(&C::buffered_bytes) / kMiB};
   };
   const auto before = snapshot();
   busy = {};
@@ -112,11 +110,11 @@ void Simulate(Kind kind, absl::string_view algorithm, int ranks, Memory memory) 
     MockJob job(ProfileOnVerbs(ranks),
                 {InPlace(kind, bytes, ranks), algorithm, memory == Memory::kRegistered});
     for (int i = 0; i < 3; ++i) job.RunOnClock(kTiming);  // Links measure, and get their grants.
-    const double copied_before = BytesCopied(1);
+    const double copied_before = Total(1, &mock::Counters::buffered_bytes);
     const double sent =
         static_cast<double>(bytes * (kind == Kind::kAllReduce ? 2 : 1)) * (ranks - 1) / ranks;
     absl::PrintF(" %7.1f", 100 * sent * 8 / job.RunOnClock(kTiming) / kTiming.gigabits);
-    copies = (BytesCopied(1) - copied_before) / sent;
+    copies = (Total(1, &mock::Counters::buffered_bytes) - copied_before) / sent;
   }
   absl::PrintF(" %7.2f\n", copies);
 }

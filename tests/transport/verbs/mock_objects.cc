@@ -332,8 +332,9 @@ ibv_qp* CreateQueuePair(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   if (wanted->srq != nullptr) ++static_cast<ReceiveQueue*>(wanted->srq)->users;
   ++queue_pair->owner().counters.queue_pairs;
   // A number is used again as soon as it is free.
-  queue_pair->qp_num = 2;
-  while (TheFabric().queue_pairs.contains(queue_pair->qp_num)) ++queue_pair->qp_num;
+  uint32_t& number = TheFabric().lowest_free_number;
+  while (TheFabric().queue_pairs.contains(number)) ++number;
+  queue_pair->qp_num = number;
   return TheFabric().queue_pairs[queue_pair->qp_num] = queue_pair;
 }
 
@@ -424,6 +425,7 @@ int DestroyQueuePair(ibv_qp* base) {
   if (base->srq != nullptr) --static_cast<ReceiveQueue*>(base->srq)->users;
   --queue_pair->owner().counters.queue_pairs;
   TheFabric().queue_pairs.erase(base->qp_num);
+  TheFabric().lowest_free_number = std::min(TheFabric().lowest_free_number, base->qp_num);
   return Delete(queue_pair);
 }
 

@@ -7,6 +7,7 @@
 #include <list>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "absl/container/inlined_vector.h"
 #include "transport/failing_allocations.h"
@@ -132,7 +133,8 @@ struct Fabric {
   bool timed = false;
   uint64_t completions = 0;
   bool at_once = false;
-  bool unfinished = false;  // Even so, something has been left for later.
+  std::set<uint32_t> busy;          // The queue pairs that may have a step to take.
+  uint32_t lowest_free_number = 2;  // All lower numbers of queue pairs are taken.
   std::vector<DelayedWrite> delayed_writes;
   std::function<void(std::span<std::byte>)> corrupt;
 };

@@ -219,11 +219,13 @@ bool Step(QueuePair& queue_pair) {
 bool StepAll() {
   if (TheFabric().timed) return false;
   bool moved = false;
-  TheFabric().unfinished = false;
-  for (const auto& [number, queue_pair] : TheFabric().queue_pairs) {
-    moved |= Step(*queue_pair);
-    TheFabric().unfinished |= moved || !queue_pair->requests.empty();
-  }
+  std::erase_if(TheFabric().busy, [&](uint32_t number) {
+    const auto found = TheFabric().queue_pairs.find(number);
+    if (found == TheFabric().queue_pairs.end()) return true;
+    const bool stepped = Step(*found->second);
+    moved |= stepped;
+    return !stepped && found->second->requests.empty();
+  });
   return moved;
 }
 
@@ -309,7 +311,8 @@ int PostSend(ibv_qp* base, ibv_send_wr* work, ibv_send_wr** refused) {
     if (TheFabric().timed) TransmitInTime(queue_pair, queue_pair.requests.back());
   }
   while (TheFabric().at_once && Step(queue_pair)) continue;
-  TheFabric().unfinished |= !queue_pair.requests.empty();
+  if (!queue_pair.requests.empty() || base->state == IBV_QPS_ERR)
+    TheFabric().busy.insert(base->qp_num);
   return 0;
 }
 
@@ -343,6 +346,7 @@ int PostOwnReceive(ibv_qp* base, ibv_recv_wr* work, ibv_recv_wr** refused) {
                "the queue pair takes no receives")) {
     return EINVAL;
   }
+  if (base->state == IBV_QPS_ERR) TheFabric().busy.insert(base->qp_num);
   return AddReceives(queue_pair.own_receives, queue_pair.capacity.max_recv_wr, work, refused);
 }
 
@@ -356,7 +360,7 @@ int PollCompletions(ibv_cq* base, int most, ibv_wc* completions) {
     completions[count++] = completion;
   }
   // Afterwards, so that completions often come just too late for the caller.
-  if (TheFabric().at_once ? TheFabric().unfinished : !TheFabric().held) StepAll();
+  if (!TheFabric().held) StepAll();
   return count;
 }
 
@@ -443,7 +447,7 @@ void InstallDataPath(ibv_context_ops& operations) {
 void EnterErrorState(QueuePair& queue_pair) {
   if (queue_pair.state == IBV_QPS_ERR) return;
   queue_pair.state = IBV_QPS_ERR;
-  TheFabric().unfinished = true;
+  TheFabric().busy.insert(queue_pair.qp_num);
   queue_pair.last_receive_due =
       queue_pair.srq != nullptr && queue_pair.owner().spec.reports_last_receive;
   WakeBackground();
