@@ -194,6 +194,14 @@ TEST_F(TcpWire, AZeroCopySendCompletesWithoutAnAck) {
   EXPECT_FALSE(header.wants_ack);
 }
 
+TEST_F(TcpWire, AZeroCopySendCompletesAlthoughThePeerHasReadItAndLeft) {
+  ASSERT_TRUE(dialer.zero_copy().PostSend(LabelOf(1), PayloadOf(1, 20000)));
+  ASSERT_TRUE(dialer.PumpUntil([&] { return dialer.links[0]->Delivered(); }));
+  shutdown(peer_.get(), SHUT_WR);
+  AwaitFailure();
+  EXPECT_TRUE(dialer.zero_copy().AllCompleted());
+}
+
 TEST_F(TcpWire, AFrameThatCouldNotBeWrittenNeverCompletes) {
   ASSERT_NE(dialer.lane().Reserve(8), nullptr);
   peer_.Close();
