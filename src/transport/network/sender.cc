@@ -104,10 +104,11 @@ uint64_t Sender::completed() {
 // frame is written from the user's memory, and copied only if no other message has acked it by the
 // time that memory is wanted back.
 void Sender::CopyUnacked() {
-  for (uint64_t number = acked_; number < transmitted_ && !link_.broken(); ++number) {
+  for (uint64_t number = acked_; number < transmitted_; ++number) {
     Outgoing& frame = At(number);
     if (frame.needs_ack && frame.has_left && !frame.is_with_wire) {
-      frame.needs_ack = !Stage(frame, link_.TakeBuffer(context_.outgoing));
+      // The peer may have read it and left, and a broken link sends nothing again.
+      frame.needs_ack = !link_.broken() && !Stage(frame, link_.TakeBuffer(context_.outgoing));
     }
   }
 }
