@@ -26,12 +26,20 @@ void Schedule::Replicate(int copies) {
   const size_t steps = steps_.size();
   const int temporaries = static_cast<int>(temporaries_.size());
   const int subgraphs = steps_.empty() ? 0 : steps_.back().subgraph + 1;
+  // A channel's copies get adjacent numbers, since only the first channels have lanes of their own.
+  const auto spread = [&](Chunks& chunks) {
+    if (chunks.space == Space::kLane && chunks.id != kThisRank) chunks.channel *= copies;
+  };
+  for (size_t i = 0; copies > 1 && i < steps; ++i) {
+    std::ranges::for_each(steps_[i].sources, spread);
+    std::ranges::for_each(steps_[i].destinations, spread);
+  }
   for (int copy = 1; copy < copies; ++copy) {
     const auto shift = [&](Chunks& chunks) {
       chunks.part += copy * division_.parts;
       if (chunks.space == Space::kScratch) chunks.id += copy * temporaries;
       if (chunks.space != Space::kLane) return;
-      chunks.channel += copy * (chunks.id == kThisRank ? local_lanes_ : division_.channels);
+      chunks.channel += copy * (chunks.id == kThisRank ? local_lanes_ : 1);
     };
     for (int i = 0; i < temporaries; ++i) shift(temporaries_.emplace_back(Chunks(temporaries_[i])));
     for (size_t i = 0; i < steps; ++i) {
