@@ -31,9 +31,9 @@ TEST(Negotiate, WidensLanesForFastNics) {
     std::vector peer_infos{PeerInfoOf(1, kAll), PeerInfoOf(second_host, kAll), PeerInfoOf(3, kAll)};
     for (PeerInfo& peer_info : peer_infos) peer_info.rdma_megabits = 1000 * gigabits;
     const Target target = Negotiate(peer_infos)->profile.target;
-    return target.slots * target.slot_bytes;
+    return target.stripes * target.slots * target.slot_bytes;
   };
-  EXPECT_EQ(in_flight(400), 1U << 20);
+  EXPECT_EQ(in_flight(400), 2U << 20);
   EXPECT_EQ(in_flight(3200), 8U << 20);
   EXPECT_EQ(in_flight(3200, /*second_host=*/1), 4U << 20);
 }
