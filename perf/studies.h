@@ -25,9 +25,9 @@ class Study {
   std::string MeasureSubmit();
   std::string MeasureOverlap(Workload& workload);
   std::string MeasureIsolation();
+  void Wait(Backend& backend);
   // Returns the time in the library for one call, with `work_us` of work between its start and its
   // end.
-  void Wait(Backend& backend);
   double TimeAroundWork(Backend& backend, double work_us);
   double TimeAlone(Backend& backend);
 

@@ -235,9 +235,10 @@ Status LinkSet::Health(int peer) {
 bool LinkSet::Delivered() {
   Poll();
   Flush();
-  return std::all_of(peers_.begin(), peers_.end(), [](const Peer& peer) {
-    return !peer.started || peer.link->Delivered() || !peer.link->health().ok();
-  });
+  // Every link is asked, because asking may start the wait for its peer's answer.
+  return std::ranges::count_if(peers_, [](const Peer& peer) {
+           return peer.started && !peer.link->Delivered() && peer.link->health().ok();
+         }) == 0;
 }
 
 Status LinkSet::Register(uint64_t id, std::span<std::byte> region) {

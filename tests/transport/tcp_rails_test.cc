@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "gmock/gmock.h"
 #include "transport/conformance.h"
+#include "transport/rails/link_params.h"
 #include "transport/route.h"
 #include "transport/tcp/record.h"
 #include "transport/traffic.h"
@@ -275,6 +276,19 @@ TEST_F(TcpRails, WithNoInterfaceToListenOnAResetEndsTheLink) {
   ASSERT_TRUE(Reset(SocketsOn(0).at(1)));
   ASSERT_TRUE(PumpUntil([&] { return !dialer.links[0]->health().ok(); }));
   EXPECT_THAT(std::string(dialer.links[0]->health().message()), testing::HasSubstr("reset"));
+}
+
+TEST(TcpPorts, TheListenerForResetsLeavesMostOfThePortRangeToOthers) {
+  const auto port_taken = [](uint16_t last) -> int {
+    const RailPlan plan = {
+        .interfaces = {{"lo", {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1}, 0, true}},
+        .ports = {21000, last}};
+    const auto transport = MakeTcpTransport({}, DefaultSettings(), plan).value();
+    const Greeting greeting = transport->Open(1, /*dialer=*/true).value()->greeting();
+    return rails::Decode(greeting, rails::DescribeShape("TCP", {}, plan)).value().rails[0].port;
+  };
+  EXPECT_EQ(port_taken(21016), 0);
+  EXPECT_GE(port_taken(21399), 21300);
 }
 
 TEST_F(TcpRails, WithNoPathLeftEvenAnEndThatOnlyWaitsNamesTheRailsAndThePeer) {

@@ -24,10 +24,13 @@ Status BufferPool::GrowTo(size_t count) {
   }
   free_.reserve(count);
   empty_since.reset();
+  const size_t used_before = free_.size();
   const Slab& added = slabs_.emplace_back(std::move(slab));
   for (std::byte* data = added.mapping.data(); size() < count; data += buffer_bytes_) {
     free_.push_back(&slots_.emplace_back(Slot{data, &added.registration, this}));
   }
+  // The buffers that have been used stay on top, so that no more pages are touched than needed.
+  std::rotate(free_.begin(), free_.begin() + static_cast<ptrdiff_t>(used_before), free_.end());
   return OkStatus();
 }
 

@@ -66,6 +66,7 @@ void NetworkLink::Break(const Status& cause) {
 void NetworkLink::Stop(Status health) {
   if (broken()) return;
   health_ = std::move(health);
+  broken_at_ = rails::Clock::now();
   context_.epoll.Unwatch(bond_.socket().get());
   // The peer takes the side channel's end to mean that this end's memory is out of its reach.
   CloseAllPaths();

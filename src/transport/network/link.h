@@ -30,6 +30,7 @@ class NetworkLink : public Link,
   // Closes all paths, which tells the peer. The first cause is kept.
   void Break(const Status& cause) final;
   bool broken() const { return !health_.ok(); }
+  rails::Clock::time_point broken_at() const { return broken_at_; }
 
   // For the lanes.
 
@@ -129,6 +130,7 @@ class NetworkLink : public Link,
   std::deque<NetworkLane> lanes_;
   ZeroCopyThreshold threshold_;
   Status health_;
+  rails::Clock::time_point broken_at_;
   bool started_ = false;
   bool trusted_ = true;
   bool flush_scheduled_ = false;

@@ -113,15 +113,10 @@ bool OfiLink::Delivered() {
          std::ranges::none_of(paths_, [](const Path& path) { return bool{path.suspect_since}; });
 }
 
-// A path with no request pending makes the pool grow, so that late peers cannot hold up the others.
 Operation* OfiLink::Begin(int path, Use use, size_t body_bytes, const network::Request& request) {
   if (!paths_[path].fault.ok()) return nullptr;
-  network::BufferPool& pool = transport_.PoolFor(body_bytes);
-  network::Buffer buffer = paths_[path].requests > 0 ? pool.Take() : pool.TakeOrGrow();
-  if (buffer == nullptr) {
-    if (paths_[path].requests == 0) paths_[path].fault = pool.refusal();
-    return nullptr;
-  }
+  network::Buffer buffer = AwaitBuffer(transport_.PoolFor(body_bytes));
+  if (buffer == nullptr) return nullptr;
   Operation& operation = Operation::Begin(std::move(buffer), use);
   operation.envelope.path = IdOf(path);
   operation.request = request;

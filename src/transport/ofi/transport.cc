@@ -212,11 +212,15 @@ void OfiTransport::TakeError(int nic) {
   if (operation != nullptr) OnCompleted(ports_[nic], *operation, 0, cause);
   // No peer sends more than a buffer holds.
   if (names_peer || std::abs(error.err) == FI_ETRUNC) return;
-  // An error that names no peer is harmless if some peer has gone. Otherwise any path of this NIC
-  // may have lost a message. If it names no operation either, a read might never end.
+  // An error that names no peer is harmless if some peer has just gone. Otherwise any path of this
+  // NIC may have lost a message. If it names no operation either, a read might never end.
   Log(LogLevel::kInfo, "%s: %s", name_, cause.message());
-  const auto is_broken = [](const auto& entry) { return !entry.second->health().ok(); };
-  if (std::ranges::any_of(links_, is_broken)) return;
+  const auto has_just_broken = [](const auto& entry) {
+    constexpr std::chrono::seconds kLatestError{5};
+    return !entry.second->health().ok() &&
+           rails::Clock::now() - entry.second->broken_at() < kLatestError;
+  };
+  if (std::ranges::any_of(links_, has_just_broken)) return;
   if (operation == nullptr) return Fail(cause);
   for (const auto& [id, link] : links_) link->FailPathsOf(nic, cause);
 }

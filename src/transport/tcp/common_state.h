@@ -19,8 +19,9 @@ struct CommonState {
   bool lane_has_read = false;
   // Something has moved that no caller has been told of, so the next Poll reports progress.
   bool has_unreported_progress = false;
-  // From PrepareToSleep to the next Poll, only epoll reads sockets. Otherwise the last check of one
-  // lane could read a frame for a lane that was already checked, and nothing would wake the caller.
+  // From PrepareToSleep until the caller has woken, only epoll serves sockets. Otherwise the last
+  // check of one lane could read a frame for a lane that was already checked, and nothing would
+  // wake the caller.
   bool sleeping = false;
 };
 

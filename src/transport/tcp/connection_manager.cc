@@ -12,6 +12,7 @@
 namespace hccl::tcp {
 namespace {
 
+constexpr int kLeastPortsToSpare = 100;
 constexpr std::chrono::seconds kHelloTime{10};
 constexpr std::chrono::milliseconds kShortageTime{100};
 // Unauthenticated connections may hold at most this many descriptors.
@@ -48,14 +49,22 @@ void BindToInterface(const TcpInterface& interface, const Fd& socket) {
 
 }  // namespace
 
-StatusOr<uint16_t> ConnectionManager::Listen(int interface) {
+StatusOr<uint16_t> ConnectionManager::Listen(int interface, bool is_optional) {
   const RailPlan& plan = common_.context.bonding.plan;
   listeners_.resize(plan.interfaces.size());
   Listener& listener = listeners_[interface];
   if (listener.socket.valid()) return listener.port;
   SocketAddress address(plan.interfaces[interface].address, 0);
   socklen_t length = address.length();
-  HCCL_ASSIGN_OR_RETURN(Fd socket, ListenOn(address.get(), length, plan.ports));
+  PortChoice ports = plan.ports;
+  if (is_optional && ports.first != 0) {
+    const int size = ports.last - ports.first + 1;
+    if (size < kLeastPortsToSpare) {
+      return Error(hcclSystemError, "HCCL_PORT_RANGE has fewer than %d ports", kLeastPortsToSpare);
+    }
+    ports.first = static_cast<uint16_t>(ports.last + 1 - size / 4);
+  }
+  HCCL_ASSIGN_OR_RETURN(Fd socket, ListenOn(address.get(), length, ports));
   BindToInterface(plan.interfaces[interface], socket);
   if (getsockname(socket.get(), address.get(), &length) != 0) return SystemError("getsockname");
   HCCL_RETURN_IF_ERROR(common_.context.Watch(socket.get(), this));

@@ -19,7 +19,9 @@ class ConnectionManager final : public network::EventHandler {
   explicit ConnectionManager(CommonState& common) : common_(common) {}
 
   // An interface is given by its index in the plan. Returns the port.
-  StatusOr<uint16_t> Listen(int interface);
+  // An optional listener takes a port only from the last quarter of a wide range, so that it leaves
+  // room for those that a job cannot do without.
+  StatusOr<uint16_t> Listen(int interface, bool is_optional);
   // Returns a socket whose non-blocking connect has started.
   StatusOr<Fd> Connect(std::optional<int> interface, const rails::Rail& to);
 

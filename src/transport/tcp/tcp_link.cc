@@ -32,7 +32,7 @@ TcpLink::TcpLink(CommonState& common, ConnectionManager& manager, int peer, bool
   const bool wants_bond = streams > 1 || !std::ranges::all_of(nics_, is_control);
   params_.private_data = std::bit_cast<rails::PrivateData>(TcpPrivateData{secret, wants_bond});
   // A link of one socket works without a listener, until it is reset.
-  if (!wants_bond) Listen(LogLevel::kInfo).IgnoreError();
+  if (!wants_bond) Listen(/*is_optional=*/true).IgnoreError();
   ConnectionOf(0);
 }
 
@@ -50,22 +50,23 @@ Status TcpLink::Accept(const Greeting& peer) {
     bond_.AssumeFirstPath(/*sole_path=*/true);
     return OkStatus();
   }
-  if (!bond_.dialer()) HCCL_RETURN_IF_ERROR(Listen(LogLevel::kWarn));
+  if (!bond_.dialer()) HCCL_RETURN_IF_ERROR(Listen(/*is_optional=*/false));
   return bond_.PairRails(std::move(theirs.rails), std::max(theirs.streams, params_.streams));
 }
 
 // An interface may have lost its address since start-up. Listen fails only if all have.
-Status TcpLink::Listen(LogLevel level_of_failure) {
+Status TcpLink::Listen(bool is_optional) {
   Status last;
   bool any = false;
   for (size_t rail = 0; rail < nics_.size(); ++rail) {
-    const StatusOr<uint16_t> port = manager_.Listen(nics_[rail]);
+    const StatusOr<uint16_t> port = manager_.Listen(nics_[rail], is_optional);
     params_.rails[rail].port = port.value_or(0);
     any |= port.ok();
     if (port.ok()) continue;
     last = WithContext(port.status(),
                        FormatText("cannot listen on %s", params_.rails[rail].name.data()));
-    Log(level_of_failure, "rank %d: %s", context_.bonding.plan.rank, last.message());
+    Log(is_optional ? LogLevel::kInfo : LogLevel::kWarn, "rank %d: %s", context_.bonding.plan.rank,
+        last.message());
   }
   return any ? OkStatus() : last;
 }

@@ -60,7 +60,7 @@ class TcpLink final : public network::NetworkLink {
   void OnPeerClosed(const Status& why) override;
   void Tick(rails::Clock::time_point now) override;
 
-  Status Listen(LogLevel level_of_failure);
+  Status Listen(bool is_optional);
   TcpConnection& ConnectionOf(int path);
   void SendHello(int path, size_t padding);
   void CheckForSilence(rails::Clock::time_point now);

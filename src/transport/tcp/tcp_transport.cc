@@ -52,7 +52,8 @@ class TcpTransport final : public Transport {
   void Flush() override { common_.context.Flush(); }
 
   bool Poll() override {
-    common_.sleeping = false;
+    // The first Poll after PrepareToSleep may be part of the caller's last check.
+    common_.sleeping &= std::exchange(has_just_prepared_, false);
     if (std::exchange(common_.lane_has_read, false) && ++skipped_polls_ < kPollsPerEpoll)
       return std::exchange(common_.has_unreported_progress, false);
     return ServeSockets();
@@ -61,7 +62,7 @@ class TcpTransport final : public Transport {
   bool PrepareToSleep() override {
     common_.lane_has_read = false;
     Flush();
-    common_.sleeping = !ServeSockets();
+    common_.sleeping = has_just_prepared_ = !ServeSockets();
     return common_.sleeping;
   }
 
@@ -82,6 +83,7 @@ class TcpTransport final : public Transport {
   const int streams_;
   std::vector<rails::Nic> nics_;
   int skipped_polls_ = 0;
+  bool has_just_prepared_ = false;
 };
 
 }  // namespace

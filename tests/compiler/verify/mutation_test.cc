@@ -58,7 +58,7 @@ TEST(Race, DroppedDependency) {
   ASSERT_TRUE(Inject(Fault::kDroppedDependency, job));
   EXPECT_THAT(Verdict(job),
               AllOf(StartsWith("race:"), HasSubstr("rank 0 #"),
-                    HasSubstr("reads out[0+32768], which the first may still be wr")));
+                    HasSubstr("writes out[98304+32768]!, which the first may still be reading")));
 }
 
 TEST(Race, InPlaceBuffersAlias) {

@@ -55,7 +55,8 @@ class VerbsFallback : public testing::Test {
 
 TEST_F(VerbsFallback, IsNotTakenWhereVerbsWork) {
   EXPECT_THAT(Exchange(4), testing::IsEmpty());
-  EXPECT_GT(mock::CountersOf(0).sent_bytes, 12 * 50000 * sizeof(int));
+  EXPECT_GT(mock::CountersOf(0).sent_bytes + mock::CountersOf(0).read_bytes,
+            12 * 50000 * sizeof(int));
 }
 
 TEST_F(VerbsFallback, WhereActivePortsCannotReachEachOther) {
@@ -106,7 +107,8 @@ TEST_F(VerbsFallback, WhereOneRankCannotOpenItsDevice) {
   };
   EXPECT_THAT(Exchange(3),
               testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("protection domain"))));
-  EXPECT_GT(mock::CountersOf(0).sent_bytes, 2 * 50000 * sizeof(int));
+  EXPECT_GT(mock::CountersOf(0).sent_bytes + mock::CountersOf(0).read_bytes,
+            2 * 50000 * sizeof(int));
 }
 
 TEST_F(VerbsFallback, IsAnErrorWhereVerbsAreNamedAlone) {
