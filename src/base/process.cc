@@ -4,7 +4,10 @@
 
 #include <csignal>
 #include <random>
+#include <set>
 #include <system_error>
+
+#include "base/mutex.h"
 
 namespace hccl {
 
@@ -13,9 +16,24 @@ void internal::WatchForks() {
       pthread_atfork(nullptr, nullptr, [] { fork_epoch.fetch_add(1, std::memory_order_relaxed); });
 }
 
+uint64_t RandomNumber() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+bool IsFirstTime(const std::string& topic) {
+  struct Topics {
+    Mutex mutex;
+    std::set<std::string> seen ABSL_GUARDED_BY(mutex);
+  };
+  auto& topics = PerProcess<Topics>();
+  const MutexLock lock(topics.mutex);
+  return topics.seen.insert(topic).second;
+}
+
 uint64_t ProcessKey() {
   struct Key {
-    const uint64_t value = uint64_t{std::random_device()()} << 32 | std::random_device()();
+    const uint64_t value = RandomNumber();
   };
   return PerProcess<Key>().value;
 }

@@ -23,6 +23,10 @@ inline uint32_t ForkEpoch() { return internal::fork_epoch.load(std::memory_order
 
 // A random number that tells this process from others, even where containers repeat process ids.
 uint64_t ProcessKey();
+// The result is unpredictable, so it may serve as a key or an id that others must not guess.
+uint64_t RandomNumber();
+// Returns true only the first time that this process asks about the topic, as for a warning.
+bool IsFirstTime(const std::string& topic);
 
 namespace internal {
 

@@ -3,14 +3,12 @@
 #include <sys/socket.h>
 
 #include <cstdlib>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/inherited_settings.h"
-#include "base/mutex.h"
 #include "base/parse.h"
 #include "base/printable.h"
 #include "base/process.h"
@@ -273,16 +271,6 @@ SettingValue ValueOf(const Setting& setting, const NcclVariables& nccl) {
   return {ours.text, given->source, why};
 }
 
-void WarnOnce(const std::string& warning) {
-  struct Given {
-    Mutex mutex;
-    std::set<std::string> warnings ABSL_GUARDED_BY(mutex);
-  };
-  Given& given = PerProcess<Given>();
-  const MutexLock lock(given.mutex);
-  if (given.warnings.insert(warning).second) WriteLog(LogLevel::kWarn, warning);
-}
-
 }  // namespace
 
 uint8_t Settings::AllowedTransports() const {
@@ -324,7 +312,9 @@ Status ReadSettingsInto(Settings& settings) {
   }
   ApplyProhibitions(nccl, settings);
   if (settings.log_level < LogLevel::kWarn) return first_error;
-  for (const std::string& warning : warnings) WarnOnce(warning);
+  for (const std::string& warning : warnings) {
+    if (IsFirstTime(warning)) WriteLog(LogLevel::kWarn, warning);
+  }
   return first_error;
 }
 

@@ -1,28 +1,16 @@
 #include "comm/tcp_warning.h"
 
 #include <filesystem>
-#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "base/log.h"
-#include "base/mutex.h"
 #include "base/name_filter.h"
 #include "base/process.h"
 #include "transport/transports.h"
 
 namespace hccl {
 namespace {
-
-bool IsFirstTime(const std::string& topic) {
-  struct Topics {
-    Mutex mutex;
-    std::set<std::string> seen ABSL_GUARDED_BY(mutex);
-  };
-  auto& topics = PerProcess<Topics>();
-  const MutexLock lock(topics.mutex);
-  return topics.seen.insert(topic).second;
-}
 
 // A container may see the kernel's devices, and lack the library or the device files. A build
 // without libfabric does not look for Slingshot's.

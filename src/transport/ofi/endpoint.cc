@@ -3,7 +3,6 @@
 #include <rdma/fi_cm.h>
 
 #include <optional>
-#include <random>
 #include <utility>
 
 #include "base/parse.h"
@@ -30,11 +29,6 @@ int MakeObject(Owned<T>& owner, const Call& call) {
 }
 
 }  // namespace
-
-uint64_t RandomNumber() {
-  std::random_device source;
-  return uint64_t{source()} << 32 | source();
-}
 
 StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(const Library& library, Info info) {
   std::unique_ptr<Endpoint> endpoint(new Endpoint(library, std::move(info)));

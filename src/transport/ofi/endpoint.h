@@ -16,9 +16,6 @@
 
 namespace hccl::ofi {
 
-// The result is unpredictable, because anybody may connect to an endpoint and guess a key or an id.
-uint64_t RandomNumber();
-
 // It must outlive its registrations.
 class Endpoint final : public network::Registrar {
  public:

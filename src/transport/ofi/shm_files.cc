@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "absl/strings/match.h"
-#include "transport/ofi/endpoint.h"
+#include "base/process.h"
 #include "transport/ofi/folder.h"
 
 namespace hccl::ofi {

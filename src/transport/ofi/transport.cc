@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/parse.h"
+#include "base/process.h"
 #include "transport/ofi/link.h"
 #include "transport/transports.h"
 
