@@ -57,7 +57,8 @@ StatusOr<network::Region> Domains::RegisterOnDevice(const DeviceRegion& region) 
 }
 
 StatusOr<network::Registration> Domains::RegisterAllMemory() const {
-  if (!std::ranges::all_of(each_, [](const Domain& d) { return HasImplicitOdp(d.context.get()); })) {
+  if (!std::ranges::all_of(each_,
+                           [](const Domain& d) { return HasImplicitOdp(d.context.get()); })) {
     return Error(hcclSystemError, "a device lacks implicit on-demand paging");
   }
   return PinOnEach(0, [&](ibv_pd* domain) {

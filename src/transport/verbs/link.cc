@@ -143,7 +143,8 @@ bool VerbsLink::Read(int path, const network::Transfer& transfer, const network:
 bool VerbsLink::Write(int path, const network::Transfer& transfer, const network::Header& header,
                       const network::Request& request) {
   QueuePair& queue_pair = *paths_[path];
-  if (!queue_pair.has_room(2) || !queue_pair.Send(header, {}, /*needed=*/true, &transfer, request)) {
+  if (!queue_pair.has_room(2) ||
+      !queue_pair.Send(header, {}, /*needed=*/true, &transfer, request)) {
     return false;
   }
   bytes_written_ += transfer.local.size();
@@ -327,8 +328,7 @@ void VerbsLink::DestroyDrained(rails::Clock::time_point now, const VerbsLink* on
   for (size_t i = draining_.size(); i-- > 0;) {
     if (!draining_[i]->Drain(now)) continue;
     Device& device = draining_[i]->device();
-    draining_[i]->CompleteAll(
-        [&](const auto& context) { OnWrCompleted(*draining_[i], context); });
+    draining_[i]->CompleteAll([&](const auto& context) { OnWrCompleted(*draining_[i], context); });
     draining_.erase(draining_.begin() + static_cast<ptrdiff_t>(i));
     // A later queue pair may get the same number, and must not get this one's completions.
     transport_.TakeCompletions(device, only);
