@@ -129,12 +129,12 @@ bool OfiLink::Track(Operation& operation, const char* call, ssize_t result) {
   Path& path = paths_[operation.envelope.path.index];
   if (result != 0) {
     was_refused_ |= bond_.IsUp(operation.envelope.path.index);
+    NoteConnectionState(/*works=*/false);
     if (result != -FI_EAGAIN) path.fault = Check(transport_.endpoint().library(), call, result);
     operation.End();
     return false;
   }
   pending_.push_back(&operation);
-  ++path.requests;
   refused_since_.reset();
   if (operation.request.kind == network::Request::Kind::kFrame) unconfirmed_since_.reset();
   // A notice wakes nobody, because the peer needs it only once it sends again. For all the other
@@ -267,9 +267,9 @@ void OfiLink::OnEnded(Operation& operation, const Status& outcome) {
   // The shm provider reads a peer's memory directly, even after the peer has closed the link and
   // reused the memory. So a read is valid only if the peer is still connected afterwards.
   if ((is_read && transport_.endpoint().reads_ignore_keys()) || !outcome.ok()) CheckSocket();
+  NoteConnectionState(outcome.ok());
   OnCompleted(operation.request, outcome.ok() && !(is_read && broken()));
   if (Path* path = Find(operation.envelope.path)) {
-    --path->requests;
     if (is_read) path->suspect_since.reset();
     if (!outcome.ok()) bond_.Fail(operation.envelope.path.index, outcome);
   }

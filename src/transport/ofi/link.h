@@ -48,7 +48,6 @@ class OfiLink final : public network::NetworkLink {
     uint32_t generation = 0;  // It is 0 while the path is closed.
     int nic = 0;
     fi_addr_t peer = FI_ADDR_NOTAVAIL;
-    int requests = 0;
     int64_t sent = 0;  // These two count the lanes' messages.
     int64_t received = 0;
     std::optional<Signal> unanswered;                // A probe of the peer's.
@@ -92,6 +91,7 @@ class OfiLink final : public network::NetworkLink {
   void ScheduleProbes(Signal::Kind kind);
   void QueueProbes(Signal::Kind kind);
   Clock::duration LongestSilence() const;
+  void NoteConnectionState(bool works);
   void OnEcho(Clock::time_point probed_at);
 
   OfiTransport& transport_;
@@ -115,6 +115,7 @@ class OfiLink final : public network::NetworkLink {
   int64_t messages_received_ = 0;
   uint64_t bytes_read_ = 0;
   std::optional<Clock::time_point> refused_since_;
+  std::optional<Clock::time_point> unconnected_since_;
   std::optional<Clock::time_point> unconfirmed_since_;
 };
 

@@ -151,8 +151,23 @@ void OfiLink::OnEcho(Clock::time_point probed_at) {
   }
 }
 
+// In libfabric 1.17, the tcp provider may keep a connection that was reset, and refuse a new one
+// for ever. With one rail at each end no other path can help. The link then ends early, since a
+// lasting outage would be taken for a fault of the network, and cost the job a rank.
+void OfiLink::NoteConnectionState(bool works) {
+  if (works || !has_completed_) return unconnected_since_.reset();
+  if (unconnected_since_ || !reads_end_ || !UsesSockets(transport_.endpoint().info())) return;
+  unconnected_since_ = Clock::now();
+  if (bond_.active_paths() == 0) context_.bonding.timer.FireBy(*unconnected_since_);
+}
+
 void OfiLink::Tick(Clock::time_point now) {
   bond_.Tick(now);
+  if (unconnected_since_ && bond_.active_paths() == 0) {
+    const Clock::time_point due = *unconnected_since_ + context_.bonding.link_timeout / 6;
+    if (now < due) context_.bonding.timer.FireBy(due);
+    if (now >= due) Break(Error(hcclRemoteError, "the provider has not made its connection again"));
+  }
   for (const Path& path : paths_) {
     if (!path.suspect_since || broken()) continue;
     const Clock::time_point due = *path.suspect_since + LongestSilence();
