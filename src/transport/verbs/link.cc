@@ -41,7 +41,7 @@ bool IsRequestError(ibv_wc_status status) {
 }  // namespace
 
 StatusOr<std::unique_ptr<Link>> VerbsLink::Open(VerbsTransport& transport, int peer, bool dialer,
-                                                rails::Choice choice) {
+                                                const rails::Choice& choice) {
   std::unique_ptr<VerbsLink> link(new VerbsLink(transport, peer, dialer, choice));
   // If both ends have one rail, there is only one possible path, and the greetings set it up.
   if (link->nics_.size() == 1) {

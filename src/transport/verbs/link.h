@@ -15,7 +15,7 @@ class VerbsTransport;
 class VerbsLink final : private DeviceAccess, public network::NetworkLink {
  public:
   static StatusOr<std::unique_ptr<Link>> Open(VerbsTransport& transport, int peer, bool dialer,
-                                              rails::Choice choice);
+                                              const rails::Choice& choice);
   ~VerbsLink() override;
 
   Status Accept(const Greeting& peer) override;

@@ -106,12 +106,12 @@ Status VerbsTransport::RegisterOnDevice(uint64_t id, const DeviceRegion& region)
 
 StatusOr<std::unique_ptr<Link>> VerbsTransport::Open(int peer, bool dialer) {
   const network::Context& network = common_.network;
-  HCCL_ASSIGN_OR_RETURN(rails::Choice choice,
+  HCCL_ASSIGN_OR_RETURN(const rails::Choice choice,
                         rails::ChooseRails(nics_, network.bonding.plan, peer));
   const size_t buffers = (network.links().size() + 1) * kSendBuffersPerLink;
   common_.send_buffers.GrowTo(std::min(buffers, kMostSendBuffers / network.bonding.plan.workers))
       .IgnoreError();
-  return VerbsLink::Open(*this, peer, dialer, std::move(choice));
+  return VerbsLink::Open(*this, peer, dialer, choice);
 }
 
 void VerbsTransport::Flush() {

@@ -86,9 +86,9 @@ TEST_F(OfiRails, LargeFramesAreSharedInProportionToSpeed) {
     ASSERT_TRUE(Send(dialer.lane(), i, kBytes));
     ASSERT_TRUE(Receive(answerer.lane(), i, kBytes));
   }
-  EXPECT_NEAR(ReadBy("nic0") / kBytes, 50, 2);
-  EXPECT_NEAR(ReadBy("nic1") / kBytes, 100, 2);
-  EXPECT_NEAR(ReadBy("nic2") / kBytes, 50, 2);
+  EXPECT_NEAR(static_cast<double>(ReadBy("nic0")) / kBytes, 50, 2);
+  EXPECT_NEAR(static_cast<double>(ReadBy("nic1")) / kBytes, 100, 2);
+  EXPECT_NEAR(static_cast<double>(ReadBy("nic2")) / kBytes, 50, 2);
 }
 
 TEST_F(OfiRails, ATierChoosesTheRails) {
