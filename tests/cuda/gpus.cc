@@ -7,6 +7,8 @@
 #include <atomic>
 #include <thread>
 
+#include "cuda/scoped_log.h"
+
 namespace hccl::test {
 
 Gpu::Gpu(int index, unsigned flags) {
@@ -115,11 +117,24 @@ void InRankProcesses(int ranks, const Variables& settings, const std::function<v
   munmap(meeting, sizeof(Meeting));
 }
 
+void AwaitUserObjectDestructors() {
+  static std::atomic<bool> destroyed;
+  destroyed = false;
+  CUuserObject object = nullptr;
+  EXPECT_CUDA_OK(cuUserObjectCreate(
+      &object, &destroyed, [](void* /*data*/) { destroyed = true; }, 1,
+      CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+  EXPECT_CUDA_OK(cuUserObjectRelease(object, 1));
+  EXPECT_TRUE(BecomesTrue([] { return destroyed.load(); }));
+}
+
 void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&, Gpu&)>& body) {
   InRankProcesses(ranks, settings, [&](Rank& self) {
     Gpu gpu(self.rank);
     body(self, gpu);
     EXPECT_HCCL_OK(hcclCommDestroy(std::exchange(self.comm, nullptr)));
+    // A graph may be the last to hold an engine, whose thread must be joined before the exit.
+    AwaitUserObjectDestructors();
   });
 }
 

@@ -106,6 +106,9 @@ inline constexpr int kIntendedError = 42;
 
 // The test's own process never starts the driver, which would not survive the fork.
 void InProcesses(int count, const Variables& settings, const std::function<void(int)>& body);
+// The driver destroys a graph's user objects later, on its own thread. The mock does so in order,
+// so all earlier objects are gone once a new one is.
+void AwaitUserObjectDestructors();
 // Each has a rank of one communicator, which is made before any call of CUDA.
 void InRankProcesses(int ranks, const Variables& settings, const std::function<void(Rank&)>& body);
 void OnGpus(int ranks, const Variables& settings, const std::function<void(Rank&, Gpu&)>& body);

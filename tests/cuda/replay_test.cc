@@ -131,19 +131,6 @@ TEST(Replays, PassNothingOnFromAFailedCall) {
   });
 }
 
-// The driver destroys a graph's user objects later, on its own thread. The mock does so in order,
-// so all earlier objects are gone once a new one is.
-void AwaitUserObjectDestructors() {
-  static std::atomic<bool> destroyed;
-  destroyed = false;
-  CUuserObject object = nullptr;
-  EXPECT_CUDA_OK(cuUserObjectCreate(
-      &object, &destroyed, [](void* /*data*/) { destroyed = true; }, 1,
-      CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
-  EXPECT_CUDA_OK(cuUserObjectRelease(object, 1));
-  EXPECT_TRUE(BecomesTrue([] { return destroyed.load(); }));
-}
-
 TEST(Replays, ReuseTheMemoryOfDestroyedGraphs) {
   OnGpus(1, {}, [](Rank& self, Gpu& gpu) {
     int32_t* values = gpu.Holding<int32_t>({5, 0});
