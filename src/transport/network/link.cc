@@ -28,7 +28,8 @@ NetworkLink::NetworkLink(Context& context, int peer, bool dialer, rails::Choice 
               choice.rails},
       bond_(context.bonding, *this, peer, dialer,
             OrNamed(std::move(choice.rails), context.traits.name)),
-      threshold_(ZeroCopyThreshold::CopiedBytesPerNs(),
+      // Only a wire that writes consults the threshold, so the others need not time any copies.
+      threshold_(context.traits.can_write ? ZeroCopyThreshold::CopiedBytesPerNs() : 0,
                  context.shape.slot_bytes * context.shape.slots / 2) {
   for (int index = 0; index < context.shape.lanes; ++index) {
     lanes_.emplace_back(*this, index,
