@@ -26,6 +26,8 @@ add_custom_target(library ALL DEPENDS hccl)
 install(FILES $<TARGET_FILE:hccl> DESTINATION hccl/lib RENAME libhccl.so)
 install(FILES ${root}/include/hccl/hccl.h ${root}/include/hccl/cuda.h
         DESTINATION hccl/include/hccl)
+# It imports the package for HCCL_REPLACE where PyTorch has been told to load no plug-ins.
+install(FILES hccl.pth DESTINATION .)
 install(DIRECTORY hccl/csrc DESTINATION hccl)
 file(STRINGS shared-headers.txt shared_headers)
 list(TRANSFORM shared_headers PREPEND ${root}/)

@@ -219,6 +219,19 @@ hcclResult_t hcclGraphDestroy(hcclGraph_t graph);
 hcclResult_t hcclGroupStart(void);
 hcclResult_t hcclGroupEnd(void);
 
+/* Start from HCCL_SIM_INFO_INITIALIZER. */
+typedef struct {
+  size_t size;         /* sizeof(hcclSimInfo_t), so that the struct can grow */
+  float estimatedTime; /* in microseconds */
+} hcclSimInfo_t;
+
+#define HCCL_SIM_INFO_INITIALIZER \
+  { sizeof(hcclSimInfo_t), -1 }
+
+/* Ends the outermost group without running its calls, and gives their time by the cost model. It
+   involves no other rank. */
+hcclResult_t hcclGroupSimulateEnd(hcclSimInfo_t* simInfo);
+
 /* A sum in which each rank first multiplies its input by its own `*scalar`, of `datatype`. */
 hcclResult_t hcclRedOpCreatePreMulSum(hcclRedOp_t* op, void* scalar, hcclDataType_t datatype,
                                       hcclScalarResidence_t residence, hcclComm_t comm);

@@ -17,7 +17,6 @@ _TOOL_IDS = (4, 3)
 _exit_failed = False
 
 
-@functools.cache
 def note_exit_codes() -> None:
     """Python does not tell its exit handlers the status, so it is noted on the way to them."""
     if not _monitor_unwinding():

@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hccl import _interrupts
+
 _UNORDERED = 0
 """Stands for the group id of a future whose callbacks no group orders."""
 
@@ -69,7 +71,6 @@ class _Attachments:
         return False
 
 
-@functools.cache
 def wrap_methods(operators: Any) -> None:
     import torch
 
@@ -122,7 +123,11 @@ def wrap_methods(operators: Any) -> None:
     def wait(future: Any) -> Any:
         if not future.done():
             native.prepare_to_wait(*origin_of(future))
-        return plain_wait(future)
+        try:
+            return plain_wait(future)
+        except RuntimeError:
+            _interrupts.raise_if_interrupted()
+            raise
 
     future_class.then = ordered(future_class.then)
     future_class.add_done_callback = ordered(future_class.add_done_callback)

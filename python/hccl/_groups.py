@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hccl import _backend, _store
+from hccl import _extension, _store
 
 if TYPE_CHECKING:
     from torch import device
@@ -24,14 +24,12 @@ class Counters(NamedTuple):
 
 def counters(group: ProcessGroup | None = None, peer: int | None = None) -> Counters:
     """The counters of the whole group, or of the link to `peer`, which is a rank in the group."""
-    handle = _carry_backend(_or_default(group))
-    return Counters(*_backend.operators().counters(handle, peer))
+    return Counters(*_extension.operators().counters(_boxed(group), peer))
 
 
 def failed_ranks(group: ProcessGroup | None = None) -> list[int]:
     """The ranks in the group that died, left or were given up, as ``shrink_group`` takes them."""
-    handle = _carry_backend(_or_default(group))
-    return list(_backend.operators().failed_ranks(handle))
+    return list(_extension.operators().failed_ranks(_boxed(group)))
 
 
 def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
@@ -77,27 +75,25 @@ def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
 
 
 def _backends(group: ProcessGroup) -> dict[device, Any]:
-    """The group's hccl backends, out of wrappers such as that of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
-    found = {}
-    for each in group._device_types:
-        backend: Any = group._get_backend(each)
-        while hasattr(backend, "wrapped_pg"):
-            backend = backend.wrapped_pg
-        if backend.name() == "hccl":
-            found[each] = backend
-    return found
+    found = {each: _extension.unwrapped(group._get_backend(each)) for each in group._device_types}
+    return {each: backend for each, backend in found.items() if _extension.is_ours(backend)}
 
 
-def _carry_backend(group: ProcessGroup) -> Any:
-    """A group of our own carries the backend from Python to C++."""
-    import torch
+def _boxed(group: Any) -> Any:
+    """Finds the backend of a group, of a mesh of one dimension, or of a wrapper around a group."""
     import torch.distributed as dist
 
-    carrier = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
-    carrier.bound_device_id = group.bound_device_id  # Registering gives it to the backend.
-    if backend := next(iter(_backends(group).values()), None):
-        carrier._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, backend)
-    return carrier.boxed()
+    if _extension.is_ours(_extension.unwrapped(group)):
+        return _extension.boxed(_extension.unwrapped(group))
+    if hasattr(group, "get_group"):
+        group = group.get_group()
+    # torchft's groups have the one that does the work as their parent.
+    while isinstance(getattr(group, "parent", None), dist.ProcessGroup):
+        group = group.parent
+    group = _or_default(group)
+    for backend in _backends(group).values():
+        return _extension.boxed(backend, group.bound_device_id)
+    raise dist.DistBackendError("hccl: the group has another backend")
 
 
 def _serve_too(group: ProcessGroup, devices: list[device]) -> None:

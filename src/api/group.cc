@@ -56,13 +56,47 @@ Status CallGroup::Submit() {
   return SubmitRequests();
 }
 
-[[gnu::noinline]] Status CallGroup::SubmitRequests() {
+void CallGroup::DropRequests() {
+  requests_.clear();
+  streams_.clear();
+  start_ups_.clear();
+  error_ = OkStatus();
+}
+
+// Collectives run one after another, and messages beside them and each other.
+StatusOr<int64_t> CallGroup::SimulateEnd() {
+  CallGroup& group = PerThread<CallGroup>();
+  if (!group.is_open()) return Error(hcclInvalidUsage, "there is no hcclGroupStart to end");
+  if (--group.depth_ > 0) {
+    group.Poison(Error(hcclInvalidUsage, "only the outermost group can be simulated"));
+    return group.error_;
+  }
   const absl::Cleanup clear = [&] {
-    requests_.clear();
-    streams_.clear();
-    start_ups_.clear();
-    error_ = OkStatus();
+    group.DropRequests();
+    group.calls_.clear();
+    group.communicators_.clear();
   };
+  HCCL_RETURN_IF_ERROR(group.error_);
+  HCCL_RETURN_IF_ERROR(group.TurnCallsIntoRequests());
+  const auto has_plan = [](const StreamRequest& each) { return each.launch.plan != nullptr; };
+  if (!group.start_ups_.empty() || !std::ranges::all_of(group.requests_, has_plan)) {
+    return Error(hcclInvalidUsage, "only collectives, sends and receives can be simulated");
+  }
+  int64_t collectives = 0;
+  int64_t longest_message = 0;
+  for (const StreamRequest& request : group.requests_) {
+    const int64_t time = request.communicator->plans().PredictNanoseconds(request.launch);
+    if (request.launch.op.IsMessage()) {
+      longest_message = std::max(longest_message, time);
+    } else {
+      collectives += time;
+    }
+  }
+  return std::max(collectives, longest_message);
+}
+
+[[gnu::noinline]] Status CallGroup::SubmitRequests() {
+  const absl::Cleanup clear = [&] { DropRequests(); };
   HCCL_RETURN_IF_ERROR(error_);
   HCCL_RETURN_IF_ERROR(TurnCallsIntoRequests());
   HCCL_RETURN_IF_ERROR(RunStartUps());
@@ -111,3 +145,15 @@ hcclResult_t hcclGroupStart(void) {
 }
 
 [[gnu::flatten]] hcclResult_t hcclGroupEnd(void) { return Enter(__func__, CallGroup::End); }
+
+hcclResult_t hcclGroupSimulateEnd(hcclSimInfo_t* simInfo) {
+  return Enter(__func__, [&] {
+    HCCL_ASSIGN_OR_RETURN(const int64_t nanoseconds, CallGroup::SimulateEnd());
+    HCCL_RETURN_IF_ERROR(NotNull(simInfo, "simInfo"));
+    if (simInfo->size < sizeof(hcclSimInfo_t)) {
+      return Error(hcclInvalidArgument, "simInfo was not made with HCCL_SIM_INFO_INITIALIZER");
+    }
+    simInfo->estimatedTime = static_cast<float>(nanoseconds) / 1000;
+    return OkStatus();
+  });
+}

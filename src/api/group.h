@@ -22,6 +22,8 @@ class CallGroup {
 
   static void Start() { ++PerThread<CallGroup>().depth_; }
   static Status End();
+  // Drops the calls, and returns their predicted time in nanoseconds.
+  static StatusOr<int64_t> SimulateEnd();
 
   // A group can start in line while all its calls are blocking ones on one communicator. This
   // returns false if the call would end that. It takes the pin if it needs it.
@@ -50,6 +52,7 @@ class CallGroup {
  private:
   Status Submit();
   Status SubmitRequests();
+  void DropRequests();
   Status TurnCallsIntoRequests();
   Status RunStartUps();
 

@@ -41,6 +41,14 @@ StatusOr<std::shared_ptr<const PreparedPlan>> PlanCache::Make(const Collective& 
   return std::make_shared<const PreparedPlan>(std::move(plan), streams_output);
 }
 
+int64_t PlanCache::PredictNanoseconds(const Launch& launch) const {
+  Collective call = launch.call();
+  if (const BlockLayout* blocks = launch.blocks()) {
+    call.count = blocks->dynamic ? blocks->dynamic->send_capacity / group_.size() : blocks->longest;
+  }
+  return hccl::PredictNanoseconds(Select(call, profile_), call, profile_);
+}
+
 void PlanCache::WithTable(absl::FunctionRef<void()> use) {
   for (;; sched_yield()) {
     if (const TryLock lock(table_busy_); lock.held) return use();

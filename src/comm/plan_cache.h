@@ -38,6 +38,9 @@ class PlanCache {
     return FindAmongAll(call, plan);
   }
 
+  // The cost model's time for a launch that has its plan. Alltoallv is priced by its longest block.
+  int64_t PredictNanoseconds(const Launch& launch) const;
+
  private:
   // A call, packed so that it is quick to hash and compare. No call has the default value.
   struct Key {

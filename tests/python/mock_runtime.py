@@ -79,6 +79,7 @@ def install(library, device):
         _sleep=native.sleep,
         current_device=lambda: device,
         current_stream=current_stream,
+        device_count=lambda: 2,
         get_device_capability=lambda _: (9, 0),
         stream=stream,
         synchronize=lambda: call("cuCtxSynchronize"),

@@ -1,11 +1,15 @@
 #include "backend.h"
 
+#include <c10/util/ScopeExit.h>
+#include <torch/headeronly/version.h>
+
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "driver.h"
 #include "error.h"
 #include "exit.h"
+#include "memory.h"
 #include "sparse.h"
 
 namespace hccl::pytorch {
@@ -24,21 +28,41 @@ Backend::Tensors ListIfAny(const Backend::Lists& lists) {
   return lists.empty() ? Backend::Tensors() : Only(lists);
 }
 
+std::optional<Timeout> IfSet(Timeout timeout) {
+  return timeout != c10d::kUnsetTimeout ? std::optional(timeout) : std::nullopt;
+}
+
 int UsersTag(int tag) {
   HCCL_REQUIRE(tag >= 0 && tag < kOwnTags, "the tag is ", tag, ", but must be from 0 to ",
                kOwnTags - 1);
   return tag;
 }
 
+// From 2.15, PyTorch's flight recorder sees every group, and takes a call that has no handle for
+// one that never completed.
+bool HasFlightRecorder() {
+  return TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 215 &&
+         c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 1) > 0;
+}
+
 }  // namespace
 
-Backend::Backend(c10d::Store& store, int rank, int ranks, Timeout timeout)
-    : Backend(std::make_shared<Communicator>(store, rank, ranks, timeout), rank, ranks, timeout) {}
+at::Tensor AllocateTensor(int64_t elements, const at::TensorOptions& options) {
+  if (!options.device().is_cpu()) return at::empty({elements}, options);
+  return Buffer(elements, c10::typeMetaToScalarType(options.dtype()));
+}
 
-Backend::Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks, Timeout timeout)
+Backend::Backend(c10d::Store& store, int rank, int ranks, Timeout timeout, bool like_gloo)
+    : Backend(std::make_shared<Communicator>(store, rank, ranks, timeout), rank, ranks, timeout,
+              like_gloo) {}
+
+Backend::Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks, Timeout timeout,
+                 bool like_gloo)
     : c10d::Backend(rank, ranks),
+      like_gloo_(like_gloo),
+      always_gives_handles_(like_gloo || HasFlightRecorder()),
       options_(c10::make_intrusive<Options>("hccl", timeout)),
-      collectives_(rank, ranks),
+      collectives_(rank, ranks, /*moves_bytes=*/like_gloo),
       communicator_(std::move(communicator)) {
   AddGroup({communicator_, completer_, sequencer_, gpu_});
   init();
@@ -56,8 +80,9 @@ void Backend::CheckUsable() const {
 
 template <typename CallOptions>
 Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& options) {
-  std::optional<Timeout> timeout;
-  if (options.timeout != c10d::kUnsetTimeout) timeout = options.timeout;
+  if (estimates_.contains(this)) return Estimate(std::move(operation));
+  const Waiting waiting(communicator_.get());
+  const std::optional<Timeout> timeout = IfSet(options.timeout);
   const Position position = PlaceCollective(operation);
   // In a callback that may run on the group's thread, the collective ends before the call returns.
   // So its own callbacks run at once, and in the same order on all ranks.
@@ -66,21 +91,68 @@ Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& o
                       sequencer_->HasTurn() || (callback != nullptr && callback->sequencer);
   const bool on_gpu = operation.buffers.device().is_cuda();
   if (on_gpu || blocks) AwaitTurn(position);
-  Handle handle;
-  if (on_gpu) {
-    handle = RunOnGpu(std::move(operation), options.asyncOp);
-  } else if (blocks) {
-    const auto work = c10::make_intrusive<Work>(rank_, collectives_made_, std::move(operation));
-    work->RunToEnd(*communicator_);
-    // As from NCCL's backend, a blocking call gets no handle. Making one is much of a small call's
-    // cost. But if collectives in flight may be inputs of a graph, PyTorch keeps the handle and
-    // waits on it.
-    if (options.asyncOp || c10d::allow_inflight_collective_as_graph_input()) handle = work;
-  } else {
-    handle = Start(std::move(operation), position, timeout);
-  }
   ++collectives_made_;
-  return handle;
+  // A call that is refused has no number.
+  auto refused = c10::make_scope_exit([&, before = std::uncaught_exceptions()] {
+    if (std::uncaught_exceptions() > before) --collectives_made_;
+  });
+  if (on_gpu) return RunOnGpu(std::move(operation), options.asyncOp);
+  if (!blocks) return Start(std::move(operation), position, timeout);
+  const auto work = c10::make_intrusive<Work>(rank_, collectives_made_, std::move(operation));
+  work->RunToEnd(*communicator_);
+  // As from NCCL's backend, a blocking call needs no handle. But if collectives in flight may be
+  // inputs of a graph, PyTorch keeps the handle and waits on it.
+  const bool needs_handle =
+      options.asyncOp || always_gives_handles_ || c10d::allow_inflight_collective_as_graph_input();
+  return needs_handle ? work : nullptr;
+}
+
+c10::intrusive_ptr<Work> Backend::RunOneSided(Operation operation, bool async, Timeout timeout) {
+  const Waiting waiting(communicator_.get());
+  auto work = Start(std::move(operation), std::nullopt, IfSet(timeout));
+  if (!async) work->wait(kNoTimeout);
+  return work;
+}
+
+void Backend::startTimeEstimate() { estimates_[this].clear(); }
+
+Backend::Handle Backend::Estimate(Operation operation) {
+  const auto work = c10::make_intrusive<Work>(rank_, collectives_made_,
+                                              Operation(operation.type, operation.title, {}));
+  estimates_[this].push_back(std::move(operation));
+  work->Follow({});
+  return work;
+}
+
+float Backend::endTimeEstimate() {
+  const auto estimate = estimates_.extract(this);
+  HCCL_REQUIRE(!estimate.empty(), "a time estimate was ended, but not started");
+  CheckUsable();
+  float microseconds = 0;
+  for (const Operation& operation : estimate.mapped()) {
+    HCCL_REQUIRE(operation.buffers.device().is_cpu() && operation.rounds.size() == 1,
+                 "only calls on dense CPU tensors can be estimated");
+    hcclSimInfo_t simulation = HCCL_SIM_INFO_INITIALIZER;
+    hcclGroupStart();
+    operation.rounds[0](communicator_->handle(), nullptr);
+    communicator_->Check(hcclGroupSimulateEnd(&simulation));
+    microseconds += simulation.estimatedTime;
+  }
+  return microseconds;
+}
+
+std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
+  return {&BufferAllocator(), [](c10::Allocator*) {}};
+}
+
+void Backend::AwaitQueuedCalls() {
+  CheckUsable();
+  sequencer_->AwaitTurn(Sequencer::NextPosition());
+}
+
+bool Backend::IsIdleAndWhole() {
+  return communicator().state() == hcclSuccess && completer_->Pending().empty() &&
+         !sequencer_->HasCallsOrCallbacks() && gpu_->AwaitIdle(Clock::now());
 }
 
 // A forked child must not wait for the parent's queue.
@@ -138,6 +210,8 @@ Backend::Handle Backend::RunOnGpu(Operation operation, bool on_side_stream) {
 }
 
 Backend::Handle Backend::RunPointToPoint(Operation operation) {
+  if (estimates_.contains(this)) return Estimate(std::move(operation));
+  const Waiting waiting(communicator_.get());
   CheckUsable();
   if (!order_checker_.AdmitMessage(operation)) {
     FailOutOfOrder(
@@ -198,8 +272,7 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::waitForPendingWorks() {
-  CheckUsable();
-  sequencer_->AwaitTurn(Sequencer::NextPosition());
+  AwaitQueuedCalls();
   for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) work->AwaitEnd();
   gpu_->Fence()();
 }
@@ -235,7 +308,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const c10::intrusive_ptr<Options>& options,
                                                  const int& rank, const int& size) {
-  return c10::make_intrusive<Backend>(*store, rank, size, (options ? options : options_)->timeout);
+  return c10::make_intrusive<Backend>(*store, rank, size, (options ? options : options_)->timeout,
+                                      like_gloo_);
 }
 
 // PyTorch's flags are NCCL's, and so the library's. The store plays no part.
@@ -256,7 +330,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   int ranks = 0;
   shrunk->Check(hcclCommUserRank(shrunk->handle(), &rank));
   shrunk->Check(hcclCommCount(shrunk->handle(), &ranks));
-  return c10::make_intrusive<Backend>(std::move(shrunk), rank, ranks, timeout);
+  return c10::make_intrusive<Backend>(std::move(shrunk), rank, ranks, timeout, like_gloo_);
 }
 
 Backend::Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {

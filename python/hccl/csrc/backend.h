@@ -9,14 +9,20 @@
 
 namespace hccl::pytorch {
 
+// These serve PyTorch's allocator hooks, which name a device only by its index.
+inline bool IsCpuIndex(c10::DeviceIndex device) { return device < 0; }
+at::Tensor AllocateTensor(int64_t elements, const at::TensorOptions& options);
+
 class Backend : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
   using Handle = c10::intrusive_ptr<c10d::Work>;
 
-  Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks, Timeout timeout);
-  Backend(c10d::Store& store, int rank, int ranks, Timeout timeout);
+  // A backend that stands in for Gloo's is as lenient about types, and always gives a handle.
+  Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks, Timeout timeout,
+          bool like_gloo);
+  Backend(c10d::Store& store, int rank, int ranks, Timeout timeout, bool like_gloo);
   ~Backend() override;
 
   const std::string getBackendName() const override { return "hccl"; }
@@ -42,6 +48,34 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& options) override;
 
+  bool supportsTensorAlloc(c10::DeviceIndex device) override { return IsCpuIndex(device); }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    return AllocateTensor(size, options);
+  }
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+
+  // Between these two, this thread's calls are priced by the cost model, and do not run. Older
+  // versions of PyTorch do not have these methods, or those for abort hooks.
+  bool supportsTimeEstimation() const override { return true; }
+  void startTimeEstimate();
+  float endTimeEstimate();
+
+  bool supportsAbortHooks() const { return true; }
+  void registerAbortHook(int64_t id, std::function<void()> hook) {
+    communicator().abort_hooks().Add(id, std::move(hook));
+  }
+  void unregisterAbortHook(int64_t id) { communicator().abort_hooks().Remove(id); }
+
+#ifdef C10D_BACKEND_HAS_WINDOW
+  bool supportsWindow() const override { return true; }
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) override;
+#endif
+  c10::intrusive_ptr<Work> RunOneSided(Operation operation, bool async, Timeout timeout);
+  // Waits until the collectives that were queued behind a callback have reached the library.
+  void AwaitQueuedCalls();
+  bool IsIdleAndWhole();
+
+  bool inherited() const { return communicator_->inherited(); }
   Communicator& communicator() const {
     CheckUsable();
     return *communicator_;
@@ -98,8 +132,12 @@ class Backend : public c10d::Backend {
                                  std::optional<Timeout> timeout = {});
   Handle RunOnGpu(Operation operation, bool on_side_stream);
   Handle RunPointToPoint(Operation operation);
+  Handle Estimate(Operation operation);
   void CheckUsable() const;
 
+  const bool like_gloo_;
+  // Whether a blocking call gets a handle. Making one is much of a small call's cost.
+  const bool always_gives_handles_;
   const c10::intrusive_ptr<Options> options_;
   const Collectives collectives_;
   const std::shared_ptr<Communicator> communicator_;
@@ -110,6 +148,7 @@ class Backend : public c10d::Backend {
   const std::shared_ptr<std::atomic<uint64_t>> sparse_sums_ =
       std::make_shared<std::atomic<uint64_t>>(0);
   std::atomic<uint64_t> collectives_made_ = 0;
+  std::atomic<int> windows_made_ = 0;
 
   // The work since startCoalescing. Like the coalescing manager, it belongs to one thread.
   struct Batch {
@@ -118,6 +157,8 @@ class Backend : public c10d::Backend {
     c10::intrusive_ptr<GpuWork> last_on_gpu;
   };
   static inline thread_local std::map<const Backend*, Batch> batches_;
+  // The calls since startTimeEstimate, which belong to one thread too.
+  static inline thread_local std::map<const Backend*, std::vector<Operation>> estimates_;
 };
 
 }  // namespace hccl::pytorch

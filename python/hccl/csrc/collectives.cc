@@ -55,8 +55,8 @@ void* InputBeside(Buffers& buffers, const at::Tensor& input, Span output,
   return usable ? address : buffers.CopyOfInput(input);
 }
 
-Round BroadcastCall(const void* from, void* into, const at::Tensor& like, int root) {
-  return [=, element = Element(like), length = like.numel()](hcclComm_t comm, hcclStream_t stream) {
+Round BroadcastCall(const void* from, void* into, Element element, int64_t length, int root) {
+  return [=](hcclComm_t comm, hcclStream_t stream) {
     return hcclBroadcast(from, into, element.Count(length), element.type, root, comm, stream);
   };
 }
@@ -71,14 +71,13 @@ Round ReduceCall(const void* from, void* into, const at::Tensor& like, const c10
   };
 }
 
-Round AllGatherCall(Buffers& buffers, at::TensorList outputs, const at::Tensor& input, int rank,
-                    int ranks) {
+Round AllGatherCall(Buffers& buffers, at::TensorList outputs, const at::Tensor& input,
+                    Element element, int rank, int ranks) {
   void* into = buffers.Output(outputs);
   void* from = InputBeside(buffers, input, {into, ranks * input.nbytes()}, rank * input.nbytes());
-  return
-      [=, element = Element(input), length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
-        return hcclAllGather(from, into, element.Count(length), element.type, comm, stream);
-      };
+  return [=, length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
+    return hcclAllGather(from, into, element.Count(length), element.type, comm, stream);
+  };
 }
 
 // The addresses of an input with a block for each rank, and of an output of one block. They may
@@ -114,7 +113,8 @@ struct Blocks {
   std::vector<size_t> offsets;
 };
 
-Blocks SplitRows(void* base, const at::Tensor& tensor, at::IntArrayRef splits, int ranks) {
+Blocks SplitRows(void* base, const at::Tensor& tensor, Element element, at::IntArrayRef splits,
+                 int ranks) {
   HCCL_REQUIRE(tensor.dim() > 0, "all_to_all_single cannot split a tensor of no dimensions");
   const int64_t rows = tensor.size(0);
   if (splits.empty()) {
@@ -127,7 +127,7 @@ Blocks SplitRows(void* base, const at::Tensor& tensor, at::IntArrayRef splits, i
             c10::sum_integers(splits) == rows,
         "the split sizes ", splits, " do not share ", rows, " rows among ", ranks, " ranks");
   }
-  const size_t row = rows > 0 ? Element(tensor).Count(tensor.numel() / rows) : 0;
+  const size_t row = rows > 0 ? element.Count(tensor.numel() / rows) : 0;
   Blocks blocks = {base};
   for (size_t peer = 0, offset = 0; peer < size_t(ranks); ++peer) {
     blocks.counts.push_back(row * (splits.empty() ? rows / ranks : splits[peer]));
@@ -137,10 +137,10 @@ Blocks SplitRows(void* base, const at::Tensor& tensor, at::IntArrayRef splits, i
   return blocks;
 }
 
-Blocks BackToBack(void* base, at::TensorList tensors) {
+Blocks BackToBack(void* base, at::TensorList tensors, Element element) {
   Blocks blocks = {base};
   for (size_t offset = 0; const at::Tensor& tensor : tensors) {
-    blocks.counts.push_back(Element(tensor).Count(tensor.numel()));
+    blocks.counts.push_back(element.Count(tensor.numel()));
     blocks.offsets.push_back(offset);
     offset += blocks.counts.back();
   }
@@ -149,8 +149,7 @@ Blocks BackToBack(void* base, at::TensorList tensors) {
 
 // Counts offsets from the lowest address, so that separate tensors need no copy.
 template <typename AddressOf>
-Blocks Locate(at::TensorList tensors, const AddressOf& address_of) {
-  const Element element(tensors[0]);
+Blocks Locate(at::TensorList tensors, Element element, const AddressOf& address_of) {
   const size_t unit = tensors[0].itemsize() / element.parts;
   Blocks blocks;
   std::vector<void*> addresses;
@@ -209,7 +208,7 @@ Operation Collectives::Broadcast(const at::Tensor& tensor, int64_t root) const {
   CheckRank(root, "root");
   Operation operation(OpType::BROADCAST, "hccl:broadcast", {tensor});
   void* data = rank_ == root ? operation.buffers.Input(tensor) : operation.buffers.Output(tensor);
-  operation.rounds = {BroadcastCall(data, data, tensor, root)};
+  operation.rounds = {BroadcastCall(data, data, Moved(tensor), tensor.numel(), root)};
   operation.results = {tensor};
   return operation;
 }
@@ -255,7 +254,8 @@ Operation Collectives::AllGatherFlat(const Tensors& outputs, const Tensors& inpu
   std::vector<Round> calls;
   for (size_t i = 0; i < inputs.size(); ++i) {
     CheckBlocks(outputs[i], inputs[i]);
-    calls.push_back(AllGatherCall(operation.buffers, outputs[i], inputs[i], rank_, ranks_));
+    calls.push_back(
+        AllGatherCall(operation.buffers, outputs[i], inputs[i], Moved(inputs[i]), rank_, ranks_));
   }
   operation.rounds.push_back(Join(std::move(calls)));
   operation.results = outputs;
@@ -286,13 +286,14 @@ Operation Collectives::AllGather(const std::vector<Tensors>& lists, const Tensor
     CheckList(list, inputs[i]);
     operation.results.insert(operation.results.end(), list.begin(), list.end());
     if (HaveOneLength(list)) {
-      calls.push_back(AllGatherCall(buffers, list, inputs[i], rank_, ranks_));
+      calls.push_back(AllGatherCall(buffers, list, inputs[i], Moved(inputs[i]), rank_, ranks_));
       continue;
     }
     void* from = buffers.CopyOfInput(inputs[i]);
     for (int root = 0; root < ranks_; ++root) {
       void* into = buffers.Output(list[root]);
-      calls.push_back(BroadcastCall(root == rank_ ? from : into, into, list[root], root));
+      calls.push_back(BroadcastCall(root == rank_ ? from : into, into, Moved(list[root]),
+                                    list[root].numel(), root));
     }
   }
   operation.rounds.push_back(Join(std::move(calls)));
@@ -331,7 +332,7 @@ Operation Collectives::Gather(const Tensors& outputs, const at::Tensor& input, i
   const Span written(into, into != nullptr ? ranks_ * input.nbytes() : 0);
   void* from = InputBeside(operation.buffers, input, written, rank_ * input.nbytes());
   operation.rounds = {
-      [=, element = Element(input), length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
+      [=, element = Moved(input), length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
         return hcclGather(from, into, element.Count(length), element.type, root, comm, stream);
       }};
   return operation;
@@ -345,11 +346,11 @@ Operation Collectives::Scatter(const at::Tensor& output, const Tensors& inputs,
   const std::pair<void*, void*> addresses =
       rank_ == root ? BlocksAndOwn(operation.buffers, inputs, output, rank_, ranks_)
                     : std::pair<void*, void*>(nullptr, operation.buffers.Output(output));
-  operation.rounds = {[=, element = Element(output), length = output.numel()](hcclComm_t comm,
-                                                                              hcclStream_t stream) {
-    return hcclScatter(addresses.first, addresses.second, element.Count(length), element.type, root,
-                       comm, stream);
-  }};
+  operation.rounds = {
+      [=, element = Moved(output), length = output.numel()](hcclComm_t comm, hcclStream_t stream) {
+        return hcclScatter(addresses.first, addresses.second, element.Count(length), element.type,
+                           root, comm, stream);
+      }};
   operation.results = {output};
   return operation;
 }
@@ -362,25 +363,26 @@ Operation Collectives::AllToAll(const Tensors& outputs, const Tensors& inputs) c
   CheckList(outputs, inputs[rank_]);
   Operation operation(OpType::ALLTOALL, "hccl:all_to_all", inputs);
   operation.results = outputs;
+  const Element element = Moved(inputs[0]);
   // A GPU's addresses between two allocations belong to nothing, so there the lists are packed.
   if (inputs[0].is_cuda()) {
-    Blocks into = BackToBack(operation.buffers.Output(outputs), outputs);
-    Blocks from = BackToBack(operation.buffers.CopyOfInput(inputs), inputs);
-    operation.rounds = {AllToAllCall(std::move(from), std::move(into), Element(inputs[0]).type)};
+    Blocks into = BackToBack(operation.buffers.Output(outputs), outputs, element);
+    Blocks from = BackToBack(operation.buffers.CopyOfInput(inputs), inputs, element);
+    operation.rounds = {AllToAllCall(std::move(from), std::move(into), element.type)};
     return operation;
   }
   std::unordered_set<const void*> written;
-  Blocks into = Locate(outputs, [&](const at::Tensor& tensor) {
+  Blocks into = Locate(outputs, element, [&](const at::Tensor& tensor) {
     void* address = operation.buffers.Output(tensor);
     written.insert(tensor.storage().data());
     return address;
   });
-  Blocks from = Locate(inputs, [&](const at::Tensor& tensor) {
+  Blocks from = Locate(inputs, element, [&](const at::Tensor& tensor) {
     void* address = operation.buffers.Input(tensor);
     return written.contains(tensor.storage().data()) ? operation.buffers.CopyOfInput(tensor)
                                                      : address;
   });
-  operation.rounds = {AllToAllCall(std::move(from), std::move(into), Element(inputs[0]).type)};
+  operation.rounds = {AllToAllCall(std::move(from), std::move(into), element.type)};
   return operation;
 }
 
@@ -393,9 +395,9 @@ Operation Collectives::AllToAllFlat(const at::Tensor& output, const at::Tensor& 
   Operation operation(OpType::ALLTOALL_BASE, "hccl:all_to_all", {input});
   void* into = operation.buffers.Output(output);
   void* from = InputBeside(operation.buffers, input, {into, output.nbytes()}, std::nullopt);
-  operation.rounds.push_back(AllToAllCall(SplitRows(from, input, input_splits, ranks_),
-                                          SplitRows(into, output, output_splits, ranks_),
-                                          Element(input).type));
+  operation.rounds.push_back(AllToAllCall(
+      SplitRows(from, input, Moved(input), input_splits, ranks_),
+      SplitRows(into, output, Moved(output), output_splits, ranks_), Moved(input).type));
   operation.results = {output};
   return operation;
 }
@@ -410,7 +412,7 @@ Operation Collectives::Send(const at::Tensor& tensor, int peer, int tag) const {
   Operation operation(OpType::SEND, "hccl:send", {tensor});
   operation.peer = peer;
   operation.tag = tag;
-  operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Element(tensor),
+  operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Moved(tensor),
                        length = tensor.numel()](hcclComm_t comm, hcclStream_t stream) {
     return hcclSendTagged(from, element.Count(length), element.type, peer, tag, comm, stream);
   }};
@@ -425,7 +427,7 @@ Operation Collectives::Receive(const at::Tensor& tensor, std::optional<int> peer
   operation.peer = peer.value_or(HCCL_ANY_PEER);
   operation.tag = tag;
   if (!tensor.is_cuda()) operation.source = std::make_shared<int>(operation.peer);
-  operation.rounds = {[=, into = operation.buffers.Output(tensor), element = Element(tensor),
+  operation.rounds = {[=, into = operation.buffers.Output(tensor), element = Moved(tensor),
                        length = tensor.numel(), from = operation.peer,
                        source = operation.source.get()](hcclComm_t comm, hcclStream_t stream) {
     return hcclRecvTagged(into, element.Count(length), element.type, from, tag, source, comm,

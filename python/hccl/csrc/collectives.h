@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "operation.h"
+#include "types.h"
 
 namespace hccl::pytorch {
 
@@ -11,7 +12,9 @@ class Collectives {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  Collectives(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
+  // With `moves_bytes`, ranks may differ in their types in calls that do not reduce, as with Gloo.
+  Collectives(int rank, int ranks, bool moves_bytes)
+      : rank_(rank), ranks_(ranks), moves_bytes_(moves_bytes) {}
 
   Operation Broadcast(const at::Tensor& tensor, int64_t root) const;
   Operation Reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
@@ -42,12 +45,14 @@ class Collectives {
   Operation Receive(const at::Tensor& tensor, std::optional<int> peer, int tag) const;
 
  private:
+  Element Moved(const at::Tensor& tensor) const { return Element(tensor, moves_bytes_); }
   void CheckRank(int64_t rank, const char* role) const;
   void CheckList(const Tensors& list, const at::Tensor& mine) const;
   void CheckBlocks(at::TensorList whole, const at::Tensor& block) const;
 
   const int rank_;
   const int ranks_;
+  const bool moves_bytes_;
 };
 
 }  // namespace hccl::pytorch

@@ -1,15 +1,36 @@
 #include "communicator.h"
 
 #include "error.h"
+#include "groups.h"
 #include "rendezvous.h"
 
 namespace hccl::pytorch {
+namespace {
+
+// The library begins with the C function, which the user never called, and names its own setting
+// for the timeout, which the group's has replaced.
+std::string InPyTorchsTerms(std::string message) {
+  const size_t end_of_name = message.find(": ");
+  if (message.starts_with("hccl") && end_of_name < message.find(' ')) {
+    message.erase(0, end_of_name + 2);
+  }
+  constexpr std::string_view kSetting = "HCCL_TIMEOUT";
+  for (size_t at = 0; (at = message.find(kSetting, at)) != std::string::npos;) {
+    message.replace(at, kSetting.size(), "the process group's timeout");
+  }
+  return message;
+}
+
+}  // namespace
 
 Communicator::Communicator(c10d::Store& store, int rank, int ranks, Timeout timeout)
     : timeout_(timeout) {
   hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
   config.timeoutMs = Bounded(timeout).count();
-  const hcclUniqueId id = AgreeOnId(store, rank, ranks, Bounded(timeout));
+  const KeepWatchdog watchdog;
+  const Waiting waiting(this);
+  config.abortFlag = waiting.abort_flag();
+  const hcclUniqueId id = AgreeOnId(store, rank, ranks, Bounded(timeout), config.abortFlag);
   Check(hcclCommInitRankConfig(&handle_, ranks, id, rank, &config));
 }
 
@@ -28,22 +49,32 @@ Communicator::~Communicator() {
   for (hcclStream_t stream : idle_streams_) hcclStreamDestroy(stream);
 }
 
-void Communicator::Throw(hcclResult_t result, const std::string& message) {
+void Communicator::Throw(hcclResult_t result, const std::string& said) {
+  const std::string message = Explain(result, said);
+  RunAbortHooksIfFailed();
+  HCCL_FAIL(message);
+}
+
+std::string Communicator::Explain(hcclResult_t result, const std::string& said) {
+  const std::string message = InPyTorchsTerms(said);
   // That call is PrependOrderCheck's.
   if (result == hcclMismatch && message.find("allreduce(13 uint64, bor)") != std::string::npos) {
-    HCCL_FAIL(
-        "hccl: a future's callback started a collective on one rank where another rank made a "
-        "different call. Unless the future is that of a collective of the same group, start the "
-        "collective in a callback on all ranks, and wait for the callback before the group's next "
-        "call. The library said: ",
-        message);
+    return "hccl: a future's callback started a collective on one rank where another rank made a "
+           "different call. Unless the future is that of a collective of the same group, start the "
+           "collective in a callback on all ranks, and wait for the callback before the group's "
+           "next call. The library said: " +
+           message;
   }
-  if (result == hcclTimeout) {
-    HCCL_FAIL(message, ". In PyTorch, the process group's timeout takes HCCL_TIMEOUT's place");
-  }
-  if (result != hcclAborted) HCCL_FAIL(message);
   const std::lock_guard lock(mutex_);
-  HCCL_FAIL(abort_reason_.empty() ? message : c10::str("hccl: ", abort_reason_, "; ", message));
+  const bool has_reason = result == hcclAborted && !abort_reason_.empty();
+  return c10::str("hccl: ", has_reason ? abort_reason_ : message);
+}
+
+void Communicator::RunAbortHooksIfFailed() {
+  if (handle_ == nullptr || inherited()) return;
+  if (const hcclResult_t now = state(); now != hcclSuccess && now != hcclAborted) {
+    abort_hooks_.Run();
+  }
 }
 
 hcclResult_t Communicator::state() {
@@ -62,7 +93,8 @@ std::exception_ptr Communicator::Failure() {
   }
   if (error == hcclSuccess) return nullptr;
   try {
-    Throw(error, error == hcclAborted ? "its operations have failed" : hcclGetLastError(handle_));
+    HCCL_FAIL(
+        Explain(error, error == hcclAborted ? "the group was aborted" : hcclGetLastError(handle_)));
   } catch (const c10::Error&) {
     return std::current_exception();
   }
@@ -133,6 +165,7 @@ void Communicator::Abort(const std::string& reason, hcclResult_t cause) {
     abort_cause_ = cause;
     if (cause != hcclAborted) handler = before_failing_;
   }
+  if (cause != hcclAborted) abort_hooks_.Run();
   if (handler) handler(reason);
   hcclCommAbort(handle_);
 }

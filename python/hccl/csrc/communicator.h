@@ -12,7 +12,9 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "abort_hooks.h"
 #include "clock.h"
+#include "interrupt.h"
 
 namespace hccl::pytorch {
 
@@ -37,6 +39,9 @@ class Communicator {
   // Returns that error as an exception, or null.
   std::exception_ptr Failure();
   std::vector<int> FailedRanks();
+  // They run before a failure is raised, or once the watchdog sees it.
+  AbortHooks& abort_hooks() { return abort_hooks_; }
+  void RunAbortHooksIfFailed();
 
   // Each pending operation has a stream to itself, so that it can be awaited apart from the others.
   hcclStream_t BorrowStream();
@@ -57,12 +62,14 @@ class Communicator {
   void Destroy();
 
  private:
-  [[noreturn]] void Throw(hcclResult_t result, const std::string& message);
+  [[noreturn]] void Throw(hcclResult_t result, const std::string& said);
+  std::string Explain(hcclResult_t result, const std::string& said);
   Timeout LongestTimeout() const;
   void ApplyTimeout();
 
   const pid_t process_ = getpid();
   hcclComm_t handle_ = nullptr;
+  AbortHooks abort_hooks_;
   std::mutex mutex_;
   // The rest is guarded by mutex_.
   std::vector<hcclStream_t> idle_streams_;

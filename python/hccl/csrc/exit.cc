@@ -2,10 +2,16 @@
 
 #include <algorithm>
 
+#include "per_process.h"
+
 namespace hccl::pytorch {
 namespace {
 
 constexpr char kExiting[] = "the interpreter is exiting";
+
+struct Exit {
+  std::atomic<bool> has_begun = false;
+};
 
 bool IsReceive(const c10::intrusive_ptr<Work>& work) {
   const c10d::OpType type = work->retrieveOpType();
@@ -92,6 +98,10 @@ void PrepareToExit(bool failing) {
     StopCallbacks(group, failing);
     group.sequencer->Open();
   }
+  WatchInterrupts(nullptr);
+  PerProcess<Exit>().has_begun = true;
 }
+
+bool IsExiting() { return PerProcess<Exit>().has_begun; }
 
 }  // namespace hccl::pytorch

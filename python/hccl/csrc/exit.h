@@ -15,5 +15,7 @@ void ShutDown(const Group& group);
 // interpreter or a thread of ours, and only unless `failing`. The rest keeps its memory, and is
 // left to the library's exit handler, which is told the status.
 void PrepareToExit(bool failing);
+// Whether that has ended.
+bool IsExiting();
 
 }  // namespace hccl::pytorch

@@ -152,7 +152,9 @@ void GpuQueue::HandleFailure() {
   hcclResult_t error = hcclSuccess;
   hcclCommGetAsyncError(communicator_->handle(), &error);
   if (error == hcclSuccess || error == hcclAborted) return;
-  HandleFailure(hcclGetLastError(communicator_->handle()));
+  const std::string reason = hcclGetLastError(communicator_->handle());
+  communicator_->RunAbortHooksIfFailed();
+  HandleFailure(reason);
 }
 
 // A failure that finds no work on the GPU harms no output, and the next call raises it. So a rank

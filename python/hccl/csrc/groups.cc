@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "memory.h"
 #include "per_process.h"
 #include "watchdog.h"
 
@@ -21,6 +22,7 @@ struct Registry {
   std::mutex mutex;
   // The rest is guarded by mutex.
   std::map<Position, WeakGroup> groups;
+  int start_ups = 0;
   bool has_watchdog = false;
 };
 
@@ -30,7 +32,9 @@ bool KeepWatching() {
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.groups,
                 [](const auto& each) { return each.second.communicator.expired(); });
-  return registry.has_watchdog = !registry.groups.empty();
+  registry.has_watchdog = !registry.groups.empty() || registry.start_ups > 0;
+  TrimBuffers(/*keep=*/registry.has_watchdog);
+  return registry.has_watchdog;
 }
 
 void Watch() {
@@ -40,6 +44,13 @@ void Watch() {
   }
 }
 
+// The caller holds the registry's mutex.
+void StartWatchdog(Registry& registry) {
+  if (registry.has_watchdog) return;
+  std::thread(Watch).detach();
+  registry.has_watchdog = true;
+}
+
 }  // namespace
 
 void AddGroup(const Group& group) {
@@ -47,9 +58,27 @@ void AddGroup(const Group& group) {
   const std::lock_guard lock(registry.mutex);
   registry.groups[group.sequencer->id()] = {group.communicator, group.completer, group.sequencer,
                                             group.gpu};
-  if (registry.has_watchdog) return;
-  std::thread(Watch).detach();
-  registry.has_watchdog = true;
+  StartWatchdog(registry);
+}
+
+KeepWatchdog::KeepWatchdog() {
+  Registry& registry = PerProcess<Registry>();
+  const std::lock_guard lock(registry.mutex);
+  StartWatchdog(registry);
+  ++registry.start_ups;
+}
+
+KeepWatchdog::~KeepWatchdog() {
+  Registry& registry = PerProcess<Registry>();
+  const std::lock_guard lock(registry.mutex);
+  --registry.start_ups;
+}
+
+void AbortInBackground(const Group& group, std::string reason, hcclResult_t cause) {
+  std::thread([group, reason = std::move(reason), cause] {
+    group.communicator->Abort(reason, cause);
+    group.sequencer->Open();
+  }).detach();
 }
 
 std::vector<Group> LiveGroups() {

@@ -18,6 +18,14 @@ struct Group {
 // Keeps none of the parts alive. The thread `hccl-watchdog` runs while any group lives.
 void AddGroup(const Group& group);
 std::vector<Group> LiveGroups();
+// It also runs while one of these exists.
+struct KeepWatchdog {
+  KeepWatchdog();
+  KeepWatchdog(const KeepWatchdog&) = delete;
+  ~KeepWatchdog();
+};
+// Failing a group's calls runs their callbacks, which must not hold up the watchdog.
+void AbortInBackground(const Group& group, std::string reason, hcclResult_t cause);
 // Returns null if the group has gone.
 std::shared_ptr<Sequencer> FindSequencer(Position id);
 

@@ -8,8 +8,8 @@
 namespace hccl::pytorch {
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) {
-  CheckUsable();
-  sequencer_->AwaitTurn(Sequencer::NextPosition());
+  const Waiting waiting(communicator_.get());
+  AwaitQueuedCalls();
   const Timeout timeout =
       options.timeout != c10d::kUnsetTimeout ? options.timeout : options_->timeout;
   const at::Tensor nothing = at::empty({0}, at::kByte);

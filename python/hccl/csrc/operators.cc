@@ -1,6 +1,5 @@
 // What Python calls, as torch.ops.open_hccl. Operators need neither Python's headers nor the
 // pybind11 that PyTorch was built with, and they run without the GIL.
-#include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -8,27 +7,51 @@
 #include "backend.h"
 #include "error.h"
 #include "exit.h"
+#include "memory.h"
+#include "reconfigurable.h"
 
 namespace hccl::pytorch {
 namespace {
 
+c10::intrusive_ptr<c10d::Backend> MakeBackend(c10d::ProcessGroup& group, Timeout timeout,
+                                              bool like_gloo, bool reconfigurable) {
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  if (reconfigurable) {
+    return c10::make_intrusive<Reconfigurable>(group.getStore(), group.getRank(), group.getSize(),
+                                               timeout, like_gloo);
+  }
+#endif
+  HCCL_REQUIRE(!reconfigurable, "this version of PyTorch cannot reconfigure a group");
+  return c10::make_intrusive<Backend>(*group.getStore(), group.getRank(), group.getSize(), timeout,
+                                      like_gloo);
+}
+
 // Gives the group an hccl backend, under the name of the CPU.
-void Attach(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t timeout_ms) {
+void Attach(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t timeout_ms, bool like_gloo,
+            bool reconfigurable) {
   int version = 0;
   hcclGetVersion(&version);
   HCCL_REQUIRE(version == HCCL_VERSION_CODE, "this process has loaded another library of the same ",
                "name (version ", version, ", not ", HCCL_VERSION_CODE, "); import hccl before it");
   group->setBackend(at::kCPU, c10d::ProcessGroup::CUSTOM,
-                    c10::make_intrusive<Backend>(*group->getStore(), group->getRank(),
-                                                 group->getSize(), Timeout(timeout_ms)));
+                    MakeBackend(*group, Timeout(timeout_ms), like_gloo, reconfigurable));
 }
 
+// The group is one that _extension.py has made to carry the backend.
 Communicator& CommunicatorOf(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-  for (const c10::Device& device : group->getDeviceTypes()) {
-    const auto* backend = dynamic_cast<const Backend*>(group->getBackend(device.type()).get());
-    if (backend != nullptr) return backend->communicator();
+  const c10d::Backend* const backend = group->getBackend(at::kCPU).get();
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  if (const auto* outer = dynamic_cast<const Reconfigurable*>(backend)) {
+    return outer->Current()->communicator();
   }
-  HCCL_FAIL("hccl: the group has another backend");
+#endif
+  const auto* const ours = dynamic_cast<const Backend*>(backend);
+  HCCL_REQUIRE(ours != nullptr, "the group has another backend");
+  return ours->communicator();
+}
+
+int64_t TimeoutOf(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  return group->getBackend(at::kCPU)->getBackendOptions()->timeout.count();
 }
 
 std::vector<int64_t> FailedRanksOf(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
@@ -48,27 +71,6 @@ std::vector<int64_t> CountersOf(const c10::intrusive_ptr<c10d::ProcessGroup>& gr
   const uint64_t fields[] = {counters.operations, counters.bytesSent, counters.bytesReceived,
                              counters.retries, counters.worstLatencyNs};
   return {std::begin(fields), std::end(fields)};
-}
-
-class LibraryAllocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(size_t bytes) override {
-    void* memory = nullptr;
-    const hcclResult_t result = hcclMemAlloc(&memory, bytes);
-    TORCH_CHECK_WITH(OutOfMemoryError, result == hcclSuccess, hcclGetLastError(nullptr));
-    return {memory, memory, [](void* freed) { hcclMemFree(freed); }, at::kCPU};
-  }
-
-  void copy_data(void* into, const void* from, size_t bytes) const override {
-    default_copy_data(into, from, bytes);
-  }
-};
-
-at::Tensor Empty(at::IntArrayRef shape, at::ScalarType type) {
-  // It is never freed, because tensors may outlive static objects.
-  static auto* const allocator = new LibraryAllocator;
-  return at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                   type, std::nullopt);
 }
 
 // The rest serves _futures.py, which knows a group by the id of its sequencer, or 0 for none.
@@ -99,10 +101,14 @@ void QueueCallback(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) 
 
 TORCH_LIBRARY(open_hccl, library) {
   library.def("attach", Attach);
+  library.def("buffer", Buffer);
   library.def("counters", CountersOf);
   library.def("empty", Empty);
   library.def("failed_ranks", FailedRanksOf);
   library.def("prepare_to_exit", PrepareToExit);
+  library.def("timeout", TimeoutOf);
+  library.def("watch_interrupts",
+              [](int64_t raises) { WatchInterrupts(reinterpret_cast<bool (*)()>(raises)); });
 
   library.def("place_callback", PlaceCallback);
   library.def("origin_of(Future(t) future) -> (int, int)",
@@ -116,6 +122,7 @@ TORCH_LIBRARY(open_hccl, library) {
       });
   library.def("leave_callback", LeaveCallback);
   library.def("prepare_to_wait", [](int64_t group, int64_t position) {
+    const Waiting waiting(nullptr);
     PrepareToWait({FindSequencer(group), position});
   });
 }

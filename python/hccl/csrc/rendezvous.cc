@@ -16,8 +16,9 @@ using Bytes = std::vector<uint8_t>;
 
 class IdExchange {
  public:
-  IdExchange(c10d::Store& store, int ranks, std::chrono::milliseconds timeout)
-      : store_(store), ranks_(ranks), timeout_(timeout) {}
+  IdExchange(c10d::Store& store, int ranks, std::chrono::milliseconds timeout,
+             const int* abort_flag)
+      : store_(store), ranks_(ranks), timeout_(timeout), abort_flag_(abort_flag) {}
 
   void Publish(const Bytes& id) {
     store_.set(IdKey(), id);
@@ -56,19 +57,23 @@ class IdExchange {
     const Clock::duration waited = Clock::now() - started_;
     const auto until = Clock::now() + std::clamp<Clock::duration>(waited / 8, 1ms, 500ms);
     while (Clock::now() < until) std::this_thread::sleep_for(Clock::SleepFor(until));
+    HCCL_REQUIRE(abort_flag_ == nullptr || __atomic_load_n(abort_flag_, __ATOMIC_RELAXED) == 0,
+                 "start-up was interrupted by Ctrl-C");
     return waited < timeout_;
   }
 
   c10d::Store& store_;
   const int ranks_;
   const std::chrono::milliseconds timeout_;
+  const int* const abort_flag_;
   const Clock::time_point started_ = Clock::now();
 };
 
 }  // namespace
 
-hcclUniqueId AgreeOnId(c10d::Store& store, int rank, int ranks, std::chrono::milliseconds timeout) {
-  IdExchange exchange(store, ranks, timeout);
+hcclUniqueId AgreeOnId(c10d::Store& store, int rank, int ranks, std::chrono::milliseconds timeout,
+                       const int* abort_flag) {
+  IdExchange exchange(store, ranks, timeout, abort_flag);
   hcclUniqueId id;
   if (rank == 0) {
     if (hcclGetUniqueId(&id) != hcclSuccess) HCCL_FAIL(hcclGetLastError(nullptr));

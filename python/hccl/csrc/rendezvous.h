@@ -9,6 +9,7 @@
 namespace hccl::pytorch {
 
 // Returns once all ranks hold the same id.
-hcclUniqueId AgreeOnId(c10d::Store& store, int rank, int ranks, std::chrono::milliseconds timeout);
+hcclUniqueId AgreeOnId(c10d::Store& store, int rank, int ranks, std::chrono::milliseconds timeout,
+                       const int* abort_flag);
 
 }  // namespace hccl::pytorch

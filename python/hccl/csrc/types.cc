@@ -54,8 +54,9 @@ at::Tensor FactorOf(const c10d::ReduceOp& op, at::ScalarType type) {
 
 }  // namespace
 
-Element::Element(const at::Tensor& tensor) {
-  const std::optional<hcclDataType_t> known = LibraryType(tensor.scalar_type());
+Element::Element(const at::Tensor& tensor, bool as_bytes) {
+  const std::optional<hcclDataType_t> known =
+      as_bytes ? std::nullopt : LibraryType(tensor.scalar_type());
   type = known.value_or(hcclUint8);
   parts = !known ? tensor.itemsize() : tensor.is_complex() ? 2 : 1;
 }

@@ -13,7 +13,7 @@ namespace hccl::pytorch {
 // Describes one element of a tensor to the library, as `parts` elements of `type`. A complex
 // number has two parts, and a type that the library lacks travels as its bytes.
 struct Element {
-  explicit Element(const at::Tensor& tensor);
+  explicit Element(const at::Tensor& tensor, bool as_bytes = false);
   size_t Count(int64_t elements) const { return elements * parts; }
 
   hcclDataType_t type = hcclUint8;

@@ -1,6 +1,6 @@
 #include "watchdog.h"
 
-#include <thread>
+#include "exit.h"
 
 namespace hccl::pytorch {
 namespace {
@@ -12,23 +12,23 @@ uint64_t ProgressOf(Communicator& communicator) {
   return counters.operations + counters.bytesSent + counters.bytesReceived;
 }
 
-// Failing the calls runs their callbacks, which must not hold up the watchdog.
 void FailQueuedCalls(const Group& group, Timeout timeout) {
-  std::thread([group, timeout] {
-    group.communicator->Abort(
-        c10::str("a future's callback has not returned within the timeout of ", timeout.count(),
-                 " ms, and the group's later collectives come after it. A callback must not wait "
-                 "for what the application does after a later collective"),
-        hcclTimeout);
-    group.sequencer->Open();
-  }).detach();
+  AbortInBackground(
+      group,
+      c10::str("a future's callback has not returned within the timeout of ", timeout.count(),
+               " ms, and the group's later collectives come after it. A callback must not wait "
+               "for what the application does after a later collective"),
+      hcclTimeout);
 }
 
 }  // namespace
 
 void Watchdog::Tick(const std::vector<Group>& groups) {
+  HandleInterrupts(groups);
   std::map<Position, Stall> stalls;
   for (const Group& group : groups) {
+    // A hook may take the GIL, which only the interpreter's threads may do once it is ending.
+    if (!IsExiting()) group.communicator->RunAbortHooksIfFailed();
     if (group.gpu != nullptr) group.gpu->HandleFailure();
     if (!group.sequencer->HoldsCalls()) continue;
     Stall stall = {ProgressOf(*group.communicator), Clock::now()};

@@ -34,6 +34,7 @@ void Work::RunToEnd(Communicator& communicator) {
 void Work::Bind(std::shared_ptr<Communicator> communicator, std::shared_ptr<Completer> completer,
                 std::optional<Timeout> timeout) {
   abortable_ = communicator_ = std::move(communicator);
+  group_ = communicator_.get();
   completer_ = std::move(completer);
   timeout_ = timeout;
 }
@@ -77,6 +78,11 @@ void Work::PauseTimeout(bool paused) {
 bool Work::NeedsCompleter() {
   const std::lock_guard lock(mutex_);
   return has_later_rounds_ || (future_ && sequencer_ == nullptr);
+}
+
+bool Work::HasFuture() {
+  const std::lock_guard lock(mutex_);
+  return static_cast<bool>(future_);
 }
 
 void Work::Follow(const std::vector<c10::intrusive_ptr<Work>>& parts) {
@@ -181,8 +187,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return future_;
 }
 
+// The flight recorder asks every work for this, so it does not start the time of a message.
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
-  PauseTimeout(false);
   std::unique_lock lock(mutex_);
   if (result_future_) return result_future_;
   result_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
@@ -193,6 +199,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
 }
 
 void Work::AwaitEnd() {
+  const Waiting waiting(group_);
   if (!isCompleted()) {
     if (started_) {
       completer_->Leave(ticket_);
@@ -210,6 +217,7 @@ void Work::AwaitEnd() {
 }
 
 bool Work::AwaitEnd(Clock::time_point deadline) {
+  const Waiting waiting(group_);
   if (!isCompleted()) PrepareToWait({sequencer_, position_});
   std::unique_lock lock(mutex_);
   return Clock::WaitUntil(cv_, lock, deadline, [&] { return completed_; });

@@ -42,6 +42,7 @@ class Work : public c10d::Work {
   void PauseTimeout(bool paused);
   // Whether more remains than the library does by itself: further rounds, or a message's future.
   bool NeedsCompleter();
+  bool HasFuture();
 
   // These two throw no error of the operation's. The second returns whether it has ended.
   void AwaitEnd();
@@ -69,6 +70,7 @@ class Work : public c10d::Work {
   const bool has_later_rounds_;
   // Set by Bind and OrderCallbacks.
   std::weak_ptr<Communicator> abortable_;
+  const Communicator* group_ = nullptr;  // It only names the group, which may have gone.
   std::shared_ptr<Completer> completer_;
   std::optional<Timeout> timeout_;
   std::shared_ptr<Sequencer> sequencer_;
