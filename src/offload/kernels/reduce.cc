@@ -6,11 +6,7 @@
 
 #include "base/status.h"
 #include "offload/kernels/float_mode.h"
-
-// Further targets would add compile time and no speed. The bit after HWY_NEON is NEON without AES,
-// which Highway 1.0.3 has no name for.
-#define HWY_DISABLED_TARGETS (~(HWY_SCALAR | HWY_AVX2 | HWY_AVX3 | HWY_NEON | HWY_NEON << 1))
-#define HWY_BROKEN_EMU128 1  // Makes HWY_SCALAR the baseline with every compiler.
+#include "offload/kernels/targets.h"
 
 // Highway compiles this file once for each target.
 #undef HWY_TARGET_INCLUDE
