@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfenv>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -76,6 +77,22 @@ inline bool Has(uint32_t mask, size_t bit) { return (mask >> bit & 1) != 0; }
 inline Bytes Convert(DataType from, DataType to, const Bytes& array) {
   return from == to || array.empty() ? array
                                      : reference::Encode(to, reference::Decode(from, array));
+}
+
+inline std::vector<uint64_t> OtherFloatModes() {
+#if defined(__x86_64__)
+  // Flush to zero, denormals are zero, and every exception trapping.
+  std::vector<uint64_t> modes = {kDefaultFloatMode | 0x8000, kDefaultFloatMode | 0x40, 0};
+#else
+  // Flush to zero, and the alternative half-precision format.
+  std::vector<uint64_t> modes = {1 << 24, 1 << 26};
+#endif
+  for (int rounding : {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
+    EXPECT_EQ(std::fesetround(rounding), 0);
+    modes.push_back(GetFloatMode());
+    std::fesetround(FE_TONEAREST);
+  }
+  return modes;
 }
 
 // One call of a kernel.

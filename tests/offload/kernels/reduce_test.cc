@@ -2,7 +2,6 @@
 #include "offload/kernels/reduce.h"
 
 #include <algorithm>
-#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <iostream>
@@ -202,20 +201,8 @@ TEST(ReduceTest, IntegerAveragesOfTheMostRanksDoNotWrap) {
 }
 
 TEST(ReduceTest, IgnoresAndKeepsTheThreadsFloatMode) {
-#if defined(__x86_64__)
-  // Flush to zero, denormals are zero, and every exception trapping.
-  std::vector<uint64_t> modes = {kDefaultFloatMode | 0x8000, kDefaultFloatMode | 0x40, 0};
-#else
-  // Flush to zero, and the alternative half-precision format.
-  std::vector<uint64_t> modes = {1 << 24, 1 << 26};
-#endif
-  for (int rounding : {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
-    ASSERT_EQ(std::fesetround(rounding), 0);
-    modes.push_back(GetFloatMode());
-    std::fesetround(FE_TONEAREST);
-  }
   uint64_t seed = 0;
-  for (uint64_t mode : modes) {
+  for (uint64_t mode : OtherFloatModes()) {
     for (const auto& [type, op] : SupportedPairs()) {
       if (!IsFloat(type) && op != kAvg) continue;
       Case c = RandomCase(type, op, 1001, ++seed);

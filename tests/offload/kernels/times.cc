@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
-#include <ctime>
 #include <random>
 #include <string_view>
 #include <vector>
@@ -19,10 +18,15 @@
 #include "hwy/targets.h"
 #include "offload/kernels/instruction_sets.h"
 #include "offload/kernels/reduce.h"
+#include "offload/kernels/timing.h"
 #include "support/reference.h"
 
 namespace hccl {
 namespace {
+
+using kernel_test::CpuSeconds;
+using kernel_test::Matches;
+using kernel_test::Median;
 
 constexpr size_t kOperandBytes = 64 << 10;  // Of a call's widest operand.
 constexpr size_t kPage = 4096;
@@ -51,12 +55,6 @@ struct Place {
 };
 constexpr std::array<Place, 2> kPlaces = {
     {{"cache", 0, 8 << 20, 15, 3}, {"memory", 256 << 20, 16 << 20, 9, 1.3}}};
-
-double CpuSeconds() {
-  timespec now = {};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
-}
 
 // Integers are random bits. Floats are normally distributed, and one in a hundred is zero.
 reference::Bytes Values(DataType type, std::mt19937& random) {
@@ -162,20 +160,11 @@ class Workload {
   ReduceKernel kernel_ = nullptr;
 };
 
-double Median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
 std::vector<reference::Bytes> Inputs(DataType type) {
   std::mt19937 random(1);
   std::vector<reference::Bytes> inputs(kMostInputs);
   for (reference::Bytes& input : inputs) input = Values(type, random);
   return inputs;
-}
-
-bool Matches(std::string_view wanted, std::string_view name) {
-  return wanted == "all" || wanted == name;
 }
 
 // Returns the number of pairs timed.
