@@ -67,6 +67,14 @@ HWY_INLINE void StoreBytes(V lanes, std::byte* to) {
 #endif
 }
 
+// The loops take turns, so an operand is read in bursts, between which the hardware stops
+// prefetching it. This asks for what the next tile has in place of these bytes.
+template <size_t kGroupBytes, size_t kBytes = kGroupBytes>
+HWY_INLINE void PrefetchNextTile(const void* address) {
+  const auto* next = static_cast<const std::byte*>(address) + kWireTile / kWireGroup * kGroupBytes;
+  for (size_t i = 0; i < kBytes; i += 64) __builtin_prefetch(next + i);
+}
+
 // Makes NaNs canonical, and limits the finite magnitudes to the one whose bits are `limit`.
 HWY_INLINE void Limit(Floats (&values)[kUnroll], int32_t limit) {
   Ints largest = Magnitude(values[0]);
@@ -92,12 +100,20 @@ template <class Format, int32_t kLargest>
 class Array {
   using Stored = typename Format::Stored;
 
+  static HWY_INLINE void Prefetch(const std::byte* block) {
+    PrefetchNextTile<kWireGroup * sizeof(Stored), kUnroll * kLanes * sizeof(Stored)>(block);
+  }
+  static HWY_INLINE void Prefetch(const float* block) {
+    PrefetchNextTile<kWireGroup * sizeof(float), kUnroll * kLanes * sizeof(float)>(block);
+  }
+
   static HWY_INLINE Floats Load(const std::byte* from, size_t index) {
     return Format::Decode(DF(), LoadBytes(hn::Rebind<Stored, DF>(), from + index * sizeof(Stored)));
   }
 
   static void Decode(const std::byte* from, size_t count, float* values) {
     for (size_t i = 0; i < count; i += kUnroll * kLanes) {
+      Prefetch(from + i * sizeof(Stored));
       Floats block[kUnroll];
       for (size_t k = 0; k < kUnroll; ++k) block[k] = Load(from, i + k * kLanes);
       StoreBlock(block, values + i);
@@ -106,6 +122,8 @@ class Array {
 
   static void DecodeAndAdd(const std::byte* from, size_t count, const float* terms, float* sums) {
     for (size_t i = 0; i < count; i += kUnroll * kLanes) {
+      Prefetch(from + i * sizeof(Stored));
+      Prefetch(terms + i);
       Floats block[kUnroll];
       LoadBlock(terms + i, block);
       for (size_t k = 0; k < kUnroll; ++k) block[k] = hn::Add(block[k], Load(from, i + k * kLanes));
@@ -135,6 +153,8 @@ class Array {
       Floats block[kUnroll];
       LoadBlock(values + i, block);
       Limit(block, limit);
+      Prefetch(values + i);
+      Prefetch(to + i * sizeof(Stored));
       Narrow(block, to + i * sizeof(Stored));
     }
   }

@@ -100,6 +100,8 @@ class Codec {
       Format::ChooseScales(keys, block, scales);
     }
     for (size_t group = 0; group < groups; ++group, values += kWireGroup, to += kGroupBytes) {
+      PrefetchNextTile<kWireGroup * sizeof(float)>(values);
+      PrefetchNextTile<kGroupBytes>(to);
       for (size_t column = 0; column < kColumns; column += kLanes) {
         Ints words = Int(0);
         HWY_UNROLL(4)
@@ -117,6 +119,8 @@ class Codec {
   template <bool kAdds>
   static void DecodeOnto(const std::byte* from, size_t count, const float* terms, float* sums) {
     for (size_t index = 0; index < count; index += kWireGroup, from += kGroupBytes) {
+      PrefetchNextTile<kGroupBytes>(from);
+      PrefetchNextTile<kWireGroup * sizeof(float)>((kAdds ? terms : sums) + index);
       float scales[kBlocks];
       Format::Read(from + kCodeBytes, scales);
       for (size_t column = 0; column < kColumns; column += kLanes) {

@@ -7,9 +7,10 @@
 
 namespace hccl {
 
-// To quantize values is to encode and decode them. Every format is idempotent: values that have
-// been quantized, and then stored in float32, bfloat16 or float16, do not change if that is done
-// again. So a rank may forward a result from its output, and all ranks still get the same bits.
+// To quantize values is to encode and decode them. Every format is idempotent: values of a type
+// that have been quantized, and then stored in that type, do not change if that is done again in
+// the same groups. So a rank may forward a result from its output, and all ranks still get the same
+// bits.
 //
 // The fields of Reduction keep their meaning, and a partial result is a float32. One input and a
 // divisor of 1 make a copy. Encoded operands have any alignment, and overlap nothing.
@@ -17,7 +18,8 @@ struct WireReduction : Reduction {
   // These hold EncodedBytes(format, count) bytes. The masks have a bit for each operand.
   uint32_t encoded_inputs = 0;
   uint32_t encoded_outputs = 0;
-  // These inputs are not encoded, and are quantized (after `scalar`) before they are added.
+  // These inputs are not encoded, and are quantized (after `scalar`) before they are added. They
+  // are not rounded to the type, and from there on count as encoded inputs.
   uint32_t quantized_inputs = 0;
   // Whether the outputs that are not encoded get the values that the receiver of an encoded one
   // would store. There need not be an encoded one.
