@@ -62,16 +62,17 @@ def from_all_ranks(figures: torch.Tensor) -> torch.Tensor:
     return torch.stack(gathered)
 
 
-def heading(first: str) -> None:
-    report(f"{first:32}{'Gloo, us':>12}{'hccl, us':>12}{'ratio':>8}  quartiles")
+def heading(first: str, rival: str = "Gloo") -> None:
+    report(f"{first:28}{rival + ', us':>16}{'hccl, us':>12}{'ratio':>8}  quartiles")
 
 
-def row(name: str, gloo: Sequence[float], hccl: Sequence[float]) -> None:
-    """Takes a time for each round. The ratio is the median of the rounds' ratios."""
+def row(name: str, gloo: Sequence[float], hccl: Sequence[float]) -> float:
+    """Takes a time for each round. Prints and returns the median of the rounds' ratios."""
     ratios = torch.tensor(gloo) / torch.tensor(hccl)
     low, median, high = ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
     times = f"{statistics.median(gloo):12.1f}{statistics.median(hccl):12.1f}"
     report(f"{name:32}{times}{median:8.2f}  {low:.2f}-{high:.2f}")
+    return float(median)
 
 
 def report(line: str) -> None:

@@ -64,9 +64,10 @@ def test_the_times_of_the_model_add_up():
 
 
 @pytest.mark.slow
-def test_the_allreduce_comparison_covers_each_size():
-    script = CHECKOUT / "perf/pytorch_allreduce.py"
-    assert list(table(torchrun(2, script, "--rounds", 1, "--max-bytes", 32).stdout)) == ["8", "32"]
+def test_the_comparison_of_collectives_covers_each_form_and_size():
+    script = CHECKOUT / "perf/pytorch_collectives.py"
+    output = torchrun(2, script, "--rounds", 1, "--bytes", 8, 32).stdout
+    assert re.findall(r"^(\d+) ", output, re.MULTILINE) == ["8", "32"] * 11
 
 
 @pytest.mark.slow
