@@ -18,6 +18,9 @@ class Module(lightning.LightningModule):
         self.model = make_model(seed)
         self.losses = []
 
+    def prepare_data(self):
+        """Having this makes Lightning wait in a monitored barrier, on a Gloo group of its own."""
+
     def training_step(self, batch):
         return loss_of(self.model, batch)
 
