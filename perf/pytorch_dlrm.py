@@ -2,83 +2,44 @@
 
     torchrun --nproc-per-node 2 perf/pytorch_dlrm.py
 
-A rank's time in a collective is split at the moment when the last rank enters it: waiting before,
-communication after. Across hosts, that is as exact as their clocks agree.
+All its collectives block. pytorch_training.py says how their time is counted.
 """
 
 from __future__ import annotations
 
-import argparse
-import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import pytorch_comparison as comparison
-import torch
 import torch.distributed as dist
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
-import dlrm
+from pytorch_training import Call, TimedTraining, compare, dlrm, make_parser
 
 
 class TimedTrainer(dlrm.Trainer):
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, calls: dict[str, list[Call]]) -> None:
         super().__init__(group)
-        self.losses: list[float] = []
-        self.spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        self.times: dict[str, list[float]] = defaultdict(list)
+        self.calls = calls
 
     def communicate(self, name: str, collective: Callable[..., Any], *arguments: Any) -> None:
         entered = time.time_ns()
         super().communicate(name, collective, *arguments)
-        self.spans[name].append((entered, time.time_ns()))
+        self.calls[name].append(Call(entered, entered, entered, time.time_ns()))
 
-    def run_round(self, steps: int, samples: int) -> None:
-        """Adds a figure to each of `times`: microseconds a step, as a mean over steps and ranks."""
-        batches = [dlrm.generate(len(self.losses) + i, self.rank, samples) for i in range(steps)]
-        self.spans.clear()
-        dist.barrier(self.group)
-        began = time.perf_counter_ns()
-        self.losses += [self.step(batch)[0] for batch in batches]
-        elapsed = time.perf_counter_ns() - began
 
-        def record(name: str, nanoseconds: torch.Tensor) -> None:
-            self.times[name].append(nanoseconds.double().mean().item() / 1000)
+class Training(TimedTraining):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        self.trainer = TimedTrainer(group, self.calls)
 
-        # [rank, collective, step]
-        entered, left = comparison.from_all_ranks(torch.tensor([*self.spans.values()])).unbind(3)
-        all_there = entered.amax(0)
-        communication = (left - all_there).clamp(min=0)
-        for index, name in enumerate(self.spans):
-            record(f"  {name}", communication[:, index])
-        record("communication", communication.sum(1))
-        record("waiting for a late rank", (left - entered - communication).sum(1))
-        record("step", comparison.from_all_ranks(torch.tensor(elapsed // steps)))
+    def step(self, batch: dlrm.Batch) -> float:
+        return self.trainer.step(batch)[0]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times a recommendation model on hccl and Gloo.")
-    parser.add_argument("--rounds", type=comparison.positive, default=30)
-    parser.add_argument("--steps", type=comparison.positive, default=10, help="in each round")
-    parser.add_argument("--batch", type=comparison.positive, default=128, help="samples a rank")
-    parser.add_argument("--untuned", action="store_true", help="leave the system's defaults")
-    options = parser.parse_args()
-
+    options = make_parser("Times a recommendation model on hccl and Gloo.").parse_args()
     groups = comparison.join(tuned=not options.untuned)
-    trainers = {backend: TimedTrainer(group) for backend, group in groups.items()}
-    for backend in comparison.alternate(1 + options.rounds):
-        trainers[backend].run_round(options.steps, options.batch)
-
-    comparison.heading("in one step")
-    gloo, hccl = trainers["gloo"], trainers["hccl"]
-    for name in gloo.times:
-        # The first round warms up.
-        comparison.row(name, gloo.times[name][1:], hccl.times[name][1:])
-    for backend, trainer in trainers.items():
-        comparison.report(f"loss on {backend}: {trainer.losses[0]:.5f} to {trainer.losses[-1]:.5f}")
+    compare({backend: Training(group) for backend, group in groups.items()}, options)
     dist.destroy_process_group()
 
 
