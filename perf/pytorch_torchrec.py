@@ -11,6 +11,9 @@ DDP starts and awaits its allreduces in C++. To time them, a hook makes the same
 at the same points of the backward pass.
 """
 
+# TorchRec has no type information, and only this script needs it installed.
+# mypy: disable-error-code="import-untyped,import-not-found"
+
 from __future__ import annotations
 
 import functools
@@ -38,7 +41,7 @@ ALLTOALLS = ("splits", "lengths", "ids", "embeddings", "gradients")
 
 # hccl's first group wraps this method, but DDP's own wait does not pass through the wrapper.
 _wait_for_future = torch._C.Future.wait
-_all_to_all_single = dist.all_to_all_single
+_all_to_all_single: Callable[..., Any] = dist.all_to_all_single
 
 Batch = tuple[Tensor, KeyedJaggedTensor, Tensor]
 
@@ -50,7 +53,7 @@ class TimedWork(dist.Work):
         super().__init__()
         self.call, self.untimed_wait = call, wait
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: Any = None) -> Any:
         began = time.time_ns()
         self.untimed_wait()
         if not self.call.wait_ended:
@@ -127,7 +130,7 @@ class Training(TimedTraining):
             lambda: _all_to_all_single(output, input, *splits, **options).wait,
         )
 
-    # DDP refuses annotations that are strings.
+    # DDP refuses annotations that are strings, as all in this file are.
     def allreduce_bucket(self, _state, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         gradients = bucket.buffer().div_(self.group.size())
 

@@ -1,4 +1,4 @@
-"""Trains TorchRec's DLRM in each of the given cases, and writes the losses as JSON.
+"""Trains TorchRec's DLRM in each of the given cases, and leaves the losses in `result`.
 
 It is an ordinary TorchRec script, to which a backend is only a name. A case is
 SHARDING/BATCHES/MODE. With the sharding "none", each process trains a whole model on all ranks'
@@ -6,8 +6,6 @@ batches, and nothing is communicated.
 """
 
 import argparse
-import contextlib
-import json
 from pathlib import Path
 
 import torch
@@ -20,6 +18,7 @@ from torchrec.distributed.types import ShardedTensor, ShardingPlan
 from torchrec.models.dlrm import DLRM
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.pt2.checks import set_use_torchdynamo_compiling_path
 from torchrec.pt2.utils import kjt_for_pt2_tracing
 
 ROWS = {"user": 31, "item": 20, "shop": 13, "hour": 24}
@@ -49,7 +48,7 @@ def generate(batches, step, rank):
     shared = {}
     if batches == "per_feature":
         bag_of_sample = torch.stack([torch.arange(samples) % count for count in bags])
-        shared["stride_per_key_per_rank"] = [[count] for count in bags]
+        shared["stride_per_key_per_rank"] = torch.IntTensor(bags).unsqueeze(1)
         shared["inverse_indices"] = (list(ROWS), bag_of_sample)
     sparse = KeyedJaggedTensor(list(ROWS), torch.cat(ids), lengths=torch.cat(lengths), **shared)
     dense = torch.randn(samples, DENSE_FEATURES, generator=random)
@@ -94,15 +93,25 @@ def shard(model, sharding, kind, settings):
     return model, CombinedOptimizer([model.fused_optimizer, dense])
 
 
-def compile_with_tables(model):
-    """By default the compiler leaves TorchRec's code alone. TrainPipelinePT2 sets the same."""
+def set_mode(model, mode):
+    """Returns what to call in place of the model.
+
+    The mode "sync" has blocking collectives, and "as_compiled" takes the branches that TorchRec
+    keeps for the compiler, without the cost of compiling. Any other but "eager" names a backend of
+    torch.compile.
+    """
+    comm_ops.set_use_sync_collectives(mode == "sync")
+    set_use_torchdynamo_compiling_path(mode == "as_compiled")
+    if mode in ("eager", "sync", "as_compiled"):
+        return model
     torch._dynamo.reset()
+    # By default the compiler leaves TorchRec's code alone. TrainPipelinePT2 sets the same.
     config = torch._dynamo.config
     config.capture_scalar_outputs = config.capture_dynamic_output_shape_ops = True
     config.force_unspec_int_unbacked_size_like_on_torchrec_kjt = True
     config.skip_torchrec = False
     torch.ops.import_module("fbgemm_gpu.sparse_ops")
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, backend=mode)
     return lambda dense, sparse: compiled(dense, kjt_for_pt2_tracing(sparse))
 
 
@@ -125,49 +134,42 @@ def train_unsharded(batches):
         yield losses[dist.get_rank()].item()
 
 
-def train(case, save, resume):
+def train(case, checkpoints, resume=False):
     """Yields this rank's loss in each step."""
     sharding, batches, mode = case.split("/")
     if sharding == "none":
         yield from train_unsharded(batches)
         return
+    kind, settings = choose_optimizer(batches)
     # A resumed model starts from other weights, so that only the checkpoint can put it right.
-    model, optimizer = shard(make_model(seed=1 if resume else 0), sharding, *choose_optimizer(batches))
-
-    def state():
-        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-
+    model, optimizer = shard(make_model(seed=1 if resume else 0), sharding, kind, settings)
+    # PyTorch cannot always load an empty state, such as SGD's.
+    state = {"model": model} | ({} if kind is torch.optim.SGD else {"optimizer": optimizer})
     if resume:
-        loaded = state()
-        checkpoint.load(loaded, checkpoint_id=resume / case)
-        model.load_state_dict(loaded["model"])
-        optimizer.load_state_dict(loaded["optimizer"])
-    forward = compile_with_tables(model) if mode == "compiled" else model
-    with comm_ops.torchrec_use_sync_collectives() if mode == "sync" else contextlib.nullcontext():
-        for step in range(SAVED_AFTER if resume else 0, STEPS):
-            loss = loss_of(forward, generate(batches, step, dist.get_rank()))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            if save and step + 1 == SAVED_AFTER:
-                checkpoint.save(state(), checkpoint_id=save / case)
-            yield loss.item()
-
-
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--backend", default="gloo")
-    parser.add_argument("--output", type=Path, required=True, help="a folder, for a file a rank")
-    parser.add_argument("--save", type=Path)
-    parser.add_argument("--resume", type=Path)
-    parser.add_argument("cases", nargs="+")
-    options = parser.parse_args()
-
-    dist.init_process_group(options.backend)
-    losses = {case: list(train(case, options.save, options.resume)) for case in options.cases}
-    (options.output / f"losses-{dist.get_rank()}.json").write_text(json.dumps(losses))
-    dist.destroy_process_group()
+        checkpoint.load(state, checkpoint_id=checkpoints / case)
+    forward = set_mode(model, mode)
+    for step in range(SAVED_AFTER if resume else 0, STEPS):
+        loss = loss_of(forward, generate(batches, step, dist.get_rank()))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step + 1 == SAVED_AFTER:
+            checkpoint.save(state, checkpoint_id=checkpoints / case)
+        yield loss.item()
+    set_mode(model, "eager")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("checkpoints", type=Path)
+    parser.add_argument("backend", nargs="?", default="gloo")
+    parser.add_argument("--train", nargs="*", default=[], metavar="CASE", help="saves half-way")
+    parser.add_argument("--resume", nargs="*", default=[], metavar="CASE", help="after training")
+    options = parser.parse_args()
+
+    dist.init_process_group(options.backend)
+    result = {
+        "whole": {case: list(train(case, options.checkpoints)) for case in options.train},
+        "resumed": {case: list(train(case, options.checkpoints, True)) for case in options.resume},
+        "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
+    }

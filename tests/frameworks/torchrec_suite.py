@@ -1,0 +1,136 @@
+"""Runs the distributed tests that ship inside TorchRec on Gloo and on hccl, and compares them.
+
+Usage: python tests/frameworks/torchrec_suite.py [--examples 4] [--replace] [PART_OF_A_NAME...]
+
+It also runs the tests that TorchRec keeps from Gloo or from CPUs, such as those of row-wise
+sharding. It fails if hccl fails any test, or skips one that Gloo passes.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
+from pytorch_suite import output_into
+
+# These need FBGEMM's kernels for GPUs, whatever the backend.
+NEED_A_GPU = ("test_sharding_multiple_kernels", "numerical_equivalence")
+
+
+class NotGloo(str):
+    """A backend's name that passes no test for Gloo's, on which TorchRec skips some cases."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other != "gloo" and str(self) == other
+
+
+def load_tests(examples):
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
+    import hypothesis
+    import torch
+    import torchrec  # noqa: F401
+    from hccl import _build
+
+    _build.find_or_build()
+    # Both backends get the same examples. A failure is not shrunk, which would take minutes.
+    bounded = hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    # The suites import this for a case that none of them has, and the wheel leaves it out.
+    sys.modules["torchrec.distributed.tests.test_sequence_model"] = mock.Mock()
+    # The suites' decorators count the GPUs when they are imported, but the tests take CPUs too.
+    with mock.patch.object(torch.cuda, "device_count", return_value=8):
+        from torchrec.distributed.test_utils import test_model_parallel, test_model_parallel_base
+
+    for suite in (
+        test_model_parallel._ModelParallelBase,
+        test_model_parallel_base.ModelParallelSparseOnlyBase,
+        test_model_parallel_base.ModelParallelStateDictBase,
+    ):
+        for name in unittest.defaultTestLoader.getTestCaseNames(suite):
+            if hypothesis.is_hypothesis_test(method := getattr(suite, name)):
+                method._hypothesis_internal_use_settings = bounded
+            yield suite, name
+
+
+def run_here(suite, name, backend, replace):
+    import hccl
+    import torch.distributed as dist
+
+    if replace:
+        os.environ["HCCL_REPLACE"] = "gloo"
+    init_process_group = dist.init_process_group
+    groups = multiprocessing.Value("i", 0)
+
+    def checked(**options):
+        init_process_group(**{**options, "backend": "gloo" if replace else backend})
+        if backend == "hccl":
+            # This raises if another backend serves the group.
+            hccl.counters()
+        groups.value += 1
+
+    dist.init_process_group = checked
+    suite.backend = NotGloo(backend)
+    test = suite(name)
+    # Spawning would import TorchRec again in every rank of every example.
+    test._mp_init_mode = "fork"
+    result = unittest.TestResult()
+    # A TestSuite would call setUpClass, which skips any backend but NCCL and Gloo.
+    test.run(result)
+    print(*(text for _, text in result.errors + result.failures + result.skipped), flush=True)
+    assert groups.value or result.skipped, "the test made no group"
+    sys.exit(1 if not result.wasSuccessful() else 2 if result.skipped else 0)
+
+
+def run(*arguments):
+    """Returns "passed", "skipped" or "failed", and what the test said."""
+    # Tests of one rank make their group in their own process, and the others fork theirs.
+    process = multiprocessing.get_context("fork").Process(target=run_here, args=arguments)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with output_into(log):
+            process.start()
+            process.join()
+        log.seek(0)
+        return {0: "passed", 2: "skipped"}.get(process.exitcode, "failed"), log.read()
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Runs TorchRec's own tests on Gloo and on hccl.")
+    parser.add_argument("--examples", type=int, default=4, help="the most for each test")
+    parser.add_argument("--replace", action="store_true", help="use HCCL_REPLACE, not the name")
+    parser.add_argument("parts", nargs="*", help="run only the tests whose names hold one of these")
+    options = parser.parse_args()
+
+    tally = collections.Counter()
+    for suite, name in load_tests(options.examples):
+        if not any(part in name for part in options.parts or [""]):
+            continue
+        gloo, ours, said = "skipped", "skipped", ""
+        if not any(part in name for part in NEED_A_GPU):
+            gloo, _ = run(suite, name, "gloo", False)
+            ours, said = run(suite, name, "hccl", options.replace)
+        tally[gloo, ours] += 1
+        print(f"{name}: Gloo {gloo}, hccl {ours}", flush=True)
+        if ours != "passed":
+            print(said, end="", flush=True)
+    for (gloo, ours), count in sorted(tally.items()):
+        print(f"{count:4}  Gloo {gloo}, hccl {ours}")
+    outcomes = {ours for gloo, ours in tally if (gloo, ours) != ("skipped", "skipped")}
+    sys.exit(0 if outcomes == {"passed"} else 1)
+
+
+if __name__ == "__main__":
+    main()
