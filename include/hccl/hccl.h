@@ -276,6 +276,62 @@ hcclResult_t hcclScatter(const void* sendbuff, void* recvbuff, size_t count,
 
 hcclResult_t hcclBarrier(hcclComm_t comm, hcclStream_t stream);
 
+/* The lossy formats in which float32, bfloat16 and float16 may cross a network. */
+typedef enum {
+  hcclWireExact = 0,
+  hcclWireBfloat16 = 1,
+  hcclWireInt8 = 2,
+  hcclWireMxfp8 = 3,
+  hcclWireNvfp4 = 4,
+} hcclWire_t;
+
+/* Options for one call, which all ranks give alike. Start from HCCL_COLLCONFIG_INITIALIZER. */
+typedef struct {
+  size_t size;           /* sizeof(hcclCollConfig_t), so that the struct can grow */
+  const char* algorithm; /* as in HCCL_ALGO; NULL leaves the choice to the library */
+  hcclWire_t wire;       /* the format of floats on every link that is not shared memory */
+  const char* wireTier;  /* if set, only from this tier outward */
+} hcclCollConfig_t;
+
+#define HCCL_COLLCONFIG_INITIALIZER \
+  { sizeof(hcclCollConfig_t), NULL, hcclWireExact, NULL }
+
+/* The collectives with options, which are read before the call returns. NULL gives the plain call.
+ */
+hcclResult_t hcclAllReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              hcclDataType_t datatype, hcclRedOp_t op, int root, hcclComm_t comm,
+                              hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclBroadcastConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 hcclDataType_t datatype, int root, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream,
+                                const hcclCollConfig_t* config);
+hcclResult_t hcclAlltoAllvConfig(const void* send, const size_t* sendCounts,
+                                 const size_t* sendOffsets, void* recv, const size_t* recvCounts,
+                                 const size_t* recvOffsets, hcclDataType_t type, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclAlltoAllvDynamicConfig(const void* send, size_t sendCapacity,
+                                        const size_t* sendCounts, const size_t* sendOffsets,
+                                        void* recv, size_t recvCapacity, size_t* recvCounts,
+                                        hcclDataType_t type, hcclComm_t comm, hcclStream_t stream,
+                                        const hcclCollConfig_t* config);
+hcclResult_t hcclAllGatherConfig(const void* sendbuff, void* recvbuff, size_t sendcount,
+                                 hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream,
+                                 const hcclCollConfig_t* config);
+hcclResult_t hcclGatherConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              hcclDataType_t datatype, int root, hcclComm_t comm,
+                              hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclReduceScatterConfig(const void* sendbuff, void* recvbuff, size_t recvcount,
+                                     hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
+                                     hcclStream_t stream, const hcclCollConfig_t* config);
+hcclResult_t hcclScatterConfig(const void* sendbuff, void* recvbuff, size_t count,
+                               hcclDataType_t datatype, int root, hcclComm_t comm,
+                               hcclStream_t stream, const hcclCollConfig_t* config);
+
 /* A send matches the peer's next receive from this rank, which has the same count and type. Put
    sends and receives that depend on each other in one group. */
 hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype, int peer,

@@ -80,6 +80,7 @@ void OnAnySize(Schedule& s, const Group& group, CubeAllReduce all_reduce) {
 }
 
 void DoublingAllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
+  s.Divide({.repeats_reductions = true, .sends_results = CubeSize(group.size()) < group.size()});
   OnAnySize(s, group, Doubling);
 }
 

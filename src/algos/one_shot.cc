@@ -8,6 +8,7 @@ namespace one_shot {
 namespace {
 
 void AllReduce(Schedule& s, const Collective& /*call*/, const Group& group) {
+  s.Divide({.repeats_reductions = true, .sends_results = false});
   const auto all_of_it = [&](int /*rank*/) { return s.Input(); };
   DirectReduceScatter(s, group, all_of_it, s.Output());
 }

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "api/submit.h"
+#include "comm/call_options.h"
 
 namespace hccl {
 namespace {
@@ -31,6 +32,15 @@ Status ConvertOp(hcclRedOp_t op, Collective& collective) {
   return SubmitLaunch(std::move(communicator), stream, {{call, nullptr, scalar}});
 }
 
+// The type and the operation have been converted. A plain call's null config costs it nothing.
+Status ConvertConfig(const hcclCollConfig_t* config, const Communicator& communicator,
+                     Collective& collective) {
+  if (config == nullptr) return OkStatus();
+  HCCL_ASSIGN_OR_RETURN(collective.options,
+                        OptionsOf(*config, Collective(collective), communicator.profile()));
+  return OkStatus();
+}
+
 // `submit(communicator, collective)` checks the arguments other than the type, and submits the
 // call. Each entry point is flattened, and so gets the checks of its own collective alone.
 template <typename Submit>
@@ -47,11 +57,13 @@ hcclResult_t EnterCall(const char* function, Kind kind, size_t count, hcclDataTy
 
 hcclResult_t SubmitCollective(const char* function, Kind kind, const void* input, void* output,
                               size_t count, hcclDataType_t type, hcclRedOp_t op, int root,
-                              hcclComm_t comm, hcclStream_t stream) {
+                              hcclComm_t comm, hcclStream_t stream,
+                              const hcclCollConfig_t* config = nullptr) {
   const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
     if (Reduces(kind)) HCCL_RETURN_IF_ERROR(ConvertOp(op, collective));
     if (HasRoot(kind)) HCCL_RETURN_IF_ERROR(CheckRank(root, "root", *communicator));
     collective.root = root;
+    HCCL_RETURN_IF_ERROR(ConvertConfig(config, *communicator, collective));
     InLineCall call;
     HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, input, output, call));
     return collective.op == ReduceOp::kPreMulSum
@@ -59,6 +71,43 @@ hcclResult_t SubmitCollective(const char* function, Kind kind, const void* input
                : SubmitCall(communicator, stream, call);
   };
   return EnterCall(function, kind, count, type, comm, submit);
+}
+
+hcclResult_t SubmitAllToAllv(const char* function, const void* send, const size_t* sendCounts,
+                             const size_t* sendOffsets, void* recv, const size_t* recvCounts,
+                             const size_t* recvOffsets, hcclDataType_t type, hcclComm_t comm,
+                             hcclStream_t stream, const hcclCollConfig_t* config) {
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    HCCL_RETURN_IF_ERROR(ConvertConfig(config, *communicator, collective));
+    InLineCall call = {{}, &PerThread<BlockLayout>()};
+    HCCL_RETURN_IF_ERROR(CheckBlocks(collective, {send, sendCounts, sendOffsets},
+                                     {recv, recvCounts, recvOffsets}, communicator->rank(),
+                                     communicator->ranks(), *call.blocks));
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, call));
+    return SubmitCall(communicator, stream, call);
+  };
+  return EnterCall(function, Kind::kAllToAllV, 0, type, comm, submit);
+}
+
+hcclResult_t SubmitAllToAllvDynamic(const char* function, const void* send, size_t sendCapacity,
+                                    const size_t* sendCounts, const size_t* sendOffsets, void* recv,
+                                    size_t recvCapacity, size_t* recvCounts, hcclDataType_t type,
+                                    hcclComm_t comm, hcclStream_t stream,
+                                    const hcclCollConfig_t* config) {
+  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
+    HCCL_RETURN_IF_ERROR(ConvertConfig(config, *communicator, collective));
+    BlockLayout::Dynamic dynamic = {nullptr,    sendCounts,   sendOffsets,
+                                    recvCounts, sendCapacity, recvCapacity};
+    HCCL_RETURN_IF_ERROR(
+        CheckDynamicBlocks(collective, send, recv, dynamic, communicator->ranks()));
+    HCCL_RETURN_IF_ERROR(communicator->plans().Find(
+        {.count = 1, .kind = Kind::kAllToAll, .type = DataType::kUint64}, dynamic.exchange));
+    Launch launch = {{}, nullptr, CopyForLaunch({.dynamic = std::move(dynamic)})};
+    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, launch));
+    launch.op.signature |= kDynamicCounts;
+    return SubmitLaunch(std::move(communicator), stream, {std::move(launch)});
+  };
+  return EnterCall(function, Kind::kAllToAllV, 0, type, comm, submit);
 }
 
 Status DescribeMessage(OpDescriptor::Type type, int peer, int tag, Call& call) {
@@ -171,34 +220,89 @@ using namespace hccl;
                                             const size_t* recvCounts, const size_t* recvOffsets,
                                             hcclDataType_t type, hcclComm_t comm,
                                             hcclStream_t stream) {
-  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
-    InLineCall call = {{}, &PerThread<BlockLayout>()};
-    HCCL_RETURN_IF_ERROR(CheckBlocks(collective, {send, sendCounts, sendOffsets},
-                                     {recv, recvCounts, recvOffsets}, communicator->rank(),
-                                     communicator->ranks(), *call.blocks));
-    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, call));
-    return SubmitCall(communicator, stream, call);
-  };
-  return EnterCall(__func__, Kind::kAllToAllV, 0, type, comm, submit);
+  return SubmitAllToAllv(__func__, send, sendCounts, sendOffsets, recv, recvCounts, recvOffsets,
+                         type, comm, stream, nullptr);
 }
 
 hcclResult_t hcclAlltoAllvDynamic(const void* send, size_t sendCapacity, const size_t* sendCounts,
                                   const size_t* sendOffsets, void* recv, size_t recvCapacity,
                                   size_t* recvCounts, hcclDataType_t type, hcclComm_t comm,
                                   hcclStream_t stream) {
-  const auto submit = [&](Communicators::Pin& communicator, Collective& collective) {
-    BlockLayout::Dynamic dynamic = {nullptr,    sendCounts,   sendOffsets,
-                                    recvCounts, sendCapacity, recvCapacity};
-    HCCL_RETURN_IF_ERROR(
-        CheckDynamicBlocks(collective, send, recv, dynamic, communicator->ranks()));
-    HCCL_RETURN_IF_ERROR(communicator->plans().Find(
-        {.count = 1, .kind = Kind::kAllToAll, .type = DataType::kUint64}, dynamic.exchange));
-    Launch launch = {{}, nullptr, CopyForLaunch({.dynamic = std::move(dynamic)})};
-    HCCL_RETURN_IF_ERROR(communicator->FillCall(collective, send, recv, launch));
-    launch.op.signature |= kDynamicCounts;
-    return SubmitLaunch(std::move(communicator), stream, {std::move(launch)});
-  };
-  return EnterCall(__func__, Kind::kAllToAllV, 0, type, comm, submit);
+  return SubmitAllToAllvDynamic(__func__, send, sendCapacity, sendCounts, sendOffsets, recv,
+                                recvCapacity, recvCounts, type, comm, stream, nullptr);
+}
+
+hcclResult_t hcclAllReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kAllReduce, sendbuff, recvbuff, count, datatype, op, 0,
+                          comm, stream, config);
+}
+
+hcclResult_t hcclReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              hcclDataType_t datatype, hcclRedOp_t op, int root, hcclComm_t comm,
+                              hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kReduce, sendbuff, recvbuff, count, datatype, op, root,
+                          comm, stream, config);
+}
+
+hcclResult_t hcclBroadcastConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 hcclDataType_t datatype, int root, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kBroadcast, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream, config);
+}
+
+hcclResult_t hcclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream,
+                                const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kAllToAll, sendbuff, recvbuff, count, datatype, hcclSum,
+                          0, comm, stream, config);
+}
+
+hcclResult_t hcclAlltoAllvConfig(const void* send, const size_t* sendCounts,
+                                 const size_t* sendOffsets, void* recv, const size_t* recvCounts,
+                                 const size_t* recvOffsets, hcclDataType_t type, hcclComm_t comm,
+                                 hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitAllToAllv(__func__, send, sendCounts, sendOffsets, recv, recvCounts, recvOffsets,
+                         type, comm, stream, config);
+}
+
+hcclResult_t hcclAlltoAllvDynamicConfig(const void* send, size_t sendCapacity,
+                                        const size_t* sendCounts, const size_t* sendOffsets,
+                                        void* recv, size_t recvCapacity, size_t* recvCounts,
+                                        hcclDataType_t type, hcclComm_t comm, hcclStream_t stream,
+                                        const hcclCollConfig_t* config) {
+  return SubmitAllToAllvDynamic(__func__, send, sendCapacity, sendCounts, sendOffsets, recv,
+                                recvCapacity, recvCounts, type, comm, stream, config);
+}
+
+hcclResult_t hcclAllGatherConfig(const void* sendbuff, void* recvbuff, size_t sendcount,
+                                 hcclDataType_t datatype, hcclComm_t comm, hcclStream_t stream,
+                                 const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype,
+                          hcclSum, 0, comm, stream, config);
+}
+
+hcclResult_t hcclGatherConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              hcclDataType_t datatype, int root, hcclComm_t comm,
+                              hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kGather, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream, config);
+}
+
+hcclResult_t hcclReduceScatterConfig(const void* sendbuff, void* recvbuff, size_t recvcount,
+                                     hcclDataType_t datatype, hcclRedOp_t op, hcclComm_t comm,
+                                     hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype,
+                          op, 0, comm, stream, config);
+}
+
+hcclResult_t hcclScatterConfig(const void* sendbuff, void* recvbuff, size_t count,
+                               hcclDataType_t datatype, int root, hcclComm_t comm,
+                               hcclStream_t stream, const hcclCollConfig_t* config) {
+  return SubmitCollective(__func__, Kind::kScatter, sendbuff, recvbuff, count, datatype, hcclSum,
+                          root, comm, stream, config);
 }
 
 [[gnu::flatten]] hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype,

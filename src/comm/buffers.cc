@@ -117,7 +117,8 @@ std::shared_ptr<BlockLayout> CopyForLaunch(const BlockLayout& blocks) {
 }
 
 Status TooManyBytes(uint64_t count) {
-  return Error(hcclInvalidArgument, "a count of %d exceeds 2^56 bytes over all ranks", count);
+  return Error(hcclInvalidArgument,
+               "a count of %d exceeds 2^56 bytes over all ranks, or 2^47 elements", count);
 }
 
 Status UnusableBuffer(DataType type, const void* buffer, const char* name) {

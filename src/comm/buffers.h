@@ -10,6 +10,8 @@ namespace hccl {
 
 // No address space is larger, and sums of such sizes cannot overflow.
 inline constexpr uint64_t kMostBytes = uint64_t{1} << 56;
+// Of one block. A label has no room for more.
+inline constexpr uint64_t kMostCount = uint64_t{1} << (kOptionsShift - 1);
 
 [[gnu::cold, gnu::noinline]] Status TooManyBytes(uint64_t count);
 [[gnu::cold, gnu::noinline]] Status UnusableBuffer(DataType type, const void* buffer,
@@ -29,7 +31,8 @@ inline Status CheckBuffers(Collective& call, const void* input, const void* outp
   const BlockCounts blocks = BlocksOf(call, rank, ranks);
   // The first test spares all but huge calls the division.
   if (call.count > kMostBytes / sizeof(uint64_t) / kMaxRanks &&
-      call.count > kMostBytes / SizeOf(call.type) / ranks) [[unlikely]] {
+      (call.count > kMostBytes / SizeOf(call.type) / ranks || call.count > kMostCount))
+      [[unlikely]] {
     return TooManyBytes(call.count);
   }
   if (blocks.input > 0 && !IsUsable(call, input)) return UnusableBuffer(call.type, input, "send");

@@ -19,6 +19,7 @@
 #include "comm/scalars.h"
 #include "comm/watchdog.h"
 #include "comm/windows.h"
+#include "compiler/options.h"
 #include "control/session.h"
 #include "offload/worker_set.h"
 #include "scheduler/submitter.h"
@@ -57,6 +58,7 @@ class Communicator final : private DataPlane {
   // The result has the timeout as it now is.
   Config ConfigToInherit() const { return {config_.name, timeout()}; }
   const Settings& settings() const { return settings_; }
+  const Profile& profile() const { return negotiated_.profile; }
   bool on_one_host() const { return negotiated_.profile.one_host; }
   // The transport of the links that would carry the launch's data to a peer. It is empty while one
   // may yet fall back to another, or if they differ.
@@ -87,6 +89,7 @@ class Communicator final : private DataPlane {
     HCCL_RETURN_IF_ERROR(CheckBuffers(collective, input, output, rank_, ranks()));
     call.op.count = collective.count;
     call.op.signature = LabelOf(collective, 0).signature;
+    call.op.packed_options = collective.options.Pack();
     call.op.in_place = collective.in_place ? 1 : 0;
     call.input = static_cast<const std::byte*>(input);
     call.output = static_cast<std::byte*>(output);
@@ -101,6 +104,8 @@ class Communicator final : private DataPlane {
       (launch.op.IsReceive() ? collective.from : collective.to) =
           launch.op.peer != OpDescriptor::kAnyPeer ? launch.op.peer : rank_;
     }
+    if (Encodes(collective)) [[unlikely]]
+      collective = ResolveOptions(collective, profile());
     return plans_.Find(collective, launch.plan);
   }
 

@@ -78,8 +78,9 @@ class PlanCache {
   static Key KeyOf(const Collective& call) {
     const auto peers =
         static_cast<uint64_t>(call.to + 1) << 20 | static_cast<uint64_t>(call.from + 1);
-    const uint64_t signature = LabelOf(call, 0).signature;
-    return {call.count, (peers << (kRootShift + 1)) + (signature << 1) + (call.in_place ? 1 : 0)};
+    const Label label = LabelOf(call, 0);
+    return {label.count, (peers << (kRootShift + 1)) + (uint64_t{label.signature} << 1) +
+                             (call.in_place ? 1 : 0)};
   }
   Slot& SlotFor(const Key& key) { return table_[Hash()(key) >> 24]; }
 

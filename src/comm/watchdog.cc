@@ -22,7 +22,9 @@ constexpr milliseconds kMostPatience{10'000};
 
 // A captured collective has no number, so peers know it by its route.
 Label CallOf(const OpDescriptor& op) {
-  return {op.count, op.number, op.signature, op.captured != 0 ? op.route : 0};
+  Label call = op.label();
+  if (op.captured != 0) call.route = op.route;
+  return call;
 }
 
 }  // namespace

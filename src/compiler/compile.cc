@@ -14,8 +14,8 @@ std::vector<Collective> CallsOfRank(const Collective& call, int rank, int ranks)
 }
 
 StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int ranks,
-                       const Target& target) {
-  Draft draft = {std::move(schedule), target, {.call = call, .rank = rank, .ranks = ranks}};
+                       const Target& target, const Fabric* fabric) {
+  Draft draft = {std::move(schedule), target, {.call = call, .rank = rank, .ranks = ranks}, fabric};
   // The passes see only the size class, so that all of its counts get the same entries.
   draft.plan.call.count = SizeClassOf(call.count);
   // Before the passes, which take long on the largest plans, and again once they have striped it.
@@ -24,6 +24,7 @@ StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int 
     pass(draft);
   }
   HCCL_RETURN_IF_ERROR(Lower(draft));
+  AssignWireFormats(draft);
   DeriveDependencies(draft);
   MarkLastUses(draft);
   MarkMulticasts(draft);
@@ -40,7 +41,8 @@ StatusOr<Plan> Compile(const Algorithm& algorithm, const Collective& call, const
   schedule.steps().reserve(3 * group.ranks.size());
   algorithm.build(schedule, call, group);
   schedule.division().sends_partials = !algorithm.folds_in_rank_order;
-  StatusOr<Plan> plan = Compile(std::move(schedule), call, group.rank(), group.size(), target);
+  StatusOr<Plan> plan =
+      Compile(std::move(schedule), call, group.rank(), group.size(), target, group.fabric);
   if (!plan.ok()) return WithContext(plan.status(), algorithm.name);
   plan->algorithm = algorithm.name;
   return plan;

@@ -23,8 +23,12 @@ struct Target {
 
 // How a call is cut, and into how many stripes. Both ends of a lane must cut alike, so these read
 // nothing that differs between ranks. The slice is 0 if the widest message overflows a slot.
+uint64_t LargestSlice(const Collective& call, const Division& division, const Target& target);
 Slicing SlicingFor(const Collective& call, const Division& division, const Target& target);
 int StripesFor(const Collective& call, const Division& division, const Target& target);
+
+// Whether the call, whose options are resolved, sends its wire format between the two ranks.
+bool IsEncodedBetween(const Collective& call, const Fabric* fabric, int rank, int peer);
 
 // The calls that a rank makes when tools run `call` on all ranks. For sendrecv they are two, which
 // run side by side: a send to the next rank, and a receive from the previous one.
@@ -36,6 +40,6 @@ StatusOr<Plan> Compile(const Algorithm& algorithm, const Collective& call, const
 
 // The same from a schedule that is already built, for `rank` of `ranks`.
 StatusOr<Plan> Compile(Schedule schedule, const Collective& call, int rank, int ranks,
-                       const Target& target);
+                       const Target& target, const Fabric* fabric = nullptr);
 
 }  // namespace hccl

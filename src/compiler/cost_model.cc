@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
+#include "compiler/options.h"
 
 namespace hccl {
 namespace {
@@ -35,7 +36,7 @@ const char* WhyUnsuited(const Algorithm& algorithm, const Collective& call,
 }
 
 bool FitsSlot(const Cost& cost, const Collective& call, const Profile& profile) {
-  return cost.division.widest * cost.division.ElementBytes(call) <= profile.target.slot_bytes;
+  return LargestSlice(call, cost.division, profile.target) > 0;
 }
 
 struct Candidate {
@@ -100,10 +101,12 @@ const char* Objection(const Algorithm& algorithm, const Collective& call, const 
 
 const Algorithm& Select(Collective call, const Profile& profile) {
   call.count = SizeClassOf(call.count);
+  const std::string_view forced =
+      call.options.algorithm != 0 ? AlgorithmNamed(call.options) : profile.algorithm.c_str();
   absl::InlinedVector<const Algorithm*, 8> all;
   for (const Algorithm& algorithm : Algorithms()) {
     if (algorithm.kind != call.kind) continue;
-    if (profile.algorithm == algorithm.name) return algorithm;
+    if (forced == algorithm.name) return algorithm;
     all.push_back(&algorithm);
   }
   if (all.size() == 1 || profile.ranks == 1) return *all[0];

@@ -23,7 +23,7 @@ CallSize SizeFor(const Cost& cost, const Collective& call, const Target& target,
   // Far beyond where the ranking last changes, and low enough that no time overflows.
   const uint64_t count = std::min(call.count, (uint64_t{1} << 48) / ranks);
   const Division& division = cost.division;
-  const uint64_t slice = target.slot_bytes / (division.widest * division.ElementBytes(call));
+  const uint64_t slice = LargestSlice(call, division, target);
   const uint64_t full = std::max<uint64_t>(slice, 1) * division.parts;
   return {count, full, count <= full ? 1 : (count - 1) / full + 1};
 }

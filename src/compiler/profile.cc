@@ -116,6 +116,7 @@ StatusOr<Profile> MakeProfile(Fabric fabric, bool one_host, std::optional<Transp
                : fabric.tiers()[0].is_host;
   Profile profile = {.ranks = fabric.ranks(),
                      .one_host = one_host,
+                     .only_shared_memory = slowest == TransportKind::kShm,
                      .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}
                                                               : NetworkTarget(fabric),
                      .reproducible = settings.reproducible};

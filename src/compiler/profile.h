@@ -16,6 +16,7 @@ namespace hccl {
 struct Profile {
   int ranks = 1;
   bool one_host = true;
+  bool only_shared_memory = false;  // Whatever network the fabric describes.
   Target target;
   std::shared_ptr<const LinkModel> links;
 

@@ -20,7 +20,7 @@ const char* TypeName(const Label& label) {
 }  // namespace
 
 std::string DescribeData(const Label& label) {
-  return FormatText("%d %s", label.count, TypeName(label));
+  return FormatText("%d %s", CountOf(label), TypeName(label));
 }
 
 std::string Describe(const Label& label) {
@@ -34,6 +34,12 @@ std::string Describe(const Label& label) {
     AppendText(&text, ", %s", NameIn(kReduceOpNames, label, kOpShift, kRootShift));
   }
   if (HasRoot(kind)) AppendText(&text, ", root %d", label.signature >> kRootShift);
+  const CollectiveOptions options = OptionsOf(label);
+  if (const auto wire = static_cast<size_t>(options.wire); wire != 0) {
+    AppendText(&text, ", %s on the wire", wire < kWireFormats.size() ? Name(options.wire) : "?");
+  }
+  if (options.wire_tier != 0) AppendText(&text, " from tier %d", options.wire_tier + 1);
+  if (options.algorithm != 0) AppendText(&text, ", algorithm number %d", options.algorithm);
   return text + ((label.signature & kBetweenDevices) != 0 ? ", between GPUs)" : ")");
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/data_type.h"
 #include "base/label.h"
+#include "base/wire_format.h"
 
 namespace hccl {
 
@@ -34,6 +35,23 @@ inline constexpr int kNoRank = -1;
 // A root has to fit in a label.
 inline constexpr int kMaxRanks = 1 << 19;
 
+// What a caller may choose for one call. compiler/options.h makes and reads them.
+struct CollectiveOptions {
+  WireFormat wire = WireFormat::kExact;
+  uint8_t wire_tier = 0;   // The hops within a group of the tier before this one stay exact.
+  uint16_t algorithm = 0;  // One more than its place among the names, or 0 to select one.
+
+  static constexpr int kMostAlgorithms = (1 << 9) - 1;
+  constexpr uint16_t Pack() const {
+    return static_cast<uint16_t>(static_cast<int>(wire) | wire_tier << 3 | algorithm << 7);
+  }
+  static constexpr CollectiveOptions Unpack(uint16_t bits) {
+    return {static_cast<WireFormat>(bits & 7), static_cast<uint8_t>(bits >> 3 & 15),
+            static_cast<uint16_t>(bits >> 7)};
+  }
+  bool operator==(const CollectiveOptions&) const = default;
+};
+
 // A buffer is one block of `count` elements, or one such block for each rank.
 struct Collective {
   // Elements in a block. It is 0 for a barrier, and for alltoallv, whose counts bind at launch.
@@ -46,9 +64,12 @@ struct Collective {
   ReduceOp op = ReduceOp::kSum;
   // The smaller buffer is this rank's block of the larger. Ranks may differ in this.
   bool in_place = false;
+  CollectiveOptions options;
 
   bool operator==(const Collective&) const = default;
 };
+
+constexpr bool Encodes(const Collective& call) { return call.options.wire != WireFormat::kExact; }
 
 constexpr bool Reduces(Kind kind) {
   return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
@@ -117,9 +138,21 @@ inline constexpr uint32_t kDynamicCounts = 1U << kOpShift;
 inline constexpr uint32_t kBetweenDevices = 1U << kPathShift;
 static_assert(kDataTypeNames.size() <= 1U << (kPathShift - kTypeShift));
 
+// Label::count holds the packed options above the count, which no buffer is large enough to reach.
+inline constexpr int kOptionsShift = 48;
+constexpr uint64_t LabelledCount(uint64_t count, uint16_t options) {
+  return count | uint64_t{options} << kOptionsShift;
+}
+constexpr uint64_t CountOf(const Label& label) {
+  return label.count % (uint64_t{1} << kOptionsShift);
+}
+constexpr CollectiveOptions OptionsOf(const Label& label) {
+  return CollectiveOptions::Unpack(static_cast<uint16_t>(label.count >> kOptionsShift));
+}
+
 // A label holds all of a call on which ranks must agree, so a wrong frame shows the peer's call.
 constexpr Label LabelOf(const Collective& call, uint32_t number) {
-  return {.count = call.count,
+  return {.count = LabelledCount(call.count, call.options.Pack()),
           .number = number,
           .signature = static_cast<uint32_t>(call.kind) |
                        static_cast<uint32_t>(call.type) << kTypeShift |
@@ -134,11 +167,12 @@ constexpr Kind KindOf(const Label& label) {
 constexpr Collective CallOf(const Label& label) {
   const auto field = [&](int from, int to) { return (label.signature & ((1U << to) - 1)) >> from; };
   const Kind kind = KindOf(label);
-  return {.count = label.count,
+  return {.count = CountOf(label),
           .root = static_cast<int32_t>(label.signature >> kRootShift),
           .kind = kind,
           .type = static_cast<DataType>(field(kTypeShift, kPathShift)),
-          .op = static_cast<ReduceOp>(Reduces(kind) ? field(kOpShift, kRootShift) : 0)};
+          .op = static_cast<ReduceOp>(Reduces(kind) ? field(kOpShift, kRootShift) : 0),
+          .options = OptionsOf(label)};
 }
 
 // "1024 float32".

@@ -64,7 +64,11 @@ struct Operand {
   bool partial = false;
   uint8_t channel = 0;  // For kLane.
   // For kOutput as a destination: the plan does not read it again, so it may bypass the cache.
-  bool last_use = false;
+  bool last_use : 1 = false;
+  // For kLane: its frames are in the call's wire format. Each block of one is encoded by itself.
+  bool encoded : 1 = false;
+  // For a source that is not encoded: it gets the value that it would have had if it were.
+  bool quantized : 1 = false;
   // For memory, from one of the entry's blocks to the next. A frame has no gaps.
   uint32_t stride = 1;
 };
@@ -77,6 +81,11 @@ constexpr size_t PartialBytes(const Collective& call) {
 
 constexpr size_t ElementBytes(const Collective& call, const Operand& operand) {
   return operand.partial ? PartialBytes(call) : SizeOf(call.type);
+}
+// Of so many elements in one block of the operand.
+constexpr uint64_t BytesOf(const Collective& call, const Operand& operand, uint64_t elements) {
+  return operand.encoded ? EncodedBytes(call.options.wire, elements)
+                         : elements * ElementBytes(call, operand);
 }
 constexpr const char* TypeName(const Collective& call, const Operand& operand) {
   return operand.partial ? PartialTypeOf(call.type, call.op).name : Name(call.type);
@@ -123,6 +132,8 @@ struct Wqe {
   // A multicast SEND of the bytes that the entry before it has sent, which need not be written
   // again.
   bool repeats : 1 = false;
+  // The destinations that are not encoded get the values that the receiver of an encoded one gets.
+  bool quantizes : 1 = false;
 
   uint32_t signal = 0;  // For kSet and kWait.
 };
@@ -165,6 +176,8 @@ struct Slicing {
   // The limits within which `For` chooses a slice: what fills a slot, and what fills a cache line.
   uint32_t largest = 1;
   uint32_t line = 1;
+  // A slice is a multiple of this, so that a wire format groups the same values on every hop.
+  uint32_t grain = 1;
 
   // Equal slices, of whole cache lines where that leaves no part without work. Both ends of a lane
   // call it with the same count. The tests for 1 spare a small call its divisions.
@@ -175,7 +188,7 @@ struct Slicing {
     const uint64_t slices = cut.iterations * parts;
     uint64_t even = std::max<uint64_t>(slices == 1 ? count : (count + slices - 1) / slices, 1);
     if (even > uint64_t{line} * parts) even = (even + line - 1) & ~uint64_t{line - 1};
-    cut.slice = std::min<uint64_t>(even, largest);
+    cut.slice = std::min<uint64_t>((even + grain - 1) & ~uint64_t{grain - 1}, largest);
     if (cut.iterations > 1) cut.iterations = cut.IterationsFor(count);
     return cut;
   }
@@ -216,6 +229,15 @@ struct Plan {
   }
   std::span<const Operand> Destinations(const Wqe& entry) const {
     return {operands.data() + entry.first_operand + entry.sources, entry.destinations};
+  }
+  // Whether the entry takes a kernel of the wire format.
+  bool UsesCodec(const Wqe& entry) const {
+    const auto uses = [](const Operand& operand) { return operand.encoded || operand.quantized; };
+    return entry.quantizes || std::ranges::any_of(Sources(entry), uses) ||
+           std::ranges::any_of(Destinations(entry), uses);
+  }
+  bool SendsEncoded(const Wqe& entry) const {
+    return std::ranges::any_of(Destinations(entry), [](const Operand& to) { return to.encoded; });
   }
   bool SpansBlocks() const {
     return std::any_of(entries.begin(), entries.end(),

@@ -70,6 +70,10 @@ struct Division {
   bool pipelined = false;
   // Some rank may send partial results, so slices must leave room for their type.
   bool sends_partials = true;
+  // These two decide what a wire format must quantize for all ranks to get the same bits. Several
+  // ranks compute the same reduction, and some rank sends a final result.
+  bool repeats_reductions = false;
+  bool sends_results = true;
 
   // Of the widest type in any message.
   size_t ElementBytes(const Collective& call) const {

@@ -40,6 +40,7 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
   plan.reset();
   is_ready = lanes_stay_open = false;
   route = launch.op.route;
+  options = launch.op.options();
 
   lanes.clear();
   peers.clear();
@@ -57,16 +58,16 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
         {.lane = IsLane(operand) ? &lanes[prepared.lane_of[operands.size()]] : nullptr,
          .index = operand.index,
          .element_bytes = static_cast<uint8_t>(ElementBytes(prepared.call, operand)),
+         .format = operand.encoded ? prepared.call.options.wire : WireFormat::kExact,
          .space = operand.space});
   }
   steps.clear();
   for (const Wqe& entry : prepared.entries) {
-    const Collective& call = prepared.call;
-    const Reduction reduction = prepared.ReductionOf(entry);
+    const WireReduction reduction = prepared.ReductionOf(entry);
     steps.push_back(
         {.operands = operands.data() + entry.first_operand,
          .reduction = reduction,
-         .kernel = entry.computes ? FindReduceKernel(call.type, call.op, reduction) : nullptr,
+         .kernel = prepared.KernelOf(entry, reduction),
          .entry = entry,
          .shape = ShapeOf(prepared, entry),
          .original = entry.repeats ? steps.back().original : static_cast<uint32_t>(steps.size())});
@@ -111,6 +112,7 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
         operand.block_offset = first * operand.element_bytes;
       }
     }
+    step.labelled_count = LabelledCount(step.count, options);
     SeekIteration(step, 0, 0);
     if (step.shape != Shape::kSignal)
       largest_frame = std::max(largest_frame, step.operands[0].bytes * step.entry.blocks);
@@ -127,7 +129,9 @@ void BoundPlan::SeekIteration(Step& step, uint64_t iteration, uint32_t turn) con
   const Extent piece = slicing.ExtentOf(step.entry, iteration, step.count);
   step.reduction.count = piece.length;
   for (BoundOperand& operand : step.all_operands()) {
-    operand.bytes = piece.length * operand.element_bytes;
+    operand.bytes = operand.format == WireFormat::kExact
+                        ? piece.length * operand.element_bytes
+                        : EncodedBytes(operand.format, piece.length);
     // Each turn of a batch has scratch of its own.
     operand.offset = operand.block_offset + (operand.space == Space::kScratch
                                                  ? turn * slicing.slice * plan->scratch_units

@@ -34,6 +34,7 @@ struct BoundPlan {
     BoundLane* lane;     // Null for memory.
     uint32_t index;      // As in the plan's operand.
     uint8_t element_bytes;
+    WireFormat format;  // Exact, unless it is an encoded lane.
     Space space;
   };
 
@@ -58,11 +59,12 @@ struct BoundPlan {
     // It runs the step for the rest of the batch. Executor::ChooseHandlers sets it, usually to an
     // instance of MovePiece.
     Handler run = nullptr;
-    BoundOperand* operands;   // The sources, then the destinations.
-    uint64_t count = 0;       // The elements in its block.
-    uint64_t iterations = 0;  // Fewer than the run's, for a short block of an alltoallv.
+    BoundOperand* operands;       // The sources, then the destinations.
+    uint64_t count = 0;           // The elements in its block.
+    uint64_t labelled_count = 0;  // The same, as its frames' labels have it.
+    uint64_t iterations = 0;      // Fewer than the run's, for a short block of an alltoallv.
     // Its count is the piece's, whether or not the step computes. Each use fills in the addresses.
-    Reduction reduction;
+    WireReduction reduction;
     ReduceKernel kernel;  // It also serves `reduction` with one output and no streaming.
     Wqe entry;
     Shape shape;
@@ -119,6 +121,7 @@ struct BoundPlan {
   Share share;
   uint64_t size_class = 0;
   Route route = 0;
+  uint16_t options = 0;  // As the caller gave them. The plan has them resolved.
   uint64_t pitch = 0;
   uint64_t largest_frame = 0;  // In bytes.
   // Its lanes are open for good, as a link's dedicated ones are, and all are on shared memory.

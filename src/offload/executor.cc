@@ -225,10 +225,11 @@ bool Executor::RunTurns(Executor& self, Step& step, Cursor& cursor) {
   const Operand* const operands = &bound_->plan->operands[entry.first_operand];
   for (uint32_t block = 1; block < entry.blocks; ++block) {
     for (int i = 0; i < entry.sources + entry.destinations; ++i) {
-      const uint64_t pitch = operands[i].space == Space::kLane      ? step.reduction.count
-                             : operands[i].space == Space::kScratch ? bound_->slicing.slice
-                                                                    : bound_->pitch;
-      addresses[i] += pitch * operands[i].stride * step.operands[i].element_bytes;
+      const uint64_t pitch =
+          operands[i].space == Space::kScratch ? bound_->slicing.slice : bound_->pitch;
+      addresses[i] += IsLane(operands[i])
+                          ? step.operands[i].bytes
+                          : pitch * operands[i].stride * step.operands[i].element_bytes;
     }
     Produce<Shape::kAny>(step, addresses);
   }

@@ -57,7 +57,7 @@ template <Executor::Handling kHandling, Executor::Shape kShape>
     if (step.entry.opcode == Opcode::kSet) self.signals_[step.entry.signal] = iteration + 1;
     return self.signals_[step.entry.signal] > iteration;
   } else {
-    self.label_.count = step.count;
+    self.label_.count = step.labelled_count;
     if constexpr (kHandling == Handling::kDeviceMemory) {
       if (const std::optional<bool> issued = self.IssueOnDevice(step, cursor)) return *issued;
     } else if constexpr (kHandling == Handling::kZeroCopy) {

@@ -39,11 +39,17 @@ struct OpDescriptor {
   Type type = Type::kCollective;
   uint8_t captured = 0;
   uint8_t in_place = 0;
-  int32_t window = 0;
+  union {
+    int32_t window = 0;       // Of a one-sided operation.
+    uint32_t packed_options;  // Of a collective, as its caller gave them. For a message it is 0.
+  };
 
-  Label label() const { return {count, number, signature}; }
+  uint16_t options() const { return static_cast<uint16_t>(packed_options); }
+  Label label() const { return {LabelledCount(count, options()), number, signature}; }
   // Among the calls of one queue, those with equal results here and one size class share a plan.
-  uint64_t PlanKey() const { return uint64_t{in_place} << 32 | signature; }
+  uint64_t PlanKey() const {
+    return uint64_t{options()} << 40 | uint64_t{in_place} << 32 | signature;
+  }
   bool IsCollective() const { return type == Type::kCollective; }
   bool IsMessage() const { return type == Type::kSend || type == Type::kReceive; }
   bool IsReceive() const { return type == Type::kReceive; }

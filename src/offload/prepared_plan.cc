@@ -59,21 +59,35 @@ PreparedPlan::PreparedPlan(Plan compiled, bool streams)
   for (const Wqe& entry : entries) has_multicast |= entry.multicast;
 }
 
-Reduction PreparedPlan::ReductionOf(const Wqe& entry) const {
+WireReduction PreparedPlan::ReductionOf(const Wqe& entry) const {
   const auto sources = Sources(entry);
   const auto destinations = Destinations(entry);
-  Reduction reduction = {
-      .num_inputs = entry.sources,
-      .num_outputs = entry.computes ? std::min<int>(entry.destinations, 2) : 0,
-      .ranks = static_cast<uint32_t>(ranks),
-      .partial_outputs = !destinations.empty() && destinations[0].partial,
-      .stream = streams_output && !destinations.empty() && destinations[0].last_use};
+  WireReduction reduction = {
+      {.num_inputs = entry.sources,
+       .num_outputs = entry.computes ? std::min<int>(entry.destinations, 2) : 0,
+       .ranks = static_cast<uint32_t>(ranks),
+       .partial_outputs = !destinations.empty() && destinations[0].partial,
+       .stream = streams_output && !destinations.empty() && destinations[0].last_use}};
   if (call.op == ReduceOp::kAvg && entry.completes) reduction.divisor = ranks;
   for (int i = 0; i < reduction.num_inputs; ++i) {
     if (sources[i].partial) reduction.partial_inputs |= 1U << i;
     if (IsScaled(call, sources[i].space)) reduction.scaled_inputs |= 1U << i;
+    if (sources[i].encoded) reduction.encoded_inputs |= 1U << i;
+    if (sources[i].quantized) reduction.quantized_inputs |= 1U << i;
+  }
+  if (!UsesCodec(entry)) return reduction;
+  // The destinations may differ in their bytes, so none is left to be copied from another.
+  reduction.num_outputs = entry.destinations;
+  reduction.quantize_outputs = entry.quantizes;
+  for (int i = 0; i < reduction.num_outputs; ++i) {
+    if (destinations[i].encoded) reduction.encoded_outputs |= 1U << i;
   }
   return reduction;
+}
+
+ReduceKernel PreparedPlan::KernelOf(const Wqe& entry, const Reduction& reduction) const {
+  if (UsesCodec(entry)) return FindWireKernel(call.options.wire, call.type);
+  return entry.computes ? FindReduceKernel(call.type, call.op, reduction) : nullptr;
 }
 
 }  // namespace hccl

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ir/plan.h"
-#include "offload/kernels/reduce.h"
+#include "offload/kernels/wire.h"
 
 namespace hccl {
 
@@ -28,7 +28,9 @@ struct PreparedPlan : Plan {
   PreparedPlan(const PreparedPlan&) = delete;
 
   // All but the addresses and the count.
-  Reduction ReductionOf(const Wqe& entry) const;
+  WireReduction ReductionOf(const Wqe& entry) const;
+  // Null for an entry that does not compute.
+  ReduceKernel KernelOf(const Wqe& entry, const Reduction& reduction) const;
 
   const uint32_t signature;  // Of its calls' labels.
   const bool streams_output;

@@ -8,7 +8,7 @@ namespace {
 
 // A frame of alltoallv carries the count of its own block.
 bool IsSameCall(const Label& frame, const Label& call) {
-  return frame.signature == call.signature &&
+  return frame.signature == call.signature && OptionsOf(frame) == OptionsOf(call) &&
          (frame.count == call.count || KindOf(call) == Kind::kAllToAllV);
 }
 

@@ -5,6 +5,7 @@ target_compile_options(hccl_test_trial PRIVATE -O0)
 hccl_test(api_test SOURCES collectives_test.cc counters_test.cc from_c.c handles_test.cc
                            ordering_test.cc range_test.cc
           USES hccl_algos hccl_test_trial LABELS threads)
+hccl_test(wire_test SOURCES wire_test.cc USES hccl_algos hccl_test_trial LABELS threads)
 set_source_files_properties(from_c.c PROPERTIES COMPILE_OPTIONS "-std=c11;-pedantic-errors")
 
 if(NOT HCCL_SANITIZE)

@@ -4,7 +4,10 @@ namespace hccl {
 
 void DropSelfCopies(Draft& draft) {
   const Collective& call = draft.plan.call;
-  if (!call.in_place || IsScaled(call, Space::kInput)) return;
+  // A rank's own block must become what the others have received.
+  const bool quantizes =
+      Encodes(call) && (call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast);
+  if (!call.in_place || IsScaled(call, Space::kInput) || quantizes) return;
   const Aliasing aliasing = AliasingOf(draft.plan);
   std::erase_if(draft.schedule.steps(), [&](const Step& step) {
     const Chunks& from = step.sources[0];

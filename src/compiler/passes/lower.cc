@@ -7,6 +7,17 @@
 namespace hccl {
 namespace {
 
+bool Computes(const Plan& plan, const Wqe& entry) {
+  const Operand& source = plan.Sources(entry)[0];
+  const auto destinations = plan.Destinations(entry);
+  return entry.sources > 1 || IsScaled(plan.call, source.space) ||
+         std::any_of(destinations.begin(), destinations.end(), [&](const Operand& destination) {
+           return destination.partial != source.partial;
+         });
+}
+
+}  // namespace
+
 Opcode OpcodeOf(const Plan& plan, const Wqe& entry) {
   const auto sources = plan.Sources(entry);
   const auto destinations = plan.Destinations(entry);
@@ -21,17 +32,6 @@ Opcode OpcodeOf(const Plan& plan, const Wqe& entry) {
   if (!sends) return Opcode::kCopy;
   return entry.computes || destinations.size() > 1 ? Opcode::kCopySend : Opcode::kSend;
 }
-
-bool Computes(const Plan& plan, const Wqe& entry) {
-  const Operand& source = plan.Sources(entry)[0];
-  const auto destinations = plan.Destinations(entry);
-  return entry.sources > 1 || IsScaled(plan.call, source.space) ||
-         std::any_of(destinations.begin(), destinations.end(), [&](const Operand& destination) {
-           return destination.partial != source.partial;
-         });
-}
-
-}  // namespace
 
 Status Lower(Draft& draft) {
   Plan& plan = draft.plan;

@@ -23,7 +23,7 @@ void MarkSends(Plan& plan, const Subgraph& subgraph) {
 }
 
 bool StoresAndSends(const Plan& plan, const Wqe& entry) {
-  return entry.destinations > 1 && entry.blocks == 1 &&
+  return entry.destinations > 1 && entry.blocks == 1 && !plan.SendsEncoded(entry) &&
          plan.Destinations(entry)[0].space == Space::kOutput;
 }
 

@@ -12,6 +12,7 @@ struct Draft {
   Schedule schedule;
   Target target;
   Plan plan;  // It starts with only the call, the rank and the number of ranks.
+  const Fabric* fabric = nullptr;  // Without one, the ranks are on one switch.
 };
 
 // On the schedule.
@@ -34,6 +35,8 @@ Status Lower(Draft& draft);
 
 // On the plan.
 
+// Marks the lanes that carry the call's wire format, and the values that must be quantized besides.
+void AssignWireFormats(Draft& draft);
 // Orders the entries that touch the same memory: by flow control within a subgraph, and by SET and
 // WAIT between subgraphs.
 void DeriveDependencies(Draft& draft);
@@ -45,6 +48,9 @@ void MarkMulticasts(Draft& draft);
 void MarkZeroCopy(Draft& draft);
 // Chooses the slice and the window.
 Status Slice(Draft& draft);
+
+// From the entry's operands, and whether it computes.
+Opcode OpcodeOf(const Plan& plan, const Wqe& entry);
 
 inline Aliasing AliasingOf(const Plan& plan) {
   return AliasingOf(BlocksOf(plan.call, plan.rank, plan.ranks), plan.rank);

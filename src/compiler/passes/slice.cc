@@ -1,8 +1,19 @@
 #include "compiler/passes/passes.h"
 
 namespace hccl {
+
+uint64_t LargestSlice(const Collective& call, const Division& division, const Target& target) {
+  const uint64_t room = target.slot_bytes / division.widest;
+  if (!Encodes(call)) return room / division.ElementBytes(call);
+  // If some hops are exact, their frames are the largest.
+  const uint64_t group_bytes = call.options.wire_tier == 0
+                                   ? EncodedBytes(call.options.wire, kWireGroup)
+                                   : kWireGroup * division.ElementBytes(call);
+  return room / group_bytes * kWireGroup;
+}
+
 Slicing SlicingFor(const Collective& call, const Division& division, const Target& target) {
-  const uint64_t largest = target.slot_bytes / (division.widest * division.ElementBytes(call));
+  const uint64_t largest = LargestSlice(call, division, target);
   const bool singly = division.pipelined || (target.copies_in_cache && !Reduces(call.kind));
   // A fused entry holds a frame while it waits for credit. With half of the slots to spare, a ring
   // of such entries always has some.
@@ -10,7 +21,8 @@ Slicing SlicingFor(const Collective& call, const Division& division, const Targe
                            .parts = static_cast<uint32_t>(division.parts),
                            .window = singly ? 1U : target.slots / 2,
                            .largest = static_cast<uint32_t>(largest),
-                           .line = static_cast<uint32_t>(64 / SizeOf(call.type))};
+                           .line = static_cast<uint32_t>(64 / SizeOf(call.type)),
+                           .grain = Encodes(call) ? uint32_t{kWireGroup} : 1};
   return largest == 0 || call.kind == Kind::kAllToAllV ? slicing : slicing.For(call.count);
 }
 

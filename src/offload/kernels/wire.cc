@@ -150,10 +150,10 @@ class Codec {
 };
 
 template <class Format, class Type>
-void Kernel(const WireReduction& r) {
+void Kernel(const Reduction& r) {
   static constexpr WireLoops kLoops = {Format::kLoops, Type::kLoops, Float32Array::kLoops, Multiply,
                                        Divide};
-  RunWireReduction(kLoops, r);
+  RunWireReduction(kLoops, static_cast<const WireReduction&>(r));
 }
 
 template <class Format>

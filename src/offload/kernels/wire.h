@@ -28,7 +28,7 @@ struct WireReduction : Reduction {
 
 // A result that is not partial is rounded to the type before it is encoded, so it overflows as in
 // an exact call. A decoded value that is copied into the type stays finite if it was finite.
-using WireKernel = void (*)(const WireReduction&);
+using WireKernel = ReduceKernel;  // Its argument is a WireReduction, with up to 16 outputs.
 
 // The format is lossy, and the type is float32, bfloat16 or float16.
 WireKernel FindWireKernel(WireFormat format, DataType type);

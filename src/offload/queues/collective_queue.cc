@@ -83,6 +83,7 @@ Status CollectiveQueue::ErrorFor(const Executor::UnexpectedFrame& unexpected) co
   const auto lead = static_cast<int32_t>(unexpected.found.number - unexpected.expected.number);
   if (lead > 0) return OkStatus();
   if (lead == 0 && unexpected.found.signature == unexpected.expected.signature &&
+      OptionsOf(unexpected.found) == OptionsOf(unexpected.expected) &&
       KindOf(unexpected.expected) == Kind::kAllToAllV) {
     return PlanQueue::ErrorFor(unexpected);
   }
