@@ -52,8 +52,8 @@ def bind(operation: str, form: str, size: int, group: Any) -> Call:
     if operation == "allreduce":
         tensor = torch.empty(max(1, size // 4))
         if form == "functional":
-            start = partial(functional.all_reduce, tensor, "sum", group)
-            return Call(waited(start), tensor, None, [ranks])
+            reduce = partial(functional.all_reduce, tensor, "sum", group)
+            return Call(waited(reduce), tensor, None, [ranks])
         call = Call(partial(dist.all_reduce, tensor, group=group), tensor, tensor, [ranks])
     else:
         block = torch.empty(max(1, size // 4 // len(ranks)))
@@ -65,7 +65,8 @@ def bind(operation: str, form: str, size: int, group: Any) -> Call:
         }
         function, given, output, sources = choices[operation]
         call = Call(partial(function, output, given, group=group), given, output, sources)
-    return call._replace(run=waited(partial(call.run, async_op=True))) if form == "async" else call
+    start: Callable[..., Any] = call.run
+    return call._replace(run=waited(partial(start, async_op=True))) if form == "async" else call
 
 
 def waited(start: Callable[[], Any]) -> Callable[[], Any]:

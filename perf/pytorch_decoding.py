@@ -2,8 +2,9 @@
 
     torchrun --nproc-per-node 2 perf/pytorch_decoding.py
 
-A rank's time in a collective is that in the call and in its wait. It is split at the moment when
-the last rank enters the call: waiting before, communication after. The weights are random.
+A rank's time in a blocking call, or in the wait for a functional one, is split at the moment when
+the last rank makes that call: waiting before, communication after. The time to start a functional
+call is all communication. The weights are random.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Collectives:
 
     def __init__(self) -> None:
         self.group: Any = None
-        # Each span has the times at which the call began and ended, and then those of the wait.
+        # A span has the beginning and end of a start, then of a wait. A blocking call is all wait.
         self.spans: dict[str, list[list[int]]] = defaultdict(list)
         self._awaited: list[int] | None = None
         self._all_reduce, dist.all_reduce = dist.all_reduce, self._blocking  # type: ignore
@@ -51,7 +52,7 @@ class Collectives:
         entered = time.time_ns()
         self._all_reduce(tensor, group=self.group)
         left = time.time_ns()
-        self.spans["blocking allreduce"].append([entered, left, left, left])
+        self.spans["blocking allreduce"].append([entered, entered, entered, left])
 
     def _functional(self, name: str, operator: Any) -> Callable[..., Any]:
         def call(tensor: torch.Tensor, argument: Any, _: Any) -> Any:
@@ -99,18 +100,22 @@ def split_times(spans: dict[str, list[list[int]]], tokens: int) -> dict[str, flo
     """Returns microseconds a token, as a mean over ranks."""
     times, communication, total = {}, 0.0, 0.0
     for name, each in spans.items():
-        # [rank, call, moment]
-        moments = comparison.from_all_ranks(torch.tensor(each))
-        all_there = moments[:, :, :1].amax(0)
-        whole, after = (
-            (m[:, :, 1::2] - m[:, :, ::2]).sum(1).double().mean(0) / tokens / 1000
-            for m in (moments, moments.maximum(all_there))
+        # [rank, call]
+        entered, started, wait_began, left = comparison.from_all_ranks(torch.tensor(each)).unbind(2)
+        all_there = entered.amax(0)
+        start, wait, waiting = (
+            nanoseconds.sum(1).double().mean().item() / tokens / 1000
+            for nanoseconds in (
+                started - entered,
+                left - wait_began,
+                left.minimum(all_there) - wait_began.minimum(all_there),
+            )
         )
-        times[f"  {len(each) // tokens} x {name}"] = after.sum().item()
+        times[f"  {len(each) // tokens} x {name}"] = start + wait - waiting
         if name.startswith("functional"):
-            times[f"    {name.split()[1]}'s wait()"] = after[1].item()
-        communication += after.sum().item()
-        total += whole.sum().item()
+            times[f"    {name.split()[1]}'s wait()"] = wait - waiting
+        communication += start + wait - waiting
+        total += start + wait
     return times | {
         "communication": communication,
         "waiting for a late rank": total - communication,
