@@ -8,8 +8,10 @@ sharding. It fails if hccl fails any test, or skips one that Gloo passes.
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import unittest
@@ -21,6 +23,8 @@ from pytorch_suite import output_into
 
 # These need FBGEMM's kernels for GPUs, whatever the backend.
 NEED_A_GPU = ("test_sharding_multiple_kernels", "numerical_equivalence")
+# The suites wait forever for a rank that has crashed.
+SECONDS_FOR_AN_EXAMPLE = 30
 
 
 class NotGloo(str):
@@ -70,6 +74,7 @@ def run_here(suite, name, backend, replace):
     import hccl
     import torch.distributed as dist
 
+    os.setpgrp()
     if replace:
         os.environ["HCCL_REPLACE"] = "gloo"
     init_process_group = dist.init_process_group
@@ -95,16 +100,22 @@ def run_here(suite, name, backend, replace):
     sys.exit(1 if not result.wasSuccessful() else 2 if result.skipped else 0)
 
 
-def run(*arguments):
-    """Returns "passed", "skipped" or "failed", and what the test said."""
+def run(seconds, *arguments):
+    """Returns "passed", "skipped", "failed" or "timed out", and what the test said."""
     # Tests of one rank make their group in their own process, and the others fork theirs.
     process = multiprocessing.get_context("fork").Process(target=run_here, args=arguments)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with output_into(log):
             process.start()
-            process.join()
+            try:
+                process.join(seconds)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.join()
         log.seek(0)
-        return {0: "passed", 2: "skipped"}.get(process.exitcode, "failed"), log.read()
+        outcomes = {0: "passed", 2: "skipped", -signal.SIGKILL: "timed out"}
+        return outcomes.get(process.exitcode, "failed"), log.read()
 
 
 def main():
@@ -114,14 +125,15 @@ def main():
     parser.add_argument("parts", nargs="*", help="run only the tests whose names hold one of these")
     options = parser.parse_args()
 
+    seconds = SECONDS_FOR_AN_EXAMPLE * options.examples
     tally = collections.Counter()
     for suite, name in load_tests(options.examples):
         if not any(part in name for part in options.parts or [""]):
             continue
         gloo, ours, said = "skipped", "skipped", ""
         if not any(part in name for part in NEED_A_GPU):
-            gloo, _ = run(suite, name, "gloo", False)
-            ours, said = run(suite, name, "hccl", options.replace)
+            gloo, _ = run(seconds, suite, name, "gloo", False)
+            ours, said = run(seconds, suite, name, "hccl", options.replace)
         tally[gloo, ours] += 1
         print(f"{name}: Gloo {gloo}, hccl {ours}", flush=True)
         if ours != "passed":
