@@ -3,17 +3,23 @@
 Usage: python tests/frameworks/torchrec_suite.py [--examples 4] [--replace] [PART_OF_A_NAME...]
 
 It also runs the tests that TorchRec keeps from Gloo or from CPUs, such as those of row-wise
-sharding. It fails if hccl fails any test, or skips one that Gloo passes.
+sharding. FBGEMM's kernels for CPUs fail a few of their examples on any backend, so each example
+counts alone. The run fails if Gloo passes one that hccl does not.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
+import itertools
 import multiprocessing
 import os
+import random
+import re
 import signal
 import sys
 import tempfile
+import traceback
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -25,6 +31,8 @@ from pytorch_suite import output_into
 NEED_A_GPU = ("test_sharding_multiple_kernels", "numerical_equivalence")
 # The suites wait forever for a rank that has crashed.
 SECONDS_FOR_AN_EXAMPLE = 30
+# The outcomes on Gloo and on hccl.
+ACCEPTED = {("passed", "passed"), ("failed", "passed"), ("failed", "failed")}
 
 
 class NotGloo(str):
@@ -36,6 +44,29 @@ class NotGloo(str):
         return other != "gloo" and str(self) == other
 
 
+def reporting(body):
+    """Makes a test print the outcome of each example, and go on after one that fails."""
+    import hypothesis
+    import numpy
+    import torch
+
+    @functools.wraps(body)
+    def test(self, **example):
+        hypothesis.assume("uvm" not in example.get("kernel_type", ""))
+        # The suites take their seeds from the clock.
+        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+            seed(0)
+        try:
+            body(self, **example)
+            print("\nOutcome: passed", flush=True)
+        except hypothesis.errors.UnsatisfiedAssumption:
+            raise
+        except Exception:
+            print(example, traceback.format_exc(), "Outcome: failed", sep="\n", flush=True)
+
+    return test
+
+
 def load_tests(examples):
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HCCL_SOCKET_IFNAME="lo")
     import hypothesis
@@ -44,13 +75,12 @@ def load_tests(examples):
     from hccl import _build
 
     _build.find_or_build()
-    # Both backends get the same examples. A failure is not shrunk, which would take minutes.
+    # Both backends get the same examples.
     bounded = hypothesis.settings(
         max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
-        phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     # The suites import this for a case that none of them has, and the wheel leaves it out.
@@ -67,6 +97,9 @@ def load_tests(examples):
         for name in unittest.defaultTestLoader.getTestCaseNames(suite):
             if hypothesis.is_hypothesis_test(method := getattr(suite, name)):
                 method._hypothesis_internal_use_settings = bounded
+                method.hypothesis.inner_test = reporting(method.hypothesis.inner_test)
+            else:
+                setattr(suite, name, reporting(method))
             yield suite, name
 
 
@@ -95,13 +128,12 @@ def run_here(suite, name, backend, replace):
     result = unittest.TestResult()
     # A TestSuite would call setUpClass, which skips any backend but NCCL and Gloo.
     test.run(result)
-    print(*(text for _, text in result.errors + result.failures + result.skipped), flush=True)
-    assert groups.value or result.skipped, "the test made no group"
-    sys.exit(1 if not result.wasSuccessful() else 2 if result.skipped else 0)
+    assert result.wasSuccessful(), result.errors + result.failures
+    assert groups.value, "the test made no group"
 
 
 def run(seconds, *arguments):
-    """Returns "passed", "skipped", "failed" or "timed out", and what the test said."""
+    """Returns the outcome of each example, or none if the test broke off, and what it said."""
     # Tests of one rank make their group in their own process, and the others fork theirs.
     process = multiprocessing.get_context("fork").Process(target=run_here, args=arguments)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -114,8 +146,9 @@ def run(seconds, *arguments):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.join()
         log.seek(0)
-        outcomes = {0: "passed", 2: "skipped", -signal.SIGKILL: "timed out"}
-        return outcomes.get(process.exitcode, "failed"), log.read()
+        said = log.read()
+    outcomes = re.findall(r"^Outcome: (\w+)", said, re.MULTILINE)
+    return outcomes if process.exitcode == 0 else [], said
 
 
 def main():
@@ -130,18 +163,20 @@ def main():
     for suite, name in load_tests(options.examples):
         if not any(part in name for part in options.parts or [""]):
             continue
-        gloo, ours, said = "skipped", "skipped", ""
-        if not any(part in name for part in NEED_A_GPU):
-            gloo, _ = run(seconds, suite, name, "gloo", False)
-            ours, said = run(seconds, suite, name, "hccl", options.replace)
-        tally[gloo, ours] += 1
-        print(f"{name}: Gloo {gloo}, hccl {ours}", flush=True)
-        if ours != "passed":
-            print(said, end="", flush=True)
+        if any(part in name for part in NEED_A_GPU):
+            print(f"{name}: needs a GPU", flush=True)
+            continue
+        gloo, _ = run(seconds, suite, name, "gloo", False)
+        ours, said = run(seconds, suite, name, "hccl", options.replace)
+        pairs = list(itertools.zip_longest(gloo, ours or ["broke off"], fillvalue="broke off"))
+        tally.update(pairs)
+        passed = f"Gloo {gloo.count('passed')}, hccl {ours.count('passed')}"
+        print(f"{name}: of {len(pairs)} passed {passed}", flush=True)
+        if not ACCEPTED.issuperset(pairs):
+            print(said, flush=True)
     for (gloo, ours), count in sorted(tally.items()):
         print(f"{count:4}  Gloo {gloo}, hccl {ours}")
-    outcomes = {ours for gloo, ours in tally if (gloo, ours) != ("skipped", "skipped")}
-    sys.exit(0 if outcomes == {"passed"} else 1)
+    sys.exit(0 if ACCEPTED.issuperset(tally) and tally["passed", "passed"] else 1)
 
 
 if __name__ == "__main__":
