@@ -23,6 +23,7 @@ class Buffers {
 
   // Fills the outputs that were given temporaries.
   void CopyBack();
+  bool has_temporary_outputs() const { return !staged_.empty(); }
 
   // Returns the device of all the tensors, or the CPU if there are none.
   c10::Device device() const { return held_.empty() ? at::kCPU : held_[0].device(); }

@@ -89,6 +89,11 @@ std::vector<c10::intrusive_ptr<Work>> Completer::Pending() {
   return works;
 }
 
+bool Completer::HasManyPending() {
+  const std::lock_guard lock(mutex_);
+  return pending_.size() > 4;
+}
+
 void Completer::Retire() {
   const std::lock_guard lock(mutex_);
   retiring_ = true;

@@ -27,6 +27,8 @@ class Completer : public std::enable_shared_from_this<Completer> {
 
   // Returns the pending work, oldest first.
   std::vector<c10::intrusive_ptr<Work>> Pending();
+  // Work that is not watched keeps its memory, so only a little may be left so.
+  bool HasManyPending();
   bool IsThisThread() const { return running_ == this; }
   // A callback calls this before it waits. If it is on a completer's thread, a new thread takes
   // over the other work, and this one ends with the callback.

@@ -27,8 +27,11 @@ void Watchdog::Tick(const std::vector<Group>& groups) {
   HandleInterrupts(groups);
   std::map<Position, Stall> stalls;
   for (const Group& group : groups) {
-    // A hook may take the GIL, which only the interpreter's threads may do once it is ending.
-    if (!IsExiting()) group.communicator->RunAbortHooksIfFailed();
+    // A hook, or freeing a tensor, may take the GIL, which is fatal once the interpreter is ending.
+    if (!IsExiting()) {
+      group.communicator->RunAbortHooksIfFailed();
+      for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) work->Watch();
+    }
     if (group.gpu != nullptr) group.gpu->HandleFailure();
     if (!group.sequencer->HoldsCalls()) continue;
     Stall stall = {ProgressOf(*group.communicator), Clock::now()};

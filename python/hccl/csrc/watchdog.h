@@ -1,6 +1,6 @@
 // Looks for the failures that no call would report: that of work on a GPU, for which the host does
 // not wait, and calls that stay queued behind a callback, which the library has not yet seen. It
-// also runs abort hooks, and acts on Ctrl-C.
+// also runs abort hooks, acts on Ctrl-C, and has work ended for which nobody waits.
 #pragma once
 
 #include "groups.h"

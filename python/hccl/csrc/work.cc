@@ -58,8 +58,28 @@ void Work::Start() {
   }
   if (timeout_) communicator_->AddTimeout(*timeout_);
   ticket_ = completer_->Add(c10::intrusive_ptr<Work>::reclaim_copy(this), timeout_);
+  const bool needs_watching = has_later_rounds_ || timeout_ || operation_->conclude ||
+                              operation_->buffers.has_temporary_outputs() ||
+                              recordFunctionEndCallback_ || completer_->HasManyPending();
+  const std::lock_guard guard(mutex_);
   started_ = true;
-  completer_->Watch(ticket_, stream_);
+  if (needs_watching || wants_watching_) {
+    completer_->Watch(ticket_, stream_);
+  } else {
+    unwatched_stream_ = stream_;
+  }
+}
+
+void Work::Watch() {
+  const std::lock_guard lock(mutex_);
+  wants_watching_ = true;
+  if (unwatched_stream_ != nullptr)
+    completer_->Watch(ticket_, std::exchange(unwatched_stream_, {}));
+}
+
+bool Work::isCompleted() {
+  Watch();
+  return HasEnded();
 }
 
 void Work::StartOrFail() try { Start(); } catch (const std::exception&) {
@@ -117,6 +137,8 @@ void Work::Advance(bool to_end) {
   PauseTimeout(false);
   std::unique_lock lock(advance_mutex_);
   if (!operation_) return;
+  if (const std::lock_guard guard(mutex_); unwatched_stream_ != nullptr)
+    unwatched_stream_ = nullptr;
   std::exception_ptr error;
   try {
     communicator_->Check(hcclStreamSynchronize(stream_));
@@ -169,8 +191,9 @@ void Work::Deliver(const Future& future, const Future& result_future) {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   PauseTimeout(false);  // A wait for the future might not be seen.
+  Watch();
   // A callback in C++ may wait for it, and runs on the thread that would otherwise complete it.
-  if (completer_ != nullptr && CurrentCallback() == nullptr && !isCompleted()) {
+  if (completer_ != nullptr && CurrentCallback() == nullptr && !HasEnded()) {
     Completer::ReplaceThisThread();
   }
   std::unique_lock lock(mutex_);
@@ -189,6 +212,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 
 // The flight recorder asks every work for this, so it does not start the time of a message.
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  Watch();
   std::unique_lock lock(mutex_);
   if (result_future_) return result_future_;
   result_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
@@ -200,7 +224,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
 
 void Work::AwaitEnd() {
   const Waiting waiting(group_);
-  if (!isCompleted()) {
+  if (!HasEnded()) {
     if (started_) {
       completer_->Leave(ticket_);
       Advance(/*to_end=*/true);
@@ -248,7 +272,7 @@ std::vector<at::Tensor> Work::result() {
 
 void Work::abort() {
   const std::shared_ptr<Communicator> communicator = abortable_.lock();
-  if (communicator != nullptr && !isCompleted()) {
+  if (communicator != nullptr && !HasEnded()) {
     communicator->Abort(c10::str(title_, " was aborted"));
   }
 }

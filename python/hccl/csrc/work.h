@@ -34,6 +34,11 @@ class Work : public c10d::Work {
   // Ends the work when all `parts` have ended.
   void Follow(const std::vector<c10::intrusive_ptr<Work>>& parts);
 
+  // Has the Completer end the work if nobody waits for it. That costs a callback and the waking of
+  // two threads, so work that is likely to be awaited is left until something depends on its end,
+  // or until the watchdog's next tick.
+  void Watch();
+
   // The Completer calls these when a round has ended, and when the work's own timeout has passed.
   void RoundEnded();
   void Expire();
@@ -48,6 +53,7 @@ class Work : public c10d::Work {
   void AwaitEnd();
   bool AwaitEnd(Clock::time_point deadline);
 
+  bool isCompleted() override;
   bool wait(Timeout timeout) override;
   int sourceRank() const override;
   std::vector<at::Tensor> result() override;
@@ -59,6 +65,7 @@ class Work : public c10d::Work {
   bool hasFutureResult() const { return true; }
 
  private:
+  bool HasEnded() { return c10d::Work::isCompleted(); }
   void Advance(bool to_end);
   void DeliverWaiting();
   void Deliver(const Future& future, const Future& result_future);
@@ -89,6 +96,9 @@ class Work : public c10d::Work {
 
   // Guarded by mutex_. It is stream_, while a send or a receive is on it.
   hcclStream_t message_stream_ = nullptr;
+  // Guarded by mutex_. The first is stream_, until the work is watched or a thread advances it.
+  hcclStream_t unwatched_stream_ = nullptr;
+  bool wants_watching_ = false;
   // Guarded by mutex_, and made on demand.
   Future future_;
   Future result_future_;
