@@ -19,7 +19,7 @@ if(NOT absl_FOUND OR NOT needed_FOUND)
 endif()
 
 add_subdirectory(${root} library EXCLUDE_FROM_ALL)
-add_custom_target(library ALL DEPENDS hccl)
+add_custom_target(library ALL DEPENDS hccl hccl_cli hccl_perf)
 
 # A wheel holds no links, so the one file has the name that the linker looks for. It keeps its run
 # path, for dependencies that lie outside the loader's.
@@ -30,6 +30,30 @@ install(DIRECTORY hccl/csrc DESTINATION hccl)
 file(STRINGS shared-headers.txt shared_headers)
 list(TRANSFORM shared_headers PREPEND ${root}/)
 install(FILES ${shared_headers} DESTINATION hccl/csrc)
+
+# The programs must ask the loader for that file's name, and not for the library's soname. So they
+# are linked first with a copy whose soname is the file's name, and which is not installed. The real
+# library keeps its soname, by which a process tells it from Huawei's and Intel's libhccl.so.
+add_library(link_copy SHARED $<TARGET_OBJECTS:hccl>)
+set_target_properties(link_copy PROPERTIES OUTPUT_NAME hccl LINKER_LANGUAGE CXX)
+foreach(property LINK_LIBRARIES LINK_OPTIONS)
+  get_target_property(value hccl ${property})
+  set_property(TARGET link_copy PROPERTY ${property} ${value})
+endforeach()
+add_dependencies(link_copy hccl)
+foreach(program hccl_cli hccl_perf)
+  add_dependencies(${program} link_copy)
+  # The old kind of run path comes before LD_LIBRARY_PATH, where those other libraries may be.
+  target_link_options(${program} PRIVATE
+    LINKER:--disable-new-dtags,--no-as-needed,$<TARGET_FILE:link_copy>,--as-needed)
+  set_target_properties(${program} PROPERTIES INSTALL_RPATH $ORIGIN/../lib
+                                              INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${program} DESTINATION hccl/bin)
+endforeach()
+if(TARGET hccl_perf_mpi)
+  install(TARGETS hccl_perf_mpi DESTINATION hccl/lib)
+endif()
+install(FILES _hccl_commands.py DESTINATION .)
 
 # Compiles the extension for the PyTorch that the user has, which pip hides from a build with these
 # two variables. Where that fails, the first use compiles it, or says why it cannot.

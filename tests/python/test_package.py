@@ -1,7 +1,12 @@
+import json
 import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +14,9 @@ import hccl
 import pytest
 import torch
 from hccl import _build
-from ranks import CHECKOUT, python
+from ranks import CHECKOUT, PATIENCE, python
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 
 def test_the_package_is_installed_and_uses_its_own_library():
@@ -105,3 +112,73 @@ def test_the_extension_uses_only_the_public_interface():
     needed = [symbol for symbol in listing.split() if "hccl" in symbol]
     header = "".join(each.read_text() for each in Path(hccl.__file__).parent.glob("include/*/*.h"))
     assert needed and all(f" {symbol.split('@')[0]}(" in header for symbol in needed)
+
+
+def command(name, *arguments, **variables):
+    """Runs an installed command with no variables but the given ones."""
+    return subprocess.run(
+        [SCRIPTS / name, *arguments],
+        env={"HCCL_SOCKET_IFNAME": "lo", **variables},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+@pytest.mark.parametrize("path", [os.defpath, str(SCRIPTS)], ids=["not activated", "activated"])
+def test_the_commands_run_a_benchmark(path):
+    benchmark = ["hccl-perf", "allreduce", "-b", "8", "-e", "8"]
+    result = command("hccl", "run", "-n", "2", *benchmark, PATH=path)
+    assert result.returncode == 0 and "busbw" in result.stdout, result
+
+
+def test_the_commands_plan_and_examine():
+    plan = command("hccl", "plan", "allreduce", "-n", "4", "--format", "json")
+    assert plan.returncode == 0 and json.loads(plan.stdout), plan
+    # Its exit status depends on the machine.
+    assert json.loads(command("hccl", "doctor", "--json").stdout)
+
+
+@pytest.mark.parametrize("name", ["hccl", "hccl-perf"])
+def test_a_command_loads_its_own_library_and_not_torch(name, tmp_path):
+    for other in ("libhccl.so", "libhccl.so.0"):
+        (tmp_path / other).write_text("another vendor's")
+    traces = {"LD_DEBUG": "files", "PYTHONPROFILEIMPORTTIME": "1"}
+    result = command(name, "--help", LD_LIBRARY_PATH=str(tmp_path), **traces)
+    assert result.returncode == 0, result
+    loaded = {Path(path).resolve() for path in re.findall(r"init: (.*libhccl.*)", result.stderr)}
+    assert loaded == {(Path(hccl.__file__).parent / "lib" / "libhccl.so").resolve()}
+    imported = re.findall(r"import time:.*\| +(\w+)", result.stderr)
+    assert "_hccl_commands" in imported and "torch" not in imported
+
+
+def test_a_command_passes_on_the_exit_status():
+    assert command("hccl", "run", "-n", "1", "sh", "-c", "exit 7").returncode == 7
+
+
+def test_ranks_do_not_inherit_the_signals_that_python_ignores():
+    result = command("hccl", "run", "-n", "1", "grep", "SigIgn", "/proc/self/status")
+    ignored = int(result.stdout.split()[-1], 16)
+    assert not ignored & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_command_stops_the_ranks(number):
+    rank = f"""if True:
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("ready", flush=True)
+        print(signal.sigtimedwait([signal.SIGTERM], {PATIENCE}) and "stopped")"""
+    launcher = [SCRIPTS / "hccl", "run", "-n", "1", sys.executable, "-c", rank]
+    with subprocess.Popen(launcher, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "ready\n"
+        job.send_signal(number)
+        assert job.stdout.read() == "stopped\n"
+    assert job.returncode == -number
+
+
+def test_the_comparison_with_mpi_says_what_it_lacks():
+    has_mpi = (Path(hccl.__file__).parent / "lib" / "libhccl-perf-mpi.so").exists()
+    result = command("hccl", "run", "-n", "1", "hccl-perf", "allreduce", "--compare", "mpi")
+    assert result.returncode != 0
+    assert ("mpirun -np" if has_mpi else "install MPI") in result.stderr
