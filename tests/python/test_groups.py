@@ -53,12 +53,12 @@ def test_a_store_serves_again_even_after_a_failed_start(rank, ranks, store):
         store.add("here", 1)
         eventually(lambda: store.add("here", 0) == 2)
         with pytest.raises(DistBackendError, match=message):
-            hccl._backend._create(store, rank, ranks, timedelta(seconds=1))
+            hccl.ProcessGroupHCCL(store, rank, ranks, timedelta(seconds=1))
         store.add("failed", 1)
     eventually(lambda: store.add("failed", 0) == 2)
     for _ in range(3):
         time.sleep(0.1 * (rank == 0))
-        backend = hccl._backend._create(store, rank, ranks, timedelta(seconds=60))
+        backend = hccl.ProcessGroupHCCL(store, rank, ranks, timedelta(seconds=60))
         backend.allreduce([tensor := torch.ones(1)]).wait()
         assert tensor == 3
         backend.shutdown()
@@ -105,7 +105,7 @@ def test_an_error_names_gloos_variable_and_a_corrected_one_is_followed(rank, ran
 def test_each_group_has_a_random_token(rank, ranks, store):
     ids = []
     for _ in range(2):
-        hccl._backend._create(store, rank, ranks, timedelta(seconds=60)).shutdown()
+        hccl.ProcessGroupHCCL(store, rank, ranks, timedelta(seconds=60)).shutdown()
         ids.append(store.get("hccl/v1/1/id"))
     # A port has 2 bytes, and a token 32.
     assert sum(a != b for a, b in zip(*ids, strict=True)) > 24

@@ -52,7 +52,8 @@ def test_every_group_that_asks_for_gloo_is_served(rank, ranks, store, name):
     for dimension in mesh.mesh_dim_names:
         assert_served(mesh.get_group(dimension))
     assert hccl.counters(mesh["model"]) == hccl.counters(mesh.get_group("model"))
-    dist.monitored_barrier(timeout=timedelta(seconds=60))
+    # PyTorch 2.11 wants the bare name, also from Gloo.
+    dist.monitored_barrier(dist.new_group(backend="gloo"), timedelta(seconds=60))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     model(torch.tensor([float(rank)])).backward()
     assert model.module.weight.grad == 1.5

@@ -67,7 +67,7 @@ void ReadVariables(Facts& facts, const Settings& settings, std::vector<std::stri
     unusable.emplace_back(name);
   };
   std::set<std::string> known = {"HCCL_RANK", "HCCL_NRANKS", "HCCL_LOCAL_RANK",
-                                 "HCCL_LOCAL_NRANKS"};
+                                 "HCCL_LOCAL_NRANKS", "HCCL_REPLACE"};
   for (const Setting& setting : SettingsTable()) {
     known.insert(setting.name);
     const SettingValue value = ValueOf(setting);
