@@ -58,7 +58,7 @@ void BoundPlan::Bind(const Launch& launch, Recorder& recorder) {
         {.lane = IsLane(operand) ? &lanes[prepared.lane_of[operands.size()]] : nullptr,
          .index = operand.index,
          .element_bytes = static_cast<uint8_t>(ElementBytes(prepared.call, operand)),
-         .format = operand.encoded ? prepared.call.options.wire : WireFormat::kExact,
+         .encoded = operand.encoded,
          .space = operand.space});
   }
   steps.clear();
@@ -129,13 +129,16 @@ void BoundPlan::SeekIteration(Step& step, uint64_t iteration, uint32_t turn) con
   const Extent piece = slicing.ExtentOf(step.entry, iteration, step.count);
   step.reduction.count = piece.length;
   for (BoundOperand& operand : step.all_operands()) {
-    operand.bytes = operand.format == WireFormat::kExact
-                        ? piece.length * operand.element_bytes
-                        : EncodedBytes(operand.format, piece.length);
+    operand.bytes = piece.length * operand.element_bytes;
     // Each turn of a batch has scratch of its own.
     operand.offset = operand.block_offset + (operand.space == Space::kScratch
                                                  ? turn * slicing.slice * plan->scratch_units
                                                  : piece.offset * operand.element_bytes);
+  }
+  if (step.reduction.encoded_inputs + step.reduction.encoded_outputs == 0) [[likely]]
+    return;
+  for (BoundOperand& operand : step.all_operands()) {
+    if (operand.encoded) operand.bytes = EncodedBytes(plan->call.options.wire, piece.length);
   }
 }
 

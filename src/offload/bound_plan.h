@@ -34,7 +34,7 @@ struct BoundPlan {
     BoundLane* lane;     // Null for memory.
     uint32_t index;      // As in the plan's operand.
     uint8_t element_bytes;
-    WireFormat format;  // Exact, unless it is an encoded lane.
+    bool encoded;
     Space space;
   };
 
