@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -39,7 +40,13 @@ def _has_backend_of_type(group: Any, kind: Any) -> bool:
 
 
 def _our_devices(group: Any) -> list[Any]:
-    return [each for each in group._device_types if _is_ours(group._get_backend(each))]
+    found = []
+    for device in group._device_types:
+        # A device may have been registered without a backend.
+        with contextlib.suppress(RuntimeError):
+            if _is_ours(group._get_backend(device)):
+                found.append(device)
+    return found
 
 
 def _is_ours(backend: Any) -> bool:
@@ -86,7 +93,10 @@ def keep_out_of_gloos_type() -> None:
 
     group_class: Any = dist.ProcessGroup
     kinds = group_class.BackendType
-    plain_register, plain_set_default = group_class._register_backend, group_class._set_default_backend
+    plain_register, plain_set_default = (
+        group_class._register_backend,
+        group_class._set_default_backend,
+    )
     plain_name = group_class._get_backend_name  # This must be the one of C++.
 
     def register(group: Any, device: Any, backend_type: Any, backend: Any = None) -> None:
@@ -103,7 +113,9 @@ def keep_out_of_gloos_type() -> None:
 
     def set_default(group: Any, backend_type: Any) -> None:
         is_missing = backend_type == kinds.GLOO and not _has_backend_of_type(group, kinds.GLOO)
-        plain_set_default(group, kinds.CUSTOM if is_missing and _our_devices(group) else backend_type)
+        plain_set_default(
+            group, kinds.CUSTOM if is_missing and _our_devices(group) else backend_type
+        )
 
     group_class._register_backend = register
     group_class._set_default_backend = set_default

@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import signal
+import threading
 from typing import Any
+
+_MARKERS = range(signal.SIGRTMAX - 2, signal.SIGRTMIN + 8, -1)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool)
@@ -16,7 +19,12 @@ def _raises_keyboard_interrupt() -> bool:
 def install(native: Any) -> None:
     import torch.distributed as dist
 
-    native.watch_interrupts(ctypes.cast(_raises_keyboard_interrupt, ctypes.c_void_p).value)
+    free = [each for each in _MARKERS if signal.getsignal(each) == signal.SIG_DFL]
+    if not free or threading.current_thread() is not threading.main_thread():
+        return
+    signal.signal(free[0], lambda _number, _frame: native.note_signals_handled())
+    raises = ctypes.cast(_raises_keyboard_interrupt, ctypes.c_void_p).value
+    native.watch_interrupts(raises, free[0])
     plain_wait = dist.Work.wait
 
     @functools.wraps(plain_wait)

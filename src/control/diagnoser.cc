@@ -121,7 +121,9 @@ std::optional<std::string> Diagnoser::Decide(const Topic& topic, const Symptom& 
   std::optional<Diagnosis> diagnosis = Diagnose(symptom, answers, peers_.contacts, elapsed);
   if (!diagnosis) return std::nullopt;
   if (topic.kind == Topic::Kind::kFailure && diagnosis->result == hcclTimeout) {
-    diagnosis->message += "; raise HCCL_TIMEOUT if such a wait is to be expected";
+    diagnosis->message +=
+        "; if such a wait is to be expected, raise HCCL_TIMEOUT, or the group's own timeout if it "
+        "has one";
   }
   return Pack(*diagnosis);
 }

@@ -1,15 +1,22 @@
-"""What newer versions of PyTorch ask of a backend. Where Gloo has the same, it runs the test too."""
+"""What newer versions of PyTorch ask of a backend. Gloo runs the tests of what it has too."""
 
 import json
 import os
-import threading
 from datetime import timedelta
 
 import hccl
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE, assert_equal, await_signal, eventually, on_ranks, python, run_ranks, signal
+from ranks import (
+    assert_equal,
+    await_signal,
+    eventually,
+    on_ranks,
+    python,
+    run_ranks,
+    signal,
+)
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d as c10d
 
@@ -41,7 +48,9 @@ def test_reconfigure_changes_the_members_and_their_order(rank, ranks, store, nam
     if name == "replaced":
         os.environ["HCCL_REPLACE"] = "gloo"
     asked = "hccl" if name == "hccl" else "gloo"
-    dist.init_process_group(asked, store=store, rank=rank, world_size=ranks, enable_reconfigure=True)
+    dist.init_process_group(
+        asked, store=store, rank=rank, world_size=ranks, enable_reconfigure=True
+    )
     assert c10d._supports_reconfigure()
     with pytest.raises(RuntimeError, match="initialized"):
         dist.all_reduce(torch.ones(1))
@@ -70,7 +79,9 @@ def test_reconfigure_changes_the_members_and_their_order(rank, ranks, store, nam
 @needs(c10d, "_reconfigure")
 @on_ranks(3, backend=None, exit_codes=[0, 7, 0])
 def test_reconfigure_goes_on_after_a_death(rank, ranks, store):
-    dist.init_process_group("hccl", store=store, rank=rank, world_size=ranks, enable_reconfigure=True)
+    dist.init_process_group(
+        "hccl", store=store, rank=rank, world_size=ranks, enable_reconfigure=True
+    )
     reconfigure(store, 1, rank, range(ranks))
     if rank == 1:
         store.wait(["ready/0", "ready/2"])
@@ -96,7 +107,7 @@ def test_a_signal_follows_the_puts_before_it(rank, ranks, is_async):
         window.put(torch.full((299_999,), -1.0), right, 1, is_async),
         window.put(torch.full((2, 100), float(rank)).t(), right, 5, is_async),
         window.signal(right, is_async),
-        window.wait_signal(left, is_async),
+        *(window.wait_signal(left, is_async) for _ in range(3)),  # Each put signals too.
     ]
     for work in works:
         work.wait()
@@ -140,6 +151,38 @@ def test_abort_hooks_run_once_when_a_peer_dies(rank, ranks, calls):
         with pytest.raises(dist.DistBackendError, match="rank 1"):
             dist.barrier()
         assert ran == ["kept"]
+
+
+@needs(native.Backend, "register_abort_hook")
+@on_ranks(2, exit_codes=[0, 7])
+def test_an_abort_hook_may_abort_the_group(rank, ranks):
+    if rank == 1:
+        await_signal("waiting")
+        os._exit(7)
+    ran = []
+    cpu_backend().register_abort_hook(1, lambda: ran.append(cpu_backend().abort()))
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+    signal("waiting")
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        works[0].wait()
+    assert len(ran) == 1
+
+
+@needs(native.Backend, "register_abort_hook")
+def test_an_exit_waits_for_an_abort_hook_that_is_running():
+    program = """
+import threading, time, torch, torch.distributed as dist, datetime, hccl
+store, began = dist.HashStore(), threading.Event()
+made = []
+peer = threading.Thread(target=lambda: made.append(hccl.ProcessGroupHCCL(store, 1, 2)))
+peer.start()
+backend = hccl.ProcessGroupHCCL(store, 0, 2)
+peer.join()
+backend.register_abort_hook(1, lambda: (began.set(), time.sleep(1), print("ended")))
+made[0].abort()
+began.wait()
+"""
+    assert python("-c", program).stdout == "ended\n"
 
 
 @needs(native.Backend, "_start_time_estimate")

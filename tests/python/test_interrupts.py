@@ -79,8 +79,12 @@ def test_calls_after_a_ctrl_c_that_was_caught_are_left_alone(rank, ranks):
     if rank == 0:
         signals.signal(signals.SIGINT, signals.default_int_handler)
         press_ctrl_c_once_blocked(then=lambda: (time.sleep(1.2), signal("pressed")))
+        future = dist.barrier(async_op=True).get_future()
         with pytest.raises(KeyboardInterrupt):
             time.sleep(60)
+        time.sleep(1)
+        future.wait()
     else:
         await_signal("pressed")
+        dist.barrier()
     dist.barrier()

@@ -31,7 +31,9 @@ def buffer(elements):
 def test_ddps_buckets_are_shared_and_forked_loaders_still_work(rank, ranks):
     model = DistributedDataParallel(nn.Linear(512, 256, bias=False), gradient_as_bucket_view=True)
     data = [values(each, 6, 512) for each in range(ranks)]
-    loader = torch.utils.data.DataLoader(data[rank], 2, num_workers=2, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        data[rank], 2, num_workers=2, multiprocessing_context="fork"
+    )
     for _ in range(2):
         for step, batch in enumerate(loader):
             model.zero_grad()
@@ -45,7 +47,9 @@ def test_ddps_buckets_are_shared_and_forked_loaders_still_work(rank, ranks):
 def test_fsdps_buffers_are_shared(rank, ranks):
     from torch.distributed.fsdp import fully_shard
 
-    model = fully_shard(nn.Linear(512, 256, bias=False), mesh=dist.init_device_mesh("cpu", (ranks,)))
+    model = fully_shard(
+        nn.Linear(512, 256, bias=False), mesh=dist.init_device_mesh("cpu", (ranks,))
+    )
     for step in range(3):
         model.zero_grad()
         model(values(step + rank, 512)).sum().backward()

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "exit.h"
+
 namespace hccl::pytorch {
 
 void AbortHooks::Add(int64_t id, std::function<void()> hook) {
@@ -18,6 +20,8 @@ void AbortHooks::Remove(int64_t id) {
 }
 
 void AbortHooks::Run() {
+  const InterpreterUse interpreter;
+  if (!interpreter) return;
   const std::lock_guard running(running_);
   decltype(hooks_) due;
   if (const std::lock_guard lock(mutex_); !hooks_.empty()) due.swap(hooks_);

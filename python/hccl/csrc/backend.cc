@@ -70,7 +70,9 @@ Backend::Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks
 
 // Pending work keeps the communicator, and the last of it destroys it.
 Backend::~Backend() {
-  if (!communicator_->inherited()) completer_->Retire();
+  if (communicator_->inherited()) return;
+  for (const c10::intrusive_ptr<Work>& work : completer_->Pending()) work->Watch();
+  completer_->Retire();
 }
 
 void Backend::CheckUsable() const {
@@ -108,7 +110,6 @@ Backend::Handle Backend::RunCollective(Operation operation, const CallOptions& o
 }
 
 c10::intrusive_ptr<Work> Backend::RunOneSided(Operation operation, bool async, Timeout timeout) {
-  const Waiting waiting(communicator_.get());
   auto work = Start(std::move(operation), std::nullopt, IfSet(timeout));
   if (!async) work->wait(kNoTimeout);
   return work;
@@ -211,7 +212,6 @@ Backend::Handle Backend::RunOnGpu(Operation operation, bool on_side_stream) {
 
 Backend::Handle Backend::RunPointToPoint(Operation operation) {
   if (estimates_.contains(this)) return Estimate(std::move(operation));
-  const Waiting waiting(communicator_.get());
   CheckUsable();
   if (!order_checker_.AdmitMessage(operation)) {
     FailOutOfOrder(

@@ -64,7 +64,9 @@ class Backend : public c10d::Backend {
   void registerAbortHook(int64_t id, std::function<void()> hook) {
     communicator().abort_hooks().Add(id, std::move(hook));
   }
-  void unregisterAbortHook(int64_t id) { communicator().abort_hooks().Remove(id); }
+  void unregisterAbortHook(int64_t id) {
+    if (!inherited()) communicator_->abort_hooks().Remove(id);
+  }
 
 #ifdef C10D_BACKEND_HAS_WINDOW
   bool supportsWindow() const override { return true; }

@@ -14,9 +14,11 @@ std::string InPyTorchsTerms(std::string message) {
   if (message.starts_with("hccl") && end_of_name < message.find(' ')) {
     message.erase(0, end_of_name + 2);
   }
-  constexpr std::string_view kSetting = "HCCL_TIMEOUT";
-  for (size_t at = 0; (at = message.find(kSetting, at)) != std::string::npos;) {
-    message.replace(at, kSetting.size(), "the process group's timeout");
+  for (const std::string_view setting :
+       {"HCCL_TIMEOUT, or the group's own timeout if it has one", "HCCL_TIMEOUT"}) {
+    for (size_t at = 0; (at = message.find(setting, at)) != std::string::npos;) {
+      message.replace(at, setting.size(), "the process group's timeout");
+    }
   }
   return message;
 }
@@ -39,6 +41,8 @@ Communicator::Communicator(Communicator& parent, std::vector<int> excluded, int 
     : timeout_(timeout) {
   hcclConfig_t config = HCCL_CONFIG_INITIALIZER;
   config.timeoutMs = Bounded(timeout).count();
+  const Waiting waiting(&parent);
+  config.abortFlag = waiting.abort_flag();
   parent.Check(hcclCommShrink(parent.handle_, excluded.data(), static_cast<int>(excluded.size()),
                               &handle_, &config, flags));
 }
@@ -53,6 +57,10 @@ void Communicator::Throw(hcclResult_t result, const std::string& said) {
   const std::string message = Explain(result, said);
   RunAbortHooksIfFailed();
   HCCL_FAIL(message);
+}
+
+void Communicator::CheckUnderLock(hcclResult_t result) {
+  if (result != hcclSuccess) HCCL_FAIL(Explain(result, hcclGetLastError(nullptr)));
 }
 
 std::string Communicator::Explain(hcclResult_t result, const std::string& said) {

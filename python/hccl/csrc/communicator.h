@@ -34,6 +34,8 @@ class Communicator {
   void Check(hcclResult_t result) {
     if (result != hcclSuccess) Throw(result, hcclGetLastError(nullptr));
   }
+  // The same without the abort hooks, for a caller that holds a lock which a hook may need.
+  void CheckUnderLock(hcclResult_t result);
   // Returns the error that broke the communicator, or hcclSuccess.
   hcclResult_t state();
   // Returns that error as an exception, or null.

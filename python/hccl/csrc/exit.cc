@@ -10,7 +10,11 @@ namespace {
 constexpr char kExiting[] = "the interpreter is exiting";
 
 struct Exit {
-  std::atomic<bool> has_begun = false;
+  std::mutex mutex;
+  std::condition_variable unused;
+  // The rest is guarded by mutex.
+  int uses = 0;
+  bool has_begun = false;
 };
 
 bool IsReceive(const c10::intrusive_ptr<Work>& work) {
@@ -98,10 +102,26 @@ void PrepareToExit(bool failing) {
     StopCallbacks(group, failing);
     group.sequencer->Open();
   }
-  WatchInterrupts(nullptr);
-  PerProcess<Exit>().has_begun = true;
+  // An abort hook may be writing the flight recorder's dump.
+  constexpr std::chrono::seconds kLongestHook{40};
+  Exit& exit = PerProcess<Exit>();
+  std::unique_lock lock(exit.mutex);
+  exit.has_begun = true;
+  Clock::WaitUntil(exit.unused, lock, After(kLongestHook), [&] { return exit.uses == 0; });
 }
 
-bool IsExiting() { return PerProcess<Exit>().has_begun; }
+InterpreterUse::InterpreterUse() {
+  Exit& exit = PerProcess<Exit>();
+  const std::lock_guard lock(exit.mutex);
+  is_allowed_ = !exit.has_begun;
+  if (is_allowed_) ++exit.uses;
+}
+
+InterpreterUse::~InterpreterUse() {
+  if (!is_allowed_) return;
+  Exit& exit = PerProcess<Exit>();
+  const std::lock_guard lock(exit.mutex);
+  if (--exit.uses == 0) exit.unused.notify_all();
+}
 
 }  // namespace hccl::pytorch

@@ -15,7 +15,19 @@ void ShutDown(const Group& group);
 // interpreter or a thread of ours, and only unless `failing`. The rest keeps its memory, and is
 // left to the library's exit handler, which is told the status.
 void PrepareToExit(bool failing);
-// Whether that has ended.
-bool IsExiting();
+
+// A thread of ours holds one while it may take the GIL, and the exit waits for it. It is false once
+// the interpreter is ending, and the thread must then leave Python alone.
+class InterpreterUse {
+ public:
+  InterpreterUse();
+  InterpreterUse(const InterpreterUse&) = delete;
+  ~InterpreterUse();
+
+  explicit operator bool() const { return is_allowed_; }
+
+ private:
+  bool is_allowed_;
+};
 
 }  // namespace hccl::pytorch

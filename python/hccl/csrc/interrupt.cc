@@ -10,24 +10,23 @@
 namespace hccl::pytorch {
 namespace {
 
-using AddPendingCall = int (*)(int (*)(void*), void*);
-
 constexpr std::chrono::milliseconds kPatience{500};
 
+// These three are set once, the last one last.
+int (*mark_as_received)(int) = nullptr;  // PyErr_SetInterruptEx, which a signal handler may call.
+int marker_signal = 0;
 std::atomic<bool (*)()> raises_keyboard_interrupt = nullptr;
-std::atomic<void (*)(int)> pythons_handler = nullptr;
 
-// Only the main thread writes these two. A new call shows that it has been back in Python.
-std::atomic<uint64_t> calls_of_main = 0;
+std::atomic<void (*)(int)> pythons_handler = nullptr;
 std::atomic<const Communicator*> awaited_by_main = nullptr;
 int start_up_interrupted = 0;
 
-// One more than calls_of_main was at the last signal, or 0 once that has been dealt with.
-std::atomic<uint64_t> signalled_at = 0;
-// Only the watchdog uses these two.
+// Signals are numbered from 1. Python has yet to handle one if these two differ.
+std::atomic<uint64_t> last_received = 0;
+std::atomic<uint64_t> last_handled = 0;
+// The first of those that are unhandled, and when it was noticed. Only the watchdog uses them.
 uint64_t watched = 0;
 Clock::time_point watched_since;
-std::atomic<bool> main_ran_python = false;
 
 bool IsMainThread() {
   // A forked child's only thread keeps the parent's answer, which is right if that was its main.
@@ -35,15 +34,10 @@ bool IsMainThread() {
   return is_main;
 }
 
-AddPendingCall FindAddPendingCall() {
-  static const auto found =
-      reinterpret_cast<AddPendingCall>(dlsym(RTLD_DEFAULT, "Py_AddPendingCall"));
-  return found;
-}
-
 void NoteSignal(int number) {
-  signalled_at = calls_of_main + 1;
+  ++last_received;
   pythons_handler.load()(number);
+  mark_as_received(marker_signal);
 }
 
 // Another library's handler may call the one that it has replaced, so we go only before Python's.
@@ -51,7 +45,7 @@ bool IsInPython(void (*handler)(int)) {
   Dl_info of_handler{};
   Dl_info of_python{};
   return dladdr(reinterpret_cast<void*>(handler), &of_handler) != 0 &&
-         dladdr(reinterpret_cast<void*>(FindAddPendingCall()), &of_python) != 0 &&
+         dladdr(reinterpret_cast<void*>(mark_as_received), &of_python) != 0 &&
          of_handler.dli_fbase == of_python.dli_fbase;
 }
 
@@ -75,30 +69,24 @@ bool HasAwaitedFuture(const Group& group) {
 
 }  // namespace
 
-void WatchInterrupts(bool (*raises)()) {
-  raises_keyboard_interrupt = FindAddPendingCall() != nullptr ? raises : nullptr;
-  if (raises_keyboard_interrupt != nullptr) GoBeforePythonsHandler();
+void WatchInterrupts(bool (*raises)(), int marker) {
+  mark_as_received = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "PyErr_SetInterruptEx"));
+  if (mark_as_received == nullptr) return;
+  marker_signal = marker;
+  GoBeforePythonsHandler();
+  raises_keyboard_interrupt = raises;
 }
+
+void NoteSignalsHandled() { last_handled = last_received.load(); }
 
 void HandleInterrupts(const std::vector<Group>& groups) {
   const auto raises = raises_keyboard_interrupt.load();
   if (raises == nullptr) return;
   GoBeforePythonsHandler();
-  uint64_t signalled = signalled_at;
-  if (signalled == 0) return;
-  const auto forget = [&] {
-    signalled_at.compare_exchange_strong(signalled, 0);
-    watched = 0;
-  };
-  if (std::exchange(watched, signalled) != signalled) {
-    watched_since = Clock::now();
-    main_ran_python = false;
-    FindAddPendingCall()([](void*) { return main_ran_python = true, 0; }, nullptr);
-  }
-  const auto is_back = [&] { return calls_of_main + 1 != signalled || main_ran_python; };
-  if (is_back()) return forget();
-  if (Clock::now() - watched_since < kPatience) return;
-  if (!raises() || is_back()) return forget();
+  const uint64_t first = last_handled + 1;
+  if (first > last_received) return;
+  if (std::exchange(watched, first) != first) watched_since = Clock::now();
+  if (Clock::now() - watched_since < kPatience || !raises() || last_handled >= first) return;
   const Communicator* const awaited = awaited_by_main;
   if (awaited != nullptr) __atomic_store_n(&start_up_interrupted, 1, __ATOMIC_RELAXED);
   for (const Group& group : groups) {
@@ -106,15 +94,12 @@ void HandleInterrupts(const std::vector<Group>& groups) {
       AbortInBackground(group, "the call was interrupted by Ctrl-C", hcclAborted);
     }
   }
-  forget();
 }
 
 Waiting::Waiting(const Communicator* communicator)
     : is_outermost_on_main_(IsMainThread() &&
                             awaited_by_main.load(std::memory_order_relaxed) == nullptr) {
-  if (!is_outermost_on_main_) return;
-  calls_of_main.store(calls_of_main.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-  awaited_by_main.store(communicator, std::memory_order_relaxed);
+  if (is_outermost_on_main_) awaited_by_main.store(communicator, std::memory_order_relaxed);
 }
 
 Waiting::~Waiting() {

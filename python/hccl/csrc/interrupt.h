@@ -5,6 +5,9 @@
 // aborts the group for which the main thread still waits half a second later. The call then ends,
 // and Python raises KeyboardInterrupt. A program's own handler may mean to finish the step and save
 // a checkpoint, so with one nothing is aborted.
+//
+// Python does not say whether it has handled a signal. So the handler also marks an unused signal
+// as received, whose Python handler then runs with SIGINT's, and reports back.
 #pragma once
 
 #include <vector>
@@ -15,12 +18,13 @@ class Communicator;
 struct Group;
 
 // `raises` takes the GIL, and says whether Python's handler is the one that raises
-// KeyboardInterrupt. Null ends the watch.
-void WatchInterrupts(bool (*raises)());
+// KeyboardInterrupt. Python's handler of the signal `marker` calls NoteSignalsHandled.
+void WatchInterrupts(bool (*raises)(), int marker);
+void NoteSignalsHandled();
 // The watchdog calls this at each tick.
 void HandleInterrupts(const std::vector<Group>& groups);
 
-// Marks that this thread makes a call of the group, or waits for one.
+// Marks that this thread may block in a call of the group.
 class Waiting {
  public:
   explicit Waiting(const Communicator* communicator);

@@ -107,8 +107,10 @@ TORCH_LIBRARY(open_hccl, library) {
   library.def("failed_ranks", FailedRanksOf);
   library.def("prepare_to_exit", PrepareToExit);
   library.def("timeout", TimeoutOf);
-  library.def("watch_interrupts",
-              [](int64_t raises) { WatchInterrupts(reinterpret_cast<bool (*)()>(raises)); });
+  library.def("watch_interrupts", [](int64_t raises, int64_t marker) {
+    WatchInterrupts(reinterpret_cast<bool (*)()>(raises), static_cast<int>(marker));
+  });
+  library.def("note_signals_handled", NoteSignalsHandled);
 
   library.def("place_callback", PlaceCallback);
   library.def("origin_of(Future(t) future) -> (int, int)",
@@ -122,7 +124,6 @@ TORCH_LIBRARY(open_hccl, library) {
       });
   library.def("leave_callback", LeaveCallback);
   library.def("prepare_to_wait", [](int64_t group, int64_t position) {
-    const Waiting waiting(nullptr);
     PrepareToWait({FindSequencer(group), position});
   });
 }

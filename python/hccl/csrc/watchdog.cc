@@ -24,11 +24,11 @@ void FailQueuedCalls(const Group& group, Timeout timeout) {
 }  // namespace
 
 void Watchdog::Tick(const std::vector<Group>& groups) {
-  HandleInterrupts(groups);
+  const InterpreterUse interpreter;
+  if (interpreter) HandleInterrupts(groups);
   std::map<Position, Stall> stalls;
   for (const Group& group : groups) {
-    // A hook, or freeing a tensor, may take the GIL, which is fatal once the interpreter is ending.
-    if (!IsExiting()) {
+    if (interpreter) {
       group.communicator->RunAbortHooksIfFailed();
       for (const c10::intrusive_ptr<Work>& work : group.completer->Pending()) work->Watch();
     }

@@ -77,8 +77,9 @@ Backend::Handle Window::put(const at::Tensor& tensor, int64_t peer, int64_t offs
                "the offset ", offset, " is outside the window");
   Operation operation = OneSided("hccl:put", {tensor}, nullptr);
   operation.rounds[0] = [=, from = operation.buffers.Input(tensor), bytes = tensor.nbytes(),
-                         window = handle_](hcclComm_t comm, hcclStream_t stream) {
-    return hcclPut(from, bytes, hcclUint8, to, window, offset_bytes, comm, stream);
+                         window = handle_, index = signal_](hcclComm_t comm, hcclStream_t stream) {
+    return hcclPutSignal(from, bytes, hcclUint8, to, window, offset_bytes, index, 0, 0, comm,
+                         stream);
   };
   // Each operation has a stream of its own, so this is what keeps a peer's puts in order.
   AwaitPuts(to);

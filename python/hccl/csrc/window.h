@@ -1,4 +1,5 @@
-// PyTorch's one-sided window, on one of the library's. Its tensors are on the CPU.
+// PyTorch's one-sided window, on one of the library's. Its tensors are on the CPU. As in its NCCL
+// backend, a put also signals.
 #pragma once
 
 #include "backend.h"

@@ -141,11 +141,12 @@ void Work::Advance(bool to_end) {
     unwatched_stream_ = nullptr;
   std::exception_ptr error;
   try {
-    communicator_->Check(hcclStreamSynchronize(stream_));
+    communicator_->CheckUnderLock(hcclStreamSynchronize(stream_));
     while (next_round_ < operation_->rounds.size()) {
-      communicator_->Check(operation_->rounds[next_round_++](communicator_->handle(), stream_));
+      communicator_->CheckUnderLock(
+          operation_->rounds[next_round_++](communicator_->handle(), stream_));
       if (!to_end) return completer_->Watch(ticket_, stream_);
-      communicator_->Check(hcclStreamSynchronize(stream_));
+      communicator_->CheckUnderLock(hcclStreamSynchronize(stream_));
     }
     Conclude(*operation_);
   } catch (const std::exception&) {
@@ -253,6 +254,9 @@ bool Work::wait(Timeout timeout) {
                  " timed out after ", timeout.count(), " ms; the operation is still pending");
   }
   AwaitEnd();
+  if (exception()) {
+    if (const auto communicator = abortable_.lock()) communicator->RunAbortHooksIfFailed();
+  }
   // The base throws the error, and takes the work off the functional collectives' list.
   return c10d::Work::wait(kNoTimeout);
 }

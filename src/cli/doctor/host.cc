@@ -66,8 +66,8 @@ void ReadVariables(Facts& facts, const Settings& settings, std::vector<std::stri
     facts.bad_settings.emplace_back(why.message());
     unusable.emplace_back(name);
   };
-  std::set<std::string> known = {"HCCL_RANK", "HCCL_NRANKS", "HCCL_LOCAL_RANK",
-                                 "HCCL_LOCAL_NRANKS", "HCCL_REPLACE"};
+  std::set<std::string> known = {"HCCL_RANK", "HCCL_NRANKS", "HCCL_LOCAL_RANK", "HCCL_LOCAL_NRANKS",
+                                 "HCCL_REPLACE"};
   for (const Setting& setting : SettingsTable()) {
     known.insert(setting.name);
     const SettingValue value = ValueOf(setting);
