@@ -21,6 +21,9 @@ struct Target {
   bool copies_in_cache = false;
 };
 
+// The fewest elements that take a whole number of bytes on every hop.
+constexpr uint32_t GrainOf(const Collective& call) { return Encodes(call) ? kWireGroup : 1; }
+
 // How a call is cut, and into how many stripes. Both ends of a lane must cut alike, so these read
 // nothing that differs between ranks. The slice is 0 if the widest message overflows a slot.
 uint64_t LargestSlice(const Collective& call, const Division& division, const Target& target);

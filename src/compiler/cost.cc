@@ -75,11 +75,12 @@ class Derivation {
 
   Costs Run() {
     ReadSample();
+    cost_.casts = CountCasts(algorithm_, call_, fabric_);
     const Cost multicast = WithLoads();
     if (multicast_bytes_ == 0) return {multicast, multicast};
     for (int link = 0; link < routes_.links(); ++link) bytes_[link] += repeated_bytes_[link];
     cost_.critical_path.wire_time = cost_.critical_path.unicast_wire_time;
-    return {multicast, WithLoads(), multicast_bytes_};
+    return {multicast, WithLoads(), multicast_bytes_ / GrainOf(call_)};
   }
 
  private:
@@ -110,11 +111,11 @@ class Derivation {
     Cost cost = cost_;
     FindBusiestLink(cost);
     FindBusiestCore(cost);
-    // So far, each part has had an element, and not each block.
+    // So far, each part has had a grain of elements, and not each block one.
     Chain& path = cost.critical_path;
     for (Wide* wire_time : {&cost.busiest_wire_time, &cost.core_wire_time, &path.wire_time,
                             &path.unicast_wire_time, &path.rounds_wire_time}) {
-      *wire_time /= cost.division.parts;
+      *wire_time /= Wide{cost.division.parts} * GrainOf(call_);
     }
     return cost;
   }
@@ -175,7 +176,7 @@ class Derivation {
                            const Path& route) {
       for (const int link : route.links) {
         LinkClass& its = classes_[routes_.ClassOf(link)];
-        its.typical_bytes[sends] += BytesOf(lane, call_);
+        its.typical_bytes[sends] += BytesOf(lane, call_, fabric_, rank);
         its.typical_link = link;
       }
     };
@@ -198,6 +199,7 @@ class Derivation {
     chains::Causes causes;
     const Step* last_send = nullptr;
     bool is_written = false;  // The data of `last_send` is in shared memory.
+    int64_t coded = 0;
     const auto add = [&](const Step& step, const Chunks& lane, bool sends, const Path& route) {
       Message message = {sends, lane.id, lane.channel, step.subgraph};
       if (sends) {
@@ -205,12 +207,14 @@ class Derivation {
         message.repeats = route.is_memory && std::exchange(is_written, true);
         last_send = &step;
       }
-      AddMessage(mine, message, BytesOf(lane, call_), route);
+      AddMessage(mine, message, BytesOf(lane, call_, fabric_, rank), route);
+      if (IsEncodedBetween(call_, &fabric_, rank, lane.id)) coded += lane.size();
       if (cost_.division.pipelined) {
         causes.Add(mine.messages.back(), sends ? step.sources[0] : step.destinations[0]);
       }
     };
     ForEachMessage(schedule, rank, routes_, add);
+    Raise(cost_.coded_chunks, coded);
     SortByLane(mine);
     CountLocalWork(schedule);
   }

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "algos/algorithm.h"
+#include "compiler/casts.h"
+#include "compiler/compile.h"
 #include "topology/routes.h"
 
 namespace hccl {
@@ -62,7 +64,20 @@ struct Cost {
   int64_t peers = 0;
   int64_t reduced_chunks = 0;
   int64_t copied_chunks = 0;
+  int64_t coded_chunks = 0;  // Those that it encodes, and those that it decodes.
+
+  Casts casts;
 };
+
+// The bytes of float32 that a core is assumed to encode, or to decode and add, in a second. All
+// formats come near this when their data is not in the cache.
+inline constexpr int64_t kCodecSpeed = 12'000'000'000;
+
+// What the busiest rank spends on the wire format, for blocks of `count` elements.
+inline Wide CodecPs(const Cost& cost, uint64_t count, int64_t codec_speed = kCodecSpeed) {
+  return Picoseconds(WireTime(sizeof(float), codec_speed),
+                     Wide{count} * cost.coded_chunks / cost.division.parts);
+}
 
 // Small frames are not multicast, so an algorithm has two costs. They differ only in wire times.
 struct Costs {
@@ -81,7 +96,11 @@ struct Costs {
 // The call without its count, and without what may differ between ranks or between calls that are
 // priced alike. Its root is the first rank in the fabric's order.
 inline Collective CommonPartOf(const Collective& call, const Fabric& fabric) {
-  return {.root = fabric.order()[0], .kind = call.kind, .type = call.type, .op = call.op};
+  return {.root = fabric.order()[0],
+          .kind = call.kind,
+          .type = call.type,
+          .op = call.op,
+          .options = {call.options.wire, call.options.wire_tier}};
 }
 
 // Of the call's common part. It takes time in proportion to the ranks, which must be at least two.
@@ -102,9 +121,11 @@ void ForEachMessage(const Schedule& schedule, int rank, const Routes& routes, co
   }
 }
 
-// For an element in each chunk.
-inline int64_t BytesOf(const Chunks& chunks, const Collective& call) {
-  return static_cast<int64_t>(chunks.size() * ElementBytes(call, chunks.content));
+// Of a message of `rank`, for GrainOf(call) elements in each chunk.
+inline int64_t BytesOf(const Chunks& lane, const Collective& call, const Fabric& fabric, int rank) {
+  const Operand operand = {.partial = IsPartial(call, lane.content),
+                           .encoded = IsEncodedBetween(call, &fabric, rank, lane.id)};
+  return static_cast<int64_t>(lane.size() * BytesOf(call, operand, GrainOf(call)));
 }
 
 }  // namespace hccl

@@ -35,8 +35,13 @@ const char* WhyUnsuited(const Algorithm& algorithm, const Collective& call,
   return nullptr;
 }
 
-bool FitsSlot(const Cost& cost, const Collective& call, const Profile& profile) {
-  return LargestSlice(call, cost.division, profile.target) > 0;
+// The objections that its schedules give.
+const char* WhyUnfit(const Cost& cost, const Collective& call, const Profile& profile) {
+  if (LargestSlice(call, cost.division, profile.target) == 0) {
+    return "its widest message overflows a slot";
+  }
+  const bool is_too_lossy = cost.casts.mean > AllowedCasts(call.options.wire, profile.ranks);
+  return is_too_lossy ? "it would quantize a value too often" : nullptr;
 }
 
 struct Candidate {
@@ -67,7 +72,7 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
   for (const Algorithm& algorithm : Algorithms()) {
     if (algorithm.kind != call.kind || WhyUnsuited(algorithm, call, profile) != nullptr) continue;
     const Cost& cost = model.CostOf(algorithm, call);
-    if (!FitsSlot(cost, call, profile)) continue;
+    if (WhyUnfit(cost, call, profile) != nullptr) continue;
     candidates.push_back({&algorithm, &cost, model.Estimate(cost, call, profile.target)});
   }
   // Simulating is of no use on links whose figures are only assumed, and it leaves out the work of
@@ -94,9 +99,7 @@ int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
 const char* Objection(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
   const char* unsuited = WhyUnsuited(algorithm, call, profile);
   if (unsuited != nullptr || profile.ranks == 1) return unsuited;
-  return FitsSlot(profile.links->CostOf(algorithm, call), call, profile)
-             ? nullptr
-             : "its widest message overflows a slot";
+  return WhyUnfit(profile.links->CostOf(algorithm, call), call, profile);
 }
 
 const Algorithm& Select(Collective call, const Profile& profile) {
@@ -113,9 +116,9 @@ const Algorithm& Select(Collective call, const Profile& profile) {
   const Candidates candidates = CandidatesFor(call, profile);
   HCCL_CHECK(!candidates.empty());
   // Across hosts, a rank with many peers pays for each in connections and buffers. That breaks
-  // ties.
+  // ties. A further cast has to save about a tenth of the time.
   const auto score = [&](const Candidate& each) {
-    return each.time_ps *
+    return each.time_ps * (8 + each.cost->casts.most) *
            (6400 + (profile.links->on_cpus() ? 0 : std::min<int64_t>(each.cost->peers, 64)));
   };
   return *std::ranges::min_element(candidates, {}, score)->algorithm;

@@ -28,9 +28,9 @@ CallSize SizeFor(const Cost& cost, const Collective& call, const Target& target,
   return {count, full, count <= full ? 1 : (count - 1) / full + 1};
 }
 
-// A core does one thing at a time, so its messages, bytes, copies and reductions all add up. Only
-// the first iteration waits for other ranks, and the time of a byte covers the messages of later
-// ones.
+// A core does one thing at a time, so its messages, bytes, copies, reductions and codec add up.
+// Only the first iteration waits for other ranks, and the time of a byte covers the messages of
+// later ones.
 Wide OnCpus(const Cost& cost, const Collective& call, const CallSize& size) {
   constexpr int64_t kCopyBytePs = 40;
   // Beyond copying it. Narrow floats are converted both ways.
@@ -45,7 +45,8 @@ Wide OnCpus(const Cost& cost, const Collective& call, const CallSize& size) {
                        std::max<Wide>(path.message_ps - cost.busiest_message_ps, 0) +
                        Picoseconds(std::max<Wide>(path.wire_time - cost.core_wire_time, 0),
                                    std::min(size.count, size.full));
-  return wait_ps + cost.busiest_message_ps + Picoseconds(cost.core_wire_time, size.count) + work_ps;
+  return wait_ps + cost.busiest_message_ps + Picoseconds(cost.core_wire_time, size.count) +
+         work_ps + CodecPs(cost, size.count);
 }
 
 // Links work beside the ranks, so the slowest of them, of the ranks and of the lanes sets the pace.
@@ -95,7 +96,7 @@ Wide OnLinks(const Cost& cost, const Collective& call, const CallSize& size, con
 // Calls with the same key have the same cost.
 auto KeyOf(const Algorithm& algorithm, const Collective& call) {
   return std::tuple(&algorithm, SizeOf(call.type), ElementBytes(call, Content::kInput),
-                    PartialBytes(call));
+                    PartialBytes(call), call.options.wire, call.options.wire_tier);
 }
 
 }  // namespace

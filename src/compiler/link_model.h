@@ -35,7 +35,8 @@ class LinkModel {
 
  private:
   // An algorithm, and the bytes of an element: as a result, as an input and as a partial result.
-  using Key = std::tuple<const Algorithm*, size_t, size_t, size_t>;
+  // Then the wire format and its tier.
+  using Key = std::tuple<const Algorithm*, size_t, size_t, size_t, WireFormat, uint8_t>;
 
   // The simulated time over the estimate, in fixed point.
   Wide CorrectionAt(const Algorithm& algorithm, const Collective& call, const Target& target) const;

@@ -22,7 +22,7 @@ Slicing SlicingFor(const Collective& call, const Division& division, const Targe
                            .window = singly ? 1U : target.slots / 2,
                            .largest = static_cast<uint32_t>(largest),
                            .line = static_cast<uint32_t>(64 / SizeOf(call.type)),
-                           .grain = Encodes(call) ? uint32_t{kWireGroup} : 1};
+                           .grain = GrainOf(call)};
   return largest == 0 || call.kind == Kind::kAllToAllV ? slicing : slicing.For(call.count);
 }
 

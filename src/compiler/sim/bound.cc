@@ -75,7 +75,10 @@ double LowerBoundPs(const Collective& call, const Routes& routes) {
   for (int axis = 0; fabric.grid() && axis < fabric.grid()->axes(); ++axis) {
     bound = std::max(bound, AcrossAxis(call, fabric, axis));
   }
-  return bound * 1e12 * static_cast<double>(call.count * SizeOf(call.type));
+  // Any cut may be crossed on the way to an encoded tier, so all count the encoded bytes.
+  const auto grain_bytes =
+      static_cast<double>(BytesOf(call, {.encoded = Encodes(call)}, GrainOf(call)));
+  return bound * 1e12 * (static_cast<double>(call.count) * grain_bytes / GrainOf(call));
 }
 
 double BusBytes(const Collective& call, int ranks) {

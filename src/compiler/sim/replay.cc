@@ -7,9 +7,9 @@
 namespace hccl {
 namespace {
 
-int64_t FrameBytes(const Plan& plan, const Wqe& entry, uint64_t iteration) {
-  return static_cast<int64_t>(plan.slicing.ExtentOf(entry, iteration, plan.call.count).length *
-                              entry.blocks * ElementBytes(plan.call, plan.Destinations(entry)[0]));
+int64_t FrameBytes(const Plan& plan, const Wqe& entry, const Operand& lane, uint64_t iteration) {
+  const uint64_t elements = plan.slicing.ExtentOf(entry, iteration, plan.call.count).length;
+  return static_cast<int64_t>(entry.blocks * BytesOf(plan.call, lane, elements));
 }
 
 }  // namespace
@@ -48,8 +48,8 @@ void Replay::AddEntry(const Plan& plan, const Wqe& entry, bool& is_written) {
     uses_.back()[entry.first_operand + i] = {number, repeats};
     (sends ? lane.sender : lane.receiver) = runner;
     if (!sends) continue;
-    const int64_t full = FrameBytes(plan, entry, 0);
-    const int64_t rest = FrameBytes(plan, entry, last);
+    const int64_t full = FrameBytes(plan, entry, operand, 0);
+    const int64_t rest = FrameBytes(plan, entry, operand, last);
     for (uint32_t stage = 0; stage < lane.links; ++stage) {
       const int link = links_[lane.first_link + stage];
       bytes_[link] +=
@@ -259,7 +259,9 @@ class Replay::Running {
       } else {
         --lanes_[used].credits;
         rank.sends_from = std::max(now_, rank.sends_from) + lane.message_ps;
-        Post(rank.sends_from, used, 0, FrameBytes(plan, entry, cursor.iteration), uses[i].repeats);
+        const Operand& operand = plan.operands[entry.first_operand + i];
+        Post(rank.sends_from, used, 0, FrameBytes(plan, entry, operand, cursor.iteration),
+             uses[i].repeats);
       }
     }
     return true;

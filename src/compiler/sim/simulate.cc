@@ -73,14 +73,15 @@ Load SampledLoad(const Algorithm& algorithm, const Collective& call, const LinkM
                            const Path& route) {
         for (const int link : route.links) {
           if (sends == by_sends && routes.Counts(link))
-            bytes[routes.ClassOf(link)] += BytesOf(lane, call);
+            bytes[routes.ClassOf(link)] += BytesOf(lane, call, fabric, fabric.order()[position]);
         }
       };
       ForEachMessage(ScheduleAt(algorithm, common, fabric, position), fabric.order()[position],
                      routes, add);
     }
     for (size_t i = 0; i < bytes.size(); ++i) {
-      const Wide all = bytes[i] * call.count * positions.size() / (samples * cost.division.parts);
+      const Wide all = bytes[i] * call.count * positions.size() /
+                       (samples * cost.division.parts * GrainOf(call));
       load.bytes[i] += static_cast<double>(all);
     }
   }

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "compiler/networks.h"
 #include "compiler/sim/replay.h"
 #include "compiler/sim/simulate.h"
 #include "topology/description.h"
@@ -14,21 +15,6 @@ namespace {
 
 constexpr uint64_t kMebi = 1 << 20;
 constexpr double kMicrosecond = 1e6;
-
-Profile ProfileOf(Fabric fabric) {
-  return MakeProfile(std::move(fabric), false, std::nullopt, false, {}).value();
-}
-
-Profile On(const char* topology, int ranks = 0) {
-  const Description description = ReadDescription(topology).value();
-  return ProfileOf(Place(description, SyntheticLocations(description, ranks, 0).value()).value());
-}
-
-const Algorithm& Named(Kind kind, absl::string_view name) {
-  return *std::find_if(Algorithms().begin(), Algorithms().end(), [&](const Algorithm& algorithm) {
-    return algorithm.kind == kind && algorithm.name == name;
-  });
-}
 
 // `bytes` are those of a block.
 Collective CallOf(Kind kind, uint64_t bytes) { return {.count = bytes / 4, .kind = kind}; }
