@@ -2,6 +2,7 @@
 
 #include "cli/options.h"
 #include "compiler/compile.h"
+#include "compiler/options.h"
 
 namespace hccl {
 namespace {
@@ -25,7 +26,32 @@ StatusOr<uint64_t> ParseCount(absl::string_view text, const Collective& call, in
 
 }  // namespace
 
-StatusOr<Collective> ParseCall(const CallOptions& options, int rank, int ranks) {
+std::vector<const char*> WireFormatNames() {
+  std::vector<const char*> names(kWireFormats.size());
+  std::ranges::transform(kWireFormats, names.begin(), &WireFormatInfo::name);
+  return names;
+}
+
+StatusOr<WireFormat> ParseWireFormat(const WireOptions& options) {
+  HCCL_ASSIGN_OR_RETURN(const auto format,
+                        ParseEnum<WireFormat>("--wire", options.format, WireFormatNames()));
+  if (options.tier && format == WireFormat::kExact) {
+    return Error(hcclInvalidArgument, "--wire-tier needs a format, such as --wire int8");
+  }
+  return format;
+}
+
+void NoteIfLeftExact(const WireOptions& options, const Collective& call) {
+  const WireFormat format = ParseWireFormat(options).value_or(WireFormat::kExact);
+  if (format == call.options.wire) return;
+  absl::FPrintF(stderr,
+                "hccl: no hop is encoded in %s, so the call is exact. Shared memory and the tiers "
+                "inside --wire-tier never are; --topology or --transport gives other links.\n",
+                Name(format));
+}
+
+StatusOr<Collective> ParseCall(const CallOptions& options, int rank, const Profile& profile) {
+  const int ranks = profile.ranks;
   Collective call{.in_place = options.in_place};
   HCCL_ASSIGN_OR_RETURN(call.kind, ParseEnum<Kind>("collective", options.collective, kKindNames));
   HCCL_ASSIGN_OR_RETURN(call.type, ParseEnum<DataType>("--type", options.type, kDataTypeNames));
@@ -47,7 +73,10 @@ StatusOr<Collective> ParseCall(const CallOptions& options, int rank, int ranks) 
   if (HasRoot(call.kind) && rank != call.root) call.in_place = false;  // It has only one buffer.
   call = CallsOfRank(call, rank, ranks).front();
   HCCL_ASSIGN_OR_RETURN(call.count, ParseCount(options.bytes, call, ranks));
-  return call;
+  HCCL_ASSIGN_OR_RETURN(const WireFormat wire, ParseWireFormat(options.wire));
+  HCCL_ASSIGN_OR_RETURN(call.options,
+                        ParseOptions("", wire, options.wire.tier.value_or(""), call, profile));
+  return ResolveOptions(call, profile);
 }
 
 }  // namespace hccl

@@ -30,6 +30,11 @@ struct NetworkOptions {
   std::optional<std::string> transport;
 };
 
+struct WireOptions {
+  std::string format = "exact";
+  std::optional<std::string> tier;
+};
+
 struct CallOptions {
   std::string collective;
   std::string bytes = "1M";
@@ -37,6 +42,7 @@ struct CallOptions {
   std::optional<std::string> op;
   std::optional<std::string> root;
   bool in_place = false;
+  WireOptions wire;
 };
 
 struct PlanOptions {
@@ -54,6 +60,7 @@ struct VerifyOptions {
   std::optional<std::string> topology;
   std::optional<std::string> algorithm;
   std::optional<std::string> inject;
+  WireOptions wire;
 };
 StatusOr<int> VerifyCommand(const VerifyOptions& options);
 
@@ -63,6 +70,7 @@ struct SimOptions {
   std::string factor = "4";
   std::string method = "auto";
   std::optional<std::string> algorithm;
+  std::optional<std::string> codec_speed;
   std::optional<std::string> plot;
   bool json = false;
   bool force = false;

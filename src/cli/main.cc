@@ -5,9 +5,12 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/parse.h"
 #include "base/printable.h"
+#include "cli/call.h"
 #include "cli/commands.h"
 #include "cli/trace.h"
+#include "compiler/cost.h"
 #include "compiler/verify/fault.h"
 #include "compiler/verify/scenario.h"
 
@@ -60,12 +63,19 @@ void DeclareInfo(CLI::App& app, InfoOptions& options) {
   app.add_flag("--markdown", options.markdown, "Print only the reference table of settings");
 }
 
+void AddWire(CLI::App& app, WireOptions& options, const char* usual_tier) {
+  AddText(app, "--wire", options.format, OneOf(WireFormatNames()) + "; shared memory stays exact");
+  AddText(app, "--wire-tier", options.tier,
+          absl::StrFormat("Encode only from this tier outward; by default %s", usual_tier));
+}
+
 void AddCall(CLI::App& app, CallOptions& options, const char* bytes_help) {
   AddText(app, "collective", options.collective, OneOf(kKindNames))->required();
   AddText(app, "--bytes", options.bytes, bytes_help);
   AddText(app, "--type", options.type, OneOf(kDataTypeNames));
   AddText(app, "--op", options.op, OneOf(kReduceOpNames) + "; by default sum");
   AddText(app, "--root", options.root, "By default 0");
+  AddWire(app, options.wire, "the innermost");
 }
 
 void AddNetwork(CLI::App& app, NetworkOptions& options) {
@@ -86,6 +96,9 @@ void DeclareSim(CLI::App& app, SimOptions& options) {
   AddText(app, "-f,--factor", options.factor, "Between the sizes of a sweep");
   AddText(app, "--method", options.method,
           "auto, plans (every frame, however long it takes) or model (the cost model)");
+  AddText(app, "--codec-speed", options.codec_speed,
+          "The float32 that a rank encodes or decodes, for --wire; by default " +
+              FormatBandwidth(kCodecSpeed));
   AddText(app, "--plot", options.plot, "Write a chart to this SVG file");
   app.add_flag("--force", options.force, "Replace that file if it exists");
   app.add_flag("--json", options.json, "Print JSON");
@@ -134,6 +147,7 @@ void DeclareVerify(CLI::App& app, VerifyOptions& options) {
                           kMaxVerifiedRanks));
   AddText(app, "-t,--topology", options.topology, "By default, many for each rank count");
   AddText(app, "--algo", options.algorithm, "By default all");
+  AddWire(app, options.wire, "each in turn");
   AddText(app, "--inject", options.inject,
           "Break the plans first, to see a counterexample: " + OneOf(kFaultNames));
   app.footer("A counterexample gives exit status 1.");

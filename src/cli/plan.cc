@@ -36,6 +36,9 @@ Choice Explain(const Algorithm& chosen, bool named, const Collective& call,
                                     named ? "--algo" : "HCCL_ALGO", place);
   } else if (choice.candidates[0].predicted_ns == PredictNanoseconds(chosen, call, profile)) {
     choice.reason = absl::StrFormat("it has the cost model's least time on %s", place);
+  } else if (Encodes(call)) {
+    choice.reason = absl::StrFormat(
+        "it is near the cost model's least time on %s, with fewer casts or peers", place);
   } else {
     choice.reason = absl::StrFormat(
         "it is within 1%% of the cost model's least time on %s, with fewer peers", place);
@@ -51,7 +54,8 @@ StatusOr<int> PlanCommand(const PlanOptions& options) {
                         SyntheticNetwork(options.network, /*obey_hccl_algo=*/!named));
   const Profile& profile = network.profile;
   HCCL_ASSIGN_OR_RETURN(const int rank, ParseInt("--rank", options.rank, 0, profile.ranks - 1));
-  HCCL_ASSIGN_OR_RETURN(const Collective call, ParseCall(options.call, rank, profile.ranks));
+  HCCL_ASSIGN_OR_RETURN(const Collective call, ParseCall(options.call, rank, profile));
+  NoteIfLeftExact(options.call.wire, call);
   HCCL_ASSIGN_OR_RETURN(const auto format,
                         ParseEnum<Format>("--format", options.format, kFormatNames));
   HCCL_ASSIGN_OR_RETURN(const auto found, FindAlgorithms(call.kind, options.algorithm));

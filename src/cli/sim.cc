@@ -20,11 +20,12 @@ StatusOr<Effort> ParseEffort(absl::string_view text) {
 }
 
 // A sweep leaves out the sizes that have less than an element for each block.
-StatusOr<std::vector<Collective>> ParseCalls(const SimOptions& options, int ranks) {
+StatusOr<std::vector<Collective>> ParseCalls(const SimOptions& options, const Profile& profile) {
   const std::vector<std::string> ends = absl::StrSplit(options.call.bytes, absl::MaxSplits('-', 1));
   CallOptions each = options.call;
   each.bytes = ends.back();
-  HCCL_ASSIGN_OR_RETURN(const Collective largest, ParseCall(each, 0, ranks));
+  HCCL_ASSIGN_OR_RETURN(const Collective largest, ParseCall(each, 0, profile));
+  NoteIfLeftExact(each.wire, largest);
   HCCL_ASSIGN_OR_RETURN(const int factor, ParseInt("--factor", options.factor, 2, 1 << 20));
   if (ends.size() == 1 || largest.kind == Kind::kBarrier) return std::vector{largest};
   HCCL_ASSIGN_OR_RETURN(const uint64_t first, ForOption("--bytes", ParseBytes(ends[0])));
@@ -35,14 +36,24 @@ StatusOr<std::vector<Collective>> ParseCalls(const SimOptions& options, int rank
   std::vector<Collective> calls;
   for (Wide bytes = first; bytes <= last; bytes *= factor) {
     each.bytes = std::to_string(static_cast<uint64_t>(bytes));
-    if (const StatusOr<Collective> call = ParseCall(each, 0, ranks); call.ok())
+    if (const StatusOr<Collective> call = ParseCall(each, 0, profile); call.ok())
       calls.push_back(*call);
   }
   return calls.empty() ? std::vector{largest} : calls;
 }
 
+StatusOr<int64_t> ParseCodecSpeed(const SimOptions& options) {
+  if (!options.codec_speed) return kCodecSpeed;
+  HCCL_ASSIGN_OR_RETURN(const WireFormat format, ParseWireFormat(options.call.wire));
+  if (format == WireFormat::kExact) {
+    return Error(hcclInvalidArgument, "--codec-speed needs a format, such as --wire int8");
+  }
+  return ForOption("--codec-speed", ParseBandwidth(*options.codec_speed));
+}
+
 StatusOr<SimRow> SimulateRow(const Collective& call, const std::optional<std::string>& name,
-                             bool all, const Profile& profile, const Effort& effort) {
+                             bool all, const Profile& profile, const Effort& effort,
+                             int64_t codec_speed) {
   const BlockCounts blocks = BlocksOf(call, call.root, profile.ranks);
   SimRow row = {call, call.count * SizeOf(call.type) * std::max(blocks.input, blocks.output),
                 LowerBoundPs(call, profile.links->routes()), &Select(call, profile)};
@@ -52,11 +63,17 @@ StatusOr<SimRow> SimulateRow(const Collective& call, const std::optional<std::st
            (all ? Objection(*algorithm, call, profile) != nullptr : !name);
   });
   for (const Algorithm* algorithm : algorithms) {
-    HCCL_ASSIGN_OR_RETURN(Forecast forecast, Simulate(*algorithm, call, profile, effort));
+    HCCL_ASSIGN_OR_RETURN(Forecast forecast,
+                          Simulate(*algorithm, call, profile, effort, codec_speed));
     row.forecasts.push_back(std::move(forecast));
   }
   std::stable_sort(row.forecasts.begin(), row.forecasts.end(),
                    [](const Forecast& a, const Forecast& b) { return a.time_ps < b.time_ps; });
+  if (Encodes(call)) {
+    Collective exact = call;
+    exact.options = {};
+    HCCL_ASSIGN_OR_RETURN(row.exact, Simulate(Select(exact, profile), exact, profile, effort));
+  }
   return row;
 }
 
@@ -65,15 +82,16 @@ StatusOr<SimRow> SimulateRow(const Collective& call, const std::optional<std::st
 StatusOr<int> SimCommand(const SimOptions& options) {
   HCCL_ASSIGN_OR_RETURN(const Network network,
                         SyntheticNetwork(options.network, /*obey_hccl_algo=*/true));
-  HCCL_ASSIGN_OR_RETURN(const auto calls, ParseCalls(options, network.profile.ranks));
+  HCCL_ASSIGN_OR_RETURN(const auto calls, ParseCalls(options, network.profile));
   HCCL_ASSIGN_OR_RETURN(const Effort effort, ParseEffort(options.method));
   if (options.plot) HCCL_RETURN_IF_ERROR(CheckNewFile(*options.plot, options.force));
   const bool all = options.algorithm ? ParseChoice(*options.algorithm, std::array{"all"}).ok()
                                      : calls.size() > 1;
-  SimReport report = {network};
+  HCCL_ASSIGN_OR_RETURN(const int64_t codec_speed, ParseCodecSpeed(options));
+  SimReport report = {network, codec_speed};
   for (const Collective& call : calls) {
-    HCCL_ASSIGN_OR_RETURN(SimRow row,
-                          SimulateRow(call, options.algorithm, all, network.profile, effort));
+    HCCL_ASSIGN_OR_RETURN(SimRow row, SimulateRow(call, options.algorithm, all, network.profile,
+                                                  effort, codec_speed));
     report.rows.push_back(std::move(row));
   }
   absl::PrintF("%s", options.json ? SimAsJson(report) : SimAsText(report));

@@ -1,6 +1,7 @@
 // Shows what `hccl sim` has found.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,10 +17,12 @@ struct SimRow {
   double bound_ps;
   const Algorithm* chosen;          // The one that the library would select.
   std::vector<Forecast> forecasts;  // The fastest first.
+  std::optional<Forecast> exact;    // For a wire format: the library's choice without it.
 };
 
 struct SimReport {
   const Network& network;
+  int64_t codec_speed;
   std::vector<SimRow> rows;
 
   std::string Title() const;

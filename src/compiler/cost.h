@@ -69,9 +69,9 @@ struct Cost {
   Casts casts;
 };
 
-// The bytes of float32 that a core is assumed to encode, or to decode and add, in a second. All
-// formats come near this when their data is not in the cache.
-inline constexpr int64_t kCodecSpeed = 12'000'000'000;
+// The bytes of float32 that a core is assumed to encode, or to decode and add, in a second. The
+// formats were measured at 11 to 22 GB/s, with their data in memory and not in the cache.
+inline constexpr int64_t kCodecSpeed = 16'000'000'000;
 
 // What the busiest rank spends on the wire format, for blocks of `count` elements.
 inline Wide CodecPs(const Cost& cost, uint64_t count, int64_t codec_speed = kCodecSpeed) {

@@ -44,6 +44,15 @@ const char* WhyUnfit(const Cost& cost, const Collective& call, const Profile& pr
   return is_too_lossy ? "it would quantize a value too often" : nullptr;
 }
 
+// A rank encodes one slice while its links carry others, so the slower of the two sets the pace.
+Wide WithCodec(Wide time_ps, const Cost& cost, const Collective& call) {
+  return std::max(time_ps, CodecPs(cost, call.count));
+}
+
+Wide Estimate(const Cost& cost, const Collective& call, const Profile& profile) {
+  return WithCodec(profile.links->Estimate(cost, call, profile.target), cost, call);
+}
+
 struct Candidate {
   const Algorithm* algorithm;
   const Cost* cost;
@@ -60,7 +69,8 @@ void SettleCloseContest(Candidates& candidates, const Collective& call, const Pr
   std::optional<Wide> least_ps;
   for (Candidate& each : candidates) {
     if (least_ps && !is_close(each.time_ps, *least_ps)) return;
-    each.time_ps = profile.links->Corrected(*each.algorithm, call, profile.target);
+    each.time_ps = WithCodec(profile.links->Corrected(*each.algorithm, call, profile.target),
+                             *each.cost, call);
     least_ps = std::min(each.time_ps, least_ps.value_or(each.time_ps));
   }
 }
@@ -73,7 +83,7 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
     if (algorithm.kind != call.kind || WhyUnsuited(algorithm, call, profile) != nullptr) continue;
     const Cost& cost = model.CostOf(algorithm, call);
     if (WhyUnfit(cost, call, profile) != nullptr) continue;
-    candidates.push_back({&algorithm, &cost, model.Estimate(cost, call, profile.target)});
+    candidates.push_back({&algorithm, &cost, Estimate(cost, call, profile)});
   }
   // Simulating is of no use on links whose figures are only assumed, and it leaves out the work of
   // a host's cores.
@@ -88,8 +98,7 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
 int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
                            const Profile& profile) {
   if (profile.ranks == 1) return 0;
-  const LinkModel& model = *profile.links;
-  Wide time_ps = model.Estimate(model.CostOf(algorithm, call), call, profile.target);
+  Wide time_ps = Estimate(profile.links->CostOf(algorithm, call), call, profile);
   for (const Candidate& each : CandidatesFor(call, profile)) {
     if (each.algorithm == &algorithm) time_ps = each.time_ps;
   }

@@ -45,7 +45,7 @@ StatusOr<uint8_t> ParseTier(absl::string_view text, const Fabric& fabric) {
 }
 
 Status CheckWire(WireFormat wire, const Collective& call) {
-  if (call.kind == Kind::kBarrier || call.kind == Kind::kSendRecv) {
+  if (!HasWireFormats(call.kind)) {
     return Error(hcclInvalidArgument, "%s has no wire format", Name(call.kind));
   }
   if (call.type != DataType::kFloat32 && call.type != DataType::kBfloat16 &&
@@ -82,17 +82,20 @@ StatusOr<CollectiveOptions> ParseOptions(absl::string_view algorithm, WireFormat
 
 Collective ResolveOptions(Collective call, const Profile& profile) {
   if (!Encodes(call)) return call;
-  const Fabric& fabric = profile.links->fabric();
-  CollectiveOptions& options = call.options;
+  call.options = profile.only_shared_memory ? CollectiveOptions{.algorithm = call.options.algorithm}
+                                            : ResolveOptions(call.options, profile.links->fabric());
+  return call;
+}
+
+CollectiveOptions ResolveOptions(CollectiveOptions options, const Fabric& fabric) {
   const int first = std::max<int>(options.wire_tier, fabric.tiers()[0].link.is_memory ? 1 : 0);
   const int ranks = fabric.ranks();
-  if (profile.only_shared_memory || fabric.GroupAround(first - 1, 0).size == ranks) {
-    options = {.algorithm = options.algorithm};
-  } else {
-    const bool all_alone = first == 0 || std::ssize(fabric.Groups(first - 1)) == ranks;
-    options.wire_tier = static_cast<uint8_t>(all_alone ? 0 : first);
+  if (options.wire == WireFormat::kExact || fabric.GroupAround(first - 1, 0).size == ranks) {
+    return {.algorithm = options.algorithm};
   }
-  return call;
+  const bool all_alone = first == 0 || std::ssize(fabric.Groups(first - 1)) == ranks;
+  options.wire_tier = static_cast<uint8_t>(all_alone ? 0 : first);
+  return options;
 }
 
 const char* AlgorithmNamed(const CollectiveOptions& options) {

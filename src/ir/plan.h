@@ -239,6 +239,11 @@ struct Plan {
   bool SendsEncoded(const Wqe& entry) const {
     return std::ranges::any_of(Destinations(entry), [](const Operand& to) { return to.encoded; });
   }
+  // It is not for alltoallv, whose blocks have counts of their own.
+  uint64_t FrameBytes(const Wqe& entry, const Operand& lane, uint64_t iteration) const {
+    return entry.blocks *
+           BytesOf(call, lane, slicing.ExtentOf(entry, iteration, call.count).length);
+  }
   bool SpansBlocks() const {
     return std::any_of(entries.begin(), entries.end(),
                        [](const Wqe& entry) { return entry.blocks > 1; });

@@ -63,6 +63,16 @@ TEST(Command, UsageErrorsNameTheCause) {
       {"plan allgather --op max", "--op does not apply to allgather"},
       {"plan sendrecv --in-place", "--in-place does not apply to sendrecv"},
       {"plan allreduce --transport pigeon", "--transport"},
+      {"plan allreduce --wire int4", "--wire: \"int4\" is not one of exact, bfloat16, int8"},
+      {"plan allreduce --wire int8 --type int32", "but not int32"},
+      {"plan allreduce --wire-tier rack", "--wire-tier needs a format"},
+      {"sim allreduce -t racks:2x2 --wire int8 --wire-tier zone", "not one of rack, cluster"},
+      {"sim allreduce --codec-speed 1GB/s", "--codec-speed needs a format"},
+      {"sim allreduce -t flat:2 --wire int8 --codec-speed 0GB/s", "--codec-speed"},
+      {"verify barrier --wire int8", "barrier has no wire format"},
+      {"verify --wire int8 --wire-tier rack", "needs the --topology"},
+      {"verify --wire int8 --ranks 1", "no hop would be encoded"},
+      {"verify --inject split-groups", "needs a format"},
       {"verify --ranks 9-3", "is not a list of rank counts"},
       {"verify --ranks 1-99999", "from 1 to 256"},
       {"verify --ranks ''", "is not a list of rank counts"},
@@ -88,6 +98,45 @@ TEST(Plan, ShowsTheCallThatWasAskedFor) {
               StartsWith("reducescatter(8192 bfloat16, avg), in place by ring, rank 3 of 4\n"));
   EXPECT_THAT(OutputOf("$hccl plan gather --ranks 4 --bytes 64 --root 2 --rank 1"),
               AllOf(StartsWith("gather(4 float32, root 2)"), HasSubstr("in[0+16] -> peer2")));
+}
+
+TEST(Plan, ShowsWhatIsEncoded) {
+  const std::string command =
+      "$hccl plan allreduce -t racks:2x2 --bytes 1K --algo direct --wire int8 --wire-tier cluster";
+  for (const char* format : {" --format text", " --format dot"}) {
+    EXPECT_THAT(OutputOf(command + format),
+                AllOf(HasSubstr("-> peer2:int8[68]"), HasSubstr("q(out[0+256]!)")));
+  }
+  EXPECT_THAT(OutputOf(command + " --format json"),
+              AllOf(HasSubstr(R"("wire": "int8")"), HasSubstr(R"("exact_tiers": 1)"),
+                    HasSubstr(R"("frame_bytes": 68)"), HasSubstr(R"("frame_bytes": 256)"),
+                    HasSubstr(R"("quantizes": true)")));
+  EXPECT_THAT(OutputOf("$hccl plan allreduce --algo oneshot -t flat:2 --wire nvfp4 --format json"),
+              HasSubstr(R"("quantized": true)"));
+  EXPECT_EQ(OutputOf("$hccl plan allreduce --wire exact"), OutputOf("$hccl plan allreduce"));
+  EXPECT_THAT(OutputOf("$hccl plan allreduce --wire int8"),
+              AllOf(HasSubstr("no hop is encoded in int8"), Not(HasSubstr(":int8["))));
+}
+
+TEST(Sim, ComparesAWireFormatWithTheExactCall) {
+  const std::string command = "$hccl sim allreduce -t racks:2x4,uplink=1Gb/s --wire int8 --bytes ";
+  EXPECT_THAT(OutputOf(command + "16M"),
+              AllOf(HasSubstr("3.76 times as fast"), HasSubstr("decodes 16 GB/s"),
+                    HasSubstr("from 4.571 GB/s on rack 0 -> cluster")));
+  EXPECT_THAT(OutputOf(command + "16M --wire-tier cluster --codec-speed 1GB/s --json"),
+              AllOf(HasSubstr(R"("wire_tier": "cluster", "casts": 2)"),
+                    HasSubstr(R"("codec_gbps": 1, "break_even_gbps": 2})")));
+  EXPECT_THAT(OutputOf(command + "1M-4M"),
+              AllOf(HasSubstr("gain  casts"), HasSubstr("At 4 MiB, the format stops paying")));
+}
+
+TEST(Verify, ProvesWirePlansAndCountsTheirCasts) {
+  const std::string command =
+      "$hccl verify allreduce --algo hierarchical -t racks:2x2 --wire mxfp8";
+  EXPECT_THAT(OutputOf(command), HasSubstr("216 calls, at most 3 casts"));
+  EXPECT_THAT(OutputOf(command + " --wire-tier cluster"), HasSubstr("108 calls, at most 2 casts"));
+  EXPECT_THAT(OutputOf(command + " --inject unquantized-result", 1),
+              StartsWith("FAILED wrong result"));
 }
 
 TEST(Plan, HonoursTheSettings) {

@@ -191,8 +191,8 @@ TEST(HostLevels, HavePlansThatAreProved) {
     const Fabric fabric = Place({}, job).value();
     ASSERT_FALSE(fabric.host_levels().empty());
     for (const Kind kind : kKinds) {
-      const StatusOr<int> proved =
-          VerifyAlgorithm(Named(kind, "hierarchical"), fabric.ranks(), std::nullopt, &fabric);
+      const StatusOr<Proof> proved =
+          VerifyAlgorithm(Named(kind, "hierarchical"), fabric.ranks(), {.fabric = &fabric});
       ASSERT_TRUE(proved.ok()) << proved.status().message();
     }
   }

@@ -13,10 +13,9 @@ inline Profile ProfileOf(Fabric fabric) {
   return MakeProfile(std::move(fabric), false, std::nullopt, false, {}).value();
 }
 
-inline Profile On(const char* topology, int ranks = 0, int ranks_per_host = 0) {
+inline Profile On(const char* topology, int ranks = 0) {
   const Description description = ReadDescription(topology).value();
-  return ProfileOf(
-      Place(description, SyntheticLocations(description, ranks, ranks_per_host).value()).value());
+  return ProfileOf(Place(description, SyntheticLocations(description, ranks, 0).value()).value());
 }
 
 inline const Algorithm& Named(Kind kind, absl::string_view name) {

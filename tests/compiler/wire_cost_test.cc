@@ -35,6 +35,8 @@ TEST(Casts, AreThoseWorkedOutByHand) {
   EXPECT_EQ(CastsOf("ring", all, racks), Counts(8, 4.5));
   EXPECT_EQ(CastsOf("hierarchical", Wire(WireFormat::kInt8, 1), racks), Counts(2, 1.5));
   EXPECT_EQ(CastsOf("ring", Wire(WireFormat::kInt8, 1), racks), Counts(3, 1.875));
+  EXPECT_EQ(CastsOf("direct", Wire(WireFormat::kInt8, 1), racks), Counts(2, 1.5));
+  EXPECT_EQ(CastsOf("halving-doubling", Wire(WireFormat::kInt8, 1), racks), Counts(2, 1.5));
   EXPECT_EQ(CastsOf("ring", {}, racks), Counts(0, 0));
   EXPECT_EQ(CastsOf("ring", {.kind = Kind::kReduceScatter, .options = all.options}, racks),
             Counts(7, 3.5));
@@ -107,6 +109,28 @@ TEST(WireCost, CountsEncodedBytesOnEncodedHops) {
       EXPECT_DOUBLE_EQ(LowerBoundPs(call, routes), LowerBoundPs(exact, routes) * share);
     }
   }
+}
+
+// On fast links a ring would have two ranks encode all that crosses between the racks.
+TEST(WireSelection, SpreadsTheCodecsWork) {
+  const Profile racks = On("racks:2x4,uplink=100Gb/s");
+  EXPECT_STREQ(Select(Wire(WireFormat::kNvfp4, 1, 1 << 18), racks).name, "hierarchical");
+}
+
+TEST(WireCost, StopsPayingWhereTheExactCallIsAsFastAsTheCodec) {
+  const Algorithm& algorithm = Named(Kind::kAllReduce, "hierarchical");
+  const Collective call = Wire(WireFormat::kInt8, 1);
+  const auto forecasts = [&](const Profile& on) {
+    return std::pair(Simulate(algorithm, call, on, {}, 1'000'000'000).value(),
+                     Simulate(algorithm, {.count = kLarge}, on).value());
+  };
+  // Each rank encodes a quarter of what crosses its rack's uplink, and decodes as much.
+  const Profile thin = On(kThinRacks);
+  const auto [encoded, exact] = forecasts(thin);
+  EXPECT_NEAR(BreakEvenRate(call, encoded, exact, thin.links->routes()).value_or(0), 2e9, 1e6);
+  const auto [even_encoded, even_exact] = forecasts(On("racks:2x4,uplink=2GB/s"));
+  EXPECT_NEAR(even_encoded.time_ps / even_exact.time_ps, 1, 0.02);
+  EXPECT_EQ(BreakEvenRate(call, encoded, encoded, thin.links->routes()), std::nullopt);
 }
 
 TEST(WireCost, CountsTheCodecWhereCoresMoveTheBytes) {

@@ -30,6 +30,8 @@ bool IsEncodedBetween(const Collective& call, const Fabric* fabric, int rank, in
 void AssignWireFormats(Draft& draft) {
   Plan& plan = draft.plan;
   if (!Encodes(plan.call)) return;
+  const Division& division = draft.schedule.division();
+  bool continues_sum = false;
   for (Wqe& entry : plan.entries) {
     const std::span operands(&plan.operands[entry.first_operand],
                              size_t{entry.sources} + entry.destinations);
@@ -38,9 +40,14 @@ void AssignWireFormats(Draft& draft) {
                                                             static_cast<int>(operand.index));
     }
     // Another rank adds the same terms, and has the quantized form of some that are exact here.
-    if (draft.schedule.division().repeats_reductions && entry.sources > 1) {
-      for (Operand& term : operands.first(entry.sources)) term.quantized = !term.encoded;
+    if (division.repeats_reductions && entry.sources > 1) {
+      for (Operand& term : operands.first(entry.sources).subspan(continues_sum ? 1 : 0)) {
+        term.quantized = !term.encoded;
+      }
     }
+    // The running sum of a reduction that was split is the next entry's first term. No rank sends
+    // it.
+    continues_sum = !division.sends_partials && entry.sources > 1 && !entry.completes;
     const auto is_encoded = [](const Operand& operand) { return operand.encoded; };
     entry.quantizes =
         IsOrigin(draft, entry) && !std::ranges::all_of(plan.Destinations(entry), is_encoded);

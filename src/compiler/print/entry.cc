@@ -28,6 +28,11 @@ std::optional<ByteRange> RangeOf(const Plan& plan, const Wqe& entry, const Opera
                    block_bytes * operand.stride};
 }
 
+std::optional<uint64_t> FrameBytesOf(const Plan& plan, const Wqe& entry, const Operand& lane) {
+  if (plan.call.kind == Kind::kAllToAllV) return std::nullopt;
+  return plan.FrameBytes(entry, lane, 0);
+}
+
 std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& operand) {
   std::string text = kSpaceNames[static_cast<size_t>(operand.space)];
   if (plan.IsLocal(operand)) {
@@ -47,6 +52,10 @@ std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& ope
   if (ElementBytes(plan.call, operand) != SizeOf(plan.call.type)) {
     AppendText(&text, ":%s", TypeName(plan.call, operand));
   }
+  if (operand.encoded) {
+    AppendText(&text, ":%s", Name(plan.call.options.wire));
+    if (const auto bytes = FrameBytesOf(plan, entry, operand)) AppendText(&text, "[%d]", *bytes);
+  }
   if (operand.last_use) text += '!';
   return text;
 }
@@ -59,14 +68,16 @@ std::string FormatAction(const Plan& plan, const Wqe& entry) {
   if (IsSignal(entry)) {
     return FormatText("signal %d", entry.signal);
   }
-  const auto join = [&](std::span<const Operand> operands) {
+  const auto join = [&](std::span<const Operand> operands, bool quantizes) {
     return absl::StrJoin(operands, ", ", [&](std::string* text, const Operand& operand) {
-      *text += FormatOperand(plan, entry, operand);
+      const std::string name = FormatOperand(plan, entry, operand);
+      *text += (quantizes || operand.quantized) && !operand.encoded ? "q(" + name + ")" : name;
     });
   };
   const bool divides = entry.completes && plan.call.op == ReduceOp::kAvg;
-  return FormatText("%s%s -> %s", join(plan.Sources(entry)),
-                    divides ? FormatText(" /%d", plan.ranks) : "", join(plan.Destinations(entry)));
+  return FormatText("%s%s -> %s", join(plan.Sources(entry), false),
+                    divides ? FormatText(" /%d", plan.ranks) : "",
+                    join(plan.Destinations(entry), entry.quantizes));
 }
 
 std::string FormatFlowControl(const Wqe& entry) {

@@ -21,12 +21,17 @@ struct ByteRange {
 // Where a memory operand lies in its buffer. Nothing in alltoallv, whose counts bind at launch.
 std::optional<ByteRange> RangeOf(const Plan& plan, const Wqe& entry, const Operand& operand);
 
-// "in[4096+1024]", "tmp[0+512 x4 every 2048]:float32", "peer3", or "peer3.1" on channel 1.
+// The bytes of a lane's frame. Nothing in alltoallv either.
+std::optional<uint64_t> FrameBytesOf(const Plan& plan, const Wqe& entry, const Operand& lane);
+
+// "in[4096+1024]", "tmp[0+512 x4 every 2048]:float32", "peer3", "peer3.1" on channel 1, or
+// "peer3:int8[272]" if it is encoded.
 std::string FormatOperand(const Plan& plan, const Wqe& entry, const Operand& operand);
 // One part of one block of the input or output, in the same way.
 std::string FormatChunk(const Plan& plan, Space space, uint32_t block, uint32_t part);
 
-// "in[0+1024], peer7 -> out[0+1024], peer1", or "signal 2".
+// "in[0+1024], peer7 -> out[0+1024], peer1", or "signal 2". What is quantized and
+// not encoded is in "q()".
 std::string FormatAction(const Plan& plan, const Wqe& entry);
 // "after #3, fence". Empty if the entry has no flow control.
 std::string FormatFlowControl(const Wqe& entry);

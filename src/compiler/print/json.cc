@@ -19,6 +19,10 @@ Json CallAsJson(const Collective& call) {
                {"in_place", call.in_place}};
   if (Reduces(call.kind)) json["op"] = Name(call.op);
   if (HasRoot(call.kind)) json["root"] = call.root;
+  if (Encodes(call)) {
+    json["wire"] = Name(call.options.wire);
+    json["exact_tiers"] = call.options.wire_tier;
+  }
   if (call.to != kNoRank) json["to"] = call.to;
   if (call.from != kNoRank) json["from"] = call.from;
   return json;
@@ -29,9 +33,13 @@ Json OperandAsJson(const Plan& plan, const Wqe& entry, const Operand& operand) {
   Json json = {{"space", kSpaceNames[static_cast<size_t>(operand.space)]},
                {"type", TypeName(plan.call, operand)}};
   if (operand.partial) json["partial"] = true;
+  if (operand.quantized) json["quantized"] = true;
   if (operand.space == Space::kLane) {
     json["peer"] = operand.index;
     json["channel"] = operand.channel;
+    if (operand.encoded) json["wire"] = Name(plan.call.options.wire);
+    const std::optional<uint64_t> bytes = FrameBytesOf(plan, entry, operand);
+    if (bytes && Encodes(plan.call)) json["frame_bytes"] = *bytes;
     return json;
   }
   json[operand.space == Space::kScratch ? "unit" : "block"] = operand.index;
@@ -65,6 +73,7 @@ Json EntryAsJson(const Plan& plan, uint32_t index) {
   json["zero_copy"] = bool{entry.zero_copy};
   json["multicast"] = bool{entry.multicast};
   json["repeats"] = bool{entry.repeats};
+  if (entry.quantizes) json["quantizes"] = true;
   for (const Operand& source : plan.Sources(entry)) {
     json["sources"].push_back(OperandAsJson(plan, entry, source));
   }

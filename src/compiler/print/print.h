@@ -32,7 +32,8 @@ std::string ChoiceAsText(const Choice& choice);
 std::string ChosenPlanAsJson(std::span<const Plan> plans, std::optional<int64_t> predicted_ns,
                              const Choice& choice);
 
-// The lines that head the text and the graph: the call, the slicing, the scratch and the time.
+// The lines that head the text and the graph: the call, the slicing, the scratch, the wire format
+// and the time.
 std::string Summarize(const Plan& plan, std::optional<int64_t> predicted_ns);
 
 }  // namespace hccl

@@ -23,6 +23,11 @@ std::string Summarize(const Plan& plan, std::optional<int64_t> predicted_ns) {
       Counted(slicing.parts, "part"), FormatBytes(slicing.slice * SizeOf(plan.call.type)),
       slicing.window);
   AppendText(&text, "scratch: %s\n", FormatBytes(plan.ScratchBytes()));
+  if (Encodes(plan.call)) {
+    const char* format = Name(plan.call.options.wire);
+    AppendText(&text, "wire: :%s[bytes] is an encoded frame; q() is quantized, and not encoded\n",
+               format);
+  }
   if (predicted_ns) {
     AppendText(&text, "predicted: %.1f us (a model, not a measurement)\n",
                static_cast<double>(*predicted_ns) / 1e3);

@@ -5,14 +5,6 @@
 #include <utility>
 
 namespace hccl {
-namespace {
-
-int64_t FrameBytes(const Plan& plan, const Wqe& entry, const Operand& lane, uint64_t iteration) {
-  const uint64_t elements = plan.slicing.ExtentOf(entry, iteration, plan.call.count).length;
-  return static_cast<int64_t>(entry.blocks * BytesOf(plan.call, lane, elements));
-}
-
-}  // namespace
 
 Replay::Replay(std::span<const Plan> plans, const Routes& routes, int slots)
     : plans_(plans),
@@ -48,8 +40,8 @@ void Replay::AddEntry(const Plan& plan, const Wqe& entry, bool& is_written) {
     uses_.back()[entry.first_operand + i] = {number, repeats};
     (sends ? lane.sender : lane.receiver) = runner;
     if (!sends) continue;
-    const int64_t full = FrameBytes(plan, entry, operand, 0);
-    const int64_t rest = FrameBytes(plan, entry, operand, last);
+    const auto full = static_cast<int64_t>(plan.FrameBytes(entry, operand, 0));
+    const auto rest = static_cast<int64_t>(plan.FrameBytes(entry, operand, last));
     for (uint32_t stage = 0; stage < lane.links; ++stage) {
       const int link = links_[lane.first_link + stage];
       bytes_[link] +=
@@ -260,7 +252,8 @@ class Replay::Running {
         --lanes_[used].credits;
         rank.sends_from = std::max(now_, rank.sends_from) + lane.message_ps;
         const Operand& operand = plan.operands[entry.first_operand + i];
-        Post(rank.sends_from, used, 0, FrameBytes(plan, entry, operand, cursor.iteration),
+        Post(rank.sends_from, used, 0,
+             static_cast<int64_t>(plan.FrameBytes(entry, operand, cursor.iteration)),
              uses[i].repeats);
       }
     }

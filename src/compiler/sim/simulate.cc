@@ -123,7 +123,7 @@ StatusOr<std::optional<Replayed>> ReplayCall(const Algorithm& algorithm, const C
 }
 
 StatusOr<Forecast> Simulate(const Algorithm& algorithm, const Collective& call,
-                            const Profile& profile, const Effort& effort) {
+                            const Profile& profile, const Effort& effort, int64_t codec_speed) {
   if (call.kind == Kind::kAllToAllV) {
     return Error(hcclInvalidArgument, "alltoallv has no size of its own; simulate alltoall");
   }
@@ -133,13 +133,25 @@ StatusOr<Forecast> Simulate(const Algorithm& algorithm, const Collective& call,
   }
   HCCL_ASSIGN_OR_RETURN(const std::optional<Replayed> replayed,
                         ReplayCall(algorithm, call, model.routes(), profile.target, effort));
-  if (replayed) {
-    return Forecast{&algorithm, replayed->method, static_cast<double>(replayed->time_ps),
-                    replayed->load};
+  const auto cost = [&]() -> const Cost& { return model.CostOf(algorithm, call); };
+  const Replayed links =
+      replayed ? *replayed
+               : Replayed{Method::kCostModel, model.Estimate(cost(), call, profile.target),
+                          SampledLoad(algorithm, call, model)};
+  const Wide codec_ps = Encodes(call) ? CodecPs(cost(), call.count, codec_speed) : 0;
+  return Forecast{&algorithm, links.method, static_cast<double>(std::max(links.time_ps, codec_ps)),
+                  links.load, static_cast<double>(codec_ps)};
+}
+
+std::optional<double> BreakEvenRate(const Collective& call, const Forecast& encoded,
+                                    const Forecast& exact, const Routes& routes) {
+  const int link = exact.load.busiest_link;
+  if (link < 0 || encoded.codec_ps == 0) return std::nullopt;
+  const int tier = routes.ClassOf(link);
+  if (tier < call.options.wire_tier || encoded.load.bytes[tier] >= exact.load.bytes[tier]) {
+    return std::nullopt;
   }
-  const Wide estimate = model.Estimate(model.CostOf(algorithm, call), call, profile.target);
-  return Forecast{&algorithm, Method::kCostModel, static_cast<double>(estimate),
-                  SampledLoad(algorithm, call, model)};
+  return static_cast<double>(exact.load.busiest_ps * routes.RateOf(link)) / encoded.codec_ps;
 }
 
 }  // namespace hccl

@@ -22,6 +22,7 @@ struct Forecast {
   Method method;
   double time_ps;
   Load load;
+  double codec_ps = 0;  // Of the busiest rank. The call takes at least as long.
 };
 
 // What a simulation may spend, in frames times the links that they cross. The cost model answers if
@@ -44,7 +45,13 @@ StatusOr<std::optional<Replayed>> ReplayCall(const Algorithm& algorithm, const C
 
 // Sendrecv goes to the next rank. Alltoallv cannot be simulated, since it has no size.
 StatusOr<Forecast> Simulate(const Algorithm& algorithm, const Collective& call,
-                            const Profile& profile, const Effort& effort = {});
+                            const Profile& profile, const Effort& effort = {},
+                            int64_t codec_speed = kCodecSpeed);
+
+// The bytes a second from which the exact call's busiest link would carry its bytes as fast as the
+// encoded call's codec works. There is none if the format takes no bytes off that link's tier.
+std::optional<double> BreakEvenRate(const Collective& call, const Forecast& encoded,
+                                    const Forecast& exact, const Routes& routes);
 
 // A time that no algorithm can beat, since so many bytes must cross some cut of the links.
 double LowerBoundPs(const Collective& call, const Routes& routes);

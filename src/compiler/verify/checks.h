@@ -28,10 +28,15 @@ struct Trace {
 // its receiver expects.
 StatusOr<Trace> CheckProgress(const Job& job);
 
+// Just the hops of the wire tier are encoded, all in the same groups of values, and no peer shares
+// exact bytes with one that expects encoded ones.
+Status CheckWire(const Job& job);
+
 // Under the weakest execution, no entries race, and nobody leaves a barrier before all have come.
 Status CheckOrder(const Job& job, const Trace& trace);
 
 // Every output is the right expression of the inputs. Without races, one order stands for all.
-Status CheckData(const Job& job, const Trace& trace);
+// Returns the most casts on the way of any value.
+StatusOr<int> CheckData(const Job& job, const Trace& trace);
 
 }  // namespace hccl

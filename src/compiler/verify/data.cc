@@ -15,10 +15,16 @@ struct Cell {
   bool partial = false;
 };
 
+// What an entry makes of one chunk.
+struct Result {
+  Expression exact = kUninitialized;    // In memory, and on the lanes that are not encoded.
+  Expression encoded = kUninitialized;  // As a receiver decodes it.
+};
+
 struct RankData {
   Layout layout;
   std::vector<Cell> cells;
-  std::vector<std::vector<Expression>> results;  // By entry and chunk, before they are stored.
+  std::vector<std::vector<Result>> results;  // By entry and chunk.
 };
 
 class Evaluation {
@@ -37,20 +43,22 @@ class Evaluation {
     }
   }
 
-  Status Run() {
+  StatusOr<int> Run() {
     for (const EntryId id : trace_.order) {
       if (!IsSignal(job_.entry(id))) HCCL_RETURN_IF_ERROR(Execute(id));
     }
+    int casts = 0;
     for (const Plan& plan : job_.plans) {
       for (int block = 0; block < BlocksOf(plan.call, plan.rank, plan.ranks).output; ++block) {
         const uint64_t count = job_.BlockCount(plan.rank, Space::kOutput, block);
         for (uint32_t part = 0; part < plan.slicing.parts && job_.HasElements(count, part);
              ++part) {
           HCCL_RETURN_IF_ERROR(CheckOutput(plan, block, part));
+          casts = std::max(casts, expressions_.CastsOf(Output(plan.rank, block, part).value));
         }
       }
     }
-    return OkStatus();
+    return casts;
   }
 
  private:
@@ -60,33 +68,47 @@ class Evaluation {
     const Operand& destination = plan.Destinations(entry)[0];
     const uint64_t count = job_.CountOf(id);
     RankData& data = ranks_[id.rank];
-    data.results[id.index].resize(ChunksIn(entry), kUninitialized);
+    data.results[id.index].resize(ChunksIn(entry));
     for (uint32_t number = 0; number < ChunksIn(entry); ++number) {
       if (!job_.HasElements(count, ChunkOf(entry, number).part)) continue;
-      Expression& result = data.results[id.index][number];
+      Expression sum = kUninitialized;
       for (const Operand& source : plan.Sources(entry)) {
         HCCL_ASSIGN_OR_RETURN(Expression value, Read(id, source, number));
         if (IsScaled(plan.call, source.space)) value = expressions_.Scale(value, id.rank);
-        result = result == kUninitialized ? value : expressions_.Fold(result, value);
+        if (source.quantized) value = expressions_.Quantize(value);
+        sum = sum == kUninitialized ? value : expressions_.Fold(sum, value);
       }
-      if (Divides(plan, entry)) result = Average(result);
+      const Result result = ResultOf(plan, entry, Divides(plan, entry) ? Average(sum) : sum);
+      data.results[id.index][number] = result;
       if (entry.repeats) HCCL_RETURN_IF_ERROR(CheckRepeat(id, number));
       if (IsLane(destination)) continue;
       const Cells cells = data.layout.CellsOf(entry, destination, number);
       std::fill(data.cells.begin() + cells.begin, data.cells.begin() + cells.end,
-                Cell{expressions_.Store(result, plan.call, destination.partial), cells,
-                     static_cast<int32_t>(id.index), destination.last_use, destination.partial});
+                Cell{result.exact, cells, static_cast<int32_t>(id.index), destination.last_use,
+                     destination.partial});
     }
     return OkStatus();
   }
 
+  // It follows WireReduction. A copy of an encoded value keeps its bytes, and any other result is
+  // put in the destinations' type before it is encoded.
+  Result ResultOf(const Plan& plan, const Wqe& entry, Expression value) {
+    const bool partial = plan.Destinations(entry)[0].partial;
+    const Operand& source = plan.Sources(entry)[0];
+    if (entry.sources == 1 && !Divides(plan, entry) && (source.encoded || source.quantized)) {
+      return {expressions_.StoreQuantized(value, plan.call, partial), value};
+    }
+    const Expression stored = expressions_.Store(value, plan.call, partial);
+    if (!plan.UsesCodec(entry)) return {stored};
+    const Expression encoded = expressions_.Quantize(stored);
+    return {entry.quantizes ? expressions_.StoreQuantized(encoded, plan.call, partial) : stored,
+            encoded};
+  }
+
   // A peer gets either the entry's own bytes or the earlier entry's, depending on where it is.
   Status CheckRepeat(EntryId id, uint32_t number) {
-    const Plan& plan = job_.plans[id.rank];
     const auto sent_by = [&](uint32_t index) {
-      const Expression result = ranks_[id.rank].results[index][number];
-      const bool partial = plan.Destinations(plan.entries[index])[0].partial;
-      return result == kUninitialized ? result : expressions_.Store(result, plan.call, partial);
+      return ranks_[id.rank].results[index][number].exact;
     };
     if (sent_by(id.index) == sent_by(id.index - 1)) return OkStatus();
     return Counterexample("bad multicast: an entry repeats other data than its own\n  %s\n  %s",
@@ -102,9 +124,9 @@ class Evaluation {
     };
     if (IsLane(source)) {
       const EntryId sender = trace_.SenderOf(job_, id.rank, source);
-      const Expression sent = ranks_[sender.rank].results[sender.index][number];
-      if (sent == kUninitialized) return bad_read("is uninitialized", {});
-      return expressions_.Store(sent, job_.plans[id.rank].call, source.partial);
+      const Result& sent = ranks_[sender.rank].results[sender.index][number];
+      if (sent.exact == kUninitialized) return bad_read("is uninitialized", {});
+      return source.encoded ? sent.encoded : sent.exact;
     }
     const RankData& data = ranks_[id.rank];
     const Cells cells = data.layout.CellsOf(entry, source, number);
@@ -177,16 +199,25 @@ class Evaluation {
       const Expression agreed = Output(0, block, part).value;
       return cell.value == agreed ? OkStatus() : wrong(agreed, ", exactly as on rank 0");
     }
+    const Collective& call = plan.call;
     const Expression expected = Expected(plan, block, part);
-    if (cell.value == expected) return OkStatus();
-    if (!Reduces(plan.call.kind)) return wrong(expected, "");
-    if (job_.folds_in_rank_order) {
-      return expressions_.SameOrder(cell.value, expected)
-                 ? OkStatus()
-                 : wrong(expected, ", exactly in this order");
+    if (!Reduces(call.kind)) {
+      const Expression quantized =
+          Encodes(call) ? expressions_.StoreQuantized(expressions_.Quantize(expected), call, false)
+                        : expected;
+      if (cell.value == quantized) return OkStatus();
+      // Where ranks get the same value, those that could have it exactly must not.
+      if (call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast)
+        return wrong(quantized, "");
+      return cell.value == expected ? OkStatus() : wrong(expected, "");
     }
-    return expressions_.SameTerms(cell.value, expected) ? OkStatus()
-                                                        : wrong(expected, ", in any order");
+    const Expression sum = expressions_.Unquantized(cell.value);
+    if (sum == expected) return OkStatus();
+    if (job_.folds_in_rank_order) {
+      return expressions_.SameOrder(sum, expected) ? OkStatus()
+                                                   : wrong(expected, ", exactly in this order");
+    }
+    return expressions_.SameTerms(sum, expected) ? OkStatus() : wrong(expected, ", in any order");
   }
 
   std::string ShowWriter(int rank, const Cell& cell) const {
@@ -202,6 +233,6 @@ class Evaluation {
 
 }  // namespace
 
-Status CheckData(const Job& job, const Trace& trace) { return Evaluation(job, trace).Run(); }
+StatusOr<int> CheckData(const Job& job, const Trace& trace) { return Evaluation(job, trace).Run(); }
 
 }  // namespace hccl

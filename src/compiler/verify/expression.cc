@@ -14,7 +14,11 @@ constexpr size_t kLongestText = 2000;
 
 Expression Expressions::Make(Form form, uint32_t a, uint32_t b, uint32_t c) {
   const auto [it, fresh] = numbers_.try_emplace(Node{form, a, b, c}, nodes_.size());
-  if (fresh) nodes_.push_back(it->first);
+  if (!fresh) return it->second;
+  nodes_.push_back(it->first);
+  const int casts =
+      form == Form::kInput ? 0 : std::max(casts_[a], form == Form::kFold ? casts_[b] : 0);
+  casts_.push_back(casts + (form == Form::kQuantize ? 1 : 0));
   return it->second;
 }
 
@@ -33,32 +37,51 @@ Expression Expressions::Fold(Expression left, Expression right) {
 
 Expression Expressions::Divide(Expression value) { return Make(Form::kDivide, value); }
 
-// A partial sum that has overflowed loses bits in a store, so ranks must store in the same places.
-Expression Expressions::Store(Expression value, const Collective& call, bool partial) {
+bool Expressions::HasCallsType(Expression value, const Collective& call) const {
   const Form form = FormOf(value);
-  if (HasExactPartials(call.type, call.op) || form == Form::kInput || form == Form::kNarrow) {
-    return value;
-  }
-  if (!partial) return Make(Form::kNarrow, value);
-  return form == Form::kFold ? Make(Form::kPartial, value) : value;
+  return form == Form::kInput || form == Form::kNarrow || form == Form::kDecoded ||
+         (form == Form::kQuantize && call.type == DataType::kFloat32);
 }
 
-Expression Expressions::WithoutPartialStores(Expression value) {
+// A partial sum that has overflowed loses bits in a store, so ranks must store in the same places.
+Expression Expressions::Store(Expression value, const Collective& call, bool partial) {
+  if (HasExactPartials(call.type, call.op) || HasCallsType(value, call)) return value;
+  if (!partial) return Make(Form::kNarrow, value);
+  return FormOf(value) == Form::kFold ? Make(Form::kPartial, value) : value;
+}
+
+Expression Expressions::Quantize(Expression value) {
+  return FormOf(value) == Form::kQuantize ? value : Make(Form::kQuantize, value);
+}
+
+// In a narrow type, a format is idempotent only from one store to the next, and only for values
+// that began in that type. Quantizing a stored value need not give the float32 that it was stored
+// from.
+Expression Expressions::StoreQuantized(Expression value, const Collective& call, bool partial) {
+  if (partial || call.type == DataType::kFloat32) return value;
+  const Expression before = Argument(value);
+  const bool is_repeated =
+      FormOf(before) == Form::kDecoded && HasCallsType(Argument(Argument(before)), call);
+  return is_repeated ? before : Make(Form::kDecoded, value);
+}
+
+Expression Expressions::Without(Form dropped, Expression value) {
   const auto [form, a, b, c] = nodes_[value];
-  if (form == Form::kUnknown || form == Form::kInput || form == Form::kScale) return value;
-  if (const auto known = without_partial_stores_.find(value);
-      known != without_partial_stores_.end()) {
+  if (form == Form::kUnknown || form == Form::kInput) return value;
+  if (const auto known = without_.find({dropped, value}); known != without_.end()) {
     return known->second;
   }
-  Expression result = WithoutPartialStores(a);
-  if (form != Form::kPartial) {
-    result = Make(form, result, form == Form::kFold ? WithoutPartialStores(b) : 0);
-  }
-  return without_partial_stores_[value] = result;
+  Expression result = Without(dropped, a);
+  if (form != dropped) result = Make(form, result, form == Form::kFold ? Without(dropped, b) : b);
+  return without_[{dropped, value}] = result;
+}
+
+Expression Expressions::Unquantized(Expression value) {
+  return CastsOf(value) == 0 ? value : Without(Form::kQuantize, Without(Form::kDecoded, value));
 }
 
 bool Expressions::SameOrder(Expression a, Expression b) {
-  return WithoutPartialStores(a) == WithoutPartialStores(b);
+  return Without(Form::kPartial, a) == Without(Form::kPartial, b);
 }
 
 // Sorted. It stops once past `limit`, as a faulty tree that reuses its branches can be huge.
@@ -117,7 +140,12 @@ void Expressions::Append(Expression value, const Plan& plan, bool bracketed,
       break;
     case Form::kNarrow:
     case Form::kPartial:
-      AppendText(&text, "%s(", form == Form::kNarrow ? Name(plan.call.type) : "partial");
+    case Form::kQuantize:
+    case Form::kDecoded:
+      AppendText(&text, "%s(",
+                 form == Form::kPartial    ? "partial"
+                 : form == Form::kQuantize ? "q"
+                                           : Name(plan.call.type));
       Append(a, plan, /*bracketed=*/false, text);
       text += ')';
       break;

@@ -26,6 +26,15 @@ class Expressions {
   // The value after a store as a partial result, or else in the call's type. The latter may round,
   // overflow or wrap, and so is only right for a final result.
   Expression Store(Expression value, const Collective& call, bool partial);
+  // What decoding gives after the value is encoded. That is a float32.
+  Expression Quantize(Expression value);
+  // A quantized value after it is copied to memory, as a partial result or else in the call's type.
+  Expression StoreQuantized(Expression value, const Collective& call, bool partial);
+
+  // The value that it would be if no hop were encoded.
+  Expression Unquantized(Expression value);
+  // The most times that any of its terms has been quantized.
+  int CastsOf(Expression value) const { return casts_[value]; }
 
   // Whether the two differ only in where partial results were stored.
   bool SameOrder(Expression a, Expression b);
@@ -36,20 +45,34 @@ class Expressions {
   std::string Format(Expression value, const Plan& plan) const;
 
  private:
-  enum class Form : uint8_t { kUnknown, kInput, kScale, kFold, kDivide, kNarrow, kPartial };
+  // kDecoded is a quantized value in a type that is narrower than float32.
+  enum class Form : uint8_t {
+    kUnknown,
+    kInput,
+    kScale,
+    kFold,
+    kDivide,
+    kNarrow,
+    kPartial,
+    kQuantize,
+    kDecoded
+  };
   // For kInput: the rank, block and part. Otherwise the arguments, in order.
   using Node = std::tuple<Form, uint32_t, uint32_t, uint32_t>;
 
   Expression Make(Form form, uint32_t a, uint32_t b = 0, uint32_t c = 0);
   Form FormOf(Expression value) const { return std::get<0>(nodes_[value]); }
   Expression Argument(Expression value) const { return std::get<1>(nodes_[value]); }
-  Expression WithoutPartialStores(Expression value);
+  bool HasCallsType(Expression value, const Collective& call) const;
+  // The value with each node of a form that has one argument replaced by that argument.
+  Expression Without(Form dropped, Expression value);
   std::vector<Expression> Terms(Expression value, size_t limit) const;
   void Append(Expression value, const Plan& plan, bool bracketed, std::string& text) const;
 
   std::vector<Node> nodes_ = {Node{}};
+  std::vector<int> casts_ = {0};  // By node.
   absl::flat_hash_map<Node, Expression> numbers_;
-  absl::flat_hash_map<Expression, Expression> without_partial_stores_;
+  absl::flat_hash_map<std::pair<Form, Expression>, Expression> without_;
 };
 
 }  // namespace hccl

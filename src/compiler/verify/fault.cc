@@ -19,6 +19,10 @@ std::optional<std::string> ChangeOneEntry(Job& job, Change change) {
   return std::nullopt;
 }
 
+std::span<Operand> SourcesOf(Plan& plan, const Wqe& entry) {
+  return std::span(plan.operands).subspan(entry.first_operand, entry.sources);
+}
+
 bool DropDependency(Plan& /*plan*/, Wqe& entry) {
   if (entry.wqe_sync == kNoEntry && !entry.rx_sync && !entry.sync && !entry.fence) return false;
   entry.wqe_sync = kNoEntry;
@@ -28,7 +32,7 @@ bool DropDependency(Plan& /*plan*/, Wqe& entry) {
 
 // Reads another block of the input, or else another part, or else the output, which a send lacks.
 bool ReadWrongChunk(Plan& plan, Wqe& entry) {
-  const std::span sources = std::span(plan.operands).subspan(entry.first_operand, entry.sources);
+  const std::span sources = SourcesOf(plan, entry);
   const auto source = std::find_if(sources.begin(), sources.end(), [](const Operand& operand) {
     return operand.space == Space::kInput;
   });
@@ -95,13 +99,93 @@ std::optional<std::string> NarrowPartials(Job& job) {
   return FormatText("partial results are now kept in %s", Name(call.type));
 }
 
+bool ExpectExactFrame(Plan& plan, Wqe& entry) {
+  for (Operand& source : SourcesOf(plan, entry)) {
+    if (!source.encoded) continue;
+    source.encoded = false;
+    return true;
+  }
+  return false;
+}
+
+bool AddExactTerm(Plan& plan, Wqe& entry) {
+  for (Operand& source : SourcesOf(plan, entry)) {
+    if (!source.quantized) continue;
+    source.quantized = false;
+    return true;
+  }
+  return false;
+}
+
+bool KeepExactResult(Plan& /*plan*/, Wqe& entry) {
+  if (!entry.quantizes) return false;
+  entry.quantizes = false;
+  return true;
+}
+
+bool OfferEncodedResult(Plan& plan, Wqe& entry) {
+  if (!plan.SendsEncoded(entry) || plan.Destinations(entry)[0].space != Space::kOutput)
+    return false;
+  return entry.zero_copy = true;
+}
+
+bool MulticastEncoded(Plan& plan, Wqe& entry) {
+  if (!plan.SendsEncoded(entry) || entry.destinations == 1) return false;
+  return entry.multicast = true;
+}
+
+// Slices that are sized for encoded frames would overflow, so the slots grow too.
+std::optional<std::string> MakeHopsExact(Job& job) {
+  if (!Encodes(job.plans[0].call)) return std::nullopt;
+  job.target.slot_bytes *= 8;
+  for (Plan& plan : job.plans) {
+    for (Operand& operand : plan.operands) operand.encoded = false;
+  }
+  return "no lane is encoded now";
+}
+
+std::optional<std::string> Reslice(Job& job, uint64_t slice) {
+  if (!Encodes(job.plans[0].call)) return std::nullopt;
+  for (Plan& plan : job.plans) {
+    plan.slicing.slice = slice;
+    plan.slicing.iterations = plan.slicing.IterationsFor(plan.call.count);
+  }
+  return FormatText("slices now have %d values", slice);
+}
+
 }  // namespace
 
 std::optional<std::string> Inject(Fault fault, Job& job) {
-  if (fault == Fault::kCyclicWait) return ReceiveFirst(job);
-  if (fault == Fault::kNarrowPartials) return NarrowPartials(job);
-  if (fault == Fault::kFalseMulticast) return ChangeOneEntry(job, RepeatOtherData);
-  return ChangeOneEntry(job, fault == Fault::kWrongChunk ? ReadWrongChunk : DropDependency);
+  const Slicing& slicing = job.plans[0].slicing;
+  switch (fault) {
+    case Fault::kDroppedDependency:
+      return ChangeOneEntry(job, DropDependency);
+    case Fault::kWrongChunk:
+      return ChangeOneEntry(job, ReadWrongChunk);
+    case Fault::kCyclicWait:
+      return ReceiveFirst(job);
+    case Fault::kNarrowPartials:
+      return NarrowPartials(job);
+    case Fault::kFalseMulticast:
+      return ChangeOneEntry(job, RepeatOtherData);
+    case Fault::kMismatchedFormat:
+      return ChangeOneEntry(job, ExpectExactFrame);
+    case Fault::kExactHops:
+      return MakeHopsExact(job);
+    case Fault::kOversizedSlices:
+      return Reslice(job, 2 * uint64_t{slicing.largest});
+    case Fault::kSplitGroups:
+      return Reslice(job, slicing.slice - kWireGroup / 2);
+    case Fault::kUnquantizedResult:
+      return ChangeOneEntry(job, KeepExactResult);
+    case Fault::kUnquantizedTerm:
+      return ChangeOneEntry(job, AddExactTerm);
+    case Fault::kEncodedZeroCopy:
+      return ChangeOneEntry(job, OfferEncodedResult);
+    case Fault::kEncodedMulticast:
+      return ChangeOneEntry(job, MulticastEncoded);
+  }
+  return std::nullopt;
 }
 
 }  // namespace hccl

@@ -25,6 +25,9 @@ struct Job {
   // For alltoallv: counts[from][to] elements.
   std::vector<std::vector<uint64_t>> counts;
 
+  // For a wire format, by rank: the same number for those whose hops to each other stay exact.
+  std::vector<int> exact_group_of;
+
   std::string network;  // For a counterexample.
 
   int ranks() const { return static_cast<int>(plans.size()); }

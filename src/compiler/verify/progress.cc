@@ -21,12 +21,15 @@ struct Frame {
   uint32_t chunks;
   uint8_t operation;
   bool partial;
+  WireFormat format;
 
   bool operator==(const Frame&) const = default;
 };
 
 std::string Describe(const Frame& frame) {
-  return FormatText("%d B %sin %s, for iteration %d of operation %d", frame.bytes,
+  const bool encoded = frame.format != WireFormat::kExact;
+  return FormatText("%d B %s%sin %s, for iteration %d of operation %d", frame.bytes,
+                    encoded ? FormatText("(%s) ", Name(frame.format)) : "",
                     frame.partial ? "of partial results " : "", Counted(frame.chunks, "chunk"),
                     frame.iteration, frame.operation + 1);
 }
@@ -182,11 +185,14 @@ class Simulation {
     if (entry.opcode == Opcode::kSet) state.raised[entry.signal] = runner.iteration + 1;
 
     const uint64_t elements =
-        plan.slicing.ExtentOf(entry, runner.iteration, job_.CountOf(runner.at())).length *
-        entry.blocks;
+        plan.slicing.ExtentOf(entry, runner.iteration, job_.CountOf(runner.at())).length;
     const auto frame_on = [&](const Operand& lane) {
-      return Frame{elements * ElementBytes(plan.call, lane), runner.iteration, ChunksIn(entry),
-                   static_cast<uint8_t>(state.operation), lane.partial};
+      return Frame{entry.blocks * BytesOf(plan.call, lane, elements),
+                   runner.iteration,
+                   ChunksIn(entry),
+                   static_cast<uint8_t>(state.operation),
+                   lane.partial,
+                   lane.encoded ? plan.call.options.wire : WireFormat::kExact};
     };
     for (const Operand& source : plan.Sources(entry)) {
       if (!IsLane(source)) continue;
@@ -204,7 +210,8 @@ class Simulation {
     for (const Operand& destination : plan.Destinations(entry)) {
       if (!IsLane(destination)) continue;
       const Frame frame = frame_on(destination);
-      if (frame.bytes > job_.target.slot_bytes) {
+      // The executor sizes the slots of a local lane by its frames, which are never encoded.
+      if (frame.bytes > job_.target.slot_bytes && !plan.IsLocal(destination)) {
         return Counterexample("frame too large: %d B in slots of %d B\n  %s", frame.bytes,
                               job_.target.slot_bytes, job_.Show(runner.at()));
       }

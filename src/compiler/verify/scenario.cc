@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/parse.h"
+#include "compiler/options.h"
 #include "compiler/verify/networks.h"
 
 namespace hccl {
@@ -37,7 +38,8 @@ Collective CallOf(Kind kind, int rank, int ranks, uint64_t count, const Scenario
           .kind = kind,
           .type = scenario.type,
           .op = scenario.op,
-          .in_place = in_place && (!HasRoot(kind) || rank == scenario.root)};
+          .in_place = in_place && (!HasRoot(kind) || rank == scenario.root),
+          .options = scenario.options};
 }
 
 // `widest` is the slicing of a long call.
@@ -73,14 +75,33 @@ std::vector<std::vector<uint64_t>> SkewedCounts(int ranks, uint64_t most, bool s
   return counts;
 }
 
+// The first three differ in their types.
+std::vector<std::pair<DataType, ReduceOp>> ArithmeticFor(WireFormat wire) {
+  if (wire == WireFormat::kExact) {
+    return {{DataType::kFloat32, ReduceOp::kSum},
+            {DataType::kFloat16, ReduceOp::kAvg},
+            {DataType::kFloat8e4m3, ReduceOp::kPreMulSum},
+            {DataType::kInt64, ReduceOp::kAvg}};
+  }
+  std::vector<std::pair<DataType, ReduceOp>> all;
+  for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kAvg, ReduceOp::kPreMulSum}) {
+    for (const DataType type : {DataType::kFloat32, DataType::kBfloat16, DataType::kFloat16}) {
+      all.emplace_back(type, op);
+    }
+  }
+  return all;
+}
+
+// It reads the tiers' labels, and so does not rely on IsEncodedBetween.
+std::vector<int> ExactGroups(const Fabric& fabric, int wire_tier) {
+  return wire_tier > 0 ? fabric.tiers()[wire_tier - 1].label_of : GroupOrder(fabric.ranks(), false);
+}
+
 }  // namespace
 
-std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
-  static constexpr std::pair<DataType, ReduceOp> kArithmetic[] = {
-      {DataType::kFloat32, ReduceOp::kSum},
-      {DataType::kFloat16, ReduceOp::kAvg},
-      {DataType::kFloat8e4m3, ReduceOp::kPreMulSum},
-      {DataType::kInt64, ReduceOp::kAvg}};
+std::vector<Scenario> ScenariosFor(Kind kind, int ranks, WireFormat wire) {
+  const auto arithmetic = ArithmeticFor(wire);
+  const size_t slot_bytes = kSlotBytes * GrainOf({.options = {wire}});
   static constexpr Length kShorter[] = {Length::kOneIteration, Length::kOneBatch, Length::kTiny,
                                         Length::kEmpty};
   static constexpr int kSlots[] = {2, 8, 3, 4, 16};
@@ -88,10 +109,10 @@ std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
 
   // The arithmetic, the placement and the kind of link decide which entries there are. Each
   // combination of them has two turns, one with the longest count, and the other choices rotate.
-  const int turns = 2 * 2 * 3 * (Reduces(kind) ? std::size(kArithmetic) : 1);
+  const int turns = 2 * 2 * 3 * (Reduces(kind) ? static_cast<int>(arithmetic.size()) : 1);
   std::vector<Scenario> scenarios;
   for (int turn = 0; turn < turns; ++turn) {
-    const auto [type, op] = kArithmetic[Reduces(kind) ? turn / 12 : turn % 3];
+    const auto [type, op] = arithmetic[Reduces(kind) ? turn / 12 : turn % 3];
     Scenario scenario = {
         .length = turn % 2 == 0 ? kShorter[(turn / 2 + turn / 8) % 4] : Length::kShortTail,
         .placement = static_cast<Placement>(turn / 4 % 3),
@@ -99,7 +120,7 @@ std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
         .op = Reduces(kind) ? op : ReduceOp::kSum,
         .root = HasRoot(kind) ? roots[(turn + turn / 5) % roots.size()] : 0,
         .shuffled = (turn + turn / 3) % 2 == 1,
-        .target = {kSlotBytes, kSlots[turn % 5]},
+        .target = {slot_bytes, kSlots[turn % 5]},
         .layout = turn};
     if (turn % 12 == 5 && scenario.target.slots <= 4) scenario.target.stripes = 2;
     if (kind == Kind::kSendRecv || kind == Kind::kBarrier) scenario.placement = Placement::kApart;
@@ -109,11 +130,25 @@ std::vector<Scenario> ScenariosFor(Kind kind, int ranks) {
   return scenarios;
 }
 
+Fabric NetworkOf(const Algorithm& algorithm, int ranks, const Scenario& scenario) {
+  return NetworkFor(algorithm.suits, scenario.layout, GroupOrder(ranks, scenario.shuffled));
+}
+
+std::vector<CollectiveOptions> WiresOn(const Fabric& fabric, WireFormat wire,
+                                       std::optional<uint8_t> tier) {
+  std::vector<CollectiveOptions> wires;
+  for (size_t each = 0; each < fabric.tiers().size(); ++each) {
+    const CollectiveOptions options =
+        ResolveOptions({wire, tier.value_or(static_cast<uint8_t>(each))}, fabric);
+    if (options.wire == wire && (wires.empty() || wires.back() != options))
+      wires.push_back(options);
+  }
+  return wires;
+}
+
 StatusOr<Job> CompileJob(const Algorithm& algorithm, int ranks, const Scenario& scenario,
                          const Fabric* given) {
-  const Fabric fabric = given != nullptr ? *given
-                                         : NetworkFor(algorithm.suits, scenario.layout,
-                                                      GroupOrder(ranks, scenario.shuffled));
+  const Fabric fabric = given != nullptr ? *given : NetworkOf(algorithm, ranks, scenario);
   const auto compile = [&](int rank, uint64_t count) {
     const Group group = {fabric.order(), fabric.PositionOf(rank), &fabric};
     return Compile(algorithm, CallOf(algorithm.kind, rank, ranks, count, scenario), group,
@@ -124,6 +159,7 @@ StatusOr<Job> CompileJob(const Algorithm& algorithm, int ranks, const Scenario& 
 
   Job job{.target = scenario.target,
           .folds_in_rank_order = algorithm.folds_in_rank_order,
+          .exact_group_of = ExactGroups(fabric, scenario.options.wire_tier),
           .network = Sketch(fabric)};
   for (int rank = 0; rank < ranks; ++rank) {
     HCCL_ASSIGN_OR_RETURN(Plan plan, compile(rank, count));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,10 +35,19 @@ struct Scenario {
   int root = 0;
   bool shuffled = false;  // The group's order is not the ranks'.
   Target target;
-  int layout = 0;  // Which of the networks, for an algorithm that follows one.
+  int layout = 0;             // Which of the networks, for an algorithm that follows one.
+  CollectiveOptions options;  // Resolved for the network.
 };
 
-std::vector<Scenario> ScenariosFor(Kind kind, int ranks);
+// With a lossy format, they have its types and operations. Their options are left to WiresOn.
+std::vector<Scenario> ScenariosFor(Kind kind, int ranks, WireFormat wire = WireFormat::kExact);
+
+Fabric NetworkOf(const Algorithm& algorithm, int ranks, const Scenario& scenario);
+
+// The distinct options that `wire` resolves to, from one tier or else from each. A lossy format has
+// none that would leave all hops exact.
+std::vector<CollectiveOptions> WiresOn(const Fabric& fabric, WireFormat wire,
+                                       std::optional<uint8_t> tier);
 
 // On `fabric`, if there is one, and otherwise on the scenario's own.
 StatusOr<Job> CompileJob(const Algorithm& algorithm, int ranks, const Scenario& scenario,

@@ -44,6 +44,7 @@ bool ChangesBytes(const Plan& plan, const Wqe& entry) {
   const Operand& source = plan.Sources(entry)[0];
   const std::span<const Operand> destinations = plan.Destinations(entry);
   return entry.sources > 1 || IsScaled(plan.call, source.space) || Divides(plan, entry) ||
+         plan.UsesCodec(entry) ||
          std::any_of(destinations.begin(), destinations.end(), [&](const Operand& destination) {
            return destination.partial != source.partial;
          });

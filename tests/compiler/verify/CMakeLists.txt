@@ -1,1 +1,1 @@
-hccl_test(verify_test SOURCES algorithms_test.cc mutation_test.cc USES hccl_verify)
+hccl_test(verify_test SOURCES algorithms_test.cc mutation_test.cc wire_test.cc USES hccl_verify)

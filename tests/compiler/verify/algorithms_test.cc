@@ -21,9 +21,9 @@ TEST(Algorithms, AreProvedAt1To33Ranks) {
     for (int ranks = 1; ranks <= 33; ++ranks) {
       // Those that follow a network take much longer, and larger ones add few new shapes.
       if (algorithm.suits != Suits::kAny && ranks > 18 && ranks != 27) continue;
-      const StatusOr<int> proved = VerifyAlgorithm(algorithm, ranks);
+      const StatusOr<Proof> proved = VerifyAlgorithm(algorithm, ranks);
       ASSERT_TRUE(proved.ok()) << proved.status().message();
-      EXPECT_GT(*proved, 0);
+      EXPECT_GT(proved->calls, 0);
     }
   }
 }
@@ -31,7 +31,7 @@ TEST(Algorithms, AreProvedAt1To33Ranks) {
 TEST(Algorithms, AllFailWithAWrongChunk) {
   for (const Algorithm& algorithm : Algorithms()) {
     if (algorithm.kind == Kind::kBarrier) continue;  // It has no data.
-    EXPECT_FALSE(VerifyAlgorithm(algorithm, 5, Fault::kWrongChunk).ok()) << NameOf(algorithm);
+    EXPECT_FALSE(VerifyAlgorithm(algorithm, 5, {Fault::kWrongChunk}).ok()) << NameOf(algorithm);
   }
 }
 

@@ -15,7 +15,7 @@ constexpr Scenario kAverage = {.type = DataType::kBfloat16, .op = ReduceOp::kAvg
 constexpr Scenario kPreMulSum = {.op = ReduceOp::kPreMulSum};
 constexpr Scenario kInPlace = {.placement = Placement::kInPlace};
 
-std::string Verdict(const Job& job) { return std::string(Verify(job).message()); }
+std::string Verdict(const Job& job) { return std::string(Verify(job).status().message()); }
 
 Job Proved(Kind kind, absl::string_view name, int ranks, const Scenario& scenario = {}) {
   const auto algorithm = std::find_if(Algorithms().begin(), Algorithms().end(), [&](const auto& a) {
