@@ -155,7 +155,7 @@ Casts CountCasts(const Algorithm& algorithm, const Collective& call, const Fabri
 int64_t AllowedCasts(WireFormat format, int ranks) {
   // One cast of Gaussian data is off by 0.17%, 0.54%, 2.66% and 9.52%. So many eighths of a cast
   // keep a sum of 8 ranks within 0.3%, 1%, 4.5% and 15%.
-  constexpr std::array<int64_t, kWireFormats.size()> kEighths = {0, 24, 24, 21, 19};
+  constexpr std::array<int64_t, kWireFormats.size()> kEighths = {0, 23, 23, 21, 19};
   // Larger networks have more levels to sum across.
   const int64_t doublings = std::max<int64_t>(std::bit_width<unsigned>(ranks - 1), 3);
   return kEighths[static_cast<size_t>(format)] * (Casts::kOne / 8) * doublings / 3;

@@ -125,9 +125,10 @@ const Algorithm& Select(Collective call, const Profile& profile) {
   const Candidates candidates = CandidatesFor(call, profile);
   HCCL_CHECK(!candidates.empty());
   // Across hosts, a rank with many peers pays for each in connections and buffers. That breaks
-  // ties. A further cast has to save about a tenth of the time.
+  // ties. Each cast up to the fourth has to save about a tenth of the time. Charging for more would
+  // choose calls that are slower than exact ones.
   const auto score = [&](const Candidate& each) {
-    return each.time_ps * (8 + each.cost->casts.most) *
+    return each.time_ps * (8 + std::min<int64_t>(each.cost->casts.most, 4)) *
            (6400 + (profile.links->on_cpus() ? 0 : std::min<int64_t>(each.cost->peers, 64)));
   };
   return *std::ranges::min_element(candidates, {}, score)->algorithm;

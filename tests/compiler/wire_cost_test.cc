@@ -111,6 +111,12 @@ TEST(WireCost, CountsEncodedBytesOnEncodedHops) {
   }
 }
 
+TEST(WireSelection, AllowsMoreCastsOnMoreRanks) {
+  const Profile torus = On("torus:4x4x4,bandwidth=100MB/s");
+  EXPECT_STREQ(Select(Wire(WireFormat::kInt8, 0, 1 << 24), torus).name, "torus");
+  EXPECT_NE(Objection(Named(Kind::kAllReduce, "torus"), Wire(WireFormat::kNvfp4), torus), nullptr);
+}
+
 // On fast links a ring would have two ranks encode all that crosses between the racks.
 TEST(WireSelection, SpreadsTheCodecsWork) {
   const Profile racks = On("racks:2x4,uplink=100Gb/s");
