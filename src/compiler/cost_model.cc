@@ -35,8 +35,22 @@ const char* WhyUnsuited(const Algorithm& algorithm, const Collective& call,
   return nullptr;
 }
 
-bool FitsSlot(const Cost& cost, const Collective& call, const Profile& profile) {
-  return LargestSlice(call, cost.division, profile.target) > 0;
+// The objections that its schedules give.
+const char* WhyUnfit(const Cost& cost, const Collective& call, const Profile& profile) {
+  if (LargestSlice(call, cost.division, profile.target) == 0) {
+    return "its widest message overflows a slot";
+  }
+  const bool is_too_lossy = cost.casts.mean > AllowedCasts(call.options.wire, profile.ranks);
+  return is_too_lossy ? "it would quantize a value too often" : nullptr;
+}
+
+// A rank encodes one slice while its links carry others, so the slower of the two sets the pace.
+Wide WithCodec(Wide time_ps, const Cost& cost, const Collective& call) {
+  return std::max(time_ps, CodecPs(cost, call.count));
+}
+
+Wide Estimate(const Cost& cost, const Collective& call, const Profile& profile) {
+  return WithCodec(profile.links->Estimate(cost, call, profile.target), cost, call);
 }
 
 struct Candidate {
@@ -55,7 +69,8 @@ void SettleCloseContest(Candidates& candidates, const Collective& call, const Pr
   std::optional<Wide> least_ps;
   for (Candidate& each : candidates) {
     if (least_ps && !is_close(each.time_ps, *least_ps)) return;
-    each.time_ps = profile.links->Corrected(*each.algorithm, call, profile.target);
+    each.time_ps = WithCodec(profile.links->Corrected(*each.algorithm, call, profile.target),
+                             *each.cost, call);
     least_ps = std::min(each.time_ps, least_ps.value_or(each.time_ps));
   }
 }
@@ -67,8 +82,8 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
   for (const Algorithm& algorithm : Algorithms()) {
     if (algorithm.kind != call.kind || WhyUnsuited(algorithm, call, profile) != nullptr) continue;
     const Cost& cost = model.CostOf(algorithm, call);
-    if (!FitsSlot(cost, call, profile)) continue;
-    candidates.push_back({&algorithm, &cost, model.Estimate(cost, call, profile.target)});
+    if (WhyUnfit(cost, call, profile) != nullptr) continue;
+    candidates.push_back({&algorithm, &cost, Estimate(cost, call, profile)});
   }
   // Simulating is of no use on links whose figures are only assumed, and it leaves out the work of
   // a host's cores.
@@ -83,8 +98,7 @@ Candidates CandidatesFor(const Collective& call, const Profile& profile) {
 int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
                            const Profile& profile) {
   if (profile.ranks == 1) return 0;
-  const LinkModel& model = *profile.links;
-  Wide time_ps = model.Estimate(model.CostOf(algorithm, call), call, profile.target);
+  Wide time_ps = Estimate(profile.links->CostOf(algorithm, call), call, profile);
   for (const Candidate& each : CandidatesFor(call, profile)) {
     if (each.algorithm == &algorithm) time_ps = each.time_ps;
   }
@@ -94,9 +108,7 @@ int64_t PredictNanoseconds(const Algorithm& algorithm, const Collective& call,
 const char* Objection(const Algorithm& algorithm, const Collective& call, const Profile& profile) {
   const char* unsuited = WhyUnsuited(algorithm, call, profile);
   if (unsuited != nullptr || profile.ranks == 1) return unsuited;
-  return FitsSlot(profile.links->CostOf(algorithm, call), call, profile)
-             ? nullptr
-             : "its widest message overflows a slot";
+  return WhyUnfit(profile.links->CostOf(algorithm, call), call, profile);
 }
 
 const Algorithm& Select(Collective call, const Profile& profile) {
@@ -113,9 +125,10 @@ const Algorithm& Select(Collective call, const Profile& profile) {
   const Candidates candidates = CandidatesFor(call, profile);
   HCCL_CHECK(!candidates.empty());
   // Across hosts, a rank with many peers pays for each in connections and buffers. That breaks
-  // ties.
+  // ties. Each cast up to the fourth has to save about a tenth of the time. Charging for more would
+  // choose calls that are slower than exact ones.
   const auto score = [&](const Candidate& each) {
-    return each.time_ps *
+    return each.time_ps * (8 + std::min<int64_t>(each.cost->casts.most, 4)) *
            (6400 + (profile.links->on_cpus() ? 0 : std::min<int64_t>(each.cost->peers, 64)));
   };
   return *std::ranges::min_element(candidates, {}, score)->algorithm;
