@@ -30,6 +30,18 @@ bool CanRun(Kind collective, const std::string& algorithm) {
          HasAlgorithm(Name(collective), algorithm);
 }
 
+std::string DescribeBaseline(const Options& options, const MpiBackend* mpi) {
+  if (mpi) return mpi->Version();
+  if (options.baseline == Baseline::kExact) return "hccl's exact calls";
+  if (options.baseline == Baseline::kMalloc) return "hccl's blocking calls on malloc memory";
+  return options.baseline ? "hccl's blocking calls" : "";
+}
+
+Case ExactForm(Case c) {
+  c.wire = {};
+  return c;
+}
+
 Comm Join(MpiBackend* mpi) {
   if (!mpi) return Comm::FromEnv();
   hcclComm_t comm = nullptr;
@@ -45,12 +57,7 @@ Benchmark::Benchmark(Options options, MpiBackend* mpi)
       job_(Join(mpi), options_.split, options_.device),
       prints_table_(job_.is_first() && options_.json != kStandardOutput &&
                     options_.csv != kStandardOutput),
-      results_{LibraryVersion(),
-               mpi                                      ? mpi->Version()
-               : options_.baseline == Baseline::kMalloc ? "hccl's blocking calls on malloc memory"
-               : options_.baseline                      ? "hccl's blocking calls"
-                                                        : "",
-               job_.processes()} {}
+      results_{LibraryVersion(), DescribeBaseline(options_, mpi), job_.processes()} {}
 
 // All ranks learn the answer, so that none reports rank 0's absence as another error.
 bool Benchmark::CanWriteFiles() const {
@@ -141,14 +148,16 @@ void Benchmark::WarnOfCollectivesLeftOut() const {
 // A communicator reads HCCL_ALGO when it is made.
 void Benchmark::UseAlgorithm(const std::string& algorithm) {
   hccl_.reset();
-  blocking_.reset();
+  other_hccl_.reset();
   if (!algorithm.empty()) {
     setenv("HCCL_ALGO", algorithm == kLibraryChoice ? "" : algorithm.c_str(), 1);
     job_.Renew();
   }
   hccl_.emplace(job_, options_.blocking, options_.launch, options_.via);
-  if (options_.baseline && options_.baseline != Baseline::kMpi) {
-    blocking_.emplace(job_, /*blocking=*/true, Launch::kCall, Via::kSend);
+  if (options_.baseline == Baseline::kExact) {
+    other_hccl_.emplace(job_, options_.blocking, options_.launch, options_.via);
+  } else if (options_.baseline && options_.baseline != Baseline::kMpi) {
+    other_hccl_.emplace(job_, /*blocking=*/true, Launch::kCall, Via::kSend);
   }
 }
 
@@ -159,10 +168,11 @@ Section Benchmark::RunSweep(const std::vector<Series>& sweep, const std::string&
   for (int64_t cycle = 0; endless || cycle < options_.cycles; ++cycle) {
     for (const Series& series : sweep) {
       Case c = series.largest;
-      const Pattern pattern(c.type, c.op, job_.ranks());
+      const Pattern pattern(c, job_.ranks());
+      const Pattern exact_pattern(ExactForm(c), job_.ranks());
       for (const size_t count : series.counts) {
         c.count = count;
-        const Row row = RunCase(c, pattern);
+        const Row row = RunCase(c, pattern, exact_pattern);
         if (prints_table_) PrintRow(options_, row);
         section.summary.Add(row);
         if (!endless) section.rows.push_back(row);
@@ -174,18 +184,22 @@ Section Benchmark::RunSweep(const std::vector<Series>& sweep, const std::string&
   return section;
 }
 
-Row Benchmark::RunCase(const Case& c, const Pattern& pattern) {
+Row Benchmark::RunCase(const Case& c, const Pattern& pattern, const Pattern& exact_pattern) {
   Row row = {c, Bytes(c, job_.ranks())};
   Backend* theirs = mpi_;
-  if (blocking_) theirs = &*blocking_;
+  if (other_hccl_) theirs = &*other_hccl_;
   const Buffers their_buffers =
       options_.baseline == Baseline::kMalloc ? job_.malloc_buffers() : job_.buffers();
+  const bool against_exact = mpi_ != nullptr || options_.baseline == Baseline::kExact;
   for (const bool in_place : {false, true}) {
     if (in_place && !HasInPlaceForm(c)) break;
     Workload workload(c, in_place, pattern, job_, options_.unalign);
+    Workload exact(ExactForm(c), in_place, exact_pattern, job_, options_.unalign);
     Workload their_workload(c, in_place, pattern, job_, options_.unalign, their_buffers);
-    Measurement m = comparer_ ? comparer_->Compare(workload, *hccl_, their_workload, *theirs)
+    Measurement m = comparer_ ? comparer_->Compare(workload, *hccl_,
+                                                   against_exact ? exact : their_workload, *theirs)
                               : Measure(workload, *hccl_, job_, options_);
+    if (c.wire.is_lossy() && m.wrong) AddLoss(m, workload, exact, *hccl_, job_);
     AddRates(m, c, job_, options_);
     row.placements[in_place] = m;
   }
@@ -216,7 +230,7 @@ void Benchmark::RunStudies(const Round& round) {
     study.PrintHeading(sweep.front().largest.collective);
     for (const Series& series : sweep) {
       Case c = series.largest;
-      const Pattern pattern(c.type, c.op, job_.ranks());
+      const Pattern pattern(c, job_.ranks());
       for (const size_t count : series.counts) {
         c.count = count;
         Workload workload(c, /*in_place=*/false, pattern, job_, options_.unalign);

@@ -34,7 +34,7 @@ class Benchmark {
   void WarnOfCollectivesLeftOut() const;
   void UseAlgorithm(const std::string& algorithm);
   Section RunSweep(const std::vector<Series>& sweep, const std::string& algorithm);
-  Row RunCase(const Case& c, const Pattern& pattern);
+  Row RunCase(const Case& c, const Pattern& pattern, const Pattern& exact_pattern);
   void RunSoak(const Round& round, double seconds);
   void RunStudies(const Round& round);
   bool ReachesBandwidth() const;
@@ -45,7 +45,7 @@ class Benchmark {
   MpiBackend* mpi_;
   Job job_;
   std::optional<HcclBackend> hccl_;
-  std::optional<HcclBackend> blocking_;  // The other side of --compare blocking or malloc.
+  std::optional<HcclBackend> other_hccl_;  // The other side of --compare, unless that is MPI.
   std::optional<Comparer> comparer_;
   const bool prints_table_;
   Results results_;

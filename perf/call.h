@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "hccl/hccl.h"
@@ -69,6 +70,11 @@ struct Op {
 // Stands for an operation that is made by hcclRedOpCreatePreMulSum when it is needed.
 inline constexpr hcclRedOp_t kPreMulSum = hcclMaxRedOp;
 
+inline constexpr int64_t kLargestPreMulFactor = 2;
+constexpr int64_t PreMulFactor(int rank) {
+  return kLargestPreMulFactor - rank % kLargestPreMulFactor;
+}
+
 inline constexpr std::array<Op, 9> kOps = {{
     {"sum", "add", hcclSum},
     {"prod", "product", hcclProd},
@@ -92,6 +98,21 @@ constexpr bool MakesSense(const Type& type, const Op& op) {
 inline constexpr const char* kLibraryChoice = "auto";
 inline constexpr std::array kPlacementNames = {"out_of_place", "in_place"};
 
+// The second is Student's t with three degrees of freedom.
+enum class Distribution : uint8_t { kGaussian, kHeavyTailed };
+inline constexpr std::array kDistributionNames = {"gaussian", "heavy-tailed"};
+
+// How floats cross the network, and the test values that a lossy format gets.
+struct Wire {
+  WireFormat format = WireFormat::kExact;
+  std::string tier;  // Empty for all tiers.
+  Distribution values = Distribution::kGaussian;
+
+  bool is_lossy() const { return format != WireFormat::kExact; }
+};
+
+constexpr bool HasWireFormats(Kind c) { return c < Kind::kSendRecv; }
+
 // One row of the table.
 struct Case {
   Kind collective;
@@ -100,6 +121,7 @@ struct Case {
   int root;                    // -1 where there is none.
   size_t count;                // Elements in a block.
   std::optional<double> skew;  // How much an alltoallv favours the first ranks.
+  Wire wire;
 };
 
 constexpr bool HasInPlaceForm(const Case& c) { return c.collective < Kind::kSendRecv && !c.skew; }

@@ -135,7 +135,7 @@ Measurement Comparer::Compare(Workload& workload, Backend& our_backend, Workload
     ours_first = !ours_first;
   }
   Comparison comparison = SumUpPairs(pairs, memory_load_ns().value_or(0));
-  // Both were held to the same expected bits, so with nothing wrong they also equal each other.
+  // Exact calls are held to the same expected bits, so with nothing wrong they equal each other.
   comparison.their_wrong = theirs.TotalWrong();
   return {comparison.all.our_us, ours.TotalWrong(), comparison};
 }

@@ -1,4 +1,4 @@
-// Times hccl against MPI, or against its own blocking calls on the same or other memory.
+// Times hccl against MPI, or against other calls of its own.
 #pragma once
 
 #include <optional>

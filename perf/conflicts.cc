@@ -73,6 +73,15 @@ void RefuseTimingConflicts(const Options& o) {
            "--compare goes with --measure time, or the overlap of allreduce against MPI");
 }
 
+void RefuseWireConflicts(const Options& o) {
+  RefuseIf(o.wire.is_lossy() && !std::ranges::all_of(o.collectives, HasWireFormats),
+           "sendrecv and barrier have no wire format");
+  RefuseIf(!o.wire.is_lossy() && o.baseline == Baseline::kExact,
+           "--compare exact is for --wire with a lossy format");
+  RefuseIf(o.wire.is_lossy() && o.measure != Quantity::kTime && o.baseline,
+           "--wire with --compare goes only with --measure time");
+}
+
 void RefuseGpuConflicts(const Options& o) {
   RefuseIf(o.baseline || o.measure != Quantity::kTime || o.launch == Launch::kTrigger,
            "--compare, --launch trigger, and --measure but for time and rate need --device cpu");
@@ -84,6 +93,7 @@ void RefuseGpuConflicts(const Options& o) {
 void RefuseConflicts(const Options& options) {
   RefuseOutputConflicts(options);
   RefuseTimingConflicts(options);
+  RefuseWireConflicts(options);
   if (options.device.cuda) RefuseGpuConflicts(options);
 }
 

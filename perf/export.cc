@@ -3,12 +3,20 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "record.h"
 
 namespace hccl::perf {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+void AddWire(const Wire& wire, Json& fields) {
+  if (!wire.is_lossy()) return;
+  fields["wire"] = Name(wire.format);
+  if (!wire.tier.empty()) fields["wire_tier"] = wire.tier;
+  fields["values"] = kDistributionNames[static_cast<size_t>(wire.values)];
+}
 
 // All rows of a run have the same fields, as CSV needs.
 Json FieldsOf(const Options& options, const Section& section, const Row& row) {
@@ -20,6 +28,7 @@ Json FieldsOf(const Options& options, const Section& section, const Row& row) {
                  {"root", row.root}};
   if (!section.algorithm.empty()) fields["algorithm"] = section.algorithm;
   if (options.skew) fields["skew"] = row.skew ? Json(*row.skew) : Json();
+  AddWire(row.wire, fields);
   return fields;
 }
 
@@ -61,6 +70,10 @@ Json FieldsOf(const Measurement& m) {
     fields["slowest_rank"] = m.latency->slowest_rank;
     fields["slowest_rank_us"] = m.latency->slowest_rank_us;
   }
+  if (m.loss) {
+    fields["l2_error"] = m.loss->l2_error;
+    fields["byte_share"] = m.loss->byte_share ? Json(*m.loss->byte_share) : Json();
+  }
   if (m.cpu_time_us) fields["cpu_time_us"] = *m.cpu_time_us;
   if (m.messages_per_s) fields["messages_per_s"] = *m.messages_per_s;
   return fields;
@@ -89,12 +102,19 @@ Json FieldsOf(const Summary& summary) {
   return fields;
 }
 
-// Its only text is our own names, which need no quoting.
+// Only a tier's name comes from the user, and may need quoting.
+std::string CsvText(const std::string& text) {
+  if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
+  return '"' + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + '"';
+}
+
 std::string CsvLine(const Json& fields, bool header) {
   std::string line;
   for (const auto& field : fields.items()) {
     const Json value = header ? Json(field.key()) : field.value();
-    line += value.is_string() ? value.get<std::string>() : value.is_null() ? "" : value.dump();
+    line += value.is_string() ? CsvText(value.get<std::string>())
+            : value.is_null() ? ""
+                              : value.dump();
     line += ',';
   }
   line.back() = '\n';
@@ -111,6 +131,7 @@ std::string ToJson(const Options& options, const Results& results) {
                {"launch", kLaunchNames[static_cast<size_t>(options.launch)]},
                {"registered", options.memory != Memory::kHeap},
                {"ranks", results.processes.size()}};
+  AddWire(options.wire, json);
   if (options.barriers) json["barriers"] = true;
   if (options.aggregated > 1) json["agg_iters"] = options.aggregated;
   if (options.graph_launches > 0) json["graph_launches"] = options.graph_launches;

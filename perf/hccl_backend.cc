@@ -41,6 +41,8 @@ void HcclBackend::Prepare(const Call& call) {
   armed_.Destroy();
   launch_graph_ = nullptr;
   call_ = &call;
+  config_.wire = static_cast<hcclWire_t>(call.wire.format);
+  config_.wireTier = call.wire.tier.c_str();
   MakeOp();
   if (launch_ == Launch::kGraph) launch_graph_ = Capture(1, 1);
   if (launch_ != Launch::kTrigger) return;
@@ -130,27 +132,31 @@ hcclResult_t HcclBackend::Dispatch(hcclStream_t stream) {
   const Call& c = *call_;
   const hcclDataType_t type = c.type.id;
   hcclComm_t comm = comm_.get();
+  const auto call = [&](auto plain, auto with_config, auto... arguments) {
+    return c.wire.is_lossy() ? with_config(arguments..., comm, stream, &config_)
+                             : plain(arguments..., comm, stream);
+  };
   switch (c.collective) {
     case Kind::kAllReduce:
-      return hcclAllReduce(c.send, c.recv, c.count, type, op_, comm, stream);
+      return call(hcclAllReduce, hcclAllReduceConfig, c.send, c.recv, c.count, type, op_);
     case Kind::kAllGather:
-      return hcclAllGather(c.send, c.recv, c.count, type, comm, stream);
+      return call(hcclAllGather, hcclAllGatherConfig, c.send, c.recv, c.count, type);
     case Kind::kReduceScatter:
-      return hcclReduceScatter(c.send, c.recv, c.count, type, op_, comm, stream);
+      return call(hcclReduceScatter, hcclReduceScatterConfig, c.send, c.recv, c.count, type, op_);
     case Kind::kAllToAll:
-      return hcclAlltoAll(c.send, c.recv, c.count, type, comm, stream);
+      return call(hcclAlltoAll, hcclAlltoAllConfig, c.send, c.recv, c.count, type);
     case Kind::kAllToAllV:
-      return hcclAlltoAllv(c.send, c.send_layout.counts.data(), c.send_layout.offsets.data(),
-                           c.recv, c.recv_layout.counts.data(), c.recv_layout.offsets.data(), type,
-                           comm, stream);
+      return call(hcclAlltoAllv, hcclAlltoAllvConfig, c.send, c.send_layout.counts.data(),
+                  c.send_layout.offsets.data(), c.recv, c.recv_layout.counts.data(),
+                  c.recv_layout.offsets.data(), type);
     case Kind::kBroadcast:
-      return hcclBroadcast(c.send, c.recv, c.count, type, c.root, comm, stream);
+      return call(hcclBroadcast, hcclBroadcastConfig, c.send, c.recv, c.count, type, c.root);
     case Kind::kReduce:
-      return hcclReduce(c.send, c.recv, c.count, type, op_, c.root, comm, stream);
+      return call(hcclReduce, hcclReduceConfig, c.send, c.recv, c.count, type, op_, c.root);
     case Kind::kGather:
-      return hcclGather(c.send, c.recv, c.count, type, c.root, comm, stream);
+      return call(hcclGather, hcclGatherConfig, c.send, c.recv, c.count, type, c.root);
     case Kind::kScatter:
-      return hcclScatter(c.send, c.recv, c.count, type, c.root, comm, stream);
+      return call(hcclScatter, hcclScatterConfig, c.send, c.recv, c.count, type, c.root);
     case Kind::kSendRecv:
       PassAroundRing(stream);
       return hcclSuccess;

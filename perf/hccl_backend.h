@@ -76,6 +76,7 @@ class HcclBackend final : public Backend {
   std::function<void()> launch_graph_;
   std::optional<Stream> stream_;
   const Call* call_ = nullptr;
+  hcclCollConfig_t config_ = HCCL_COLLCONFIG_INITIALIZER;
   hcclRedOp_t op_ = hcclSum;
   bool owns_op_ = false;
 };

@@ -1,5 +1,6 @@
 #include "measure.h"
 
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -96,6 +97,24 @@ Measurement Measure(Workload& workload, HcclBackend& hccl, const Job& job, const
   }
   if (options.checks > 0) measurement.wrong = job.Total(wrong);
   return measurement;
+}
+
+void AddLoss(Measurement& m, Workload& lossy, Workload& exact, HcclBackend& hccl, const Job& job) {
+  const auto bytes_sent = [&](Workload& workload) {
+    hccl.Prepare(workload.call());
+    workload.RewriteInput();
+    const uint64_t before = job.comm().Counters().bytesSent;
+    hccl.Run();
+    return static_cast<double>(job.Total(job.comm().Counters().bytesSent - before));
+  };
+  const double exact_bytes = bytes_sent(exact);
+  const double lossy_bytes = bytes_sent(lossy);
+  const Deviation deviation = lossy.Compare(hccl.Result());
+  const double error = job.Combine(RankStatistic::kSum, deviation.squared_error);
+  const double norm = job.Combine(RankStatistic::kSum, deviation.squared_norm);
+  m.wrong = m.wrong.value_or(0) + job.Total(deviation.wrong);
+  m.loss = {norm > 0 ? std::sqrt(error / norm) : 0,
+            exact_bytes > 0 ? std::optional(lossy_bytes / exact_bytes) : std::nullopt};
 }
 
 void AddRates(Measurement& m, const Case& c, const Job& job, const Options& options) {

@@ -43,7 +43,7 @@ std::vector<Entry> Choose(const Flag& flag, const std::array<Entry, kSize>& tabl
   return chosen;
 }
 
-std::vector<Kind> ChooseCollectives(const std::vector<std::string>& arguments) {
+std::vector<Kind> ChooseCollectives(const std::vector<std::string>& arguments, const Wire& wire) {
   if (arguments.empty()) {
     throw std::invalid_argument("name a collective, as in: hccl-perf allreduce -b 8 -e 128M -f 2");
   }
@@ -55,7 +55,9 @@ std::vector<Kind> ChooseCollectives(const std::vector<std::string>& arguments) {
   for (const std::string& argument : arguments) {
     for (const absl::string_view word : absl::StrSplit(argument, ',')) {
       if (IsAll(word)) {
-        for (size_t i = 0; i < kKindNames.size(); ++i) add(i);
+        for (size_t i = 0; i < kKindNames.size(); ++i) {
+          if (!wire.is_lossy() || HasWireFormats(static_cast<Kind>(i))) add(i);
+        }
       } else if (const StatusOr<size_t> index = ParseChoice(word, kKindNames); index.ok()) {
         add(*index);
       } else {
@@ -206,6 +208,11 @@ struct CaseFlags {
            "sum, prod, max, min, avg, mulsum, band, bor, bxor or all"};
   Flag root{line, "-r,--root", "RANK", "0", "The root, or all"};
   Flag algorithms{line, "--algo", "LIST", "", "Algorithms in turn, such as auto,ring, or all"};
+  Flag wire{line, "--wire", "FORMAT", "exact",
+            "Floats cross the network as bfloat16, int8, mxfp8 or nvfp4"};
+  Flag wire_tier{line, "--wire-tier", "TIER", "", "Only from this tier of the topology outward"};
+  Flag values{line, "--values", "KIND", "gaussian",
+              "Test values for --wire: gaussian or heavy-tailed"};
   Flag skew{line, "--skew", "S", "", "Alltoallv sends rank r a share in proportion to (r+1)^-S"};
   Flag via{line, "--via", "HOW", "send", "Sendrecv moves its data by send, put or get"};
   Flag split{line, "--split", "RULE", "",
@@ -215,6 +222,19 @@ struct CaseFlags {
   Flag memory{line, "-R,--local_register", "0-2", "0",
               "0 for malloc, 1 for registered memory, 2 for windows"};
   Flag unalign{line, "-u,--unalign", "N", "0", "Start N elements into the buffers"};
+
+  Wire ReadWire() const {
+    std::vector<const char*> names;
+    names.reserve(kWireFormats.size());
+    for (const WireFormatInfo& format : kWireFormats) names.push_back(format.name);
+    Wire chosen = {
+        static_cast<WireFormat>(wire.Take(ParseChoice(wire.text(), names))), wire_tier.text(),
+        static_cast<Distribution>(values.Take(ParseChoice(values.text(), kDistributionNames)))};
+    for (const Flag& flag : {wire_tier, values}) {
+      if (flag.given() && !chosen.is_lossy()) flag.Refuse("it is for --wire with a lossy format");
+    }
+    return chosen;
+  }
 
   void Read(Options& options) const {
     options.types = Choose(types, kTypes);
@@ -253,9 +273,9 @@ struct TimingFlags {
   Flag launch{line, "--launch", "HOW", "call", "call, graph, or trigger for an armed graph"};
   Flag measure{line, "--measure", "WHAT", "time",
                "time, rate of messages, or on a stream: submit, overlap, isolation"};
-  Flag compare{
-      line, "--compare", "WITH", "",
-      "Also time, by turns: mpi (needs mpirun), or hccl's blocking calls, or malloc memory"};
+  Flag compare{line, "--compare", "WITH", "",
+               "Also time, by turns: mpi (needs mpirun), or hccl's blocking or exact calls, or "
+               "malloc memory"};
   Flag compare_time{line, "--compare-time", "TIME", "250ms", "For each size and placement"};
   Flag pairs{line, "--pairs", "N", "10", "The fewest pairs of batches, however long they take"};
   Flag soak{line, "--soak", "TIME", "", "Run all cases in turn for this long, such as 8h"};
@@ -410,10 +430,11 @@ std::optional<Options> ParseOptions(int argc, char** argv) {
 
   Options options;
   options.device = ChooseDevice(cases.device);
+  options.wire = cases.ReadWire();
   report.Read(options, collectives);
   timing.Read(options);
   if (options.reports_rate && collectives.empty()) collectives = {Name(Kind::kSendRecv)};
-  options.collectives = ChooseCollectives(collectives);
+  options.collectives = ChooseCollectives(collectives, options.wire);
   cases.Read(options);
   gpu.Check();
   options.command = ShellCommand({argv, static_cast<size_t>(argc)});

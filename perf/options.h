@@ -21,8 +21,8 @@ inline constexpr std::array kQuantityNames = {"time", "submit", "overlap", "isol
 constexpr const char* Name(Quantity q) { return kQuantityNames[static_cast<size_t>(q)]; }
 
 // What --compare times hccl against.
-enum class Baseline : uint8_t { kMpi, kBlocking, kMalloc };
-inline constexpr std::array kBaselineNames = {"mpi", "blocking", "malloc"};
+enum class Baseline : uint8_t { kMpi, kBlocking, kMalloc, kExact };
+inline constexpr std::array kBaselineNames = {"mpi", "blocking", "malloc", "exact"};
 
 struct Options {
   std::vector<Kind> collectives;
@@ -32,6 +32,7 @@ struct Options {
   std::vector<uint64_t> sizes;  // In bytes, rising.
   bool exact_sizes = false;     // Blocks are not rounded down to 16 bytes.
   std::optional<double> skew;
+  Wire wire;
   Via via = Via::kSend;
   std::vector<std::string> algorithms;  // Empty to leave HCCL_ALGO as it is.
   std::optional<SplitRule> split;

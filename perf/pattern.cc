@@ -16,9 +16,6 @@ constexpr size_t kPeriod = 1021;
 // Past this length memcpy may use string instructions, which leave the cache in another state than
 // a program's ordinary stores do.
 constexpr size_t kLongestRun = 2048;
-constexpr int kLargestFactor = 2;
-
-int64_t FactorOf(int rank) { return kLargestFactor - rank % kLargestFactor; }
 
 uint64_t Hash(uint64_t a, uint64_t b) {
   uint64_t x = (a << 32 | b) + 1;
@@ -64,7 +61,7 @@ Draw DrawFor(const Type& type, hcclRedOp_t op, int64_t ranks) {
     case hcclSum:
     case hcclAvg:
     case kPreMulSum: {
-      const int64_t total = op == kPreMulSum ? limit / kLargestFactor : limit;
+      const int64_t total = op == kPreMulSum ? limit / kLargestPreMulFactor : limit;
       const int64_t drawing = std::min(ranks, total);
       return {drawing, 0, total / drawing, 0, type.is_signed};
     }
@@ -116,33 +113,49 @@ hcclRedOp_t MeaningOf(const Op& op, const Type& type) {
 
 }  // namespace
 
-Pattern::Pattern(const Type& type, const Op& op, int ranks)
-    : element_size_(type.size), periods_((ranks + 1) * kPeriod * type.size) {
-  const hcclRedOp_t meaning = MeaningOf(op, type);
-  const Draw draw = DrawFor(type, meaning, ranks);
-  for (size_t position = 0; position < kPeriod; ++position) {
-    const auto store = [&](int source, double value) {
-      const uint64_t bits = Encode(type, value);
-      std::memcpy(&periods_[((source + 1) * kPeriod + position) * type.size], &bits, type.size);
-    };
+Pattern::Pattern(const Case& c, int ranks)
+    : type_(c.type),
+      random_(c.wire.is_lossy() ? std::optional(RandomValues(c, ranks)) : std::nullopt),
+      period_(random_ ? random_->period() : kPeriod),
+      periods_((ranks + 1) * period_ * type_.size) {
+  if (!random_) {
+    StoreWholeNumbers(c.op, ranks);
+    return;
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (size_t position = 0; position < period_; ++position) {
+      Store(rank, position, random_->At(rank, position));
+    }
+  }
+}
+
+void Pattern::Store(int source, size_t position, double value) {
+  const uint64_t bits = Encode(type_, value);
+  std::memcpy(&periods_[((source + 1) * period_ + position) * type_.size], &bits, type_.size);
+}
+
+void Pattern::StoreWholeNumbers(const Op& op, int ranks) {
+  const hcclRedOp_t meaning = MeaningOf(op, type_);
+  const Draw draw = DrawFor(type_, meaning, ranks);
+  for (size_t position = 0; position < period_; ++position) {
     int64_t result = 0;
     for (int rank = 0; rank < ranks; ++rank) {
       const int64_t value = ValueAt(draw, rank, ranks, position);
-      store(rank, static_cast<double>(value));
-      const int64_t term = meaning == kPreMulSum ? value * FactorOf(rank) : value;
+      Store(rank, position, static_cast<double>(value));
+      const int64_t term = meaning == kPreMulSum ? value * PreMulFactor(rank) : value;
       result = rank == 0 ? term : Combine(meaning, result, term);
     }
-    store(kReduced, static_cast<double>(result) / (meaning == hcclAvg ? ranks : 1));
+    Store(kReduced, position, static_cast<double>(result) / (meaning == hcclAvg ? ranks : 1));
   }
 }
 
 // Calls visit(offset, values, bytes) for consecutive pieces of the `count` elements.
 template <typename Visit>
 void Pattern::ForEachRun(int source, size_t position, size_t count, Visit visit) const {
-  const size_t period_bytes = kPeriod * element_size_;
+  const size_t period_bytes = period_ * type_.size;
   const std::byte* period = &periods_[(source + 1) * period_bytes];
-  size_t phase = position % kPeriod * element_size_;
-  for (size_t offset = 0, end = count * element_size_; offset < end;) {
+  size_t phase = position % period_ * type_.size;
+  for (size_t offset = 0, end = count * type_.size; offset < end;) {
     const size_t bytes = std::min({end - offset, period_bytes - phase, kLongestRun});
     visit(offset, period + phase, bytes);
     offset += bytes;
@@ -157,20 +170,21 @@ void Pattern::Write(int source, size_t position, size_t count, std::byte* to) co
   });
 }
 
-size_t Pattern::CountWrong(int source, size_t position, size_t count,
+Deviation Pattern::Compare(int source, size_t position, size_t count,
                            const std::byte* actual) const {
+  if (random_) return random_->Compare(source, position, count, actual);
   size_t wrong = 0;
   ForEachRun(source, position, count, [&](size_t offset, const std::byte* values, size_t bytes) {
     if (std::memcmp(actual + offset, values, bytes) == 0) return;
-    for (size_t i = 0; i < bytes; i += element_size_) {
-      if (std::memcmp(actual + offset + i, values + i, element_size_) != 0) ++wrong;
+    for (size_t i = 0; i < bytes; i += type_.size) {
+      if (std::memcmp(actual + offset + i, values + i, type_.size) != 0) ++wrong;
     }
   });
-  return wrong;
+  return {wrong};
 }
 
 uint64_t PreMulScalar(const Type& type, int rank) {
-  return Encode(type, static_cast<double>(FactorOf(rank)));
+  return Encode(type, static_cast<double>(PreMulFactor(rank)));
 }
 
 }  // namespace hccl::perf

@@ -1,12 +1,15 @@
 // Test values for one type and operation. They are small whole numbers, chosen so that every
-// partial result is exact: any order of reduction must give the same bits.
+// partial result is exact: any order of reduction must give the same bits. A lossy format
+// gets random values instead.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "call.h"
+#include "random_values.h"
 
 namespace hccl::perf {
 
@@ -15,17 +18,21 @@ class Pattern {
  public:
   static constexpr int kReduced = -1;
 
-  Pattern(const Type& type, const Op& op, int ranks);
+  Pattern(const Case& c, int ranks);
 
   // `source` is a rank or kReduced. `position` and `count` are in elements.
   void Write(int source, size_t position, size_t count, std::byte* to) const;
-  size_t CountWrong(int source, size_t position, size_t count, const std::byte* actual) const;
+  Deviation Compare(int source, size_t position, size_t count, const std::byte* actual) const;
 
  private:
+  void Store(int source, size_t position, double value);
+  void StoreWholeNumbers(const Op& op, int ranks);
   template <typename Visit>
   void ForEachRun(int source, size_t position, size_t count, Visit visit) const;
 
-  size_t element_size_;
+  Type type_;
+  std::optional<RandomValues> random_;
+  size_t period_;
   std::vector<std::byte> periods_;  // One period of each sequence, the reduced one first.
 };
 

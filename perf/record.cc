@@ -105,6 +105,8 @@ Record RecordIn(const JsonValue& root) {
   for (const auto& [key, usual] : {std::pair{"blocking", "true"},
                                    {"launch", "call"},
                                    {"via", "send"},
+                                   {"wire", "exact"},
+                                   {"wire_tier", "all"},
                                    {"compare", "none"},
                                    {"device", "cpu"},
                                    {"registered", "false"},

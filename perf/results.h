@@ -26,6 +26,13 @@ struct Latency {
   double slowest_rank_us;
 };
 
+// What a lossy format costs and saves, over all ranks.
+struct Loss {
+  double l2_error;  // The norm of the error over that of the exact result.
+  // The bytes sent over those of the exact call. It is empty if that call sends none.
+  std::optional<double> byte_share;
+};
+
 struct Measurement {
   double time_us;
   std::optional<uint64_t> wrong;  // Elements, over all ranks; empty if unchecked.
@@ -33,6 +40,7 @@ struct Measurement {
   std::optional<Latency> latency;
   std::optional<double> cpu_time_us;     // The time to submit a call.
   std::optional<double> messages_per_s;  // The sum over all ranks.
+  std::optional<Loss> loss;
   double algbw_gbps = 0;
   double busbw_gbps = 0;
 };

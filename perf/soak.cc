@@ -62,7 +62,7 @@ class SoakRun {
     for (const std::vector<Series>& sweep : sweeps) {
       for (const Series& series : sweep) {
         Case c = series.largest;
-        const Pattern pattern(c.type, c.op, job_.ranks());
+        const Pattern pattern(c, job_.ranks());
         for (const size_t count : series.counts) {
           c.count = count;
           for (const bool in_place : {false, true}) {

@@ -21,6 +21,12 @@ size_t CountFor(uint64_t bytes, Kind collective, const Type& type, int ranks, bo
   return std::max<size_t>(block / type.size, 1);
 }
 
+bool FitsWireFormats(const Case& c) {
+  return (c.type.id == hcclFloat32 || c.type.id == hcclFloat16 || c.type.id == hcclBfloat16) &&
+         (!Reduces(c.collective) || c.op.id == hcclSum || c.op.id == hcclAvg ||
+          c.op.id == kPreMulSum);
+}
+
 std::vector<int> RootsFor(Kind collective, const Options& options, int ranks) {
   if (!HasRoot(collective)) return {-1};
   if (options.root && *options.root >= ranks) {
@@ -53,12 +59,15 @@ std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks
                               op,
                               root,
                               counts.back(),
-                              collective == Kind::kAllToAllV ? options.skew : std::nullopt};
+                              collective == Kind::kAllToAllV ? options.skew : std::nullopt,
+                              options.wire};
         if (mpi && BusiestBytes(largest, ranks) / type.size > INT_MAX) {
           throw std::invalid_argument("MPI takes fewer than 2^31 elements in a call; lower -e");
         }
         if (!MakesSense(type, op)) {
           why_not = absl::StrFormat("%s is not defined for %s", op.name, type.name);
+        } else if (options.wire.is_lossy() && !FitsWireFormats(largest)) {
+          why_not = "--wire serves float, half and bfloat16, and reduces by sum, avg or mulsum";
         } else if (mpi && !mpi->Has(largest)) {
           why_not = absl::StrFormat("MPI has no %s of %s to compare with", op.name, type.name);
         } else {

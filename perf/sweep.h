@@ -15,8 +15,8 @@ struct Series {
   std::vector<size_t> counts;
 };
 
-// Leaves out pairs of type and operation that make no sense, or that `mpi`, if given, lacks. Throws
-// std::invalid_argument if that leaves nothing, or if a root or a size is impossible.
+// Leaves out pairs of type and operation that make no sense, or that the wire format or `mpi`
+// lacks. Throws std::invalid_argument if that leaves nothing, or if a root or a size is impossible.
 std::vector<Series> PlanSweep(Kind collective, const Options& options, int ranks,
                               const MpiBackend* mpi);
 

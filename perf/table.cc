@@ -17,7 +17,6 @@ namespace {
 constexpr std::array kPlacementTitles = {"out-of-place", "in-place"};
 
 constexpr int kCaseWidth = 52;
-constexpr int kComparisonWidth = 38;  // Of one placement's columns.
 
 // A column that appears once for out-of-place calls and once for in-place calls.
 struct Column {
@@ -35,7 +34,7 @@ Column LatencyColumn(const char* name) {
 }
 
 // Our own columns come after those of nccl-tests.
-std::vector<Column> ColumnsFor(const Options& options) {
+std::vector<Column> TimeColumns(const Options& options) {
   using M = const Measurement&;
   if (options.baseline) {
     return {{"hccl", "(us)", 9, [](M m) { return FormatTime(m.time_us); }},
@@ -69,6 +68,25 @@ std::vector<Column> ColumnsFor(const Options& options) {
   return columns;
 }
 
+std::vector<Column> ColumnsFor(const Options& options) {
+  using M = const Measurement&;
+  std::vector<Column> columns = TimeColumns(options);
+  if (!options.wire.is_lossy()) return columns;
+  columns.push_back(
+      {"error", "(%)", 6, [](M m) { return m.loss ? Decimal(100 * m.loss->l2_error) : "N/A"; }});
+  columns.push_back({"bytes", "(%)", 6, [](M m) {
+                       return m.loss && m.loss->byte_share ? Decimal(100 * *m.loss->byte_share)
+                                                           : "N/A";
+                     }});
+  return columns;
+}
+
+int PlacementWidth(const Options& options) {
+  int width = 0;
+  for (const Column& column : ColumnsFor(options)) width += 2 + column.width;
+  return width;
+}
+
 void PrintLine(const Options& options, std::string line,
                absl::FunctionRef<std::string(const Column&, bool in_place)> cell,
                const std::string& timestamp) {
@@ -89,14 +107,12 @@ std::string CaseCells(const Row& row) {
 }
 
 // The line has the columns of its row, and starts with #, so that parsers of the table skip it.
-void PrintDistance(const Row& row, bool far) {
+void PrintDistance(const Options& options, const Row& row, bool far) {
   std::string cells;
   std::vector<std::string> round_trips;
   for (const std::optional<Measurement>& m : row.placements) {
-    if (!m || !m->comparison || !m->comparison->by_distance[far]) {
-      cells.append(kComparisonWidth, ' ');
-      continue;
-    }
+    if (&m != row.placements.data()) cells.resize(PlacementWidth(options), ' ');
+    if (!m || !m->comparison || !m->comparison->by_distance[far]) continue;
     const PairMedians& medians = *m->comparison->by_distance[far];
     absl::StrAppendFormat(&cells, "  %9s  %9s  %6.2f  %6s", FormatTime(medians.our_us),
                           FormatTime(medians.their_us), medians.ratio,
@@ -174,6 +190,13 @@ void PrintPreamble(const Options& options, const Results& results) {
                 options.iterations.value_or(kDefaultIterations), options.aggregated,
                 options.checks);
   }
+  if (const Wire& wire = options.wire; wire.is_lossy()) {
+    absl::PrintF(
+        "# %s on the wire%s, with %s values. Shared memory stays exact.\n"
+        "# error: relative L2. bytes: those sent, of the exact call's.\n",
+        Name(wire.format), wire.tier.empty() ? "" : " from tier " + wire.tier,
+        kDistributionNames[static_cast<size_t>(wire.values)]);
+  }
   std::puts("#");
   int rank = 0;
   for (const Process& process : results.processes) {
@@ -185,8 +208,7 @@ void PrintPreamble(const Options& options, const Results& results) {
 
 void PrintHeading(const Options& options, const Section& section) {
   std::printf("#\n# Collective test starting: %s\n#\n", section.Title().c_str());
-  int width = 0;
-  for (const Column& column : ColumnsFor(options)) width += 2 + column.width;
+  const int width = PlacementWidth(options);
   std::printf("#%*s%*s\n", kCaseWidth + width / 2 + 6, kPlacementTitles[0], width - 2,
               kPlacementTitles[1]);
   PrintLine(
@@ -203,7 +225,7 @@ void PrintRow(const Options& options, const Row& row) {
     return m ? column.cell(*m) : "N/A";
   };
   PrintLine(options, CaseCells(row), cell, Timestamp());
-  for (const bool far : {false, true}) PrintDistance(row, far);
+  for (const bool far : {false, true}) PrintDistance(options, row, far);
 }
 
 void PrintClosing(const Options& options, const Section& section) {

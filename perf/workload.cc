@@ -1,8 +1,18 @@
 #include "workload.h"
 
+#include <algorithm>
+#include <string_view>
+
 #include "layout.h"
 
 namespace hccl::perf {
+namespace {
+
+bool AllRanksGetTheSame(Kind c) {
+  return c == Kind::kAllReduce || c == Kind::kAllGather || c == Kind::kBroadcast;
+}
+
+}  // namespace
 
 Workload::Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign,
                    Buffers buffers)
@@ -77,17 +87,31 @@ void Workload::RewriteInput() {
   if (gpu) gpu->Copy(call_.send, job_.staging(), input_count_ * call_.type.size);
 }
 
-size_t Workload::CountWrong(const std::byte* result) const {
-  size_t wrong = 0;
+Deviation Workload::Compare(const std::byte* result) const {
+  const bool lossy = call_.wire.is_lossy();
+  // This check is slow, and must not take a core from a rank that is still in its call.
+  if (lossy) job_.comm().Barrier();
+  // Exact results are held to the same bits anyway.
+  const bool compares_ranks = lossy && AllRanksGetTheSame(call_.collective);
+  Deviation deviation;
+  size_t hash = 0;
   for (const Piece& piece : expected_) {
     const std::byte* actual = result + piece.offset * call_.type.size;
+    const size_t bytes = piece.count * call_.type.size;
     if (Gpu* const gpu = job_.gpu()) {
-      gpu->Copy(job_.staging(), actual, piece.count * call_.type.size);
+      gpu->Copy(job_.staging(), actual, bytes);
       actual = job_.staging();
     }
-    wrong += pattern_.CountWrong(piece.source, shift_ + piece.position, piece.count, actual);
+    deviation += pattern_.Compare(piece.source, shift_ + piece.position, piece.count, actual);
+    if (compares_ranks) {
+      hash =
+          31 * hash + std::hash<std::string_view>()({reinterpret_cast<const char*>(actual), bytes});
+    }
   }
-  return wrong;
+  if (compares_ranks && AllGatherValue(job_.comm(), hash)[0] != hash) {
+    deviation.wrong = std::max<size_t>(deviation.wrong, 1);
+  }
+  return deviation;
 }
 
 }  // namespace hccl::perf

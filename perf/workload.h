@@ -21,8 +21,10 @@ class Workload {
   const Call& call() const { return call_; }
   // Writes new values, so that an earlier result is no longer right. All ranks do this in step.
   void RewriteInput();
-  // Reads all the output of a call on the latest input.
-  size_t CountWrong(const std::byte* result) const;
+  // Reads all the output of a call on the latest input. In a lossy format, all ranks do this in
+  // step.
+  Deviation Compare(const std::byte* result) const;
+  size_t CountWrong(const std::byte* result) const { return Compare(result).wrong; }
 
  private:
   // `count` elements at `offset` of the output, from `position` of the sequence of `source`.

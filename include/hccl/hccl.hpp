@@ -3,7 +3,6 @@
 // Destructors never throw: to see their errors, call End, Synchronize or Destroy first.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -11,58 +10,17 @@
 #include <memory>
 #include <ranges>
 #include <span>
-#include <stdexcept>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "elements.hpp"
 #include "hccl.h"
 
 namespace hccl {
 inline namespace v1 {
 
-class Exception : public std::runtime_error {
- public:
-  Exception(hcclResult_t result, const std::string& sentence)
-      : std::runtime_error(sentence), result_(result) {}
-  hcclResult_t result() const noexcept { return result_; }
-
- private:
-  hcclResult_t result_;
-};
-
-// Throws unless the C call that this thread has just made succeeded.
-inline void Check(hcclResult_t result) {
-  if (result == hcclSuccess) return;
-  const std::string sentence = hcclGetLastError(nullptr);
-  throw Exception(result, sentence.empty() ? hcclGetErrorString(result) : sentence);
-}
-
-// The floats that C++20 lacks, as their bits.
-enum class Float16 : uint16_t {};
-enum class Bfloat16 : uint16_t {};
-enum class Float8e4m3 : uint8_t {};
-enum class Float8e5m2 : uint8_t {};
-
 namespace detail {
-
-template <hcclDataType_t kType>
-using Is = std::integral_constant<hcclDataType_t, kType>;
-
-template <typename T>
-constexpr hcclDataType_t IntegerType() {
-  constexpr bool kSigned = std::is_signed_v<T>;
-  if (sizeof(T) == 1) return kSigned ? hcclInt8 : hcclUint8;
-  if (sizeof(T) == 2) return kSigned ? hcclInt16 : hcclUint16;
-  if (sizeof(T) == 4) return kSigned ? hcclInt32 : hcclUint32;
-  return kSigned ? hcclInt64 : hcclUint64;
-}
-
-template <auto kFree>
-struct Freer {
-  void operator()(auto* handle) const noexcept { kFree(handle); }
-};
 
 // Owns something that belongs to a communicator. It may outlive that, as the library refuses the
 // handle of a communicator that is gone.
@@ -97,67 +55,6 @@ inline void RequireSize(const char* what, size_t size, size_t needed) {
 }
 
 }  // namespace detail
-
-// The hcclDataType_t of T, as `value`. Specialise it for your own types, such as a half.
-template <typename T>
-struct DataTypeOf {};
-// clang-format off
-template <std::integral T> requires(sizeof(T) <= 8)
-struct DataTypeOf<T> : detail::Is<detail::IntegerType<T>()> {};
-template <> struct DataTypeOf<bool> : detail::Is<hcclBool> {};
-template <> struct DataTypeOf<std::byte> : detail::Is<hcclUint8> {};
-template <> struct DataTypeOf<float> : detail::Is<hcclFloat32> {};
-template <> struct DataTypeOf<double> : detail::Is<hcclFloat64> {};
-template <> struct DataTypeOf<Float16> : detail::Is<hcclFloat16> {};
-template <> struct DataTypeOf<Bfloat16> : detail::Is<hcclBfloat16> {};
-template <> struct DataTypeOf<Float8e4m3> : detail::Is<hcclFloat8e4m3> {};
-template <> struct DataTypeOf<Float8e5m2> : detail::Is<hcclFloat8e5m2> {};
-
-template <typename T>
-concept Element = requires { DataTypeOf<T>::value; };
-
-// A span, or a named container: a temporary one would be gone before a stream or a group used it.
-template <typename R>
-concept Input = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
-                std::ranges::borrowed_range<R> && Element<std::ranges::range_value_t<R>>;
-
-template <typename R>
-concept Output = Input<R> && std::ranges::output_range<R, std::ranges::range_value_t<R>>;
-
-template <typename R, typename In>
-concept OutputFor = Output<R> &&
-                    std::same_as<std::ranges::range_value_t<R>, std::ranges::range_value_t<In>>;
-// clang-format on
-
-// Zeroed elements from hcclMemAlloc, which peers on this host can reach directly.
-template <Element T>
-class Buffer {
- public:
-  Buffer() = default;
-  explicit Buffer(size_t size) : size_(size) {
-    if (size > PTRDIFF_MAX / sizeof(T)) {
-      throw Exception(hcclInvalidArgument, std::to_string(size) + " elements cannot fit in memory");
-    }
-    void* memory = nullptr;
-    if (size > 0) Check(hcclMemAlloc(&memory, size * sizeof(T)));
-    data_.reset(static_cast<T*>(memory));
-    std::fill(begin(), end(), T{});
-  }
-
-  size_t size() const noexcept { return data_ ? size_ : 0; }
-  T* data() noexcept { return data_.get(); }
-  const T* data() const noexcept { return data_.get(); }
-  T* begin() noexcept { return data(); }
-  const T* begin() const noexcept { return data(); }
-  T* end() noexcept { return data() + size(); }
-  const T* end() const noexcept { return data() + size(); }
-  T& operator[](size_t i) noexcept { return data()[i]; }
-  const T& operator[](size_t i) const noexcept { return data()[i]; }
-
- private:
-  std::unique_ptr<T, detail::Freer<hcclMemFree>> data_;
-  size_t size_ = 0;
-};
 
 // Calls that were captured from a stream. It must not outlive their buffers while it is launched or
 // armed, so declare it after them.
@@ -249,6 +146,13 @@ class [[nodiscard]] Group {
   void End() {
     if (std::exchange(open_, false)) Check(hcclGroupEnd());
   }
+  // Ends the outermost group without running its calls, and gives their predicted microseconds.
+  float SimulateEnd() {
+    if (!std::exchange(open_, false)) throw Exception(hcclInvalidUsage, "the group has ended");
+    hcclSimInfo_t info = HCCL_SIM_INFO_INITIALIZER;
+    Check(hcclGroupSimulateEnd(&info));
+    return info.estimatedTime;
+  }
 
  private:
   bool open_ = true;
@@ -265,6 +169,13 @@ inline hcclUniqueId GetUniqueId() {
   Check(hcclGetUniqueId(&id));
   return id;
 }
+
+// Options for one collective, as in hcclCollConfig_t. All ranks give the same.
+struct CollConfig {
+  const char* algorithm = nullptr;
+  hcclWire_t wire = hcclWireExact;
+  const char* wire_tier = nullptr;
+};
 
 // A communicator. Without a stream, its calls block. They are in place by the rules of hccl.h. A
 // range that only the root uses may be empty on the other ranks.
@@ -361,75 +272,95 @@ class Comm {
   }
 
   template <Input In, OutputFor<In> Out>
-  void AllReduce(In&& in, Out&& out, hcclRedOp_t op = hcclSum, hcclStream_t stream = {}) const {
+  void AllReduce(In&& in, Out&& out, hcclRedOp_t op = hcclSum, hcclStream_t stream = {},
+                 const CollConfig& config = {}) const {
     detail::RequireSize("allreduce's output", Size(out), Size(in));
-    Check(hcclAllReduce(Data(in), Data(out), Size(in), kType<In>, op, Live(), stream));
+    Call<hcclAllReduce, hcclAllReduceConfig>(config, Data(in), Data(out), Size(in), kType<In>, op,
+                                             Live(), stream);
   }
-  void AllReduce(Output auto&& values, hcclRedOp_t op = hcclSum, hcclStream_t stream = {}) const {
-    AllReduce(values, values, op, stream);
+  void AllReduce(Output auto&& values, hcclRedOp_t op = hcclSum, hcclStream_t stream = {},
+                 const CollConfig& config = {}) const {
+    AllReduce(values, values, op, stream, config);
   }
   template <Input In, OutputFor<In> Out>
-  void Reduce(In&& in, Out&& out, hcclRedOp_t op, int root, hcclStream_t stream = {}) const {
+  void Reduce(In&& in, Out&& out, hcclRedOp_t op, int root, hcclStream_t stream = {},
+              const CollConfig& config = {}) const {
     if (rank_ == root) detail::RequireSize("reduce's output", Size(out), Size(in));
-    Check(hcclReduce(Data(in), Data(out), Size(in), kType<In>, op, root, Live(), stream));
+    Call<hcclReduce, hcclReduceConfig>(config, Data(in), Data(out), Size(in), kType<In>, op, root,
+                                       Live(), stream);
   }
   template <Input In, OutputFor<In> Out>
-  void ReduceScatter(In&& in, Out&& out, hcclRedOp_t op = hcclSum, hcclStream_t stream = {}) const {
+  void ReduceScatter(In&& in, Out&& out, hcclRedOp_t op = hcclSum, hcclStream_t stream = {},
+                     const CollConfig& config = {}) const {
     detail::RequireSize("reducescatter's input", Size(in), Size(out) * Ranks());
-    Check(hcclReduceScatter(Data(in), Data(out), Size(out), kType<In>, op, Live(), stream));
+    Call<hcclReduceScatter, hcclReduceScatterConfig>(config, Data(in), Data(out), Size(out),
+                                                     kType<In>, op, Live(), stream);
   }
   template <Input In, OutputFor<In> Out>
-  void Broadcast(In&& in, Out&& out, int root, hcclStream_t stream = {}) const {
+  void Broadcast(In&& in, Out&& out, int root, hcclStream_t stream = {},
+                 const CollConfig& config = {}) const {
     if (rank_ == root) detail::RequireSize("broadcast's input", Size(in), Size(out));
-    Check(hcclBroadcast(Data(in), Data(out), Size(out), kType<In>, root, Live(), stream));
+    Call<hcclBroadcast, hcclBroadcastConfig>(config, Data(in), Data(out), Size(out), kType<In>,
+                                             root, Live(), stream);
   }
-  void Broadcast(Output auto&& values, int root, hcclStream_t stream = {}) const {
-    Broadcast(values, values, root, stream);
+  void Broadcast(Output auto&& values, int root, hcclStream_t stream = {},
+                 const CollConfig& config = {}) const {
+    Broadcast(values, values, root, stream, config);
   }
   template <Input In, OutputFor<In> Out>
-  void AllGather(In&& in, Out&& out, hcclStream_t stream = {}) const {
+  void AllGather(In&& in, Out&& out, hcclStream_t stream = {},
+                 const CollConfig& config = {}) const {
     detail::RequireSize("allgather's output", Size(out), Size(in) * Ranks());
-    Check(hcclAllGather(Data(in), Data(out), Size(in), kType<In>, Live(), stream));
+    Call<hcclAllGather, hcclAllGatherConfig>(config, Data(in), Data(out), Size(in), kType<In>,
+                                             Live(), stream);
   }
   template <Input In, OutputFor<In> Out>
-  void Gather(In&& in, Out&& out, int root, hcclStream_t stream = {}) const {
+  void Gather(In&& in, Out&& out, int root, hcclStream_t stream = {},
+              const CollConfig& config = {}) const {
     if (rank_ == root) detail::RequireSize("gather's output", Size(out), Size(in) * Ranks());
-    Check(hcclGather(Data(in), Data(out), Size(in), kType<In>, root, Live(), stream));
+    Call<hcclGather, hcclGatherConfig>(config, Data(in), Data(out), Size(in), kType<In>, root,
+                                       Live(), stream);
   }
   template <Input In, OutputFor<In> Out>
-  void Scatter(In&& in, Out&& out, int root, hcclStream_t stream = {}) const {
+  void Scatter(In&& in, Out&& out, int root, hcclStream_t stream = {},
+               const CollConfig& config = {}) const {
     if (rank_ == root) detail::RequireSize("scatter's input", Size(in), Size(out) * Ranks());
-    Check(hcclScatter(Data(in), Data(out), Size(out), kType<In>, root, Live(), stream));
+    Call<hcclScatter, hcclScatterConfig>(config, Data(in), Data(out), Size(out), kType<In>, root,
+                                         Live(), stream);
   }
   template <Input In, OutputFor<In> Out>
-  void AlltoAll(In&& in, Out&& out, hcclStream_t stream = {}) const {
+  void AlltoAll(In&& in, Out&& out, hcclStream_t stream = {}, const CollConfig& config = {}) const {
     if (Size(in) % Ranks() != 0) {
       throw Exception(hcclInvalidArgument, "alltoall's " + std::to_string(Size(in)) +
                                                " elements do not divide among " +
                                                std::to_string(size_) + " ranks");
     }
     detail::RequireSize("alltoall's output", Size(out), Size(in));
-    Check(hcclAlltoAll(Data(in), Data(out), Size(in) / Ranks(), kType<In>, Live(), stream));
+    Call<hcclAlltoAll, hcclAlltoAllConfig>(config, Data(in), Data(out), Size(in) / Ranks(),
+                                           kType<In>, Live(), stream);
   }
   // Counts and offsets are in elements, one for each rank.
   using Sizes = std::span<const size_t>;
   template <Input In, OutputFor<In> Out>
   void AlltoAllv(In&& in, Sizes in_counts, Sizes in_offsets, Out&& out, Sizes out_counts,
-                 Sizes out_offsets, hcclStream_t stream = {}) const {
+                 Sizes out_offsets, hcclStream_t stream = {}, const CollConfig& config = {}) const {
     RequireBlocksFit("input", Size(in), in_counts, in_offsets);
     RequireBlocksFit("output", Size(out), out_counts, out_offsets);
-    Check(hcclAlltoAllv(Data(in), in_counts.data(), in_offsets.data(), Data(out), out_counts.data(),
-                        out_offsets.data(), kType<In>, Live(), stream));
+    Call<hcclAlltoAllv, hcclAlltoAllvConfig>(config, Data(in), in_counts.data(), in_offsets.data(),
+                                             Data(out), out_counts.data(), out_offsets.data(),
+                                             kType<In>, Live(), stream);
   }
   // The counts are read, and `out_counts` is written, when it runs. Blocks are packed on both
   // sides.
   template <Input In, OutputFor<In> Out>
   void AlltoAllvDynamic(In&& in, OutputFor<std::span<size_t>> auto&& in_counts, Out&& out,
-                        std::span<size_t> out_counts, hcclStream_t stream = {}) const {
+                        std::span<size_t> out_counts, hcclStream_t stream = {},
+                        const CollConfig& config = {}) const {
     detail::RequireSize("alltoallv's list of counts", Size(in_counts), Ranks());
     detail::RequireSize("alltoallv's list of counts", out_counts.size(), Ranks());
-    Check(hcclAlltoAllvDynamic(Data(in), Size(in), Data(in_counts), nullptr, Data(out), Size(out),
-                               out_counts.data(), kType<In>, Live(), stream));
+    Call<hcclAlltoAllvDynamic, hcclAlltoAllvDynamicConfig>(
+        config, Data(in), Size(in), Data(in_counts), nullptr, Data(out), Size(out),
+        out_counts.data(), kType<In>, Live(), stream);
   }
 
   void Barrier(hcclStream_t stream = {}) const { Check(hcclBarrier(Live(), stream)); }
@@ -489,6 +420,19 @@ class Comm {
   static constexpr hcclDataType_t kType = DataTypeOf<std::ranges::range_value_t<R>>::value;
   static auto* Data(auto& range) { return std::ranges::data(range); }
   static size_t Size(auto& range) { return std::ranges::size(range); }
+
+  // A call without options stays the plain call, which is the one that profilers interpose.
+  template <auto kPlain, auto kWithConfig>
+  static void Call(const CollConfig& config, auto... arguments) {
+    if (!config.algorithm && config.wire == hcclWireExact && !config.wire_tier) {
+      return Check(kPlain(arguments...));
+    }
+    hcclCollConfig_t given = HCCL_COLLCONFIG_INITIALIZER;
+    given.algorithm = config.algorithm;
+    given.wire = config.wire;
+    given.wireTier = config.wire_tier;
+    Check(kWithConfig(arguments..., &given));
+  }
 
   hcclComm_t Live() const {
     if (hcclComm_t comm = get()) return comm;

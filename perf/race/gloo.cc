@@ -1,4 +1,4 @@
-// Gloo's allreduce over TCP loopback, as PyTorch calls it. Its errors are exceptions.
+// Gloo's allreduce over TCP, on hccl's interface, as PyTorch calls it. Its errors are exceptions.
 #include <gloo/allreduce.h>
 #include <gloo/math.h>
 #include <gloo/rendezvous/context.h>
@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "mpi_job.h"
@@ -27,7 +28,11 @@ class Gloo final : public MpiJob {
     if (rank_ == 0) std::filesystem::create_directory(folder);
     Barrier();
     gloo::rendezvous::FileStore store(folder);
-    auto device = gloo::transport::tcp::CreateDevice("127.0.0.1");
+    const char* interface = std::getenv("HCCL_SOCKET_IFNAME");
+    gloo::transport::tcp::attr address;
+    address.iface = interface != nullptr ? interface : "lo";
+    address.ai_family = AF_INET;
+    auto device = gloo::transport::tcp::CreateDevice(address);
     context_->connectFullMesh(store, device);
     Barrier();
     if (rank_ == 0) std::filesystem::remove_all(folder);

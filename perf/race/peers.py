@@ -38,6 +38,9 @@ class Module:
     libraries: Sequence[str] = ()
 
 
+GLOO = Module("gloo", "race/gloo.cc", libraries=["gloo"])
+
+
 @dataclass(frozen=True)
 class Peer:
     name: str
@@ -138,7 +141,7 @@ def other_libraries(folders: Folders) -> list[Peer]:
         Peer(
             "Gloo",
             _uncrowded(_open_mpi("mpirun", vader)),
-            Module("gloo", "race/gloo.cc", libraries=["gloo"]),
+            GLOO,
             ["allreduce"],
             is_slow=True,
         ),
@@ -155,7 +158,7 @@ def _program(folders: Folders, module: Module | None) -> Path:
     return prefix / "bin/hccl-perf"
 
 
-def install_module(folders: Folders, module: Module) -> None:
+def install_module(folders: Folders, module: Module) -> Path:
     """hccl-perf looks for its module beside itself, so each module gets a copy of the program."""
     program = _program(folders, module)
     library = program.parents[1] / "lib" / MODULE
@@ -178,9 +181,10 @@ def install_module(folders: Folders, module: Module) -> None:
     newest = max(file.stat().st_mtime for file in (source, *headers))
     stamp = library.with_suffix(".command")
     if stamp.exists() and stamp.stat().st_mtime > newest and stamp.read_text() == str(command):
-        return
+        return program
     subprocess.run(command, check=True)
     stamp.write_text(str(command))
+    return program
 
 
 def run_perf(

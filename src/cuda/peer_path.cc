@@ -132,8 +132,8 @@ int64_t PathCosts::Predict(bool reduces, bool peer, uint64_t bytes) const {
 // No rank of an alltoallv or a message knows how many steps the others would need.
 bool PeerPath::Takes(const Collective& call) const {
   if (call.kind == Kind::kAllToAllV || call.kind == Kind::kSendRecv) return false;
-  if (call.options != CollectiveOptions{})
-    return false;  // This path has one algorithm, and no codec.
+  // This path has one algorithm, and no codec.
+  if (call.options != CollectiveOptions{}) return false;
   const bool reduces = Reduces(call.kind);
   if (reduces && kernel == nullptr) return false;
   if (choice != CudaPath::kAuto) return choice == CudaPath::kPeer;

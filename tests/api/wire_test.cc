@@ -22,7 +22,8 @@ constexpr std::array<Format, 4> kFormats = {{{hcclWireBfloat16, 0.003, 0.51},
                                              {hcclWireInt8, 0.01, 0.285},
                                              {hcclWireMxfp8, 0.045, 0.265},
                                              {hcclWireNvfp4, 0.15, 0.15}}};
-const Variables kOnTcp = {{"HCCL_TRANSPORT", "tcp"}};
+const char* const kNetwork = kTransports.back();
+const Variables kOnNetwork = {{"HCCL_TRANSPORT", kNetwork}};
 
 hcclCollConfig_t Config(hcclWire_t wire, const char* algorithm = nullptr,
                         const char* tier = nullptr) {
@@ -140,7 +141,7 @@ class Racks {
             {"name": "spine", "bandwidth": "1Gb/s", "latency": "5us", "size": 2}]})",
         ranks, first - 1, first, ranks - 1);
   }
-  Variables settings() const { return {{"HCCL_TRANSPORT", "tcp"}, {"HCCL_TOPOLOGY", path_}}; }
+  Variables settings() const { return {{"HCCL_TRANSPORT", kNetwork}, {"HCCL_TOPOLOGY", path_}}; }
 
  private:
   const ScratchFolder folder_;
@@ -178,7 +179,7 @@ void CheckEveryAlgorithm(const Rank& self, const char* tier) {
 }
 
 TEST(Wire, GivesAllRanksTheSameBitsWithEveryAlgorithm) {
-  RunRanks(4, kOnTcp, [](Rank& self) { CheckEveryAlgorithm(self, nullptr); });
+  RunRanks(4, kOnNetwork, [](Rank& self) { CheckEveryAlgorithm(self, nullptr); });
   RunRanks(5, Racks(5).settings(), [](Rank& self) {
     CheckEveryAlgorithm(self, nullptr);
     CheckEveryAlgorithm(self, "spine");
@@ -186,7 +187,7 @@ TEST(Wire, GivesAllRanksTheSameBitsWithEveryAlgorithm) {
 }
 
 TEST(Wire, MeetsItsErrorAndItsShareOfTheBytes) {
-  RunRanks(8, kOnTcp, [](Rank& self) {
+  RunRanks(8, kOnNetwork, [](Rank& self) {
     const WireCall call = {Kind::kAllReduce, kSanitized ? 1 << 16 : 1 << 19};
     const Floats input = Gaussian(self.rank, call.count);
     const hcclCollConfig_t direct = Config(hcclWireExact, "direct");
@@ -223,7 +224,7 @@ TEST(Wire, LeavesSharedMemoryExact) {
 }
 
 TEST(Wire, KeepsZerosInfinitiesAndTheAccuracyOfTinyAndHugeBlocks) {
-  RunRanks(3, kOnTcp, [](Rank& self) {
+  RunRanks(3, kOnNetwork, [](Rank& self) {
     constexpr size_t kRun = 1024;
     Floats input = Gaussian(self.rank, 4 * kRun + 3);
     for (size_t i = 0; i < kRun; ++i) {
@@ -256,7 +257,7 @@ TEST(Wire, GivesTheSameBitsWithAnyNumberOfEnginesAndInAGraph) {
   constexpr size_t kCount = kSanitized ? 300'001 : 3'000'001;
   std::vector<Floats> results;
   for (const char* engines : {"1", "3"}) {
-    RunRanks(2, {{"HCCL_TRANSPORT", "tcp"}, {"HCCL_ENGINES", engines}}, [&](Rank& self) {
+    RunRanks(2, {{"HCCL_TRANSPORT", kNetwork}, {"HCCL_ENGINES", engines}}, [&](Rank& self) {
       const Floats input = Gaussian(self.rank, kCount);
       const hcclCollConfig_t config = Config(hcclWireInt8);
       const Floats output = RunCall(self, {Kind::kAllReduce, kCount}, input, &config);
@@ -279,7 +280,7 @@ TEST(Wire, GivesTheSameBitsWithAnyNumberOfEnginesAndInAGraph) {
 }
 
 TEST(Wire, ServesPremultipliedSumsAndCountsThatAreReadLate) {
-  RunRanks(3, kOnTcp, [](Rank& self) {
+  RunRanks(3, kOnNetwork, [](Rank& self) {
     float factor = 0.5F + static_cast<float>(self.rank);
     WireCall call = {Kind::kAllReduce, 3000};
     ASSERT_HCCL_OK(hcclRedOpCreatePreMulSum(&call.op, &factor, hcclFloat32, hcclScalarHostImmediate,
@@ -340,7 +341,7 @@ TEST(CallOptions, ThatDifferBetweenRanksAreAMismatch) {
        {Config(hcclWireInt8), Config(hcclWireMxfp8)},
        {Config(hcclWireInt8), Config(hcclWireInt8, nullptr, "spine")},
        {Config(hcclWireExact, "direct"), Config(hcclWireExact)}}};
-  for (const char* transport : {"shm", "tcp"}) {
+  for (const char* transport : kTransports) {
     for (size_t index = 0; index < pairs.size(); ++index) {
       const Racks racks(2);
       Variables settings = racks.settings();

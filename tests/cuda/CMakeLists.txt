@@ -1,6 +1,6 @@
 if(HCCL_CUDA)
   hccl_test(cuda_test SOURCES errors_test.cc exit_test.cc failed_stream_test.cc gpus.cc
-                              host_path_test.cc peer_path_test.cc replay_test.cc
+                              host_path_test.cc options_test.cc peer_path_test.cc replay_test.cc
             USES cuda_mock hccl_test_trial LABELS threads)
   if(HCCL_VERBS_INCLUDE_DIR)
     target_sources(cuda_test PRIVATE gpudirect_test.cc)

@@ -81,12 +81,17 @@ class Payload {
     return hcclRecvTagged(data_, initial_.size(), hcclUint8, peer, tag, nullptr, comm_,
                           gpu_.stream);
   }
-  hcclResult_t Deregister() { return hcclCommDeregister(comm_, handle_); }
-  bool Holds(const Payload& sent) const {
-    EXPECT_HCCL_OK(hcclStreamSynchronize(gpu_.stream));
-    return (data_ == on_host_.data() ? on_host_ : gpu_.Read(data_, initial_.size())) ==
-           sent.initial_;
+  // The payload is the root's or another rank's floats.
+  hcclResult_t Broadcast(const hcclCollConfig_t& config) {
+    return hcclBroadcastConfig(data_, data_, initial_.size() / sizeof(float), hcclFloat32, 0, comm_,
+                               gpu_.stream, &config);
   }
+  std::vector<uint8_t> Read() const {
+    EXPECT_HCCL_OK(hcclStreamSynchronize(gpu_.stream));
+    return data_ == on_host_.data() ? on_host_ : gpu_.Read(data_, initial_.size());
+  }
+  hcclResult_t Deregister() { return hcclCommDeregister(comm_, handle_); }
+  bool Holds(const Payload& sent) const { return Read() == sent.initial_; }
 
  private:
   hcclComm_t comm_;
@@ -221,6 +226,29 @@ TEST_F(GpuDirect, CollectivesThatMoveDataCopyOnlyARanksOwnBlock) {
       EXPECT_EQ(RunTrial(Trial(call, 3), comms, gpus, 3), each.own_blocks);
       EXPECT_EQ(Served() - served, each.blocks_moved * kBlock);
       EXPECT_EQ(Fetched() + Uploaded() - delivered, each.blocks_moved * kBlock);
+    }
+  });
+}
+
+TEST_F(GpuDirect, ServesANamedAlgorithmButNoWireFormat) {
+  constexpr size_t kSize = 1'000'000;
+  Run(2, {}, [&](Comms& comms, Gpus& gpus) {
+    for (const hcclWire_t wire : {hcclWireExact, hcclWireInt8}) {
+      hcclCollConfig_t config = HCCL_COLLCONFIG_INITIALIZER;
+      config.algorithm = "direct";
+      config.wire = wire;
+      Payload root(comms[0], gpus[0], kSize, Payload::kRegistered, 1);
+      Payload other(comms[1], gpus[1], kSize, Payload::kRegistered, 2);
+      const size_t before = Served() + Fetched() + Uploaded();
+      ASSERT_HCCL_OK(hcclGroupStart());
+      ASSERT_HCCL_OK(root.Broadcast(config));
+      ASSERT_HCCL_OK(other.Broadcast(config));
+      ASSERT_HCCL_OK(hcclGroupEnd());
+      EXPECT_TRUE(other.Read() == root.Read());
+      EXPECT_EQ(other.Holds(root), wire == hcclWireExact);
+      EXPECT_EQ(Served() + Fetched() + Uploaded() - before, wire == hcclWireExact ? 2 * kSize : 0);
+      EXPECT_HCCL_OK(root.Deregister());
+      EXPECT_HCCL_OK(other.Deregister());
     }
   });
 }

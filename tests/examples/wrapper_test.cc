@@ -225,6 +225,47 @@ TEST_F(WrapperTest, HandlesMayOutliveTheCommunicator) {
   ExpectThrows(hcclInvalidUsage, "destroyed", [&] { comm_.AlltoAll(values, values); });
 }
 
+TEST_F(WrapperTest, EachCollectivePassesItsOptionsOn) {
+  const auto ranks = static_cast<size_t>(comm_.size());
+  std::vector<float> one(1, 1), result(1), all(ranks, 1), results(ranks);
+  std::vector<size_t> counts(ranks, 1), offsets(ranks), received(ranks);
+  std::iota(offsets.begin(), offsets.end(), 0);
+  using C = const hccl::CollConfig&;
+  const std::vector<std::function<void(C)>> calls = {
+      [&](C c) { comm_.AllReduce(one, result, hcclSum, {}, c); },
+      [&](C c) { comm_.AllReduce(result, hcclSum, {}, c); },
+      [&](C c) { comm_.Reduce(one, result, hcclSum, 0, {}, c); },
+      [&](C c) { comm_.ReduceScatter(all, result, hcclSum, {}, c); },
+      [&](C c) { comm_.Broadcast(one, result, 0, {}, c); },
+      [&](C c) { comm_.Broadcast(result, 0, {}, c); },
+      [&](C c) { comm_.AllGather(one, results, {}, c); },
+      [&](C c) { comm_.Gather(one, results, 0, {}, c); },
+      [&](C c) { comm_.Scatter(all, result, 0, {}, c); },
+      [&](C c) { comm_.AlltoAll(all, results, {}, c); },
+      [&](C c) { comm_.AlltoAllv(all, counts, offsets, results, counts, offsets, {}, c); },
+      [&](C c) { comm_.AlltoAllvDynamic(all, counts, results, received, {}, c); }};
+  for (const auto& call : calls) {
+    call({.wire = hcclWireInt8});
+    ExpectThrows(hcclInvalidArgument, "the algorithm", [&] { call({.algorithm = "rign"}); });
+    ExpectThrows(hcclInvalidArgument, "the wire tier", [&] { call({.wire_tier = "attic"}); });
+    ExpectThrows(hcclInvalidArgument, "7 is not a wire format",
+                 [&] { call({.wire = static_cast<hcclWire_t>(7)}); });
+  }
+  comm_.AllReduce(one, hcclSum, {}, {.algorithm = "ring", .wire = hcclWireBfloat16});
+  EXPECT_THAT(one, ElementsAre(ranks));
+}
+
+TEST_F(WrapperTest, ASimulatedGroupRunsNothing) {
+  Ints values(1000, 1);
+  hccl::Group group;
+  comm_.AllReduce(values);
+  const float us = group.SimulateEnd();
+  EXPECT_TRUE(us > 0 || last_ == 0) << us;
+  ExpectThrows(hcclInvalidUsage, "has ended", [&] { group.SimulateEnd(); });
+  comm_.AllReduce(values);
+  EXPECT_THAT(values, Each(comm_.size()));
+}
+
 TEST_F(WrapperTest, AbortMayBeRepeated) {
   hccl::Comm alone(1, hccl::GetUniqueId(), 0);
   EXPECT_EQ(alone.size(), 1);

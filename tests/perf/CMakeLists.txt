@@ -7,6 +7,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 hccl_test(perf_test SOURCES ${sources}
           ${PROJECT_SOURCE_DIR}/perf/comparison.cc
           ${PROJECT_SOURCE_DIR}/perf/pattern.cc
+          ${PROJECT_SOURCE_DIR}/perf/random_values.cc
           ${PROJECT_SOURCE_DIR}/perf/histogram.cc
           USES hccl_base hccl_test_reference nlohmann_json::nlohmann_json)
 target_include_directories(perf_test PRIVATE ${PROJECT_SOURCE_DIR}/perf)

@@ -35,7 +35,7 @@ void ExpectExact(const Type& type, const Op& op, int ranks) {
   ASSERT_EQ(MakesSense(type, op), Supports(data_type, reduce_op));
   if (!MakesSense(type, op)) return;
 
-  const Pattern pattern(type, op, ranks);
+  const Pattern pattern({.type = type, .op = op}, ranks);
   std::vector<Bytes> inputs;
   reference::Scaling scaling;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -69,16 +69,16 @@ TEST(PatternTest, IsExactInAnyOrderAndVaried) {
 TEST(PatternTest, CountsWrongElements) {
   constexpr size_t kLong = 5000;
   const Type& type = kTypes[4];
-  const Pattern pattern(type, kOps[0], 2);
+  const Pattern pattern({.type = type, .op = kOps[0]}, 2);
   Bytes values(kLong * type.size);
   pattern.Write(1, 7, kLong, values.data());
-  EXPECT_EQ(pattern.CountWrong(1, 7, kLong, values.data()), 0);
-  EXPECT_EQ(pattern.CountWrong(0, 7, kLong, values.data()), kLong) << "another rank";
-  EXPECT_EQ(pattern.CountWrong(1, 8, kLong, values.data()), kLong) << "the next iteration";
-  EXPECT_EQ(pattern.CountWrong(1, 7 + 1024, kLong, values.data()), kLong) << "another slice";
+  EXPECT_EQ(pattern.Compare(1, 7, kLong, values.data()).wrong, 0);
+  EXPECT_EQ(pattern.Compare(0, 7, kLong, values.data()).wrong, kLong) << "another rank";
+  EXPECT_EQ(pattern.Compare(1, 8, kLong, values.data()).wrong, kLong) << "the next iteration";
+  EXPECT_EQ(pattern.Compare(1, 7 + 1024, kLong, values.data()).wrong, kLong) << "another slice";
   values.front() ^= std::byte{1};
   values.back() ^= std::byte{1};
-  EXPECT_EQ(pattern.CountWrong(1, 7, kLong, values.data()), 2);
+  EXPECT_EQ(pattern.Compare(1, 7, kLong, values.data()).wrong, 2);
 }
 
 }  // namespace
