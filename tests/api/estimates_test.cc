@@ -69,9 +69,14 @@ TEST(Estimates, AreRefusedWithTheCauseAndEndTheGroup) {
     EXPECT_HCCL_ERROR(hcclGroupSimulateEnd(&info), hcclInvalidUsage, "outermost");
     EXPECT_HCCL_ERROR(hcclGroupEnd(), hcclInvalidUsage, "outermost");
 
+    uint64_t word = 0;
+    hcclWindow_t window = nullptr;
+    ASSERT_HCCL_OK(
+        hcclCommWindowRegister(self.comm, &word, sizeof(word), &window, HCCL_WIN_DEFAULT));
     ASSERT_HCCL_OK(hcclGroupStart());
     EXPECT_HCCL_OK(hcclSignal(1 - self.rank, 0, 0, 0, self.comm, nullptr));
     EXPECT_HCCL_ERROR(hcclGroupSimulateEnd(&info), hcclInvalidUsage, "only collectives");
+    EXPECT_HCCL_OK(hcclCommWindowDeregister(self.comm, window));
 
     EXPECT_EQ(info.estimatedTime, -1);
     EXPECT_TRUE(Passes(trial, self));

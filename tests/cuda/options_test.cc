@@ -109,8 +109,10 @@ TEST(GpuOptions, GiveTheHostsBitsInSeveralSegments) {
       for (const bool in_place : {false, true}) {
         SCOPED_TRACE(testing::Message() << Name(kind) << (in_place ? " in place" : ""));
         const auto wire = static_cast<hcclWire_t>(hcclWireBfloat16 + turn++ % 4);
-        const size_t count =
-            kind == Kind::kAllReduce || kind == Kind::kBroadcast ? 2'500'037 : 600'037;
+        // A segment fills the frames of a batch, and so holds more values in a narrower format.
+        const size_t groups = 1'200'000 / EncodedBytes(static_cast<WireFormat>(wire), kWireGroup);
+        const bool is_one_block = kind == Kind::kAllReduce || kind == Kind::kBroadcast;
+        const size_t count = groups * kWireGroup * (is_one_block ? self.ranks : 1) + 37;
         const CallWithOptions call(self, kind, count, in_place, ConfigOf(wire));
         const Floats values = call.Values(turn);
         const uint64_t waits = CallsOf("cuStreamWaitValue64");

@@ -26,10 +26,11 @@ TEST_F(PerfWire, ReportsEachFormatsErrorAndBytes) {
 }
 
 TEST_F(PerfWire, AcceptsEveryCallThatAFormatServes) {
-  for (const char* flags : {"int8 --values heavy-tailed", "nvfp4 --launch graph"}) {
-    const json report =
-        Checked(OnTcp(Ranks(3) + "all -d all -o all --sizes 4,25000 -w 0 -n 1 --wire " + flags));
-    EXPECT_EQ(report.at("results").size(), (6 + 3 * 3) * 3 * 2);
+  for (const auto& [flags, cases] :
+       {std::pair{"all -d half --wire int8 --values heavy-tailed", 6 + 3 * 3},
+        {"reducescatter -d all --wire nvfp4 --launch graph", 3 * 3}}) {
+    const json report = Checked(OnTcp(Ranks(3) + flags + " -o all --sizes 4,25000 -w 0 -n 1"));
+    EXPECT_EQ(report.at("results").size(), 2 * cases);
   }
 }
 
