@@ -22,3 +22,9 @@ check() {
 
 check "$1" racks:2x3 800 hierarchical rack cluster
 check "$1" torus:3x3 100 torus x y
+
+for by_turns in 0 1; do
+  output=$(BY_TURNS=$by_turns CALLS=1 "$1" racks:2x1 256K int8/direct)
+  echo "$output"
+  grep -Eq '^int8/direct .* times as fast as exact .* L2 error 0\.[0-9]+%, bytes 26\.6%$' <<<"$output"
+done
