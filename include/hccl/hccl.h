@@ -332,6 +332,10 @@ hcclResult_t hcclScatterConfig(const void* sendbuff, void* recvbuff, size_t coun
                                hcclDataType_t datatype, int root, hcclComm_t comm,
                                hcclStream_t stream, const hcclCollConfig_t* config);
 
+/* Gives values in host memory, in place, the result of encoding and decoding them, as for error
+   feedback. A format takes 64 values at a time, counted from the first. */
+hcclResult_t hcclQuantize(void* values, size_t count, hcclDataType_t datatype, hcclWire_t wire);
+
 /* A send matches the peer's next receive from this rank, which has the same count and type. Put
    sends and receives that depend on each other in one group. */
 hcclResult_t hcclSend(const void* sendbuff, size_t count, hcclDataType_t datatype, int peer,

@@ -6,6 +6,7 @@ hccl_test(api_test SOURCES collectives_test.cc counters_test.cc from_c.c handles
                            ordering_test.cc range_test.cc
           USES hccl_algos hccl_test_trial LABELS threads)
 hccl_test(wire_test SOURCES wire_test.cc USES hccl_algos hccl_test_trial LABELS threads)
+hccl_test(quantize_test SOURCES quantize_test.cc USES hccl_test_ranks LABELS threads)
 set_source_files_properties(from_c.c PROPERTIES COMPILE_OPTIONS "-std=c11;-pedantic-errors")
 
 if(NOT HCCL_SANITIZE)
