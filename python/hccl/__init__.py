@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hccl import _backend, _extension, _imports
 from hccl._backend import SECOND_NAME, ProcessGroupHCCL
 from hccl._groups import Counters, counters, drop_failed_ranks, failed_ranks
+from hccl._wire import wire
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +21,7 @@ __all__ = [
     "drop_failed_ranks",
     "empty",
     "failed_ranks",
+    "wire",
 ]
 
 

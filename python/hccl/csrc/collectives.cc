@@ -55,28 +55,32 @@ void* InputBeside(Buffers& buffers, const at::Tensor& input, Span output,
   return usable ? address : buffers.CopyOfInput(input);
 }
 
-Round BroadcastCall(const void* from, void* into, Element element, int64_t length, int root) {
+Round BroadcastCall(const void* from, void* into, const Payload& element, int64_t length,
+                    int root) {
   return [=](hcclComm_t comm, hcclStream_t stream) {
-    return hcclBroadcast(from, into, element.Count(length), element.type, root, comm, stream);
+    return element.Submit<hcclBroadcast, hcclBroadcastConfig>(from, into, element.Count(length),
+                                                              element.type, root, comm, stream);
   };
 }
 
 Round ReduceCall(const void* from, void* into, const at::Tensor& like, const c10d::ReduceOp& op,
                  int root) {
-  return [=, element = Element(like), length = like.numel(), reduction = Reduction(op, like)](
+  return [=, element = Payload(like, op), length = like.numel(), reduction = Reduction(op, like)](
              hcclComm_t comm, hcclStream_t stream) {
     return reduction.With(comm, [&](hcclRedOp_t how) {
-      return hcclReduce(from, into, element.Count(length), element.type, how, root, comm, stream);
+      return element.Submit<hcclReduce, hcclReduceConfig>(from, into, element.Count(length),
+                                                          element.type, how, root, comm, stream);
     });
   };
 }
 
 Round AllGatherCall(Buffers& buffers, at::TensorList outputs, const at::Tensor& input,
-                    Element element, int rank, int ranks) {
+                    const Payload& element, int rank, int ranks) {
   void* into = buffers.Output(outputs);
   void* from = InputBeside(buffers, input, {into, ranks * input.nbytes()}, rank * input.nbytes());
   return [=, length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
-    return hcclAllGather(from, into, element.Count(length), element.type, comm, stream);
+    return element.Submit<hcclAllGather, hcclAllGatherConfig>(from, into, element.Count(length),
+                                                              element.type, comm, stream);
   };
 }
 
@@ -96,12 +100,13 @@ std::pair<void*, void*> BlocksAndOwn(Buffers& buffers, at::TensorList inputs,
 
 Round ReduceScatterCall(Buffers& buffers, const at::Tensor& output, at::TensorList inputs,
                         const c10d::ReduceOp& op, int rank, int ranks) {
-  return [addresses = BlocksAndOwn(buffers, inputs, output, rank, ranks), element = Element(output),
-          length = output.numel(),
+  return [addresses = BlocksAndOwn(buffers, inputs, output, rank, ranks),
+          element = Payload(output, op), length = output.numel(),
           reduction = Reduction(op, output)](hcclComm_t comm, hcclStream_t stream) {
     return reduction.With(comm, [&](hcclRedOp_t how) {
-      return hcclReduceScatter(addresses.first, addresses.second, element.Count(length),
-                               element.type, how, comm, stream);
+      return element.Submit<hcclReduceScatter, hcclReduceScatterConfig>(
+          addresses.first, addresses.second, element.Count(length), element.type, how, comm,
+          stream);
     });
   };
 }
@@ -113,8 +118,8 @@ struct Blocks {
   std::vector<size_t> offsets;
 };
 
-Blocks SplitRows(void* base, const at::Tensor& tensor, Element element, at::IntArrayRef splits,
-                 int ranks) {
+Blocks SplitRows(void* base, const at::Tensor& tensor, const Element& element,
+                 at::IntArrayRef splits, int ranks) {
   HCCL_REQUIRE(tensor.dim() > 0, "all_to_all_single cannot split a tensor of no dimensions");
   const int64_t rows = tensor.size(0);
   if (splits.empty()) {
@@ -137,7 +142,7 @@ Blocks SplitRows(void* base, const at::Tensor& tensor, Element element, at::IntA
   return blocks;
 }
 
-Blocks BackToBack(void* base, at::TensorList tensors, Element element) {
+Blocks BackToBack(void* base, at::TensorList tensors, const Element& element) {
   Blocks blocks = {base};
   for (size_t offset = 0; const at::Tensor& tensor : tensors) {
     blocks.counts.push_back(element.Count(tensor.numel()));
@@ -149,7 +154,7 @@ Blocks BackToBack(void* base, at::TensorList tensors, Element element) {
 
 // Counts offsets from the lowest address, so that separate tensors need no copy.
 template <typename AddressOf>
-Blocks Locate(at::TensorList tensors, Element element, const AddressOf& address_of) {
+Blocks Locate(at::TensorList tensors, const Element& element, const AddressOf& address_of) {
   const size_t unit = tensors[0].itemsize() / element.parts;
   Blocks blocks;
   std::vector<void*> addresses;
@@ -169,12 +174,13 @@ Blocks Locate(at::TensorList tensors, Element element, const AddressOf& address_
   return blocks;
 }
 
-Round AllToAllCall(Blocks from, Blocks into, hcclDataType_t type) {
-  return
-      [from = std::move(from), into = std::move(into), type](hcclComm_t comm, hcclStream_t stream) {
-        return hcclAlltoAllv(from.base, from.counts.data(), from.offsets.data(), into.base,
-                             into.counts.data(), into.offsets.data(), type, comm, stream);
-      };
+Round AllToAllCall(Blocks from, Blocks into, const Payload& element) {
+  return [from = std::move(from), into = std::move(into), element](hcclComm_t comm,
+                                                                   hcclStream_t stream) {
+    return element.Submit<hcclAlltoAllv, hcclAlltoAllvConfig>(
+        from.base, from.counts.data(), from.offsets.data(), into.base, into.counts.data(),
+        into.offsets.data(), element.type, comm, stream);
+  };
 }
 
 }  // namespace
@@ -207,8 +213,13 @@ void Collectives::CheckBlocks(at::TensorList whole, const at::Tensor& block) con
 Operation Collectives::Broadcast(const at::Tensor& tensor, int64_t root) const {
   CheckRank(root, "root");
   Operation operation(OpType::BROADCAST, "hccl:broadcast", {tensor});
-  void* data = rank_ == root ? operation.buffers.Input(tensor) : operation.buffers.Output(tensor);
-  operation.rounds = {BroadcastCall(data, data, Moved(tensor), tensor.numel(), root)};
+  Buffers& buffers = operation.buffers;
+  const Payload element = Moved(tensor);
+  // With a wire format, the root gets the quantized values too.
+  void* data = rank_ != root  ? buffers.Output(tensor)
+               : element.wire ? buffers.InputAndOutput(tensor)
+                              : buffers.Input(tensor);
+  operation.rounds = {BroadcastCall(data, data, element, tensor.numel(), root)};
   operation.results = {tensor};
   return operation;
 }
@@ -236,10 +247,11 @@ Operation Collectives::AllReduce(const Tensors& tensors, const c10d::ReduceOp& o
     });
     Buffers& buffers = operation.buffers;
     calls.push_back([data = tied ? buffers.Stage(tensor) : buffers.InputAndOutput(tensor),
-                     element = Element(tensor), length = tensor.numel(),
+                     element = Payload(tensor, op), length = tensor.numel(),
                      reduction = Reduction(op, tensor)](hcclComm_t comm, hcclStream_t stream) {
       return reduction.With(comm, [&](hcclRedOp_t how) {
-        return hcclAllReduce(data, data, element.Count(length), element.type, how, comm, stream);
+        return element.Submit<hcclAllReduce, hcclAllReduceConfig>(data, data, element.Count(length),
+                                                                  element.type, how, comm, stream);
       });
     });
   }
@@ -333,7 +345,8 @@ Operation Collectives::Gather(const Tensors& outputs, const at::Tensor& input, i
   void* from = InputBeside(operation.buffers, input, written, rank_ * input.nbytes());
   operation.rounds = {
       [=, element = Moved(input), length = input.numel()](hcclComm_t comm, hcclStream_t stream) {
-        return hcclGather(from, into, element.Count(length), element.type, root, comm, stream);
+        return element.Submit<hcclGather, hcclGatherConfig>(from, into, element.Count(length),
+                                                            element.type, root, comm, stream);
       }};
   return operation;
 }
@@ -346,11 +359,11 @@ Operation Collectives::Scatter(const at::Tensor& output, const Tensors& inputs,
   const std::pair<void*, void*> addresses =
       rank_ == root ? BlocksAndOwn(operation.buffers, inputs, output, rank_, ranks_)
                     : std::pair<void*, void*>(nullptr, operation.buffers.Output(output));
-  operation.rounds = {
-      [=, element = Moved(output), length = output.numel()](hcclComm_t comm, hcclStream_t stream) {
-        return hcclScatter(addresses.first, addresses.second, element.Count(length), element.type,
-                           root, comm, stream);
-      }};
+  operation.rounds = {[=, element = Moved(output), length = output.numel()](hcclComm_t comm,
+                                                                            hcclStream_t stream) {
+    return element.Submit<hcclScatter, hcclScatterConfig>(
+        addresses.first, addresses.second, element.Count(length), element.type, root, comm, stream);
+  }};
   operation.results = {output};
   return operation;
 }
@@ -363,12 +376,12 @@ Operation Collectives::AllToAll(const Tensors& outputs, const Tensors& inputs) c
   CheckList(outputs, inputs[rank_]);
   Operation operation(OpType::ALLTOALL, "hccl:all_to_all", inputs);
   operation.results = outputs;
-  const Element element = Moved(inputs[0]);
+  const Payload element = Moved(inputs[0]);
   // A GPU's addresses between two allocations belong to nothing, so there the lists are packed.
   if (inputs[0].is_cuda()) {
     Blocks into = BackToBack(operation.buffers.Output(outputs), outputs, element);
     Blocks from = BackToBack(operation.buffers.CopyOfInput(inputs), inputs, element);
-    operation.rounds = {AllToAllCall(std::move(from), std::move(into), element.type)};
+    operation.rounds = {AllToAllCall(std::move(from), std::move(into), element)};
     return operation;
   }
   std::unordered_set<const void*> written;
@@ -382,7 +395,7 @@ Operation Collectives::AllToAll(const Tensors& outputs, const Tensors& inputs) c
     return written.contains(tensor.storage().data()) ? operation.buffers.CopyOfInput(tensor)
                                                      : address;
   });
-  operation.rounds = {AllToAllCall(std::move(from), std::move(into), element.type)};
+  operation.rounds = {AllToAllCall(std::move(from), std::move(into), element)};
   return operation;
 }
 
@@ -395,9 +408,10 @@ Operation Collectives::AllToAllFlat(const at::Tensor& output, const at::Tensor& 
   Operation operation(OpType::ALLTOALL_BASE, "hccl:all_to_all", {input});
   void* into = operation.buffers.Output(output);
   void* from = InputBeside(operation.buffers, input, {into, output.nbytes()}, std::nullopt);
-  operation.rounds.push_back(AllToAllCall(
-      SplitRows(from, input, Moved(input), input_splits, ranks_),
-      SplitRows(into, output, Moved(output), output_splits, ranks_), Moved(input).type));
+  const Payload element = Moved(input);
+  operation.rounds.push_back(AllToAllCall(SplitRows(from, input, element, input_splits, ranks_),
+                                          SplitRows(into, output, element, output_splits, ranks_),
+                                          element));
   operation.results = {output};
   return operation;
 }
@@ -412,7 +426,7 @@ Operation Collectives::Send(const at::Tensor& tensor, int peer, int tag) const {
   Operation operation(OpType::SEND, "hccl:send", {tensor});
   operation.peer = peer;
   operation.tag = tag;
-  operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Moved(tensor),
+  operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Sent(tensor),
                        length = tensor.numel()](hcclComm_t comm, hcclStream_t stream) {
     return hcclSendTagged(from, element.Count(length), element.type, peer, tag, comm, stream);
   }};
@@ -427,7 +441,7 @@ Operation Collectives::Receive(const at::Tensor& tensor, std::optional<int> peer
   operation.peer = peer.value_or(HCCL_ANY_PEER);
   operation.tag = tag;
   if (!tensor.is_cuda()) operation.source = std::make_shared<int>(operation.peer);
-  operation.rounds = {[=, into = operation.buffers.Output(tensor), element = Moved(tensor),
+  operation.rounds = {[=, into = operation.buffers.Output(tensor), element = Sent(tensor),
                        length = tensor.numel(), from = operation.peer,
                        source = operation.source.get()](hcclComm_t comm, hcclStream_t stream) {
     return hcclRecvTagged(into, element.Count(length), element.type, from, tag, source, comm,

@@ -45,7 +45,9 @@ class Collectives {
   Operation Receive(const at::Tensor& tensor, std::optional<int> peer, int tag) const;
 
  private:
-  Element Moved(const at::Tensor& tensor) const { return Element(tensor, moves_bytes_); }
+  Payload Moved(const at::Tensor& tensor) const { return Payload(tensor, moves_bytes_); }
+  // Messages have no wire format.
+  Element Sent(const at::Tensor& tensor) const { return Element(tensor, moves_bytes_); }
   void CheckRank(int64_t rank, const char* role) const;
   void CheckList(const Tensors& list, const at::Tensor& mine) const;
   void CheckBlocks(at::TensorList whole, const at::Tensor& block) const;

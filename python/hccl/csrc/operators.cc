@@ -9,6 +9,7 @@
 #include "exit.h"
 #include "memory.h"
 #include "reconfigurable.h"
+#include "wire.h"
 
 namespace hccl::pytorch {
 namespace {
@@ -77,7 +78,9 @@ std::vector<int64_t> CountersOf(const c10::intrusive_ptr<c10d::ProcessGroup>& gr
 
 // Gives the position of a callback that is being attached, and whether that is inside another.
 std::tuple<int64_t, bool> PlaceCallback() {
-  return {Sequencer::NextPosition(), CurrentCallback() != nullptr};
+  const Position position = Sequencer::NextPosition();
+  KeepWireForCallback(position);
+  return {position, CurrentCallback() != nullptr};
 }
 
 // Operators that take futures have no unboxed form.
@@ -110,6 +113,10 @@ TORCH_LIBRARY(open_hccl, library) {
   library.def("watch_interrupts",
               [](int64_t raises) { WatchInterrupts(reinterpret_cast<bool (*)()>(raises)); });
 
+  library.def("enter_wire", EnterWire);
+  library.def("leave_wire", LeaveWire);
+  library.def("quantize(Tensor(a!) tensor, int format) -> ()", Quantize);
+
   library.def("place_callback", PlaceCallback);
   library.def("origin_of(Future(t) future) -> (int, int)",
               torch::CppFunction::makeFromBoxedFunction<FindOrigin>());
@@ -119,8 +126,12 @@ TORCH_LIBRARY(open_hccl, library) {
       "enter_callback", [](int64_t group, int64_t position, int64_t identity, bool may_overtake) {
         EnterCallback(
             {{FindSequencer(group), position}, static_cast<uint64_t>(identity), may_overtake});
+        EnterWireOfCallback(position);
       });
-  library.def("leave_callback", LeaveCallback);
+  library.def("leave_callback", [] {
+    LeaveWire();
+    LeaveCallback();
+  });
   library.def("prepare_to_wait", [](int64_t group, int64_t position) {
     const Waiting waiting(nullptr);
     PrepareToWait({FindSequencer(group), position});

@@ -52,6 +52,17 @@ at::Tensor FactorOf(const c10d::ReduceOp& op, at::ScalarType type) {
   return at::scalar_tensor(factor, at::dtype(type));
 }
 
+std::shared_ptr<Wire> WireFor(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  const bool served = type == at::kFloat || type == at::kBFloat16 || type == at::kHalf;
+  return served ? Wire::Current() : nullptr;
+}
+
+bool IsSumOrAverage(c10d::ReduceOp::RedOpType op) {
+  using enum c10d::ReduceOp::RedOpType;
+  return op == SUM || op == AVG || op == PREMUL_SUM;
+}
+
 }  // namespace
 
 Element::Element(const at::Tensor& tensor, bool as_bytes) {
@@ -60,6 +71,12 @@ Element::Element(const at::Tensor& tensor, bool as_bytes) {
   type = known.value_or(hcclUint8);
   parts = !known ? tensor.itemsize() : tensor.is_complex() ? 2 : 1;
 }
+
+Payload::Payload(const at::Tensor& tensor, bool as_bytes)
+    : Payload(tensor, as_bytes, WireFor(tensor)) {}
+
+Payload::Payload(const at::Tensor& tensor, const c10d::ReduceOp& op)
+    : Payload(tensor, false, IsSumOrAverage(op.op_) ? WireFor(tensor) : nullptr) {}
 
 Reduction::Reduction(const c10d::ReduceOp& op, const at::Tensor& tensor) : op_(LibraryOp(op.op_)) {
   const at::ScalarType type = tensor.scalar_type();

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "communicator.h"
+#include "wire.h"
 
 namespace hccl::pytorch {
 
@@ -18,6 +19,25 @@ struct Element {
 
   hcclDataType_t type = hcclUint8;
   size_t parts = 1;
+};
+
+// The elements of a collective, which travel in the thread's wire format if that serves them.
+struct Payload : Element {
+  // `as_bytes` applies only to an exact call.
+  Payload(const at::Tensor& tensor, bool as_bytes);
+  Payload(const at::Tensor& tensor, const c10d::ReduceOp& op);
+
+  // Calls a collective of the library. Its plain form is faster than its other with no options.
+  template <auto Plain, auto WithConfig, typename... Arguments>
+  hcclResult_t Submit(Arguments... arguments) const {
+    return wire ? WithConfig(arguments..., wire->config()) : Plain(arguments...);
+  }
+
+  std::shared_ptr<Wire> wire;
+
+ private:
+  Payload(const at::Tensor& tensor, bool as_bytes, std::shared_ptr<Wire> served)
+      : Element(tensor, as_bytes && !served), wire(std::move(served)) {}
 };
 
 // A reduction that suits a tensor's type.
