@@ -173,7 +173,9 @@ class WireState:
             return buffer
 
         with self._wire:
-            work = self._group._reduce_scatter_base(own.view(-1), blocks.view(-1))
+            work = self._group._reduce_scatter_base(
+                own.view(-1), blocks.view(-1), dist.ReduceScatterOptions()
+            )
         averaged: Future[Tensor] = work.get_future().then(gather)
         return averaged
 
