@@ -1,5 +1,6 @@
 """DDP's hook with error feedback."""
 
+import json
 import os
 
 import hccl
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from hccl.ddp import WireState, wire_hook
-from ranks import assert_equal, on_ranks
+from ranks import CHECKOUT, assert_equal, on_ranks, torchrun
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -224,3 +225,14 @@ def test_a_rank_that_has_joined_still_takes_part(rank, ranks):
         results = [job.average(gradient_of(rank, step)) for step in range(2 + 2 * rank)]
     expected = mean_of(ranks, 1) if rank == 0 else gradient_of(1, 3) / ranks
     assert error(results[-1], expected) < 0.03
+
+
+@pytest.mark.slow
+def test_the_benchmark_trains_both_models_alike_on_fewer_bytes():
+    arguments = ["loss", "--steps", 5, "--ways", "exact", "int8+feedback"]
+    output = torchrun(2, CHECKOUT / "perf/pytorch_wire.py", *arguments).stdout
+    runs = [json.loads(line) for line in output.splitlines()]
+    assert len(runs) == 4
+    for exact, lossy in (runs[:2], runs[2:]):
+        assert lossy["losses"] == pytest.approx(exact["losses"], rel=0.01)
+        assert lossy["bytes"] < 0.3 * exact["bytes"]
