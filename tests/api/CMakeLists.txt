@@ -6,7 +6,6 @@ hccl_test(api_test SOURCES collectives_test.cc counters_test.cc from_c.c handles
                            ordering_test.cc range_test.cc
           USES hccl_algos hccl_test_trial LABELS threads)
 hccl_test(wire_test SOURCES wire_test.cc USES hccl_algos hccl_test_trial LABELS threads)
-hccl_test(quantize_test SOURCES quantize_test.cc USES hccl_test_ranks LABELS threads)
 set_source_files_properties(from_c.c PROPERTIES COMPILE_OPTIONS "-std=c11;-pedantic-errors")
 
 if(NOT HCCL_SANITIZE)
@@ -17,3 +16,5 @@ if(NOT HCCL_SANITIZE)
                    ${PROJECT_SOURCE_DIR}/examples/allreduce.c)
   set_tests_properties(install_test PROPERTIES TIMEOUT 300 ENVIRONMENT HCCL_SOCKET_IFNAME=lo)
 endif()
+
+hccl_test(quantize_test SOURCES quantize_test.cc USES hccl_test_ranks LABELS threads)
