@@ -25,3 +25,5 @@ if(NOT HCCL_SANITIZE)
                    ${PROJECT_SOURCE_DIR}/examples/allreduce.c)
   set_tests_properties(install_test PROPERTIES TIMEOUT 300 ENVIRONMENT HCCL_SOCKET_IFNAME=lo)
 endif()
+
+hccl_test(quantize_test SOURCES quantize_test.cc USES hccl_test_ranks LABELS threads)
