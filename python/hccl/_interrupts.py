@@ -11,9 +11,11 @@ from typing import Any
 _MARKERS = range(signal.SIGRTMAX - 2, signal.SIGRTMIN + 8, -1)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool)
-def _raises_keyboard_interrupt() -> bool:
+def _has_default_handler() -> bool:
     return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+_raises_keyboard_interrupt = ctypes.CFUNCTYPE(ctypes.c_bool)(_has_default_handler)
 
 
 def install(native: Any) -> None:
