@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,18 @@ class wire(contextlib.ContextDecorator):
             raise TypeError(f"hccl: a tier is given by its name, not as {tier!r}")
         self.format = format.lower()
         self.tier = tier
+
+    def __call__(self, function: Any) -> Any:
+        kinds = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
+        if any(is_kind(function) for is_kind in kinds):
+            raise TypeError(
+                "hccl: a generator or a coroutine runs after its call has left the format"
+            )
+        return super().__call__(function)
 
     def __enter__(self) -> None:
         _native().enter(FORMATS.index(self.format), self.tier or "")

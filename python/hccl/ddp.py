@@ -93,12 +93,14 @@ class WireState:
         self._layouts: dict[int, _Layout] = {}
         self._is_lossy: bool | None = None
         self._overflowed = False
+        self._last_bucket = -1
 
     def state_dict(self) -> dict[str, dict[str, Tensor]]:
         """A copy of this rank's errors. Each rank must save its own.
 
         The key names the rank, or torch.distributed.checkpoint would keep one rank's for all.
         """
+        self._drop_errors_if_overflowed()
         return {self._key(): {each.name: each.values.clone() for each in self._residuals.values()}}
 
     def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -115,21 +117,25 @@ class WireState:
         for residual in self._residuals.values():
             residual.values = saved[residual.name].to(torch.float32, copy=True)
         self._layouts.clear()
+        self._overflowed = False
 
     def _key(self) -> str:
         return f"rank {self._rank} of {self._ranks}"
 
     def _average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        # DDP may skip a step's last bucket, so only the next step shows that one has ended.
+        if bucket.index() <= self._last_bucket:
+            self._drop_errors_if_overflowed()
+        self._last_bucket = bucket.index()
         buffer = bucket.buffer()
         is_served = not buffer.is_sparse and buffer.dtype in _SERVED
         if self._error_feedback and is_served and self._encodes(buffer.device):
             return self._average_with_feedback(bucket)
-        is_last = bucket.is_last()
 
         def finish(summed: Future[list[Tensor]]) -> Tensor:
             result = summed.value()[0]
             if self._is_lossy is not False and self._error_feedback:
-                self._check_finite(result, is_last)
+                self._overflowed |= not _is_finite(result)
             return result
 
         with self._wire:
@@ -149,7 +155,7 @@ class WireState:
 
     def _average_with_feedback(self, bucket: dist.GradBucket) -> Future[Tensor]:
         layout = self._layout_of(bucket)
-        buffer, gradients, is_last = bucket.buffer(), bucket.gradients(), bucket.is_last()
+        buffer, gradients = bucket.buffer(), bucket.gradients()
         for residual, gradient in zip(layout.residuals, gradients, strict=True):
             residual.values.add_(gradient.view(-1), alpha=1 / self._ranks)
         errors = layout.by_owner
@@ -169,7 +175,7 @@ class WireState:
             result = blocks.transpose(0, 1).reshape(-1)
             for gradient, place in zip(gradients, layout.places, strict=True):
                 gradient.view(-1).copy_(result[place])
-            self._check_finite(buffer, is_last)
+            self._overflowed |= not _is_finite(buffer)
             return buffer
 
         with self._wire:
@@ -191,13 +197,12 @@ class WireState:
             self._layouts[index] = _Layout(known, self._ranks, bucket.buffer().device)
         return self._layouts[index]
 
-    def _check_finite(self, result: Tensor, is_last: bool) -> None:
+    def _drop_errors_if_overflowed(self) -> None:
         """Drops all errors after a step that overflowed, which all ranks see alike.
 
         Such a step's finite gradients may be huge, and then so are their errors.
         """
-        self._overflowed |= not _is_finite(result)
-        if is_last and self._overflowed:
+        if self._overflowed:
             self._overflowed = False
             for layout in self._layouts.values():
                 layout.by_owner.zero_()

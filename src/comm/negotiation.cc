@@ -58,6 +58,22 @@ StatusOr<TransportKind> SlowestTransport(const NegotiatedConfig& negotiated) {
   return slowest;
 }
 
+// A description need not name the hosts, and its inner tiers may lie within them.
+int SharedMemoryTiers(const NegotiatedConfig& negotiated) {
+  const Fabric& fabric = negotiated.topology.fabric();
+  for (int tier = 0; tier < std::ssize(fabric.tiers()); ++tier) {
+    for (int position = 0; position < fabric.ranks(); ++position) {
+      const int first = fabric.GroupAround(tier, position).begin;
+      if (first != position &&
+          negotiated.TransportBetween(fabric.order()[first], fabric.order()[position]) !=
+              TransportKind::kShm) {
+        return tier;
+      }
+    }
+  }
+  return static_cast<int>(fabric.tiers().size());
+}
+
 // What the slowest rank can draw from its host's ports, in bytes a second. A host's ranks share
 // them.
 int64_t RdmaRate(const std::vector<PeerInfo>& peer_infos) {
@@ -169,6 +185,7 @@ StatusOr<NegotiatedConfig> Negotiate(const std::vector<PeerInfo>& peer_infos,
   HCCL_ASSIGN_OR_RETURN(negotiated.profile,
                         MakeProfile(negotiated.topology.fabric(), negotiated.topology.one_host(),
                                     slowest, negotiated.topology.crowded(), shared));
+  negotiated.profile.shared_memory_tiers = SharedMemoryTiers(negotiated);
   negotiated.sharing = SharingOf(peer_infos, negotiated.topology);
   // A description of the network has sized the lanes already, and the simulator follows it.
   if (slowest == TransportKind::kVerbs && !negotiated.topology.fabric().HasKnownNetwork()) {

@@ -88,7 +88,7 @@ Collective ResolveOptions(Collective call, const Profile& profile) {
 }
 
 CollectiveOptions ResolveOptions(CollectiveOptions options, const Fabric& fabric) {
-  const int first = std::max<int>(options.wire_tier, fabric.tiers()[0].link.is_memory ? 1 : 0);
+  const int first = std::max<int>(options.wire_tier, profile.shared_memory_tiers);
   const int ranks = fabric.ranks();
   if (options.wire == WireFormat::kExact || fabric.GroupAround(first - 1, 0).size == ranks) {
     return {.algorithm = options.algorithm};

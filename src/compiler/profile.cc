@@ -116,7 +116,10 @@ StatusOr<Profile> MakeProfile(Fabric fabric, bool one_host, std::optional<Transp
                : fabric.tiers()[0].is_host;
   Profile profile = {.ranks = fabric.ranks(),
                      .one_host = one_host,
-                     .only_shared_memory = slowest == TransportKind::kShm,
+                     .shared_memory_tiers = slowest == TransportKind::kShm
+                                                ? static_cast<int>(fabric.tiers().size())
+                                            : fabric.link(0).is_memory ? 1
+                                                                       : 0,
                      .target = slowest == TransportKind::kShm ? Target{ShmSlotBytes(fabric.ranks())}
                                                               : NetworkTarget(fabric),
                      .reproducible = settings.reproducible};

@@ -16,7 +16,8 @@ namespace hccl {
 struct Profile {
   int ranks = 1;
   bool one_host = true;
-  bool only_shared_memory = false;  // Whatever network the fabric describes.
+  // The inner tiers whose hops are all on shared memory, whatever links the fabric gives them.
+  int shared_memory_tiers = 0;
   Target target;
   std::shared_ptr<const LinkModel> links;
 

@@ -35,8 +35,11 @@ class BoundPlanCache {
   BoundPlan& Obtain(const Launch& launch, Recorder& recorder) {
     BoundPlan* bound = Find(launch.op);
     if (bound == nullptr) bound = &MakeRoom();
-    if (bound->plan != launch.plan || bound->route != launch.op.route)
+    // Calls share a plan if their options resolve alike, but label their frames as they were given.
+    if (bound->plan != launch.plan || bound->route != launch.op.route ||
+        bound->options != launch.op.options()) {
       bound->Bind(launch, recorder);
+    }
     bound->key = launch.op.PlanKey();
     bound->size_class = SizeClassOf(launch.op.count);
     return *bound;

@@ -26,7 +26,8 @@ bool Executor::RunTraced(Executor& self, Step& step, Cursor& cursor) {
   for (uint32_t turn = first_turn; entry.sources > 0 && turn < end_turn; ++turn) {
     const Extent piece =
         self.bound_->slicing.ExtentOf(entry, share.IterationAt(cursor.batch + turn), step.count);
-    run.bytes += piece.length * entry.blocks * step.operands[0].element_bytes;
+    const Plan& plan = *self.bound_->plan;
+    run.bytes += hccl::BytesOf(plan.call, plan.Sources(entry)[0], piece.length) * entry.blocks;
   }
   // Tracing may have ended since the run began.
   if (run.iterations == 0 || self.recorder_.trace() == nullptr) return whole;

@@ -335,6 +335,25 @@ TEST(CallOptions, AreRefusedWhereTheyCannotServe) {
   });
 }
 
+// Shared memory gives both the same plan, which the ranks then evict at different times.
+TEST(CallOptions, DoNotPassToALaterCallWithTheSamePlan) {
+  for (const size_t between : {62, 63, 64, 65}) {
+    RunRanks(2, {{"HCCL_TRANSPORT", "shm"}}, [&](Rank& self) {
+      const Floats input(4096, 1);
+      const hcclCollConfig_t config = Config(hcclWireInt8);
+      RunCall(self, {Kind::kAllReduce, 8}, input, &config);
+      for (size_t call = 0; call <= between; ++call) {
+        const size_t other = call % between;
+        RunCall(self,
+                {Kind::kAllReduce, (9 + other % 8) << (other / 8), hcclFloat32,
+                 call == between && self.rank == 1},
+                input, nullptr);
+      }
+      EXPECT_EQ(RunCall(self, {Kind::kAllReduce, 8}, input, nullptr), Floats(8, 2));
+    });
+  }
+}
+
 TEST(CallOptions, ThatDifferBetweenRanksAreAMismatch) {
   const std::array<std::pair<hcclCollConfig_t, hcclCollConfig_t>, 4> pairs = {
       {{Config(hcclWireInt8), Config(hcclWireExact)},

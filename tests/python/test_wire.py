@@ -367,3 +367,8 @@ def test_hybrid_sharding_can_encode_only_between_its_replicas(rank, ranks):
     _, lossy_gradients, sent = sharded_step(mesh, around_backward="int8")
     assert 0 < error(lossy_gradients, gradients) < 0.02
     assert sent == [pytest.approx(between * SHARES["int8"], rel=0.02), within]
+
+
+def test_a_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="generator"):
+        hccl.wire("int8")(lambda: (yield))

@@ -142,6 +142,25 @@ def test_a_step_that_overflows_shows_on_all_ranks_and_leaves_nothing(rank, ranks
 
 
 @on_ranks(2)
+def test_an_overflow_is_forgotten_although_ddp_skips_the_last_bucket(rank, ranks):
+    class FirstUnused(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.zeros(4096) for _ in range(3))
+
+        def forward(self, gradient):
+            return ((self.weights[1] + self.weights[2]) * gradient).sum()
+
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = DistributedDataParallel(FirstUnused(), bucket_cap_mb=0.001, **options)
+    model.register_comm_hook(WireState(model, "int8"), wire_hook)
+    for value in (1.0, float("inf"), 1.0):
+        model.zero_grad()
+        model(torch.full((4096,), value)).backward()
+        assert model.module.weights[2].grad.isfinite().all() == (value == 1)
+
+
+@on_ranks(2)
 def test_narrow_gradients_have_feedback_and_wide_ones_are_exact(rank, ranks):
     for dtype in (torch.bfloat16, torch.float16):
         job = Job(dtype=dtype)

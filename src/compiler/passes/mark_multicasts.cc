@@ -6,7 +6,7 @@
 namespace hccl {
 namespace {
 
-// Encoded frames never cross shared memory, and differ from the entry's other destinations.
+// Encoded frames are for networks, and differ from the entry's other destinations.
 int64_t PeersOf(const Plan& plan, const Wqe& entry) {
   if (plan.SendsEncoded(entry)) return 0;
   return std::ranges::count_if(plan.Destinations(entry), [&](const Operand& operand) {

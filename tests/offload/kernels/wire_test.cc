@@ -350,13 +350,13 @@ TEST_P(WireTest, ASumOverflowsTheTypeAsAnExactOneDoes) {
     const std::array inputs = {encoded.data(), term.data()};
     Bytes sum(encoded.size());
     std::byte* output = sum.data();
-    FindWireKernel(format_, type_)({{.inputs = inputs.data(),
-                                     .outputs = &output,
-                                     .count = kWireGroup,
-                                     .num_inputs = 2,
-                                     .num_outputs = 1},
-                                    /*encoded_inputs=*/1,
-                                    /*encoded_outputs=*/1});
+    FindWireKernel(format_, type_)(WireReduction{{.inputs = inputs.data(),
+                                                  .outputs = &output,
+                                                  .count = kWireGroup,
+                                                  .num_inputs = 2,
+                                                  .num_outputs = 1},
+                                                 /*encoded_inputs=*/1,
+                                                 /*encoded_outputs=*/1});
     const Bytes received = Copied(format_, type_, sum, kWireGroup, {.encoded_inputs = 1});
     for (double value : reference::Decode(type_, received)) EXPECT_FALSE(std::isfinite(value));
   });
