@@ -82,13 +82,14 @@ StatusOr<CollectiveOptions> ParseOptions(absl::string_view algorithm, WireFormat
 
 Collective ResolveOptions(Collective call, const Profile& profile) {
   if (!Encodes(call)) return call;
-  call.options = profile.only_shared_memory ? CollectiveOptions{.algorithm = call.options.algorithm}
-                                            : ResolveOptions(call.options, profile.links->fabric());
+  call.options.wire_tier =
+      static_cast<uint8_t>(std::max<int>(call.options.wire_tier, profile.shared_memory_tiers));
+  call.options = ResolveOptions(call.options, profile.links->fabric());
   return call;
 }
 
 CollectiveOptions ResolveOptions(CollectiveOptions options, const Fabric& fabric) {
-  const int first = std::max<int>(options.wire_tier, profile.shared_memory_tiers);
+  const int first = std::max<int>(options.wire_tier, fabric.tiers()[0].link.is_memory ? 1 : 0);
   const int ranks = fabric.ranks();
   if (options.wire == WireFormat::kExact || fabric.GroupAround(first - 1, 0).size == ranks) {
     return {.algorithm = options.algorithm};
