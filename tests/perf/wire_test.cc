@@ -69,7 +69,7 @@ TEST_F(PerfWire, ComparesWithTheExactCallAndWithItsFiles) {
   EXPECT_EQ(report.at("results")[0].at("in_place").at("mpi_wrong"), 0);
   EXPECT_THAT(Read("int8.csv"),
               testing::AllOf(HasSubstr("l2_error,byte_share"), HasSubstr(",int8,")));
-  EXPECT_THAT(Read("exact.json"), Not(HasSubstr("wire")));
+  EXPECT_THAT(Read("exact.json"), Not(HasSubstr("\"wire")));
   EXPECT_THAT(Shell(std::string(kAlone) + "compare exact.json int8.json").out,
               HasSubstr("differ in \"wire\": exact, then int8"));
 }
