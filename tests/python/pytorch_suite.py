@@ -1,6 +1,6 @@
 """Runs the distributed tests that ship inside PyTorch on Gloo and on hccl, and compares them.
 
-Usage: python tests/python/pytorch_suite.py [--ranks 3] [--shard INDEX OF] [PART_OF_A_NAME...]
+Usage: python tests/python/pytorch_suite.py [--ranks 3] [--replace] [--shard INDEX OF] [NAME_PART...]
 
 It fails if Gloo passes a test that hccl does not, unless REASONS says why.
 """
@@ -68,16 +68,17 @@ def load_suite(ranks):
 
         def run_test(self, *arguments):
             backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
-            assert backend.name() == os.environ["BACKEND"]
+            assert backend.name() == os.environ["SERVED_BY"]
             super().run_test(*arguments)
 
     return distributed_test, Suite
 
 
-def run(module, test, backend):
+def run(module, test, backend, replace=False):
     """Returns "passed", "skipped" or "failed", and what the test said."""
-    os.environ["BACKEND"] = backend
-    module.BACKEND = AlsoGloo(backend)
+    asked = "gloo" if replace else backend
+    os.environ.update(BACKEND=asked, SERVED_BY=backend, HCCL_REPLACE="gloo" if replace else "")
+    module.BACKEND = AlsoGloo(asked)
     result = unittest.TestResult()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with output_into(log):
@@ -93,6 +94,7 @@ def run(module, test, backend):
 def main():
     parser = argparse.ArgumentParser(description="Runs PyTorch's own tests on Gloo and on hccl.")
     parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--replace", action="store_true", help="reach hccl by HCCL_REPLACE=gloo")
     parser.add_argument("parts", nargs="*", help="run only the tests whose names hold one of these")
     parser.add_argument("--shard", nargs=2, type=int, default=[0, 1], metavar=("INDEX", "OF"))
     options = parser.parse_args()
@@ -104,7 +106,9 @@ def main():
     for name in [n for n in names if any(part in n for part in options.parts or [""])]:
         gloo, _ = run(module, suite(name), "gloo")
         # Skips are for want of GPUs or of ranks, or are meant for another backend.
-        ours, said = run(module, suite(name), "hccl") if gloo != "skipped" else (gloo, "")
+        ours, said = gloo, ""
+        if gloo != "skipped":
+            ours, said = run(module, suite(name), "hccl", options.replace)
         tally[gloo, ours] += 1
         if gloo != "skipped":
             print(f"{name}: Gloo {gloo}, hccl {ours}", flush=True)
