@@ -1,6 +1,6 @@
 """Runs the distributed tests that ship inside PyTorch on Gloo and on hccl, and compares them.
 
-Usage: python tests/python/pytorch_suite.py [--ranks 3] [--replace] [--shard INDEX OF] [NAME_PART...]
+Usage: python tests/python/pytorch_suite.py [--ranks 3] [--replace] [--shard INDEX OF] [PART...]
 
 It fails if Gloo passes a test that hccl does not, unless REASONS says why.
 """
