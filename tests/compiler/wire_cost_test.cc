@@ -63,7 +63,8 @@ TEST(WireSelection, KeepsEightRanksWithinTheErrorLimits) {
     for (const auto& [format, one_cast, most] :
          {Limit{WireFormat::kBfloat16, 0.17, 0.3}, Limit{WireFormat::kInt8, 0.54, 1},
           Limit{WireFormat::kMxfp8, 2.66, 4.5}, Limit{WireFormat::kNvfp4, 9.52, 15}}) {
-      for (uint8_t tier = 0; tier < std::ssize(profile.links->fabric().tiers()); ++tier) {
+      const auto tiers = static_cast<uint8_t>(profile.links->fabric().tiers().size());
+      for (uint8_t tier = 0; tier < tiers; ++tier) {
         for (uint64_t count = 1; count <= 1 << 30; count *= 32) {
           const Collective call = Wire(format, tier, count);
           const char* name = Select(call, profile).name;
