@@ -122,8 +122,8 @@ std::optional<std::string> Diagnoser::Decide(const Topic& topic, const Symptom& 
   if (!diagnosis) return std::nullopt;
   if (topic.kind == Topic::Kind::kFailure && diagnosis->result == hcclTimeout) {
     diagnosis->message +=
-        "; if such a wait is to be expected, raise HCCL_TIMEOUT, or the group's own timeout if it "
-        "has one";
+        "; raise HCCL_TIMEOUT, or the group's own timeout if it has one, if such a wait is to be "
+        "expected";
   }
   return Pack(*diagnosis);
 }

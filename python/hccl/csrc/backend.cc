@@ -62,7 +62,7 @@ Backend::Backend(std::shared_ptr<Communicator> communicator, int rank, int ranks
       like_gloo_(like_gloo),
       always_gives_handles_(like_gloo || HasFlightRecorder()),
       options_(c10::make_intrusive<Options>("hccl", timeout)),
-      collectives_(rank, ranks, /*moves_bytes=*/like_gloo),
+      collectives_(rank, ranks, like_gloo),
       communicator_(std::move(communicator)) {
   AddGroup({communicator_, completer_, sequencer_, gpu_});
   init();

@@ -7,6 +7,9 @@
 #include "error.h"
 #include "types.h"
 
+// Programs look for profiler events under the name of the backend that they asked for.
+#define HCCL_TITLE(name) (like_gloo_ ? "gloo:" name : "hccl:" name)
+
 namespace hccl::pytorch {
 namespace {
 
@@ -212,7 +215,7 @@ void Collectives::CheckBlocks(at::TensorList whole, const at::Tensor& block) con
 
 Operation Collectives::Broadcast(const at::Tensor& tensor, int64_t root) const {
   CheckRank(root, "root");
-  Operation operation(OpType::BROADCAST, "hccl:broadcast", {tensor});
+  Operation operation(OpType::BROADCAST, HCCL_TITLE("broadcast"), {tensor});
   Buffers& buffers = operation.buffers;
   const Payload element = Moved(tensor);
   // With a wire format, the root gets the quantized values too.
@@ -227,7 +230,7 @@ Operation Collectives::Broadcast(const at::Tensor& tensor, int64_t root) const {
 Operation Collectives::Reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
                               int64_t root) const {
   CheckRank(root, "root");
-  Operation operation(OpType::REDUCE, "hccl:reduce", {tensor});
+  Operation operation(OpType::REDUCE, HCCL_TITLE("reduce"), {tensor});
   Buffers& buffers = operation.buffers;
   void* data = rank_ == root ? buffers.InputAndOutput(tensor) : buffers.Input(tensor);
   operation.rounds = {ReduceCall(data, data, tensor, op, root)};
@@ -237,7 +240,7 @@ Operation Collectives::Reduce(const at::Tensor& tensor, const c10d::ReduceOp& op
 
 Operation Collectives::AllReduce(const Tensors& tensors, const c10d::ReduceOp& op) const {
   HCCL_REQUIRE(!tensors.empty(), "all_reduce needs at least one tensor");
-  Operation operation(OpType::ALLREDUCE, "hccl:all_reduce", tensors);
+  Operation operation(OpType::ALLREDUCE, HCCL_TITLE("all_reduce"), tensors);
   std::vector<Round> calls;
   for (const at::Tensor& tensor : tensors) {
     // Tied weights would otherwise be summed twice.
@@ -262,7 +265,7 @@ Operation Collectives::AllReduce(const Tensors& tensors, const c10d::ReduceOp& o
 
 Operation Collectives::AllGatherFlat(const Tensors& outputs, const Tensors& inputs) const {
   CheckPairs(outputs.size(), inputs.size());
-  Operation operation(OpType::_ALLGATHER_BASE, "hccl:all_gather", inputs);
+  Operation operation(OpType::_ALLGATHER_BASE, HCCL_TITLE("all_gather"), inputs);
   std::vector<Round> calls;
   for (size_t i = 0; i < inputs.size(); ++i) {
     CheckBlocks(outputs[i], inputs[i]);
@@ -277,7 +280,7 @@ Operation Collectives::AllGatherFlat(const Tensors& outputs, const Tensors& inpu
 Operation Collectives::ReduceScatterFlat(const Tensors& outputs, const Tensors& inputs,
                                          const c10d::ReduceOp& op) const {
   CheckPairs(outputs.size(), inputs.size());
-  Operation operation(OpType::_REDUCE_SCATTER_BASE, "hccl:reduce_scatter", inputs);
+  Operation operation(OpType::_REDUCE_SCATTER_BASE, HCCL_TITLE("reduce_scatter"), inputs);
   std::vector<Round> calls;
   for (size_t i = 0; i < inputs.size(); ++i) {
     CheckBlocks(inputs[i], outputs[i]);
@@ -290,7 +293,7 @@ Operation Collectives::ReduceScatterFlat(const Tensors& outputs, const Tensors& 
 
 Operation Collectives::AllGather(const std::vector<Tensors>& lists, const Tensors& inputs) const {
   CheckPairs(lists.size(), inputs.size());
-  Operation operation(OpType::ALLGATHER, "hccl:all_gather", inputs);
+  Operation operation(OpType::ALLGATHER, HCCL_TITLE("all_gather"), inputs);
   Buffers& buffers = operation.buffers;
   std::vector<Round> calls;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -315,7 +318,7 @@ Operation Collectives::AllGather(const std::vector<Tensors>& lists, const Tensor
 Operation Collectives::ReduceScatter(const at::Tensor& output, const Tensors& list,
                                      const c10d::ReduceOp& op) const {
   CheckList(list, output);
-  Operation operation(OpType::REDUCE_SCATTER, "hccl:reduce_scatter", list);
+  Operation operation(OpType::REDUCE_SCATTER, HCCL_TITLE("reduce_scatter"), list);
   Buffers& buffers = operation.buffers;
   std::vector<Round> calls;
   if (HaveOneLength(list)) {
@@ -334,7 +337,7 @@ Operation Collectives::ReduceScatter(const at::Tensor& output, const Tensors& li
 
 Operation Collectives::Gather(const Tensors& outputs, const at::Tensor& input, int64_t root) const {
   CheckRank(root, "root");
-  Operation operation(OpType::GATHER, "hccl:gather", {input});
+  Operation operation(OpType::GATHER, HCCL_TITLE("gather"), {input});
   void* into = nullptr;
   if (rank_ == root) {
     CheckBlocks(outputs, input);
@@ -354,7 +357,8 @@ Operation Collectives::Gather(const Tensors& outputs, const at::Tensor& input, i
 Operation Collectives::Scatter(const at::Tensor& output, const Tensors& inputs,
                                int64_t root) const {
   CheckRank(root, "root");
-  Operation operation(OpType::SCATTER, "hccl:scatter", rank_ == root ? inputs : Tensors{output});
+  Operation operation(OpType::SCATTER, HCCL_TITLE("scatter"),
+                      rank_ == root ? inputs : Tensors{output});
   if (rank_ == root) CheckBlocks(inputs, output);
   const std::pair<void*, void*> addresses =
       rank_ == root ? BlocksAndOwn(operation.buffers, inputs, output, rank_, ranks_)
@@ -374,7 +378,7 @@ Operation Collectives::AllToAll(const Tensors& outputs, const Tensors& inputs) c
                " ranks, but has ", inputs.size(), " and ", outputs.size());
   CheckList(inputs, outputs[rank_]);
   CheckList(outputs, inputs[rank_]);
-  Operation operation(OpType::ALLTOALL, "hccl:all_to_all", inputs);
+  Operation operation(OpType::ALLTOALL, HCCL_TITLE("all_to_all"), inputs);
   operation.results = outputs;
   const Payload element = Moved(inputs[0]);
   // A GPU's addresses between two allocations belong to nothing, so there the lists are packed.
@@ -405,7 +409,7 @@ Operation Collectives::AllToAllFlat(const at::Tensor& output, const at::Tensor& 
                                     at::IntArrayRef output_splits,
                                     at::IntArrayRef input_splits) const {
   CheckSameType(output, input);
-  Operation operation(OpType::ALLTOALL_BASE, "hccl:all_to_all", {input});
+  Operation operation(OpType::ALLTOALL_BASE, HCCL_TITLE("all_to_all"), {input});
   void* into = operation.buffers.Output(output);
   void* from = InputBeside(operation.buffers, input, {into, output.nbytes()}, std::nullopt);
   const Payload element = Moved(input);
@@ -417,13 +421,13 @@ Operation Collectives::AllToAllFlat(const at::Tensor& output, const at::Tensor& 
 }
 
 Operation Collectives::Barrier() const {
-  Operation operation(OpType::BARRIER, "hccl:barrier", {});
+  Operation operation(OpType::BARRIER, HCCL_TITLE("barrier"), {});
   operation.rounds = {hcclBarrier};
   return operation;
 }
 
 Operation Collectives::Send(const at::Tensor& tensor, int peer, int tag) const {
-  Operation operation(OpType::SEND, "hccl:send", {tensor});
+  Operation operation(OpType::SEND, HCCL_TITLE("send"), {tensor});
   operation.peer = peer;
   operation.tag = tag;
   operation.rounds = {[=, from = operation.buffers.Input(tensor), element = Sent(tensor),
@@ -436,7 +440,7 @@ Operation Collectives::Send(const at::Tensor& tensor, int peer, int tag) const {
 Operation Collectives::Receive(const at::Tensor& tensor, std::optional<int> peer, int tag) const {
   if (peer) CheckRank(*peer, "peer");
   Operation operation(peer ? OpType::RECV : OpType::RECVANYSOURCE,
-                      peer ? "hccl:recv" : "hccl:recvAnySource", {tensor});
+                      peer ? HCCL_TITLE("recv") : HCCL_TITLE("recvAnySource"), {tensor});
   HCCL_REQUIRE(peer || !tensor.is_cuda(), "a receive into a CUDA tensor must name its source");
   operation.peer = peer.value_or(HCCL_ANY_PEER);
   operation.tag = tag;

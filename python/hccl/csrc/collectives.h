@@ -12,9 +12,10 @@ class Collectives {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  // With `moves_bytes`, ranks may differ in their types in calls that do not reduce, as with Gloo.
-  Collectives(int rank, int ranks, bool moves_bytes)
-      : rank_(rank), ranks_(ranks), moves_bytes_(moves_bytes) {}
+  // With `like_gloo`, ranks may differ in their types in calls that do not reduce, and the profiler
+  // shows Gloo's names.
+  Collectives(int rank, int ranks, bool like_gloo)
+      : rank_(rank), ranks_(ranks), like_gloo_(like_gloo) {}
 
   Operation Broadcast(const at::Tensor& tensor, int64_t root) const;
   Operation Reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
@@ -45,16 +46,16 @@ class Collectives {
   Operation Receive(const at::Tensor& tensor, std::optional<int> peer, int tag) const;
 
  private:
-  Payload Moved(const at::Tensor& tensor) const { return Payload(tensor, moves_bytes_); }
+  Payload Moved(const at::Tensor& tensor) const { return Payload(tensor, like_gloo_); }
   // Messages have no wire format.
-  Element Sent(const at::Tensor& tensor) const { return Element(tensor, moves_bytes_); }
+  Element Sent(const at::Tensor& tensor) const { return Element(tensor, like_gloo_); }
   void CheckRank(int64_t rank, const char* role) const;
   void CheckList(const Tensors& list, const at::Tensor& mine) const;
   void CheckBlocks(at::TensorList whole, const at::Tensor& block) const;
 
   const int rank_;
   const int ranks_;
-  const bool moves_bytes_;
+  const bool like_gloo_;
 };
 
 }  // namespace hccl::pytorch

@@ -15,7 +15,7 @@ std::string InPyTorchsTerms(std::string message) {
     message.erase(0, end_of_name + 2);
   }
   for (const std::string_view setting :
-       {"HCCL_TIMEOUT, or the group's own timeout if it has one", "HCCL_TIMEOUT"}) {
+       {"HCCL_TIMEOUT, or the group's own timeout if it has one,", "HCCL_TIMEOUT"}) {
     for (size_t at = 0; (at = message.find(setting, at)) != std::string::npos;) {
       message.replace(at, setting.size(), "the process group's timeout");
     }
