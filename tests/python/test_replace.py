@@ -118,6 +118,7 @@ def test_without_the_variable_gloo_is_gloo(rank, ranks):
     assert type(dist.group.WORLD._get_backend(torch.device("cpu"))) is dist.ProcessGroupGloo
     with pytest.raises(dist.DistBackendError, match="another backend"):
         hccl.counters()
+    dist.barrier()
 
 
 @pytest.mark.usefixtures("replacing")
@@ -180,6 +181,9 @@ def test_each_device_of_a_mixed_group_keeps_its_backend(name):
         assert dist.group.WORLD._get_backend_name() != "custom"
         for device, backend in (pair.split(":") for pair in name.split(",")):
             assert dist.group.WORLD._get_backend(torch.device(device)).name() == backend
+        # Gloo's start-up fails on a rank whose peer has left already.
+        signal(f"made {rank}")
+        await_signal(f"made {1 - rank}")
 
     run_ranks(body, 2, backend=name)
 
