@@ -111,8 +111,6 @@ struct Wire {
   bool is_lossy() const { return format != WireFormat::kExact; }
 };
 
-constexpr bool HasWireFormats(Kind c) { return c < Kind::kSendRecv; }
-
 // One row of the table.
 struct Case {
   Kind collective;

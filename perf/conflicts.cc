@@ -74,7 +74,8 @@ void RefuseTimingConflicts(const Options& o) {
 }
 
 void RefuseWireConflicts(const Options& o) {
-  RefuseIf(o.wire.is_lossy() && !std::ranges::all_of(o.collectives, HasWireFormats),
+  RefuseIf(o.wire.is_lossy() &&
+               !std::ranges::all_of(o.collectives, [](Kind kind) { return HasWireFormats(kind); }),
            "sendrecv and barrier have no wire format");
   RefuseIf(!o.wire.is_lossy() && o.baseline == Baseline::kExact,
            "--compare exact is for --wire with a lossy format");

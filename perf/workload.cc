@@ -6,13 +6,6 @@
 #include "layout.h"
 
 namespace hccl::perf {
-namespace {
-
-bool AllRanksGetTheSame(Kind c) {
-  return c == Kind::kAllReduce || c == Kind::kAllGather || c == Kind::kBroadcast;
-}
-
-}  // namespace
 
 Workload::Workload(const Case& c, bool in_place, const Pattern& pattern, Job& job, size_t unalign,
                    Buffers buffers)

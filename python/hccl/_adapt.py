@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -39,16 +38,6 @@ def _has_backend_of_type(group: Any, kind: Any) -> bool:
     return True
 
 
-def _our_devices(group: Any) -> list[Any]:
-    found = []
-    for device in group._device_types:
-        # A device may have been registered without a backend.
-        with contextlib.suppress(RuntimeError):
-            if _is_ours(group._get_backend(device)):
-                found.append(device)
-    return found
-
-
 def _is_ours(backend: Any) -> bool:
     return _extension.is_ours(_extension.unwrapped(backend))
 
@@ -66,7 +55,8 @@ def name_groups_as_built_in_ones() -> None:
     plain_number = group_class._get_sequence_number_for_group
 
     def our_devices_if_unnamed(group: Any) -> list[Any]:
-        return _our_devices(group) if plain_name(group) in ("custom", "undefined") else []
+        is_unnamed = plain_name(group) in ("custom", "undefined")
+        return list(_extension.backends_of(group)) if is_unnamed else []
 
     def name(group: Any) -> Any:
         if not (devices := our_devices_if_unnamed(group)):
@@ -104,7 +94,7 @@ def keep_out_of_gloos_type() -> None:
         kind = kinds.CUSTOM if was_gloos else backend_type
         # A group keeps one backend of each type, and would give this device to the other plug-in.
         if kind == kinds.CUSTOM and backend is not None and _has_backend_of_type(group, kind):
-            has_ours = bool(_our_devices(group))
+            has_ours = bool(_extension.backends_of(group))
             if has_ours != _is_ours(backend):
                 kind = kinds.UNDEFINED
         plain_register(group, device, kind, backend)
@@ -114,7 +104,7 @@ def keep_out_of_gloos_type() -> None:
     def set_default(group: Any, backend_type: Any) -> None:
         is_missing = backend_type == kinds.GLOO and not _has_backend_of_type(group, kinds.GLOO)
         plain_set_default(
-            group, kinds.CUSTOM if is_missing and _our_devices(group) else backend_type
+            group, kinds.CUSTOM if is_missing and _extension.backends_of(group) else backend_type
         )
 
     group_class._register_backend = register

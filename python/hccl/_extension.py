@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from pathlib import Path
@@ -37,6 +38,17 @@ def is_ours(backend: object) -> bool:
     from torch._C._distributed_c10d import Backend
 
     return type(backend) is Backend and backend.name() == "hccl"  # type: ignore[attr-defined]
+
+
+def backends_of(group: Any) -> dict[Any, Any]:
+    """The group's hccl backends by device, out of their wrappers."""
+    found = {}
+    for device in group._device_types:
+        # A device may have been registered without a backend.
+        with contextlib.suppress(RuntimeError):
+            if is_ours(backend := unwrapped(group._get_backend(device))):
+                found[device] = backend
+    return found
 
 
 def boxed(backend: Any, device_id: Any = None) -> Any:

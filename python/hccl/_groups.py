@@ -47,7 +47,7 @@ def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
         raise dist.DistBackendError("hccl: no rank of the group has failed")
     is_default = group == dist.group.WORLD
     members = dist.get_process_group_ranks(group)
-    backends = _backends(group)
+    backends = _extension.backends_of(group)
     # A wrapper's checks run on Gloo, which does not shrink. Not every PyTorch's passes a shrink on.
     for each, backend in backends.items():
         if group._get_backend(each) is not backend:
@@ -74,11 +74,6 @@ def drop_failed_ranks(group: ProcessGroup | None = None) -> ProcessGroup:
     return shrunk
 
 
-def _backends(group: ProcessGroup) -> dict[device, Any]:
-    found = {each: _extension.unwrapped(group._get_backend(each)) for each in group._device_types}
-    return {each: backend for each, backend in found.items() if _extension.is_ours(backend)}
-
-
 def _boxed(group: Any) -> Any:
     """Finds the backend of a group, of a mesh of one dimension, or of a wrapper around a group."""
     import torch.distributed as dist
@@ -91,7 +86,7 @@ def _boxed(group: Any) -> Any:
     while isinstance(getattr(group, "parent", None), dist.ProcessGroup):
         group = group.parent
     group = _or_default(group)
-    for backend in _backends(group).values():
+    for backend in _extension.backends_of(group).values():
         return _extension.boxed(backend, group.bound_device_id)
     raise dist.DistBackendError("hccl: the group has another backend")
 

@@ -27,7 +27,7 @@ hcclResult_t hcclQuantize(void* values, size_t count, hcclDataType_t datatype, h
   return Enter(__func__, [&] {
     DataType type{};
     HCCL_RETURN_IF_ERROR(Convert(datatype, type));
-    if (type != DataType::kFloat32 && type != DataType::kBfloat16 && type != DataType::kFloat16) {
+    if (!HasWireFormats(type)) {
       return Error(hcclInvalidArgument,
                    "wire formats serve float32, bfloat16 and float16, but not %s", Name(type));
     }

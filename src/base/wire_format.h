@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/data_type.h"
+
 namespace hccl {
 
 // The values are those of hcclWire_t.
@@ -23,6 +25,10 @@ constexpr std::array<WireFormatInfo, 5> kWireFormats = {
 
 constexpr const char* Name(WireFormat format) {
   return kWireFormats[static_cast<size_t>(format)].name;
+}
+
+constexpr bool HasWireFormats(DataType type) {
+  return type == DataType::kFloat32 || type == DataType::kBfloat16 || type == DataType::kFloat16;
 }
 
 // The format is lossy. The last group is padded with zeros.

@@ -48,8 +48,7 @@ Status CheckWire(WireFormat wire, const Collective& call) {
   if (!HasWireFormats(call.kind)) {
     return Error(hcclInvalidArgument, "%s has no wire format", Name(call.kind));
   }
-  if (call.type != DataType::kFloat32 && call.type != DataType::kBfloat16 &&
-      call.type != DataType::kFloat16) {
+  if (!HasWireFormats(call.type)) {
     return Error(hcclInvalidArgument,
                  "the wire format %s serves float32, bfloat16 and float16, but not %s", Name(wire),
                  Name(call.type));

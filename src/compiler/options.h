@@ -19,11 +19,6 @@ Collective ResolveOptions(Collective call, const Profile& profile);
 // The same for a fabric whose ranks do not all share memory.
 CollectiveOptions ResolveOptions(CollectiveOptions options, const Fabric& fabric);
 
-// Whether calls of this kind can have a wire format.
-constexpr bool HasWireFormats(Kind kind) {
-  return kind != Kind::kBarrier && kind != Kind::kSendRecv;
-}
-
 // The name that CollectiveOptions::algorithm stands for, which is not 0.
 const char* AlgorithmNamed(const CollectiveOptions& options);
 

@@ -41,7 +41,6 @@ struct CollectiveOptions {
   uint8_t wire_tier = 0;   // The hops within a group of the tier before this one stay exact.
   uint16_t algorithm = 0;  // One more than its place among the names, or 0 to select one.
 
-  static constexpr int kMostAlgorithms = (1 << 9) - 1;
   constexpr uint16_t Pack() const {
     return static_cast<uint16_t>(static_cast<int>(wire) | wire_tier << 3 | algorithm << 7);
   }
@@ -73,6 +72,14 @@ constexpr bool Encodes(const Collective& call) { return call.options.wire != Wir
 
 constexpr bool Reduces(Kind kind) {
   return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
+}
+
+constexpr bool AllRanksGetTheSame(Kind kind) {
+  return kind == Kind::kAllReduce || kind == Kind::kAllGather || kind == Kind::kBroadcast;
+}
+
+constexpr bool HasWireFormats(Kind kind) {
+  return kind != Kind::kBarrier && kind != Kind::kSendRecv;
 }
 
 // The largest count of those that share a plan with `count`. There are eight classes to an octave.

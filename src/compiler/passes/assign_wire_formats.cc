@@ -6,10 +6,6 @@
 namespace hccl {
 namespace {
 
-bool AllRanksGetTheSame(Kind kind) {
-  return kind == Kind::kAllReduce || kind == Kind::kAllGather || kind == Kind::kBroadcast;
-}
-
 // Whether the entry makes or reads a value for the first time that ends up in all outputs.
 bool IsOrigin(const Draft& draft, const Wqe& entry) {
   const Plan& plan = draft.plan;

@@ -188,8 +188,7 @@ HWY_EXPORT(FindKernel);
 
 WireKernel FindWireKernel(WireFormat format, DataType type) {
   HCCL_CHECK(format != WireFormat::kExact);
-  HCCL_CHECK(type == DataType::kFloat32 || type == DataType::kBfloat16 ||
-             type == DataType::kFloat16);
+  HCCL_CHECK(HasWireFormats(type));
   return HWY_DYNAMIC_DISPATCH(FindKernel)(format, type);
 }
 
